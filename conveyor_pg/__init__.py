@@ -6,10 +6,12 @@ queue.add("send-email", {"to": "ada@example.com"})
 Worker("emails", send, store=store, concurrency=10).run()
 """
 
-from conveyor_pg._db.feed import Subscription
-from conveyor_pg.async_queue import AsyncQueue
-from conveyor_pg.async_store import AsyncStore
-from conveyor_pg.definitions import AsyncDefinition, Definition
+from conveyor_pg._notify.pause_events import Subscription
+from conveyor_pg.client.async_queue import AsyncQueue
+from conveyor_pg.client.async_store import AsyncStore
+from conveyor_pg.client.definitions import AsyncDefinition, Definition
+from conveyor_pg.client.queue import Queue
+from conveyor_pg.client.store import Store
 from conveyor_pg.errors import (
     ConveyorError,
     DatabaseError,
@@ -25,14 +27,13 @@ from conveyor_pg.errors import (
     Stalled,
     WaitTimeout,
 )
-from conveyor_pg.events import ErrorEvent, Events, JobChange, JobEvent, PauseEvent
-from conveyor_pg.job import Job, JobError, JobState
-from conveyor_pg.middleware import Middleware
-from conveyor_pg.options import Duration, JobOptions, NewJob
-from conveyor_pg.pauses import Pause, PauseChange, PauseStatus, Resumed
-from conveyor_pg.queue import Queue
-from conveyor_pg.signals import PauseJobName, Snooze, Unrecoverable
-from conveyor_pg.status import (
+from conveyor_pg.values.directives import PauseJobName, Snooze, Unrecoverable
+from conveyor_pg.values.events import ErrorEvent, Events, JobChange, JobEvent, PauseEvent
+from conveyor_pg.values.job import Job, JobError, JobState
+from conveyor_pg.values.middleware import Middleware
+from conveyor_pg.values.options import Duration, JobOptions, NewJob
+from conveyor_pg.values.pauses import Pause, PauseChange, PauseStatus, Resumed
+from conveyor_pg.values.status import (
     Activity,
     Backlog,
     Breaker,
@@ -44,7 +45,6 @@ from conveyor_pg.status import (
     Status,
     WorkerInfo,
 )
-from conveyor_pg.store import Store
 from conveyor_pg.worker import AsyncWorker, AsyncWorkerGroup, Worker, WorkerGroup
 
 __all__ = [

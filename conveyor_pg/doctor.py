@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
-from conveyor_pg._db.database import Database
-from conveyor_pg._db.link import Link
-from conveyor_pg._db.listener import has_own_session
+from conveyor_pg._database import Database
+from conveyor_pg._db.dedicated import DedicatedConnection
+from conveyor_pg._notify.listener import has_own_session
 from conveyor_pg._ops import Op, Statement, statement
-from conveyor_pg._ops.status import get_status
+from conveyor_pg._ops.reports import get_status
 from conveyor_pg.errors import DatabaseError, SchemaError
-from conveyor_pg.status import Status
+from conveyor_pg.values.status import Status
 
 _OLD_TRANSACTION = timedelta(minutes=5)
 _OLD_PAUSE = timedelta(days=1)
@@ -44,7 +44,7 @@ def examine(
 
 
 def _examine_tables() -> Op[list[Finding]]:
-    [(revision, unsafe, live, dead, *oldest)] = yield statement("examine")
+    [(revision, unsafe, live, dead, *oldest)] = yield statement("reports/examine")
     status = yield from get_status(None)
     return [
         Finding("schema", f"at revision {revision}"),
@@ -116,8 +116,8 @@ def _old_pauses(status: Status) -> list[Finding]:
 
 
 async def _examine_notify(database: Database) -> Finding:
-    def link(params: dict[str, Any]) -> Link:
-        return Link(params, database.schema, deadline=5)
+    def link(params: dict[str, Any]) -> DedicatedConnection:
+        return DedicatedConnection(params, database.schema, deadline=5)
 
     listener, sender = link(database.listen_params), link(database.params)
     heard: list[object] = []

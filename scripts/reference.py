@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 from typing import get_args
 
-from conveyor_pg.status import Obstacle
+from conveyor_pg.values.status import Obstacle
 
 PAGE = Path(__file__).parent.parent / "docs/api.md"
 INTRODUCTION = """\

@@ -9,7 +9,7 @@ from typing import Any
 
 import psycopg
 
-from conveyor_pg._db import hot
+from conveyor_pg._db import prepared
 from conveyor_pg._db.endpoint import is_retryable
 from conveyor_pg._ops import Op, Rows, Statement, T, Wait
 from conveyor_pg._sql import Schema
@@ -88,7 +88,7 @@ def execute(connection: psycopg.Connection[Any], step: Statement, schema: Schema
     while True:
         try:
             if step.is_hot:
-                return connection.wait(hot.call(connection, sql, step.params))
+                return connection.wait(prepared.call(connection, sql, step.params))
             cursor = connection.execute(sql, step.params, prepare=False, binary=True)
             return cursor.fetchall() if cursor.description else []
         except psycopg.Error as error:
@@ -103,7 +103,7 @@ async def execute_async(
     while True:
         try:
             if step.is_hot:
-                return await connection.wait(hot.call(connection, sql, step.params))
+                return await connection.wait(prepared.call(connection, sql, step.params))
             cursor = await connection.execute(sql, step.params, prepare=False, binary=True)
             return await cursor.fetchall() if cursor.description else []
         except psycopg.Error as error:

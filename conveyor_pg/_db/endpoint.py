@@ -58,7 +58,7 @@ def greeting(
 ) -> Statement:
     """The first statement on each of our connections. Its reply goes to `admit`."""
     return statement(
-        "greet",
+        "sessions/greet",
         pid=connection.info.backend_pid,
         lock_timeout=None if lock_timeout is None else f"{round(1000 * lock_timeout)}ms",
     )

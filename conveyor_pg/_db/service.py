@@ -10,9 +10,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
-from conveyor_pg._db.bell import Bell, retry_delay
+from conveyor_pg._db.dedicated import DedicatedConnection
 from conveyor_pg._db.drivers import call_on
-from conveyor_pg._db.link import Link
+from conveyor_pg._db.waiting import Wakeup, retry_delay
 from conveyor_pg.errors import ConveyorError
 
 logger = logging.getLogger("conveyor_pg")
@@ -23,12 +23,12 @@ M = TypeVar("M")
 class Service(Generic[M]):
     name: str
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: DedicatedConnection) -> None:
         self.link = link
         self.members: tuple[M, ...] = ()  # replaced, never changed: any thread may read it
         self.stopped: Future[None] = Future()
         self._loop = asyncio.SelectorEventLoop()
-        self._bell = Bell()
+        self._bell = Wakeup()
         self._stopping = asyncio.Event()
         self._waiters: list[Future[Exception | None]] = []
 

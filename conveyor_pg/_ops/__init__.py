@@ -39,7 +39,7 @@ Op = Generator[Statement | Wait, Rows, T]
 
 @cache
 def load_sql(name: str) -> str:
-    lines = (Path(__file__).parent / "sql" / f"{name}.sql").read_text("utf-8").splitlines()
+    lines = (Path(__file__).parent / f"{name}.sql").read_text("utf-8").splitlines()
     return "\n".join(line for line in lines if not line.lstrip().startswith("--"))
 
 

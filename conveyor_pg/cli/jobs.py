@@ -11,7 +11,7 @@ from conveyor_pg import Job, JobState, NotFound, Queue, Store
 from conveyor_pg._display import span
 from conveyor_pg.cli.app import Command, Exit, json_option, main, with_store
 from conveyor_pg.cli.output import cell, console, print_json, say, table
-from conveyor_pg.job import FINISHED, STATES
+from conveyor_pg.values.job import FINISHED, STATES
 
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 name_option = click.option("--job-name", metavar="NAME", help="Only jobs of this name.")

@@ -9,7 +9,7 @@ from conveyor_pg import Pause, Queue, RunningJob, Store, WaitTimeout, WorkerInfo
 from conveyor_pg._checks import ALL, optional_seconds
 from conveyor_pg.cli.app import Command, Exit, json_option, main, with_store
 from conveyor_pg.cli.output import cell, console, print_json, say
-from conveyor_pg.pauses import describe_target
+from conveyor_pg.values.pauses import describe_target
 
 
 def target_options(command: Command) -> Command:

@@ -27,9 +27,9 @@ from conveyor_pg._checks import seconds
 from conveyor_pg.cli import metrics
 from conveyor_pg.cli.app import configure_logging, main
 from conveyor_pg.cli.endpoints import address_options, serving
-from conveyor_pg.cli.health import Pulse, Watch, probes
-from conveyor_pg.cli.supervisor import Supervisor
 from conveyor_pg.worker._loop import OwnLoop
+from conveyor_pg.worker.supervisor.probes import Pulse, Watch, probes
+from conveyor_pg.worker.supervisor.processes import Supervisor
 
 _SYNC, _ASYNC = (Worker, WorkerGroup), (AsyncWorker, AsyncWorkerGroup)
 _LOG_LAYOUT = "%(asctime)s %(levelname)s [%(process)d] %(message)s"

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from conveyor_pg import InvalidValue
-from conveyor_pg.pauses import this_user
+from conveyor_pg.values.pauses import this_user
 
 Verdict = str | Response | None
 Authenticate = Callable[[Request], Verdict | Awaitable[Verdict]]

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 
 from conveyor_pg import NotFound, Queue, Store
 from conveyor_pg.dashboard import _reads
-from conveyor_pg.pauses import describe_target
+from conveyor_pg.values.pauses import describe_target
 
 
 class Done(NamedTuple):

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from conveyor_pg import Activity, Pause, PauseChange
-from conveyor_pg.pauses import describe_target
+from conveyor_pg.values.pauses import describe_target
 
 
 class Column(NamedTuple):

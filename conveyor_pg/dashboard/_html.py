@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from conveyor_pg._display import printable, span
-from conveyor_pg.pauses import describe_target
+from conveyor_pg.values.pauses import describe_target
 
 _LONGEST_JSON = 20_000
 

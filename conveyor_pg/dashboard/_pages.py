@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from conveyor_pg import Backlog, JobState, Status, Store
 from conveyor_pg.dashboard import _charts, _reads
-from conveyor_pg.job import FINISHED, STATES
+from conveyor_pg.values.job import FINISHED, STATES
 
 Context = dict[str, Any]
 Period = Literal["15m", "1h", "6h", "24h"]

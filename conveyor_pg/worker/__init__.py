@@ -12,14 +12,14 @@ from functools import partial
 from typing import ClassVar, Generic, TypeVar
 
 from conveyor_pg import _checks
-from conveyor_pg._ops.work import Lease
-from conveyor_pg.async_store import AsyncStore
-from conveyor_pg.definitions import Backoff, check_backoff
+from conveyor_pg._ops.claim import Lease
+from conveyor_pg.client.async_store import AsyncStore
+from conveyor_pg.client.definitions import Backoff, check_backoff
+from conveyor_pg.client.store import Store, check_store
 from conveyor_pg.errors import InvalidValue
-from conveyor_pg.events import Events, running_loop
-from conveyor_pg.middleware import Middleware, check_middleware
-from conveyor_pg.options import Duration
-from conveyor_pg.store import Store, check_store
+from conveyor_pg.values.events import Events, running_loop
+from conveyor_pg.values.middleware import Middleware, check_middleware
+from conveyor_pg.values.options import Duration
 from conveyor_pg.worker._engine import Engine, Health
 from conveyor_pg.worker._handlers import Handlers, Routes
 from conveyor_pg.worker._lifecycle import SHUTDOWN_TIMEOUT, AsyncLifecycle, Lifecycle, Member

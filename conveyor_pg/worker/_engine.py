@@ -7,15 +7,16 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, Literal
 
-from conveyor_pg._db.alarms import Alarm
-from conveyor_pg._db.bell import Bell
-from conveyor_pg._db.database import Database
+from conveyor_pg._database import Database
+from conveyor_pg._db.dedicated import DedicatedConnection
 from conveyor_pg._db.drivers import call_on
-from conveyor_pg._db.link import Link
-from conveyor_pg._ops import Op, Wait, work
+from conveyor_pg._db.waiting import Wakeup
+from conveyor_pg._notify.sleep_locks import Alarm
+from conveyor_pg._ops import Op, Wait
+from conveyor_pg._ops import claim as work
 from conveyor_pg.errors import ConveyorError
-from conveyor_pg.events import running_loop
-from conveyor_pg.job import current_job
+from conveyor_pg.values.events import running_loop
+from conveyor_pg.values.job import current_job
 from conveyor_pg.worker._executor import Executor
 from conveyor_pg.worker._fetcher import Fetcher
 from conveyor_pg.worker._handlers import Routes
@@ -47,7 +48,7 @@ class Engine:
         self.stopped: Future[None] = Future()
         self._database, self._routes, self._retention = database, routes, retention
         self._heartbeats = database.shared(Heartbeat, lambda: database.params)
-        self._bell = Bell()
+        self._bell = Wakeup()
         self._stop_at = math.inf
         self._turned_at = monotonic()
 
@@ -93,7 +94,8 @@ class Engine:
         self.state.loop = loop = asyncio.get_running_loop()
         state, database = self.state, self._database
         link, extra = (
-            Link(self._params, database.schema, max(2 * state.tick, 5)) for _ in range(2)
+            DedicatedConnection(self._params, database.schema, max(2 * state.tick, 5))
+            for _ in range(2)
         )
         lanes = Lanes(state.lease, link, extra)
         executor = Executor(state, self._routes)
@@ -163,7 +165,7 @@ class Engine:
         self.state.bell.ring()
         await asyncio.wait([fetching], timeout=_FAREWELL_SECONDS)
 
-    async def _leave(self, link: Link, alarm: Alarm) -> None:
+    async def _leave(self, link: DedicatedConnection, alarm: Alarm) -> None:
         alarm.clear()
         database = self._database
         await _briefly(database.listener.leave(alarm), self._heartbeats.leave(self.state))
@@ -171,7 +173,7 @@ class Engine:
         await asyncio.wait([retiring], timeout=_FAREWELL_SECONDS)
         await link.stop(retiring)
 
-    async def _retire(self, link: Link) -> None:
+    async def _retire(self, link: DedicatedConnection) -> None:
         # With no lease, anything that is still in our name is rescued without the usual wait.
         with suppress(ConveyorError):
             await link.run(work.retire_worker(self.state.lease))

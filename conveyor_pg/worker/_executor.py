@@ -9,10 +9,10 @@ from contextvars import Context
 from typing import Any
 
 from conveyor_pg._checks import optional_seconds
-from conveyor_pg._ops.work import Claim, Outcome
+from conveyor_pg._ops.claim import Claim, Outcome
 from conveyor_pg.errors import JobTimeout, PayloadError
-from conveyor_pg.job import Job, current_job
-from conveyor_pg.signals import PauseJobName, Snooze, Unrecoverable
+from conveyor_pg.values.directives import PauseJobName, Snooze, Unrecoverable
+from conveyor_pg.values.job import Job, current_job
 from conveyor_pg.worker import _outcomes
 from conveyor_pg.worker._handlers import Route, Routes
 from conveyor_pg.worker._state import CancelRequested, Interrupted, Run, WorkerState, logger

@@ -7,12 +7,12 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic
 
-from conveyor_pg._db.alarms import Alarm
-from conveyor_pg._db.bell import retry_delay
-from conveyor_pg._ops import work
+from conveyor_pg._db.waiting import retry_delay
+from conveyor_pg._notify.sleep_locks import Alarm
+from conveyor_pg._ops import claim as work
+from conveyor_pg._ops.claim import Claim, Outcome
 from conveyor_pg._ops.limits import tend_breakers
 from conveyor_pg._ops.schedules import fire_due_schedules
-from conveyor_pg._ops.work import Claim, Outcome
 from conveyor_pg.worker._lanes import Lanes
 from conveyor_pg.worker._ledger import Ledger
 from conveyor_pg.worker._notes import Notes

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from conveyor_pg import _checks, _payloads
-from conveyor_pg.definitions import Backoff, BaseDefinition
+from conveyor_pg.client.definitions import Backoff, BaseDefinition
 from conveyor_pg.errors import InvalidType, InvalidValue
-from conveyor_pg.job import Job
-from conveyor_pg.middleware import Middleware
+from conveyor_pg.values.job import Job
+from conveyor_pg.values.middleware import Middleware
 from conveyor_pg.worker._wrapping import wrap
 
 Handler = Callable[[Job[Any]], object]

@@ -3,9 +3,9 @@
 import time
 from typing import Any
 
-from conveyor_pg._db.link import Link
+from conveyor_pg._db.dedicated import DedicatedConnection
 from conveyor_pg._db.service import Service
-from conveyor_pg._ops import work
+from conveyor_pg._ops import claim as work
 from conveyor_pg._sql import Schema
 from conveyor_pg.worker._state import WorkerState
 
@@ -14,7 +14,7 @@ class Heartbeat(Service[WorkerState]):
     name = "heartbeat"
 
     def __init__(self, params: dict[str, Any], schema: Schema) -> None:
-        super().__init__(Link(params, schema, deadline=5))
+        super().__init__(DedicatedConnection(params, schema, deadline=5))
         self._tick = 5.0
         self._steady = (0.0, 0.0)  # the first and the last beat of the current unbroken run
 

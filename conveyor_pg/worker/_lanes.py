@@ -3,8 +3,8 @@
 import asyncio
 from time import monotonic
 
-from conveyor_pg._db.link import Link
-from conveyor_pg._ops.work import Claim, Fetched, Lease, Outcome, fetch_next_jobs
+from conveyor_pg._db.dedicated import DedicatedConnection
+from conveyor_pg._ops.claim import Claim, Fetched, Lease, Outcome, fetch_next_jobs
 
 _WORTH_SPLITTING = 32  # slots; below this, the cost of a second call outweighs the gain
 _AFTER_A_FAULT = 30.0  # the server may have no connection to spare
@@ -12,7 +12,7 @@ _AFTER_A_CLASH = 1.0  # a queue with limits admits one call at a time
 
 
 class Lanes:
-    def __init__(self, lease: Lease, main: Link, extra: Link) -> None:
+    def __init__(self, lease: Lease, main: DedicatedConnection, extra: DedicatedConnection) -> None:
         self._lease, self.main, self.extra = lease, main, extra
         self._split_from = 0.0
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from conveyor_pg._ops.work import Outcome
+from conveyor_pg._ops.claim import Outcome
 from conveyor_pg.worker._state import CancelRequested, Interrupted, Run, WorkerState, logger
 
 _BATCH_BYTES = 8 * 1024 * 1024

@@ -10,7 +10,7 @@ from conveyor_pg import _checks
 from conveyor_pg._db.drivers import drive, drive_async
 from conveyor_pg._ops import Op, Rows, Statement, Wait
 from conveyor_pg.errors import ConveyorError
-from conveyor_pg.options import Duration
+from conveyor_pg.values.options import Duration
 from conveyor_pg.worker._engine import Engine
 from conveyor_pg.worker._state import logger
 

@@ -53,7 +53,9 @@ class Notes:
                 encoded[run] = msgspec.json.encode(note | identity)
                 size += len(encoded[run])
             notes = f"[{b','.join(encoded.values()).decode()}]"
-            written = set((yield statement("annotate_jobs", worker=state.lease.id, notes=notes)))
+            written = set(
+                (yield statement("claim/annotate_jobs", worker=state.lease.id, notes=notes))
+            )
             for run in encoded:
                 if (run.claim.id,) in written or run.is_settled:  # else its row is locked
                     del self._pending[run]

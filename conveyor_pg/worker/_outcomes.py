@@ -4,7 +4,7 @@ import traceback
 from typing import Any
 
 from conveyor_pg import _payloads
-from conveyor_pg._ops.work import Claim, Outcome
+from conveyor_pg._ops.claim import Claim, Outcome
 
 _MESSAGE_CHARS = 2_000
 _TRACEBACK_CHARS = 10_000

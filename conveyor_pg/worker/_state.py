@@ -5,13 +5,13 @@ import logging
 from collections import deque
 from typing import Any
 
-from conveyor_pg._db.bell import Bell
 from conveyor_pg._db.drivers import call_on
-from conveyor_pg._ops.work import Claim, Lease, Outcome
+from conveyor_pg._db.waiting import Wakeup
+from conveyor_pg._ops.claim import Claim, Lease, Outcome
 from conveyor_pg.errors import ConveyorError, JobTimeout
-from conveyor_pg.events import ErrorEvent, Events
-from conveyor_pg.job import Job, StopReason
-from conveyor_pg.signals import PauseJobName
+from conveyor_pg.values.directives import PauseJobName
+from conveyor_pg.values.events import ErrorEvent, Events
+from conveyor_pg.values.job import Job, StopReason
 from conveyor_pg.worker._threads import Lender
 
 logger = logging.getLogger("conveyor_pg.worker")
@@ -67,7 +67,7 @@ class WorkerState:
         self.lease, self.events, self.poll_interval = lease, events, poll_interval
         self.running: set[Run] = set()  # each takes a slot
         self.finished: list[Run] = []  # for the fetcher to record
-        self.bell = Bell()  # wakes the fetcher
+        self.bell = Wakeup()  # wakes the fetcher
         self.loop: asyncio.AbstractEventLoop | None = None
         self.notes: deque[tuple[Run, bytes | None, str | None]] = deque()  # progress, or a log line
         self.has_new_notes = False

@@ -7,8 +7,8 @@ leader to elect or to lose.
 import asyncio
 from collections.abc import Callable
 
-from conveyor_pg._db.link import Link
-from conveyor_pg._ops import work
+from conveyor_pg._db.dedicated import DedicatedConnection
+from conveyor_pg._ops import claim as work
 from conveyor_pg._ops.jobs import get_jobs_by_id
 from conveyor_pg.errors import Stalled
 from conveyor_pg.worker._state import WorkerState, logger
@@ -18,7 +18,7 @@ class Upkeep:
     def __init__(
         self,
         state: WorkerState,
-        link: Link,
+        link: DedicatedConnection,
         observed: Callable[[], float],
         retention: dict[str, float | None],
     ) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from typing import Any
 
-from conveyor_pg.job import Job
-from conveyor_pg.middleware import Middleware
+from conveyor_pg.values.job import Job
+from conveyor_pg.values.middleware import Middleware
 
 
 def wrap(

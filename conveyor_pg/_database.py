@@ -1,0 +1,225 @@
+"""Everything that one store holds open. A sync store and its async twin share one of these."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from conveyor_pg import _checks
+from conveyor_pg._db import borrowed
+from conveyor_pg._db.drivers import drive, drive_async
+from conveyor_pg._db.endpoint import connection_params
+from conveyor_pg._db.pools import AsyncPool, Pool
+from conveyor_pg._db.service import S, Shared
+from conveyor_pg._notify.job_events import JobSubscription
+from conveyor_pg._notify.listener import Listener
+from conveyor_pg._notify.pause_events import Subscription, on_events_thread
+from conveyor_pg._ops import Op, Rows, Statement, T, Wait
+from conveyor_pg._sql import Schema
+from conveyor_pg.errors import ConveyorError, InvalidValue
+from conveyor_pg.values.events import Listener as EventListener
+from conveyor_pg.values.events import check_listener, running_loop
+
+_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
+_inherited: list[object] = []
+
+
+class Database:
+    _params: dict[str, Any] | None
+
+    def __init__(
+        self,
+        url: str | Callable[[], str] | None,
+        schema: str | None,
+        pool_size: int,
+        listen_url: str | None,
+    ) -> None:
+        self._pool_size = _checks.integer("pool_size", pool_size, 1, 10_000)
+        self._point_at(url, schema, listen_url)
+        _databases.add(self)
+
+    def _point_at(
+        self, url: str | Callable[[], str] | None, schema: str | None, listen_url: str | None
+    ) -> None:
+        for given in (url, listen_url):
+            if given is not None and not callable(given):
+                connection_params(given)  # refuses a bad one now
+        self._url, self._listen_url = url, listen_url
+        self._schema = None if schema is None else Schema(schema)
+        self._start_afresh()
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """Read when first needed, which may be after the application has loaded its settings."""
+        if self._params is None:
+            self._params = connection_params(self._url() if callable(self._url) else self._url)
+        return self._params
+
+    @property
+    def schema(self) -> Schema:
+        """From the environment, it too is read when first needed."""
+        if self._schema is None:
+            self._schema = Schema()
+        return self._schema
+
+    @property
+    def listen_params(self) -> dict[str, Any]:
+        return self.params if self._listen_url is None else connection_params(self._listen_url)
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.Lock()
+        self._params = None
+        self._pool: Pool | None = None
+        self._async_pools: dict[asyncio.AbstractEventLoop, AsyncPool] = {}
+        self._services: dict[object, Shared[Any]] = {}
+        self.listener = self.shared(Listener, lambda: self.listen_params)
+        # Each running worker's way to begin closing, and the wait for it to finish.
+        self.closers: dict[object, Callable[[bool], Op[None]]] = {}
+
+    @contextmanager
+    def redirected(self, url: str, schema: str | None) -> Iterator[None]:
+        if self.closers:
+            raise InvalidValue("this store has running workers: close them before you move it")
+        before = dict(vars(self))
+        self._point_at(url, schema, None)
+        try:
+            yield
+        finally:
+            try:
+                self.run(self.close())
+                for loop, pool in self._async_pools.items():
+                    pool.close_from_outside(loop)
+            finally:
+                vars(self).update(before)
+
+    def _after_fork(self) -> None:
+        """Closing, or even finalising, what the parent opened would end the parent's sessions."""
+        if self._pool is not None:
+            self._pool.close.detach()
+        _inherited.append((self._pool, self._async_pools, self._services))
+        self._start_afresh()
+
+    def shared(
+        self, kind: Callable[[dict[str, Any], Schema], S], params: Callable[[], dict[str, Any]]
+    ) -> Shared[S]:
+        return self._services.setdefault(kind, Shared(lambda: kind(params(), self.schema)))
+
+    def run(self, op: Op[T], connection: object = None) -> T:
+        if connection is None:
+            return drive(op, self._execute)
+        return drive(op, borrowed.execute_on(connection, self.schema))
+
+    async def run_async(self, op: Op[T], connection: object = None) -> T:
+        if connection is None:
+            return await drive_async(op, self._execute_async)
+        return await drive_async(op, borrowed.execute_on_async(connection, self.schema))
+
+    def _execute(self, step: Statement) -> Rows:
+        with self._lock:
+            if self._pool is None or self._pool.source.failure:
+                self._pool = Pool(self.params, self.schema, self._pool_size)
+            pool = self._pool
+        return pool.execute(step)
+
+    async def _execute_async(self, step: Statement) -> Rows:
+        loop = asyncio.get_running_loop()
+        pool = self._async_pools.get(loop)
+        if pool is None or pool.source.failure:
+            pool = AsyncPool(self.params, self.schema, self._pool_size)
+            with self._lock:
+                living = {key: old for key, old in self._async_pools.items() if not key.is_closed()}
+                self._async_pools = living | {loop: pool}
+        return await pool.execute(step)
+
+    def subscribe(
+        self,
+        queue_name: str | None,
+        listener: EventListener,
+        loop: asyncio.AbstractEventLoop | None,
+    ) -> Subscription:
+        check_listener(listener)
+        queue_name = _checks.target("queue_name", queue_name)
+        subscription = Subscription(queue_name, listener, loop, self.listener.leave)
+        self.listener.join(subscription)
+        return subscription
+
+    def watch(
+        self,
+        queue_name: str,
+        listener: EventListener,
+        job_id: int | None,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> JobSubscription:
+        subscription = JobSubscription(queue_name, listener, loop, self.listener.leave)
+        subscription.job_id = job_id
+        self.listener.join(subscription)
+        return subscription
+
+    def start_watching(
+        self, queue_name: str, listener: EventListener, job_id: int | None, is_async: bool
+    ) -> Op[Subscription]:
+        """Returns once the database knows of the subscriber."""
+        check_listener(listener)
+        job_id = None if job_id is None else _checks.job_id(job_id)
+        subscription = self.watch(
+            queue_name, listener, job_id, running_loop() if is_async else None
+        )
+        try:
+            service = self.listener.current
+            assert service is not None
+            registered = service.next_round()
+            yield Wait(60, registered)
+            if error := registered.result(0):
+                raise error
+            if not service.can_hear:
+                raise ConveyorError(
+                    "behind a transaction pooler, watching jobs takes a direct listen_url="
+                )
+        except BaseException:
+            subscription.close()
+            raise
+        return subscription
+
+    def announcing(self, change: Op[T]) -> Op[T]:
+        """A change to the pauses, which this store's own subscribers hear before it returns."""
+        result = yield from change
+        yield from self._flush_events()
+        return result
+
+    def _flush_events(self) -> Op[None]:
+        listener = self.listener.current
+        if listener is not None and listener.pause_subscriptions() and not on_events_thread():
+            yield Wait(1, listener.flush())
+
+    def close(self, is_blocking: bool = True) -> Op[None]:
+        """Closes all but the async pools. A later call opens what it needs again."""
+        for closing in [begin(is_blocking) for begin in list(self.closers.values())]:
+            yield from closing
+        yield from self._flush_events()
+        if listener := self.listener.current:
+            for subscription in listener.subscriptions():
+                subscription.close()
+            if not listener.members:
+                yield Wait(1, listener.stopped)
+        with self._lock:
+            pool, self._pool = self._pool, None
+            self._params = self._params if self.closers else None
+        if pool is not None:
+            pool.close()
+
+    async def close_async(self) -> None:
+        await self.run_async(self.close(is_blocking=False))
+        if pool := self._async_pools.pop(asyncio.get_running_loop(), None):
+            await pool.close()
+
+
+def _after_fork() -> None:
+    for database in list(_databases):
+        database._after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

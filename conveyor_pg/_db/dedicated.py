@@ -1,0 +1,111 @@
+"""A dedicated connection for a long-lived service: it reconnects, and no call on it can hang."""
+
+import asyncio
+import socket
+from contextlib import suppress
+from typing import Any
+
+import psycopg
+
+from conveyor_pg._db import drivers
+from conveyor_pg._db.endpoint import admit, greeting, translate
+from conveyor_pg._ops import Op, Rows, Statement, T
+from conveyor_pg._sql import Schema
+from conveyor_pg.errors import DatabaseUnavailable
+
+_TICK = 0.25
+
+
+class DedicatedConnection:
+    def __init__(self, params: dict[str, Any], schema: Schema, deadline: float) -> None:
+        self._params, self._schema, self.deadline = params, schema, deadline
+        self.connection: psycopg.AsyncConnection[Any] | None = None
+        self._lock = asyncio.Lock()
+        self._time_left: float | None = None  # None between calls
+        self._is_watched = self._is_stopping = False
+        # A statement that timed out may only be slow, so it gets twice as long the next time.
+        self._patience: dict[str, int] = {}
+
+    async def run(self, op: Op[T]) -> T:
+        async with self._lock:
+            return await drivers.drive_async(op, self.execute)
+
+    async def connect(self) -> psycopg.AsyncConnection[Any]:
+        try:
+            connection = await psycopg.AsyncConnection.connect(**self._params, autocommit=True)
+        except psycopg.Error as error:
+            raise translate(error, self._schema, connected=False) from error
+        self.connection = connection
+        try:
+            # A backend that waits for a lock does not notice that we have hung up.
+            reply = await self.execute(greeting(connection, lock_timeout=0.8 * self.deadline))
+            admit(connection, reply, self._schema)
+        except BaseException:
+            self.close()
+            raise
+        return connection
+
+    async def execute(self, step: Statement) -> Rows:
+        """Any error drops the connection, so that the next call finds the current primary."""
+        if self._is_stopping:
+            raise asyncio.CancelledError
+        connection = self.connection or await self.connect()
+        patience = self._patience.get(step.sql, 1)
+        self._time_left = deadline = self.deadline * patience
+        if not self._is_watched:
+            self._is_watched = True
+            asyncio.get_running_loop().call_later(_TICK, self._watch)
+        try:
+            rows = await drivers.execute_async(connection, step, self._schema)
+            if patience > 1 and deadline - self._time_left < self.deadline / 2:
+                del self._patience[step.sql]
+            return rows
+        except psycopg.Error as error:
+            self.close()
+            if self._is_stopping:  # we cut this call off ourselves, so there is no fault to report
+                raise asyncio.CancelledError from None
+            if self._time_left <= 0:
+                self._patience[step.sql] = min(2 * patience, 32)
+                raise DatabaseUnavailable(f"PostgreSQL did not answer in {deadline:g} s") from None
+            raise translate(error, self._schema) from error
+        finally:
+            self._time_left = None
+
+    def _watch(self) -> None:
+        # Counting ticks, not reading a clock: time that a handler spent blocking the event loop
+        # is not the server's silence.
+        if self._time_left is None:
+            self._is_watched = False
+            return
+        self._time_left -= _TICK
+        if self._time_left <= 0:
+            self.sever()
+        asyncio.get_running_loop().call_later(_TICK, self._watch)
+
+    def sever(self) -> None:
+        """Makes a call in flight fail now. Cancelling it would wait on the silent server."""
+        if self.connection is not None:
+            with (
+                suppress(OSError, psycopg.Error),
+                socket.socket(fileno=socket.dup(self.connection.fileno())) as twin,
+            ):
+                twin.shutdown(socket.SHUT_RDWR)
+
+    async def stop(self, *tasks: asyncio.Task[Any]) -> None:
+        """Ends the tasks that use this link, without waiting on the network, and closes it."""
+        self._is_stopping = True
+        try:
+            if self._time_left is not None:
+                self.sever()
+            await asyncio.sleep(0.005)  # for a severed call to fail
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        finally:
+            self._is_stopping = False
+            self.close()
+
+    def close(self) -> None:
+        if self.connection is not None:
+            self.connection.pgconn.finish()
+            self.connection = None

@@ -1,0 +1,1 @@
+"""What arrives by LISTEN and NOTIFY: wake-ups for workers, pause events and job events."""

@@ -1,0 +1,167 @@
+"""Jobs to add, checked and put in the form that the schema's `jobs_in` reads."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from conveyor_pg import _checks, _payloads
+from conveyor_pg.errors import InvalidType, InvalidValue
+from conveyor_pg.values.options import NewJob
+
+MAX_BATCH_BYTES = 512 * 1024 * 1024  # half of what one message to the server can hold
+_CHUNK_BYTES = 4 * 1024 * 1024  # each chunk becomes one jsonb value, and those end at 256 MB
+_GROUP_BYTES = 200  # besides its payloads
+_META_BYTES = 8192
+
+check_priority = partial(_checks.integer, lowest=-(2**31), highest=2**31 - 1)
+
+
+def _check_dedup_key(what: str, value: object) -> str | bool:
+    if value == "":
+        raise InvalidValue(f"{what} is empty")
+    return True if value is True else _checks.text(what, value, 1000)
+
+
+def check_meta(what: str, value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise _checks.wrong_type(what, "a mapping of strings to strings", value)
+    checked = {
+        _checks.text(f"a key of {what}", key, 255): _checks.text(
+            f"{what}[{key!r}]", item, _META_BYTES
+        )
+        for key, item in value.items()
+    }
+    spaces = 2 * len(checked) - 1  # that jsonb writes between the keys and values
+    if len(_encode(checked)) + spaces > _META_BYTES:
+        raise InvalidValue(f"{what} is larger than the limit of 8 KiB")
+    return checked
+
+
+_OPTION_CHECKS: dict[str, Callable[[str, object], object]] = {
+    "priority": check_priority,
+    "delay": _checks.seconds,
+    "run_at": _checks.moment,
+    "max_attempts": partial(_checks.integer, lowest=1, highest=10**9),
+    "backoff": _checks.seconds,
+    "max_backoff": _checks.seconds,
+    "timeout": partial(_checks.seconds, at_least=0.001),
+    "max_stalls": partial(_checks.integer, lowest=1, highest=10**9),
+    "dedup_key": _check_dedup_key,
+    "dedup_window": _checks.seconds,
+    "dedup_replace": _checks.flag,
+    "meta": check_meta,
+}
+
+
+def check_options(
+    options: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """`defaults` have been through here already."""
+    checked = {}
+    for option, value in options.items():
+        if option not in _OPTION_CHECKS:
+            raise InvalidType(
+                f"there is no job option {option!r}; there are {list(_OPTION_CHECKS)}"
+            )
+        if value is not None:
+            checked[option] = _OPTION_CHECKS[option](option, value)
+    if "delay" in checked and "run_at" in checked:
+        raise InvalidValue("give delay or run_at, not both")
+    if defaults:
+        has_own_start = "delay" in checked or "run_at" in checked
+        for option, value in defaults.items():
+            if not (has_own_start and option in ("delay", "run_at")):
+                checked.setdefault(option, value)
+        if "meta" in defaults and checked["meta"] is not defaults["meta"]:
+            checked["meta"] = check_meta("meta", defaults["meta"] | checked["meta"])
+    return checked
+
+
+class Group(msgspec.Struct, omit_defaults=True, gc=False):
+    """Consecutive jobs that differ only in their data."""
+
+    name: str
+    data: list[msgspec.Raw]
+    priority: int = 0
+    delay: float | None = None
+    run_at: datetime | None = None
+    max_attempts: int = 10
+    backoff: float | None = None
+    max_backoff: float | None = None
+    timeout: float | None = None
+    max_stalls: int = 3
+    dedup_key: Any = None
+    dedup_window: float | None = None
+    dedup_replace: bool = False
+    meta: dict[str, str] | None = None
+    queue_name: str | None = None
+    parent: int | None = None  # the position of an earlier job, from 1
+    on_child_failure: str | None = None
+
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Batch:
+    def __init__(self, defaults: Mapping[str, Any], meta: Mapping[str, str] | None = None) -> None:
+        """`meta` is from middleware, and goes under each job's own."""
+        self._defaults, self._meta = defaults, meta and check_meta("the middleware's meta", meta)
+        self.groups: list[Group] = []
+        self.has_keys = False
+        self._cuts = [0]  # where each chunk's groups begin
+        self._size = self._chunk_size = 0
+        self._last: tuple[object, ...] | None = None  # what the open group was made from
+
+    def append(self, new: NewJob, place: dict[str, Any] | None = None) -> None:
+        """`place` is a job's position in a flow."""
+        data = _payloads.encode("data", new.data)
+        shape = (new.name, new.options, place)
+        if self._chunk_size > _CHUNK_BYTES:
+            self._size += self._chunk_size
+            self._cuts.append(len(self.groups))
+            self._chunk_size, self._last = 0, None
+        if shape != self._last:
+            group = self._open_group(new, data, place)
+            self._last = None if group.dedup_key else shape
+        self.groups[-1].data.append(msgspec.Raw(data))
+        self._chunk_size += len(data) + 1
+        if self._size + self._chunk_size > MAX_BATCH_BYTES:
+            raise InvalidValue(
+                "the batch passes the limit of 512 MiB here. Split it; with connection=, "
+                "the parts can share one transaction"
+            )
+
+    def _open_group(self, new: NewJob, data: bytes, place: dict[str, Any] | None) -> Group:
+        options = check_options(new.options, self._defaults)
+        group = Group(_checks.name("the job's name", new.name), [], **options, **place or {})
+        if self._meta:
+            group.meta = {**self._meta, **(group.meta or {})}
+        if group.dedup_key is True:
+            canonical = msgspec.json.encode([group.name, msgspec.json.decode(data)], order="sorted")
+            group.dedup_key = hashlib.sha256(canonical).hexdigest()
+        if group.dedup_key is not None:
+            self.has_keys = True
+            if group.dedup_replace and group.dedup_window is not None:
+                raise InvalidValue("give dedup_window or dedup_replace, not both")
+        elif new.options.get("dedup_window") is not None or new.options.get("dedup_replace"):
+            raise InvalidValue("dedup_window and dedup_replace need a dedup_key")
+        else:
+            group.dedup_window, group.dedup_replace = None, False
+        self.groups.append(group)
+        self._chunk_size += _GROUP_BYTES + (len(_encode(group.meta)) if group.meta else 0)
+        return group
+
+    @property
+    def is_chunked(self) -> bool:
+        return len(self._cuts) > 1
+
+    def _chunks(self) -> Iterator[bytes]:
+        for start, end in zip(self._cuts, [*self._cuts[1:], None], strict=True):
+            yield _encode(self.groups[start:end])
+
+    def encode(self) -> str:
+        return (b"\n".join(self._chunks()) if self.is_chunked else _encode(self.groups)).decode()

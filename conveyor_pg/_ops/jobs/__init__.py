@@ -1,0 +1,132 @@
+"""Reading jobs, and waiting for one."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import msgspec
+
+from conveyor_pg import _checks
+from conveyor_pg._ops import Op, Wait, statement
+from conveyor_pg.errors import InvalidValue, JobCancelled, JobFailed, NotFound, WaitTimeout
+from conveyor_pg.values.job import FINISHED, STATES, Job, JobError, JobState
+from conveyor_pg.values.options import Duration
+
+Watch = Callable[[str, Callable[[Any], object], int], AbstractContextManager[object]]
+
+
+def decode(text: str | None, kind: Any = Any, otherwise: Any = None) -> Any:
+    """Only SQL can have written JSON that does not fit: that gives `otherwise`, or else its text."""
+    try:
+        return otherwise if text is None else msgspec.json.decode(text, type=kind)
+    except (msgspec.MsgspecError, RecursionError):
+        return text if otherwise is None else otherwise
+
+
+def job_from_row(row: Sequence[Any]) -> Job[Any]:
+    """A row of the function job_fields."""
+    job_id, queue_name, name, data, *rest = row
+    job: Job[Any] = Job(job_id, queue_name, name, decode(data), *rest[:7])
+    job.stalls, job.finished_at, job.parent_id, job.dedup_key = rest[7:11]
+    result, errors, progress, logs, meta = rest[11:]
+    job.meta = decode(meta, dict[str, str], {})
+    job.result, job.progress = decode(result), decode(progress)
+    job.errors, job.logs = decode(errors, list[JobError], []), decode(logs, list[str], [])
+    return job
+
+
+def check_state(state: object, allowed: Sequence[str] = STATES) -> JobState:
+    for known in STATES:
+        if state == known and known in allowed:
+            return known
+    raise InvalidValue(f"state must be one of {list(allowed)}, not {state!r}")
+
+
+def get_jobs_by_id(queue_name: str, ids: list[int]) -> Op[list[Job[Any]]]:
+    rows = yield statement("jobs/get_jobs", queue=queue_name, ids=ids)
+    return [job_from_row(row) for row in rows]
+
+
+def get_job(queue_name: str, job_id: int) -> Op[Job[Any] | None]:
+    jobs = yield from get_jobs_by_id(queue_name, [_checks.job_id(job_id)])
+    return jobs[0] if jobs else None
+
+
+def get_children(job_id: int) -> Op[list[Job[Any]]]:
+    rows = yield statement("jobs/get_children", id=_checks.job_id(job_id))
+    return [job_from_row(row) for row in rows]
+
+
+def list_jobs(
+    queue_name: str | None,
+    state: JobState | None,
+    job_name: str | None,
+    limit: int,
+    after: int | None,
+    oldest_first: bool,
+    parent_id: int | None = None,
+    brief: bool = False,
+) -> Op[list[Job[Any]]]:
+    rows = yield statement(
+        "jobs/list_jobs",
+        queue=_checks.target("queue_name", queue_name),
+        parent=None if parent_id is None else _checks.job_id(parent_id),
+        brief=_checks.flag("brief", brief),
+        state=None if state is None else check_state(state),
+        name=_checks.target("job_name", job_name),
+        limit=_checks.integer("limit", limit, 1, 10_000),
+        after=None if after is None else _checks.integer("after", after, 0, 2**63 - 1),
+        oldest_first=_checks.flag("oldest_first", oldest_first),
+    )
+    return [job_from_row(row) for row in rows]
+
+
+def count_jobs(queue_name: str) -> Op[dict[JobState, int]]:
+    rows = yield statement("jobs/count_jobs", queue=queue_name)
+    return dict.fromkeys(STATES, 0) | dict(rows)
+
+
+def wait_until_finished(
+    queue_name: str, job_id: int, timeout: Duration | None, watch: Watch
+) -> Op[Any]:
+    """Looks at growing intervals. A job that outlasts the first few is watched as well."""
+    limit = _checks.optional_seconds("timeout", timeout)
+    deadline = time.monotonic() + (float("inf") if limit is None else limit)
+    changed: list[Future[None]] = [Future()]
+
+    def on_change(change: Any) -> None:
+        if change.type in FINISHED and not changed[0].done():
+            changed[0].set_result(None)
+
+    with ExitStack() as watching:
+        for look in itertools.count():
+            changed[0] = Future()
+            rows = yield statement("jobs/locate_job", queue=queue_name, id=_checks.job_id(job_id))
+            is_over = not rows or rows[0][0] in FINISHED
+            job = (yield from get_job(queue_name, job_id)) if is_over else None
+            if is_over and (job is None or job.state in FINISHED):
+                return _result_of(job, job_id, queue_name)
+            if time.monotonic() >= deadline:
+                raise WaitTimeout(
+                    f"after {limit:g} s, job {job_id} is still {rows[0][0]}", (job_id,)
+                )
+            if look == 3:
+                watching.enter_context(watch(queue_name, on_change, job_id))
+            yield Wait(
+                min(0.002 * 2 ** min(look, 9), max(0, deadline - time.monotonic())), changed[0]
+            )
+    return None
+
+
+def _result_of(job: Job[Any] | None, job_id: int, queue_name: str) -> Any:
+    if job is None:
+        raise NotFound(f"there is no job {job_id} in queue {queue_name!r}; it may have been pruned")
+    if job.state == "cancelled":
+        raise JobCancelled(f"job {job.id} {job.name!r} was cancelled", job)
+    if job.state == "failed":
+        cause = "".join(f": {error.type}: {error.message}" for error in job.errors[-1:])
+        raise JobFailed(f"job {job.id} {job.name!r} failed{cause}", job)
+    return job.result

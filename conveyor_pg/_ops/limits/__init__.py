@@ -1,0 +1,101 @@
+"""Limits, canaries and breakers. The database enforces all of them."""
+
+from conveyor_pg import _checks
+from conveyor_pg._ops import Op, statement
+from conveyor_pg._ops.pauses import from_row, target, who_and_why
+from conveyor_pg.values.options import Duration
+from conveyor_pg.values.status import Breaker, Limit, Ramp
+
+
+def set_limit(
+    queue_name: str,
+    job_name: str | None,
+    concurrency: int | None,
+    rate: str | None,
+    actor: str | None,
+) -> Op[Limit]:
+    [row] = yield statement(
+        "limits/set_limit",
+        **target(queue_name, job_name),
+        **who_and_why(actor, None),
+        concurrency=None
+        if concurrency is None
+        else _checks.integer("concurrency", concurrency, 1, 10**9),
+        rate=None if rate is None else _checks.text("rate", rate, 100).strip().lower(),
+    )
+    return from_row(Limit, row)
+
+
+def clear_limit(queue_name: str, job_name: str | None, actor: str | None) -> Op[bool]:
+    return bool(
+        (
+            yield statement(
+                "limits/clear_limit", **target(queue_name, job_name), **who_and_why(actor, None)
+            )
+        )
+    )
+
+
+def get_limits(queue_name: str | None) -> Op[list[Limit]]:
+    return [
+        from_row(Limit, row)
+        for row in (yield statement("limits/get_limits", **target(queue_name, None)))
+    ]
+
+
+def get_ramps(queue_name: str | None) -> Op[list[Ramp]]:
+    return [
+        from_row(Ramp, row)
+        for row in (yield statement("limits/get_ramps", **target(queue_name, None)))
+    ]
+
+
+def canary(queue_name: str, count: int, job_name: str | None, actor: str | None) -> Op[list[int]]:
+    rows = yield statement(
+        "limits/canary",
+        **target(queue_name, job_name),
+        **who_and_why(actor, None),
+        count=_checks.integer("count", count, 1, 1000),
+    )
+    return [job_id for (job_id,) in rows]
+
+
+def set_breaker(
+    queue_name: str,
+    job_name: str,
+    failures: int,
+    within: Duration,
+    cooldown: Duration,
+    ramp: Duration,
+    actor: str | None,
+) -> Op[None]:
+    yield statement(
+        "limits/set_breaker",
+        **who_and_why(actor, None),
+        queue=queue_name,
+        name=_checks.name("job_name", job_name),
+        failures=_checks.integer("failures", failures, 1, 100_000),
+        within=_checks.seconds("within", within, at_least=0.001),
+        cooldown=_checks.seconds("cooldown", cooldown, at_least=0.01),
+        ramp=_checks.seconds("ramp", ramp),
+    )
+
+
+def clear_breaker(queue_name: str, job_name: str, actor: str | None) -> Op[bool]:
+    name = _checks.name("job_name", job_name)
+    [(existed,)] = yield statement(
+        "limits/clear_breaker", queue=queue_name, name=name, **who_and_why(actor, None)
+    )
+    return bool(existed)
+
+
+def get_breakers(queue_name: str | None) -> Op[list[Breaker]]:
+    return [
+        Breaker(*row)
+        for row in (yield statement("limits/get_breakers", **target(queue_name, None)))
+    ]
+
+
+def tend_breakers(queue_name: str) -> Op[bool]:
+    """Returns whether any changed."""
+    return (yield statement("limits/tend_breakers", queue=queue_name)) == [(True,)]

@@ -1,0 +1,315 @@
+"""`Queue` for asyncio. Only the waiting differs: both run the same operations."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractAsyncContextManager
+from datetime import datetime, tzinfo
+from functools import cached_property
+from typing import Any, Unpack
+
+from conveyor_pg._notify.pause_events import Subscription
+from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules
+from conveyor_pg._ops.jobs import manage
+from conveyor_pg._ops.pauses import idle
+from conveyor_pg.client.async_store import AsyncStore
+from conveyor_pg.client.base_queue import BaseQueue
+from conveyor_pg.client.definitions import AsyncDefinition, Backoff, T
+from conveyor_pg.client.queue import Queue
+from conveyor_pg.values.events import JobChange
+from conveyor_pg.values.job import Job, JobState
+from conveyor_pg.values.options import Duration, JobOptions, NewJob
+from conveyor_pg.values.pauses import Pause, PauseChange, Resumed
+from conveyor_pg.values.status import Backlog, Breaker, Explanation, Limit, Schedule
+
+
+class AsyncQueue(BaseQueue[AsyncStore]):
+    """`Queue` for asyncio: `await queue.add("send-email", {"to": "ada@example.com"})`."""
+
+    _store_type = AsyncStore
+
+    @cached_property
+    def sync(self) -> Queue:
+        """The sync twin, for `def` handlers that enqueue. It shares this queue's events."""
+        twin = Queue(self.name, store=self.store.sync)
+        vars(twin).update({key: value for key, value in vars(self).items() if key != "store"})
+        return twin
+
+    async def add(
+        self, name: str, data: Any = None, *, connection: Any = None, **options: Unpack[JobOptions]
+    ) -> Job[Any]:
+        """Add one job. With `connection`, it commits or rolls back with the caller's work."""
+        op = enqueue.add_job(
+            self.name, NewJob(name, data, **options), self._defaults, self._middleware
+        )
+        return self._announce(await self._database.run_async(op, connection))[0]
+
+    async def add_bulk(self, jobs: Iterable[NewJob], *, connection: Any = None) -> list[Job[Any]]:
+        """Add all of the jobs, in order, or none of them."""
+        op = enqueue.add_jobs(self.name, jobs, self._defaults, self._middleware)
+        return self._announce(await self._database.run_async(op, connection))
+
+    def define(
+        self,
+        name: str,
+        data_type: type[T],
+        *,
+        retry_delay: Backoff | None = None,
+        **options: Unpack[JobOptions],
+    ) -> AsyncDefinition[T]:
+        """Write a job's name, type and options once: `charge = queue.define("charge", Charge)`."""
+        return AsyncDefinition(self, name, data_type, retry_delay, options)
+
+    async def cron(
+        self,
+        expression: str,
+        name: str,
+        data: Any = None,
+        *,
+        tz: str | tzinfo = "UTC",
+        key: str | None = None,
+        start: datetime | None = None,
+        end: datetime | None = None,
+        max_runs: int | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Schedule:
+        """Add a job at each tick: `queue.cron("0 9 * * MON", "digest", tz="Europe/Paris")`."""
+        timing, new = schedules.cron(expression, tz), NewJob(name, data, **options)
+        op = schedules.save(self.name, timing, new, self._defaults, key, start, end, max_runs)
+        return await self._database.run_async(op)
+
+    async def every(
+        self,
+        interval: Duration,
+        name: str,
+        data: Any = None,
+        *,
+        key: str | None = None,
+        start: datetime | None = None,
+        end: datetime | None = None,
+        max_runs: int | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Schedule:
+        """As `cron`, at a fixed interval. The first run is at `start`, or one interval from now."""
+        timing, new = schedules.every(interval), NewJob(name, data, **options)
+        op = schedules.save(self.name, timing, new, self._defaults, key, start, end, max_runs)
+        return await self._database.run_async(op)
+
+    async def get_schedules(self) -> list[Schedule]:
+        """This queue's schedules, those that have ended included."""
+        return await self._database.run_async(schedules.get_schedules(self.name))
+
+    async def remove_schedule(self, key: str) -> bool:
+        """Stop a schedule, and say whether there was one. Jobs that it has added stay."""
+        return await self._database.run_async(schedules.remove_schedule(self.name, key))
+
+    async def get_job(self, job_id: int, *, connection: Any = None) -> Job[Any] | None:
+        """The job as it is now, or None if this queue has no such job."""
+        return await self._database.run_async(jobs.get_job(self.name, job_id), connection)
+
+    async def get_jobs(
+        self,
+        state: JobState | None = None,
+        job_name: str | None = None,
+        *,
+        limit: int = 100,
+        after: int | None = None,
+        oldest_first: bool = False,
+        connection: Any = None,
+    ) -> list[Job[Any]]:
+        """A page of jobs, newest first. For the next page, pass the last job's id as `after`."""
+        op = jobs.list_jobs(self.name, state, job_name, limit, after, oldest_first)
+        return await self._database.run_async(op, connection)
+
+    async def wait_until_finished(self, job_id: int, timeout: Duration | None = None) -> Any:
+        """Return the job's result, or raise `JobFailed`, `JobCancelled` or `WaitTimeout`."""
+        op = jobs.wait_until_finished(self.name, job_id, timeout, self._database.watch)
+        return await self._database.run_async(op)
+
+    async def watch(
+        self, callback: Callable[[JobChange], object], job_id: int | None = None
+    ) -> Subscription:
+        """Hear each change of state or progress, in any process, of one job or all of this queue's."""
+        op = self._database.start_watching(self.name, callback, job_id, self.store._is_async)
+        return await self._database.run_async(op)
+
+    async def cancel(self, job_id: int) -> bool:
+        """Cancel an unfinished job and its descendants. A running one is asked to stop."""
+        return await self._database.run_async(
+            manage.change_one("jobs/cancel_jobs", self.name, job_id)
+        )
+
+    async def retry(self, job_id: int) -> bool:
+        """Run a failed or cancelled job again, with all of its attempts."""
+        return await self._database.run_async(
+            manage.change_one("jobs/restart_jobs", self.name, job_id)
+        )
+
+    async def promote(self, job_id: int) -> bool:
+        """Make a delayed job waiting now."""
+        return await self._database.run_async(manage.promote(self.name, job_id))
+
+    async def change_priority(self, job_id: int, priority: int) -> bool:
+        """Change the priority of a job that is neither running nor finished."""
+        return await self._database.run_async(manage.change_priority(self.name, job_id, priority))
+
+    async def remove(self, job_id: int) -> bool:
+        """Delete a job and its descendants. It refuses one that runs, or that a parent needs."""
+        return await self._database.run_async(manage.remove(self.name, job_id))
+
+    async def retry_jobs(
+        self, job_name: str | None = None, *, state: JobState = "failed", dry_run: bool = False
+    ) -> int:
+        """`retry` every failed, or cancelled, job of one name or all. Returns how many."""
+        return await self._database.run_async(
+            manage.retry_jobs(self.name, job_name, state, dry_run)
+        )
+
+    async def clean(
+        self,
+        state: JobState,
+        job_name: str | None = None,
+        *,
+        older_than: Duration = 0,
+        dry_run: bool = False,
+    ) -> int:
+        """Delete the jobs that finished in `state` at least `older_than` ago. Returns how many."""
+        return await self._database.run_async(
+            manage.clean(self.name, state, job_name, older_than, dry_run)
+        )
+
+    async def purge(self, job_name: str | None = None, *, dry_run: bool = False) -> int:
+        """Delete the jobs that have never started. Returns how many."""
+        return await self._database.run_async(manage.purge(self.name, job_name, dry_run))
+
+    async def get_job_counts(self) -> dict[JobState, int]:
+        """How many jobs are in each state. Held jobs are "waiting"; `get_backlog` tells them apart."""
+        return await self._database.run_async(jobs.count_jobs(self.name))
+
+    async def get_backlog(self) -> list[Backlog]:
+        """For each job name: how many are runnable, held, delayed, running and failed."""
+        return await self._database.run_async(reports.get_backlog(self.name))
+
+    async def explain(self, job_id: int) -> Explanation:
+        """Why this job is not running, in plain words: `print(queue.explain(job.id))`."""
+        return await self._database.run_async(reports.explain(self.name, job_id))
+
+    async def pause(
+        self,
+        job_name: str | None = None,
+        *,
+        reason: str | None = None,
+        duration: Duration | None = None,
+        until: datetime | None = None,
+        hold: str = "default",
+        actor: str | None = None,
+    ) -> Pause:
+        """Pause one job name, or the whole queue. Once it returns, no such job starts anywhere."""
+        op = pauses.pause(self.name, job_name, reason, duration, until, hold, actor)
+        return await self._database.run_async(self._database.announcing(op))
+
+    async def resume(
+        self,
+        job_name: str | None = None,
+        *,
+        reason: str | None = None,
+        hold: str = "default",
+        force: bool = False,
+        ramp: Duration | None = None,
+        actor: str | None = None,
+    ) -> Resumed:
+        """Lift one hold on this target, or with `force` all of them. Other targets' pauses stay."""
+        op = pauses.resume(self.name, job_name, reason, hold, force, actor, ramp)
+        return await self._database.run_async(self._database.announcing(op))
+
+    def paused(
+        self,
+        job_name: str | None = None,
+        *,
+        reason: str | None = None,
+        timeout: Duration | None = None,
+        resume_on_error: bool = False,
+    ) -> AbstractAsyncContextManager[Pause]:
+        """A block in which none of these jobs runs: `async with queue.paused(reason="reindex"): ...`."""
+        return self.store._paused(self.name, job_name, reason, timeout, resume_on_error)
+
+    async def wait_until_idle(
+        self,
+        job_name: str | None = None,
+        timeout: Duration | None = None,
+        *,
+        on_progress: idle.Progress | None = None,
+    ) -> None:
+        """Return when none of these jobs is running anywhere, or raise `WaitTimeout` naming them."""
+        return await self._database.run_async(
+            idle.wait_until_idle(self.name, job_name, timeout, on_progress)
+        )
+
+    async def is_paused(self, job_name: str | None = None) -> bool:
+        """Whether any pause holds this name or, with no name, the whole queue."""
+        return await self._database.run_async(pauses.is_paused(self.name, job_name))
+
+    async def get_paused_job_names(self) -> list[str]:
+        """The paused names, with "__all__" first if the whole queue is paused."""
+        return await self._database.run_async(pauses.get_paused_job_names(self.name))
+
+    async def get_pauses(self) -> list[Pause]:
+        """The pauses in force on this queue, those on every queue included."""
+        return await self._database.run_async(pauses.get_pauses(self.name))
+
+    async def get_pause_history(
+        self, job_name: str | None = None, *, limit: int = 100
+    ) -> list[PauseChange]:
+        """The latest `limit` pauses, resumes and expiries that reached this queue, oldest first."""
+        return await self._database.run_async(pauses.get_history(self.name, job_name, limit))
+
+    async def set_limit(
+        self,
+        job_name: str | None = None,
+        *,
+        concurrency: int | None = None,
+        rate: str | None = None,
+        actor: str | None = None,
+    ) -> Limit:
+        """Limit one name or the whole queue, across all workers: `set_limit("call", rate="100/s")`."""
+        op = limits.set_limit(self.name, job_name, concurrency, rate, actor)
+        return await self._database.run_async(self._database.announcing(op))
+
+    async def clear_limit(self, job_name: str | None = None, *, actor: str | None = None) -> bool:
+        """Remove a limit, and say whether there was one."""
+        return await self._database.run_async(
+            self._database.announcing(limits.clear_limit(self.name, job_name, actor))
+        )
+
+    async def get_limits(self) -> list[Limit]:
+        """This queue's limits."""
+        return await self._database.run_async(limits.get_limits(self.name))
+
+    async def canary(
+        self, count: int, job_name: str | None = None, *, actor: str | None = None
+    ) -> list[int]:
+        """Let `count` held jobs through while their pause stays, and return their ids."""
+        op = limits.canary(self.name, count, job_name, actor)
+        return await self._database.run_async(self._database.announcing(op))
+
+    async def set_breaker(
+        self,
+        job_name: str,
+        failures: int = 5,
+        within: Duration = "1m",
+        cooldown: Duration = "30s",
+        *,
+        ramp: Duration = "1m",
+        actor: str | None = None,
+    ) -> None:
+        """Pause a name when this many attempts fail `within` a time, on any workers."""
+        op = limits.set_breaker(self.name, job_name, failures, within, cooldown, ramp, actor)
+        return await self._database.run_async(self._database.announcing(op))
+
+    async def clear_breaker(self, job_name: str, *, actor: str | None = None) -> bool:
+        """Remove a breaker and lift its pause, and say whether there was one."""
+        return await self._database.run_async(
+            self._database.announcing(limits.clear_breaker(self.name, job_name, actor))
+        )
+
+    async def get_breakers(self) -> list[Breaker]:
+        """This queue's breakers."""
+        return await self._database.run_async(limits.get_breakers(self.name))

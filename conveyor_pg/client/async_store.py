@@ -1,0 +1,263 @@
+"""`Store` for asyncio. Only the waiting differs: both run the same operations."""
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from datetime import datetime
+from functools import cached_property
+from typing import Any, Self
+
+from conveyor_pg._checks import ALL
+from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules
+from conveyor_pg._ops.pauses import idle, one_queue
+from conveyor_pg.client.store import BaseStore, Store
+from conveyor_pg.values.job import Job, JobState
+from conveyor_pg.values.options import Duration, NewJob
+from conveyor_pg.values.pauses import Pause, PauseChange, Resumed
+from conveyor_pg.values.status import (
+    Activity,
+    Breaker,
+    Explanation,
+    Limit,
+    Ramp,
+    Schedule,
+    Status,
+    WorkerInfo,
+)
+
+
+class AsyncStore(BaseStore):
+    """`Store` for asyncio: `async with AsyncStore(url) as store: ...`."""
+
+    _is_async = True
+
+    @cached_property
+    def sync(self) -> Store:
+        """The sync twin, for `def` handlers. It is closed with this store."""
+        twin = Store.__new__(Store)
+        twin._database, twin.middleware = self._database, self.middleware
+        return twin
+
+    async def add_flow(self, root: NewJob, *, connection: Any = None) -> Job[Any]:
+        """Add a tree of jobs, across queues, or none of it. Returns the root, with its `children`."""
+        return await self._database.run_async(enqueue.add_flow(root, self.middleware), connection)
+
+    async def get_job(self, job_id: int, *, connection: Any = None) -> Job[Any] | None:
+        """`AsyncQueue.get_job`, for a job of any queue."""
+        return await self._database.run_async(jobs.get_job(ALL, job_id), connection)
+
+    async def get_jobs(
+        self,
+        queue_name: str | None = None,
+        state: JobState | None = None,
+        job_name: str | None = None,
+        *,
+        parent_id: int | None = None,
+        limit: int = 100,
+        after: int | None = None,
+        oldest_first: bool = False,
+        brief: bool = False,
+        connection: Any = None,
+    ) -> list[Job[Any]]:
+        """`AsyncQueue.get_jobs`, for any queue or all of them, or for one parent's children."""
+        op = jobs.list_jobs(
+            queue_name, state, job_name, limit, after, oldest_first, parent_id, brief
+        )
+        return await self._database.run_async(op, connection)
+
+    async def get_children(self, job_id: int) -> list[Job[Any]]:
+        """A parent's children as they are now, in the order added."""
+        return await self._database.run_async(jobs.get_children(job_id))
+
+    async def get_schedules(self, queue_name: str | None = None) -> list[Schedule]:
+        """The schedules of every queue, or of one."""
+        return await self._database.run_async(schedules.get_schedules(queue_name))
+
+    async def pause_job_name(
+        self,
+        queue_name: str,
+        job_name: str | None,
+        *,
+        reason: str | None = None,
+        duration: Duration | None = None,
+        until: datetime | None = None,
+        hold: str = "default",
+        actor: str | None = None,
+    ) -> Pause:
+        """`AsyncQueue.pause`, for any queue. Either name may be "__all__"."""
+        op = pauses.pause(one_queue(queue_name), job_name, reason, duration, until, hold, actor)
+        return await self._database.run_async(self._database.announcing(op))
+
+    async def resume_job_name(
+        self,
+        queue_name: str,
+        job_name: str | None,
+        *,
+        reason: str | None = None,
+        hold: str = "default",
+        force: bool = False,
+        ramp: Duration | None = None,
+        actor: str | None = None,
+    ) -> Resumed:
+        """`AsyncQueue.resume`, for any queue."""
+        op = pauses.resume(one_queue(queue_name), job_name, reason, hold, force, actor, ramp)
+        return await self._database.run_async(self._database.announcing(op))
+
+    async def pause_all(
+        self,
+        job_name: str | None = None,
+        *,
+        reason: str | None = None,
+        duration: Duration | None = None,
+        until: datetime | None = None,
+        hold: str = "default",
+        actor: str | None = None,
+    ) -> Pause:
+        """Pause every queue, present or future, or one job name in all of them."""
+        op = pauses.pause(ALL, job_name, reason, duration, until, hold, actor)
+        return await self._database.run_async(self._database.announcing(op))
+
+    async def resume_all(
+        self,
+        job_name: str | None = None,
+        *,
+        reason: str | None = None,
+        hold: str = "default",
+        force: bool = False,
+        ramp: Duration | None = None,
+        actor: str | None = None,
+    ) -> Resumed:
+        """Lift a `pause_all`. Each queue's own pauses stay."""
+        op = pauses.resume(ALL, job_name, reason, hold, force, actor, ramp)
+        return await self._database.run_async(self._database.announcing(op))
+
+    async def get_paused_job_names(self, queue_name: str) -> list[str]:
+        """The paused names of a queue, with "__all__" first if the whole queue is paused."""
+        return await self._database.run_async(pauses.get_paused_job_names(one_queue(queue_name)))
+
+    async def get_pauses(self, queue_name: str | None = None) -> list[Pause]:
+        """Every pause in force, or those that reach one queue."""
+        return await self._database.run_async(pauses.get_pauses(queue_name))
+
+    async def get_pause_history(
+        self, queue_name: str | None = None, job_name: str | None = None, *, limit: int = 100
+    ) -> list[PauseChange]:
+        """The latest `limit` changes, oldest first."""
+        return await self._database.run_async(pauses.get_history(queue_name, job_name, limit))
+
+    async def wait_until_idle(
+        self,
+        job_name: str | None = None,
+        timeout: Duration | None = None,
+        *,
+        on_progress: idle.Progress | None = None,
+    ) -> None:
+        """`AsyncQueue.wait_until_idle`, for every queue."""
+        return await self._database.run_async(
+            idle.wait_until_idle(ALL, job_name, timeout, on_progress)
+        )
+
+    def paused(
+        self,
+        job_name: str | None = None,
+        *,
+        reason: str | None = None,
+        timeout: Duration | None = None,
+        resume_on_error: bool = False,
+    ) -> AbstractAsyncContextManager[Pause]:
+        """`AsyncQueue.paused`, for every queue."""
+        return self._paused(ALL, job_name, reason, timeout, resume_on_error)
+
+    @asynccontextmanager
+    async def _paused(
+        self,
+        queue_name: str,
+        job_name: str | None,
+        reason: str | None,
+        timeout: Duration | None,
+        resume_on_error: bool,
+    ) -> AsyncIterator[Pause]:
+        window = idle.Window(queue_name, job_name, self._database.announcing)
+        taken = await self._database.run_async(window.open(reason, timeout))
+        failure = None
+        try:
+            yield taken
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            await self._database.run_async(window.close(failure, resume_on_error))
+
+    async def get_queue_names(self) -> list[str]:
+        """Every queue that has a job, a pause or a worker."""
+        return await self._database.run_async(reports.get_queue_names())
+
+    async def get_job_names(self) -> dict[str, list[str]]:
+        """For every queue with a job or a worker: the names that it has jobs of, or handlers for."""
+        return await self._database.run_async(reports.get_job_names())
+
+    async def get_activity(
+        self,
+        queue_name: str | None = None,
+        job_name: str | None = None,
+        *,
+        last: Duration = "1h",
+        points: int = 60,
+    ) -> list[Activity]:
+        """Throughput and backlog over time, oldest first. The last point is still under way."""
+        return await self._database.run_async(
+            reports.get_activity(queue_name, job_name, last, points)
+        )
+
+    async def get_status(self, queue_name: str | None = None) -> Status:
+        """The pauses with what they hold, the backlog of each job name, and the live workers."""
+        return await self._database.run_async(reports.get_status(queue_name))
+
+    async def get_limits(self) -> list[Limit]:
+        """The limits of every queue."""
+        return await self._database.run_async(limits.get_limits(None))
+
+    async def get_ramps(self) -> list[Ramp]:
+        """The ramps that are under way, or waiting to start, in every queue."""
+        return await self._database.run_async(limits.get_ramps(None))
+
+    async def get_breakers(self) -> list[Breaker]:
+        """The breakers of every queue."""
+        return await self._database.run_async(limits.get_breakers(None))
+
+    async def explain(self, job_id: int) -> Explanation:
+        """`AsyncQueue.explain`, for a job of any queue."""
+        return await self._database.run_async(reports.explain(None, job_id))
+
+    async def get_workers(self, queue_name: str | None = None) -> list[WorkerInfo]:
+        """The live workers, in every process."""
+        return await self._database.run_async(reports.get_workers(queue_name))
+
+    async def pause_worker(
+        self, worker_id: str, *, reason: str | None = None, actor: str | None = None
+    ) -> WorkerInfo:
+        """Stop one worker from taking jobs, until `resume_worker` or the end of its process."""
+        return await self._database.run_async(
+            reports.set_worker_paused(worker_id, True, reason, actor)
+        )
+
+    async def resume_worker(
+        self, worker_id: str, *, reason: str | None = None, actor: str | None = None
+    ) -> WorkerInfo:
+        """Undo `pause_worker`. A pause that the worker's own process made stays."""
+        return await self._database.run_async(
+            reports.set_worker_paused(worker_id, False, reason, actor)
+        )
+
+    async def grant(self, role: str, part: str) -> None:
+        """Give a database role the least that an "operator", "producer" or "worker" needs."""
+        return await self._database.run_async(reports.grant(role, part))
+
+    async def close(self) -> None:
+        """Close this store's workers, subscriptions and connections. A later call reconnects."""
+        await self._database.close_async()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()

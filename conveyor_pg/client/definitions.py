@@ -1,0 +1,107 @@
+"""A job's name, type and policy, written once and shared by producers and workers."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar, Unpack, is_typeddict
+
+import msgspec
+
+from conveyor_pg import _checks, _payloads
+from conveyor_pg._ops.enqueue.encoding import check_options
+from conveyor_pg.errors import InvalidType, InvalidValue
+from conveyor_pg.values.job import Job
+from conveyor_pg.values.options import Duration, JobOptions, NewJob
+
+T = TypeVar("T")
+R = TypeVar("R")
+Backoff = Callable[[Job[Any], BaseException], Duration | None]
+
+
+class BaseDefinition(Generic[T]):
+    def __init__(
+        self,
+        queue: Any,
+        name: str,
+        data_type: Any,
+        retry_delay: Backoff | None,
+        options: JobOptions,
+    ) -> None:
+        self.name = _checks.name("the job's name", name)
+        self.queue_name: str = queue.name
+        self._queue, self._data_type, self._options = queue, data_type, check_options(options)
+        self._retry_delay = check_backoff(retry_delay)
+        self._function: Callable[[Job[T]], object] | None = None
+        try:
+            self._decode = _payloads.decoder(data_type)
+        except TypeError as error:
+            raise InvalidType(f"{name!r} cannot have that type of data: {error}") from None
+
+    def handler(self, function: Callable[[Job[T]], R]) -> Callable[[Job[T]], R]:
+        """Decorates the function that runs this job."""
+        if self._function is not None:
+            raise InvalidValue(f"{self.name!r} has a handler already: {self._function!r}")
+        self._function = function
+        return function
+
+    def new(self, data: T, **options: Unpack[JobOptions]) -> NewJob:
+        """This job as a `NewJob`, for a flow or a mixed batch."""
+        kind = self._data_type
+        if not (isinstance(kind, type) and not is_typeddict(kind) and type(data) is kind):
+            encoded = _payloads.encode("data", data).decode()
+            try:
+                self._decode(encoded)
+            except (ValueError, msgspec.DecodeError) as error:
+                raise InvalidType(
+                    f"this data does not fit the job {self.name!r}: {error}"
+                ) from None
+        merged = check_options(options, self._options) if options else self._options
+        return NewJob(self.name, data, queue_name=self.queue_name, **merged)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r} in {self.queue_name!r}>"
+
+
+def check_backoff(function: Backoff | None) -> Backoff | None:
+    if function is not None and not callable(function):
+        raise _checks.wrong_type("retry_delay", "a function of the job and the error", function)
+    return function
+
+
+class Definition(BaseDefinition[T]):
+    """From `Queue.define`.
+
+    charge = queue.define("charge-card", Charge, max_attempts=8)
+
+    @charge.handler
+    def run(job: Job[Charge]) -> None: ...
+
+    charge.add(Charge(cents=500))
+    Worker("payments", [charge], store=store).run()
+    """
+
+    def add(self, data: T, *, connection: Any = None, **options: Unpack[JobOptions]) -> Job[T]:
+        """`Queue.add`, with this definition's name and options."""
+        return self.add_bulk([data], connection=connection, **options)[0]
+
+    def add_bulk(
+        self, data: Iterable[T], *, connection: Any = None, **options: Unpack[JobOptions]
+    ) -> list[Job[T]]:
+        """One job for each item, or none at all."""
+        news = [self.new(item, **options) for item in data]
+        return list(self._queue.add_bulk(news, connection=connection))
+
+
+class AsyncDefinition(BaseDefinition[T]):
+    """From `AsyncQueue.define`."""
+
+    async def add(
+        self, data: T, *, connection: Any = None, **options: Unpack[JobOptions]
+    ) -> Job[T]:
+        """`AsyncQueue.add`, with this definition's name and options."""
+        return (await self.add_bulk([data], connection=connection, **options))[0]
+
+    async def add_bulk(
+        self, data: Iterable[T], *, connection: Any = None, **options: Unpack[JobOptions]
+    ) -> list[Job[T]]:
+        """One job for each item, or none at all."""
+        news = [self.new(item, **options) for item in data]
+        return list(await self._queue.add_bulk(news, connection=connection))

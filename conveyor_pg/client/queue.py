@@ -1,0 +1,329 @@
+"""A queue: adding jobs, reading them, and pausing them."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from datetime import datetime, tzinfo
+from typing import Any, Unpack
+
+from conveyor_pg._notify.pause_events import Subscription
+from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules
+from conveyor_pg._ops.jobs import manage
+from conveyor_pg._ops.pauses import idle
+from conveyor_pg.client.base_queue import BaseQueue
+from conveyor_pg.client.definitions import Backoff, Definition, T
+from conveyor_pg.client.store import Store
+from conveyor_pg.values.events import JobChange
+from conveyor_pg.values.job import Job, JobState
+from conveyor_pg.values.options import Duration, JobOptions, NewJob
+from conveyor_pg.values.pauses import Pause, PauseChange, Resumed
+from conveyor_pg.values.status import Backlog, Breaker, Explanation, Limit, Schedule
+
+
+class Queue(BaseQueue[Store]):
+    """A named queue in a store. It needs no creating, and making this object does no I/O.
+
+    Other keyword arguments are the default options of the jobs that this object adds.
+
+    queue = Queue("emails", store=store)
+    queue.add("send-email", {"to": "ada@example.com"}, delay="5m")
+    queue.pause("send-email", reason="the provider is down", duration="30m")
+    """
+
+    _store_type = Store
+
+    def add(
+        self, name: str, data: Any = None, *, connection: Any = None, **options: Unpack[JobOptions]
+    ) -> Job[Any]:
+        """Add one job. With `connection`, it commits or rolls back with the caller's work.
+
+        `connection` is a psycopg or Django connection, or a SQLAlchemy Connection or Session.
+        """
+        op = enqueue.add_job(
+            self.name, NewJob(name, data, **options), self._defaults, self._middleware
+        )
+        return self._announce(self._database.run(op, connection))[0]
+
+    def add_bulk(self, jobs: Iterable[NewJob], *, connection: Any = None) -> list[Job[Any]]:
+        """Add all of the jobs, in order, or none of them."""
+        op = enqueue.add_jobs(self.name, jobs, self._defaults, self._middleware)
+        return self._announce(self._database.run(op, connection))
+
+    def define(
+        self,
+        name: str,
+        data_type: type[T],
+        *,
+        retry_delay: Backoff | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Definition[T]:
+        """Write a job's name, type and options once: `charge = queue.define("charge", Charge)`."""
+        return Definition(self, name, data_type, retry_delay, options)
+
+    def cron(
+        self,
+        expression: str,
+        name: str,
+        data: Any = None,
+        *,
+        tz: str | tzinfo = "UTC",
+        key: str | None = None,
+        start: datetime | None = None,
+        end: datetime | None = None,
+        max_runs: int | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Schedule:
+        """Add a job at each tick: `queue.cron("0 9 * * MON", "digest", tz="Europe/Paris")`.
+
+        It is stored under `key`, by default the job's name, so calling this at every start-up is
+        harmless. A tick adds nothing while the last one's job still waits.
+        """
+        timing, new = schedules.cron(expression, tz), NewJob(name, data, **options)
+        op = schedules.save(self.name, timing, new, self._defaults, key, start, end, max_runs)
+        return self._database.run(op)
+
+    def every(
+        self,
+        interval: Duration,
+        name: str,
+        data: Any = None,
+        *,
+        key: str | None = None,
+        start: datetime | None = None,
+        end: datetime | None = None,
+        max_runs: int | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Schedule:
+        """As `cron`, at a fixed interval. The first run is at `start`, or one interval from now."""
+        timing, new = schedules.every(interval), NewJob(name, data, **options)
+        op = schedules.save(self.name, timing, new, self._defaults, key, start, end, max_runs)
+        return self._database.run(op)
+
+    def get_schedules(self) -> list[Schedule]:
+        """This queue's schedules, those that have ended included."""
+        return self._database.run(schedules.get_schedules(self.name))
+
+    def remove_schedule(self, key: str) -> bool:
+        """Stop a schedule, and say whether there was one. Jobs that it has added stay."""
+        return self._database.run(schedules.remove_schedule(self.name, key))
+
+    def get_job(self, job_id: int, *, connection: Any = None) -> Job[Any] | None:
+        """The job as it is now, or None if this queue has no such job."""
+        return self._database.run(jobs.get_job(self.name, job_id), connection)
+
+    def get_jobs(
+        self,
+        state: JobState | None = None,
+        job_name: str | None = None,
+        *,
+        limit: int = 100,
+        after: int | None = None,
+        oldest_first: bool = False,
+        connection: Any = None,
+    ) -> list[Job[Any]]:
+        """A page of jobs, newest first. For the next page, pass the last job's id as `after`."""
+        op = jobs.list_jobs(self.name, state, job_name, limit, after, oldest_first)
+        return self._database.run(op, connection)
+
+    def wait_until_finished(self, job_id: int, timeout: Duration | None = None) -> Any:
+        """Return the job's result, or raise `JobFailed`, `JobCancelled` or `WaitTimeout`."""
+        op = jobs.wait_until_finished(self.name, job_id, timeout, self._database.watch)
+        return self._database.run(op)
+
+    def watch(
+        self, callback: Callable[[JobChange], object], job_id: int | None = None
+    ) -> Subscription:
+        """Hear each change of state or progress, in any process, of one job or all of this queue's."""
+        op = self._database.start_watching(self.name, callback, job_id, self.store._is_async)
+        return self._database.run(op)
+
+    def cancel(self, job_id: int) -> bool:
+        """Cancel an unfinished job and its descendants. A running one is asked to stop."""
+        return self._database.run(manage.change_one("jobs/cancel_jobs", self.name, job_id))
+
+    def retry(self, job_id: int) -> bool:
+        """Run a failed or cancelled job again, with all of its attempts."""
+        return self._database.run(manage.change_one("jobs/restart_jobs", self.name, job_id))
+
+    def promote(self, job_id: int) -> bool:
+        """Make a delayed job waiting now."""
+        return self._database.run(manage.promote(self.name, job_id))
+
+    def change_priority(self, job_id: int, priority: int) -> bool:
+        """Change the priority of a job that is neither running nor finished."""
+        return self._database.run(manage.change_priority(self.name, job_id, priority))
+
+    def remove(self, job_id: int) -> bool:
+        """Delete a job and its descendants. It refuses one that runs, or that a parent needs."""
+        return self._database.run(manage.remove(self.name, job_id))
+
+    def retry_jobs(
+        self, job_name: str | None = None, *, state: JobState = "failed", dry_run: bool = False
+    ) -> int:
+        """`retry` every failed, or cancelled, job of one name or all. Returns how many."""
+        return self._database.run(manage.retry_jobs(self.name, job_name, state, dry_run))
+
+    def clean(
+        self,
+        state: JobState,
+        job_name: str | None = None,
+        *,
+        older_than: Duration = 0,
+        dry_run: bool = False,
+    ) -> int:
+        """Delete the jobs that finished in `state` at least `older_than` ago. Returns how many."""
+        return self._database.run(manage.clean(self.name, state, job_name, older_than, dry_run))
+
+    def purge(self, job_name: str | None = None, *, dry_run: bool = False) -> int:
+        """Delete the jobs that have never started. Returns how many."""
+        return self._database.run(manage.purge(self.name, job_name, dry_run))
+
+    def get_job_counts(self) -> dict[JobState, int]:
+        """How many jobs are in each state. Held jobs are "waiting"; `get_backlog` tells them apart."""
+        return self._database.run(jobs.count_jobs(self.name))
+
+    def get_backlog(self) -> list[Backlog]:
+        """For each job name: how many are runnable, held, delayed, running and failed."""
+        return self._database.run(reports.get_backlog(self.name))
+
+    def explain(self, job_id: int) -> Explanation:
+        """Why this job is not running, in plain words: `print(queue.explain(job.id))`."""
+        return self._database.run(reports.explain(self.name, job_id))
+
+    def pause(
+        self,
+        job_name: str | None = None,
+        *,
+        reason: str | None = None,
+        duration: Duration | None = None,
+        until: datetime | None = None,
+        hold: str = "default",
+        actor: str | None = None,
+    ) -> Pause:
+        """Pause one job name, or the whole queue. Once it returns, no such job starts anywhere.
+
+        Active jobs finish. The pause lasts until `resume`, or for `duration`, or `until` a time.
+        Pausing again never shortens it. Pauses under different `hold` names are independent.
+        `actor` is who the history names, by default user@host.
+        """
+        op = pauses.pause(self.name, job_name, reason, duration, until, hold, actor)
+        return self._database.run(self._database.announcing(op))
+
+    def resume(
+        self,
+        job_name: str | None = None,
+        *,
+        reason: str | None = None,
+        hold: str = "default",
+        force: bool = False,
+        ramp: Duration | None = None,
+        actor: str | None = None,
+    ) -> Resumed:
+        """Lift one hold on this target, or with `force` all of them. Other targets' pauses stay.
+
+        With `ramp`, the jobs start slowly and reach full speed over that time.
+        """
+        op = pauses.resume(self.name, job_name, reason, hold, force, actor, ramp)
+        return self._database.run(self._database.announcing(op))
+
+    def paused(
+        self,
+        job_name: str | None = None,
+        *,
+        reason: str | None = None,
+        timeout: Duration | None = None,
+        resume_on_error: bool = False,
+    ) -> AbstractContextManager[Pause]:
+        """A block in which none of these jobs runs: `with queue.paused(reason="reindex"): ...`.
+
+        It takes its own hold, waits until idle, and lifts that hold on exit. If the wait times out
+        it lifts the hold and raises. If the block raises, the pause stays unless `resume_on_error`.
+        """
+        return self.store._paused(self.name, job_name, reason, timeout, resume_on_error)
+
+    def wait_until_idle(
+        self,
+        job_name: str | None = None,
+        timeout: Duration | None = None,
+        *,
+        on_progress: idle.Progress | None = None,
+    ) -> None:
+        """Return when none of these jobs is running anywhere, or raise `WaitTimeout` naming them.
+
+        Pause first, or others may start. A handler that calls this does not wait for itself.
+        `on_progress` gets the running jobs at each look.
+        """
+        return self._database.run(idle.wait_until_idle(self.name, job_name, timeout, on_progress))
+
+    def is_paused(self, job_name: str | None = None) -> bool:
+        """Whether any pause holds this name or, with no name, the whole queue."""
+        return self._database.run(pauses.is_paused(self.name, job_name))
+
+    def get_paused_job_names(self) -> list[str]:
+        """The paused names, with "__all__" first if the whole queue is paused."""
+        return self._database.run(pauses.get_paused_job_names(self.name))
+
+    def get_pauses(self) -> list[Pause]:
+        """The pauses in force on this queue, those on every queue included."""
+        return self._database.run(pauses.get_pauses(self.name))
+
+    def get_pause_history(
+        self, job_name: str | None = None, *, limit: int = 100
+    ) -> list[PauseChange]:
+        """The latest `limit` pauses, resumes and expiries that reached this queue, oldest first."""
+        return self._database.run(pauses.get_history(self.name, job_name, limit))
+
+    def set_limit(
+        self,
+        job_name: str | None = None,
+        *,
+        concurrency: int | None = None,
+        rate: str | None = None,
+        actor: str | None = None,
+    ) -> Limit:
+        """Limit one name or the whole queue, across all workers: `set_limit("call", rate="100/s")`."""
+        op = limits.set_limit(self.name, job_name, concurrency, rate, actor)
+        return self._database.run(self._database.announcing(op))
+
+    def clear_limit(self, job_name: str | None = None, *, actor: str | None = None) -> bool:
+        """Remove a limit, and say whether there was one."""
+        return self._database.run(
+            self._database.announcing(limits.clear_limit(self.name, job_name, actor))
+        )
+
+    def get_limits(self) -> list[Limit]:
+        """This queue's limits."""
+        return self._database.run(limits.get_limits(self.name))
+
+    def canary(
+        self, count: int, job_name: str | None = None, *, actor: str | None = None
+    ) -> list[int]:
+        """Let `count` held jobs through while their pause stays, and return their ids."""
+        op = limits.canary(self.name, count, job_name, actor)
+        return self._database.run(self._database.announcing(op))
+
+    def set_breaker(
+        self,
+        job_name: str,
+        failures: int = 5,
+        within: Duration = "1m",
+        cooldown: Duration = "30s",
+        *,
+        ramp: Duration = "1m",
+        actor: str | None = None,
+    ) -> None:
+        """Pause a name when this many attempts fail `within` a time, on any workers.
+
+        After `cooldown` it tries one job. Success resumes over `ramp`; failure waits twice as long.
+        """
+        op = limits.set_breaker(self.name, job_name, failures, within, cooldown, ramp, actor)
+        return self._database.run(self._database.announcing(op))
+
+    def clear_breaker(self, job_name: str, *, actor: str | None = None) -> bool:
+        """Remove a breaker and lift its pause, and say whether there was one."""
+        return self._database.run(
+            self._database.announcing(limits.clear_breaker(self.name, job_name, actor))
+        )
+
+    def get_breakers(self) -> list[Breaker]:
+        """This queue's breakers."""
+        return self._database.run(limits.get_breakers(self.name))

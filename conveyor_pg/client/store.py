@@ -1,0 +1,312 @@
+"""The store: one database, and what concerns all of its queues."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from datetime import datetime
+from typing import Any, Self
+
+from conveyor_pg._checks import ALL
+from conveyor_pg._database import Database
+from conveyor_pg._notify.pause_events import Subscription
+from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules
+from conveyor_pg._ops.pauses import idle, one_queue
+from conveyor_pg.errors import InvalidType
+from conveyor_pg.values.events import PauseEvent, running_loop
+from conveyor_pg.values.job import Job, JobState
+from conveyor_pg.values.middleware import Middleware, check_middleware
+from conveyor_pg.values.options import Duration, NewJob
+from conveyor_pg.values.pauses import Pause, PauseChange, Resumed
+from conveyor_pg.values.status import (
+    Activity,
+    Breaker,
+    Explanation,
+    Limit,
+    Ramp,
+    Schedule,
+    Status,
+    WorkerInfo,
+)
+
+
+class BaseStore:
+    _is_async: bool
+    middleware: list[Middleware]
+
+    def __init__(
+        self,
+        url: str | Callable[[], str] | None = None,
+        *,
+        schema: str | None = None,
+        pool_size: int = 10,
+        listen_url: str | None = None,
+        middleware: Iterable[Middleware] = (),
+    ) -> None:
+        self._database = Database(url, schema, pool_size, listen_url)
+        self.middleware = check_middleware(middleware)
+
+    def using(self, url: str, *, schema: str | None = None) -> AbstractContextManager[None]:
+        """A block in which this store, with its queues and workers, uses another database.
+
+        It is for tests: `with store.using(conveyor_url): ...`. What the block opens, it closes.
+        """
+        return self._database.redirected(url, schema)
+
+    def subscribe(
+        self, queue_name: str | None, callback: Callable[[PauseEvent], object]
+    ) -> Subscription:
+        """Hear each pause and resume of a queue, or of all with None, from now on.
+
+        `event.type` is "queue:paused" or "queue:resumed", whichever process or console did it.
+        """
+        loop = running_loop() if self._is_async else None
+        return self._database.subscribe(queue_name, callback, loop)
+
+
+def check_store(owner: object, store: object, kind: type) -> None:
+    if not isinstance(store, kind):
+        hint = ": its `.sync` is one" if hasattr(store, "sync") else ""
+        raise InvalidType(
+            f"{type(owner).__name__} needs store={kind.__name__}(...), "
+            f"not {type(store).__name__}{hint}"
+        )
+
+
+class Store(BaseStore):
+    """A PostgreSQL database that holds queues. It connects on first use, and is thread-safe.
+
+        with Store("postgresql://app@localhost/app") as store:
+            Queue("emails", store=store).add("send-email", {"to": "ada@example.com"})
+
+    With no `url`, it reads CONVEYOR_DATABASE_URL, DATABASE_URL, then libpq's PG* variables, when it
+    first connects. A function that returns the URL is called then too.
+    `listen_url` is a direct connection for wake-ups, for when `url` is a transaction pooler.
+    """
+
+    _is_async = False
+
+    def add_flow(self, root: NewJob, *, connection: Any = None) -> Job[Any]:
+        """Add a tree of jobs, across queues, or none of it. Returns the root, with its `children`.
+
+        store.add_flow(NewJob("zip", queue_name="files", children=[NewJob("render", 1)]))
+        """
+        return self._database.run(enqueue.add_flow(root, self.middleware), connection)
+
+    def get_job(self, job_id: int, *, connection: Any = None) -> Job[Any] | None:
+        """`Queue.get_job`, for a job of any queue."""
+        return self._database.run(jobs.get_job(ALL, job_id), connection)
+
+    def get_jobs(
+        self,
+        queue_name: str | None = None,
+        state: JobState | None = None,
+        job_name: str | None = None,
+        *,
+        parent_id: int | None = None,
+        limit: int = 100,
+        after: int | None = None,
+        oldest_first: bool = False,
+        brief: bool = False,
+        connection: Any = None,
+    ) -> list[Job[Any]]:
+        """`Queue.get_jobs`, for any queue or all of them, or for one parent's children.
+
+        With `brief`, the jobs come without data, result, progress or logs, and with only their last
+        error, less its traceback.
+        """
+        op = jobs.list_jobs(
+            queue_name, state, job_name, limit, after, oldest_first, parent_id, brief
+        )
+        return self._database.run(op, connection)
+
+    def get_children(self, job_id: int) -> list[Job[Any]]:
+        """A parent's children as they are now, in the order added."""
+        return self._database.run(jobs.get_children(job_id))
+
+    def get_schedules(self, queue_name: str | None = None) -> list[Schedule]:
+        """The schedules of every queue, or of one."""
+        return self._database.run(schedules.get_schedules(queue_name))
+
+    def pause_job_name(
+        self,
+        queue_name: str,
+        job_name: str | None,
+        *,
+        reason: str | None = None,
+        duration: Duration | None = None,
+        until: datetime | None = None,
+        hold: str = "default",
+        actor: str | None = None,
+    ) -> Pause:
+        """`Queue.pause`, for any queue. Either name may be "__all__"."""
+        op = pauses.pause(one_queue(queue_name), job_name, reason, duration, until, hold, actor)
+        return self._database.run(self._database.announcing(op))
+
+    def resume_job_name(
+        self,
+        queue_name: str,
+        job_name: str | None,
+        *,
+        reason: str | None = None,
+        hold: str = "default",
+        force: bool = False,
+        ramp: Duration | None = None,
+        actor: str | None = None,
+    ) -> Resumed:
+        """`Queue.resume`, for any queue."""
+        op = pauses.resume(one_queue(queue_name), job_name, reason, hold, force, actor, ramp)
+        return self._database.run(self._database.announcing(op))
+
+    def pause_all(
+        self,
+        job_name: str | None = None,
+        *,
+        reason: str | None = None,
+        duration: Duration | None = None,
+        until: datetime | None = None,
+        hold: str = "default",
+        actor: str | None = None,
+    ) -> Pause:
+        """Pause every queue, present or future, or one job name in all of them."""
+        op = pauses.pause(ALL, job_name, reason, duration, until, hold, actor)
+        return self._database.run(self._database.announcing(op))
+
+    def resume_all(
+        self,
+        job_name: str | None = None,
+        *,
+        reason: str | None = None,
+        hold: str = "default",
+        force: bool = False,
+        ramp: Duration | None = None,
+        actor: str | None = None,
+    ) -> Resumed:
+        """Lift a `pause_all`. Each queue's own pauses stay."""
+        op = pauses.resume(ALL, job_name, reason, hold, force, actor, ramp)
+        return self._database.run(self._database.announcing(op))
+
+    def get_paused_job_names(self, queue_name: str) -> list[str]:
+        """The paused names of a queue, with "__all__" first if the whole queue is paused."""
+        return self._database.run(pauses.get_paused_job_names(one_queue(queue_name)))
+
+    def get_pauses(self, queue_name: str | None = None) -> list[Pause]:
+        """Every pause in force, or those that reach one queue."""
+        return self._database.run(pauses.get_pauses(queue_name))
+
+    def get_pause_history(
+        self, queue_name: str | None = None, job_name: str | None = None, *, limit: int = 100
+    ) -> list[PauseChange]:
+        """The latest `limit` changes, oldest first."""
+        return self._database.run(pauses.get_history(queue_name, job_name, limit))
+
+    def wait_until_idle(
+        self,
+        job_name: str | None = None,
+        timeout: Duration | None = None,
+        *,
+        on_progress: idle.Progress | None = None,
+    ) -> None:
+        """`Queue.wait_until_idle`, for every queue."""
+        return self._database.run(idle.wait_until_idle(ALL, job_name, timeout, on_progress))
+
+    def paused(
+        self,
+        job_name: str | None = None,
+        *,
+        reason: str | None = None,
+        timeout: Duration | None = None,
+        resume_on_error: bool = False,
+    ) -> AbstractContextManager[Pause]:
+        """`Queue.paused`, for every queue."""
+        return self._paused(ALL, job_name, reason, timeout, resume_on_error)
+
+    @contextmanager
+    def _paused(
+        self,
+        queue_name: str,
+        job_name: str | None,
+        reason: str | None,
+        timeout: Duration | None,
+        resume_on_error: bool,
+    ) -> Iterator[Pause]:
+        window = idle.Window(queue_name, job_name, self._database.announcing)
+        taken = self._database.run(window.open(reason, timeout))
+        failure = None
+        try:
+            yield taken
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            self._database.run(window.close(failure, resume_on_error))
+
+    def get_queue_names(self) -> list[str]:
+        """Every queue that has a job, a pause or a worker."""
+        return self._database.run(reports.get_queue_names())
+
+    def get_job_names(self) -> dict[str, list[str]]:
+        """For every queue with a job or a worker: the names that it has jobs of, or handlers for."""
+        return self._database.run(reports.get_job_names())
+
+    def get_activity(
+        self,
+        queue_name: str | None = None,
+        job_name: str | None = None,
+        *,
+        last: Duration = "1h",
+        points: int = 60,
+    ) -> list[Activity]:
+        """Throughput and backlog over time, oldest first. The last point is still under way.
+
+        It is worked out from the jobs that are still stored, so it reaches back as far as retention.
+        """
+        return self._database.run(reports.get_activity(queue_name, job_name, last, points))
+
+    def get_status(self, queue_name: str | None = None) -> Status:
+        """The pauses with what they hold, the backlog of each job name, and the live workers."""
+        return self._database.run(reports.get_status(queue_name))
+
+    def get_limits(self) -> list[Limit]:
+        """The limits of every queue."""
+        return self._database.run(limits.get_limits(None))
+
+    def get_ramps(self) -> list[Ramp]:
+        """The ramps that are under way, or waiting to start, in every queue."""
+        return self._database.run(limits.get_ramps(None))
+
+    def get_breakers(self) -> list[Breaker]:
+        """The breakers of every queue."""
+        return self._database.run(limits.get_breakers(None))
+
+    def explain(self, job_id: int) -> Explanation:
+        """`Queue.explain`, for a job of any queue."""
+        return self._database.run(reports.explain(None, job_id))
+
+    def get_workers(self, queue_name: str | None = None) -> list[WorkerInfo]:
+        """The live workers, in every process."""
+        return self._database.run(reports.get_workers(queue_name))
+
+    def pause_worker(
+        self, worker_id: str, *, reason: str | None = None, actor: str | None = None
+    ) -> WorkerInfo:
+        """Stop one worker from taking jobs, until `resume_worker` or the end of its process."""
+        return self._database.run(reports.set_worker_paused(worker_id, True, reason, actor))
+
+    def resume_worker(
+        self, worker_id: str, *, reason: str | None = None, actor: str | None = None
+    ) -> WorkerInfo:
+        """Undo `pause_worker`. A pause that the worker's own process made stays."""
+        return self._database.run(reports.set_worker_paused(worker_id, False, reason, actor))
+
+    def grant(self, role: str, part: str) -> None:
+        """Give a database role the least that an "operator", "producer" or "worker" needs."""
+        return self._database.run(reports.grant(role, part))
+
+    def close(self) -> None:
+        """Close this store's workers, subscriptions and connections. A later call reconnects."""
+        self._database.run(self._database.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

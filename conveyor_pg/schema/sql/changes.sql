@@ -1,0 +1,68 @@
+-- What follows from a change to a job, whoever made it: wake-ups, flows and lifecycle events.
+
+-- Who wants lifecycle events. A listener renews its rows, so a crash leaves nothing for long.
+create unlogged table conveyor.watchers (
+  queue_name text collate "C",
+  listener   text collate "C",
+  job_ids    bigint[],  -- null: every job of the queue
+  expires_at timestamptz not null,
+  primary key (queue_name, listener)
+);
+comment on table conveyor.watchers is 'conveyor-pg: private; subscribers to lifecycle events';
+
+create function conveyor.on_job_changed() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  is_finished constant boolean := new.state in ('completed', 'failed', 'cancelled');
+begin
+  -- Finish what a hand-written UPDATE left undone. A BEFORE trigger would slow every claim.
+  if new.state = 'waiting' and new.run_at > clock_timestamp() then
+    update conveyor.jobs set state = 'delayed' where id = new.id and state = 'waiting' and run_at = new.run_at;
+  elsif is_finished <> (new.finished_at is not null) then
+    update conveyor.jobs set finished_at = case when is_finished then statement_timestamp() end
+    where id = new.id and state = new.state;
+  end if;
+
+  if new.state in ('waiting', 'delayed') then
+    perform conveyor.wake(new.queue_name);
+  end if;
+  if new.parent_id is not null and new.state <> old.state
+     and (is_finished or old.state in ('completed', 'failed', 'cancelled')) then
+    perform conveyor.recheck_parent(new.parent_id), conveyor.wake(new.queue_name);
+  end if;
+
+  if current_setting('conveyor_pg.unwatched', true) is distinct from 'on'
+     and (new.state, new.progress) is distinct from (old.state, old.progress) then
+    perform pg_notify('conveyor_pg_' || md5('conveyor'), json_build_array(
+      case new.state when old.state then 'progress' else new.state end, new.id, new.queue_name, new.name,
+      new.attempt, case when octet_length(new.progress::text) <= 4000 then new.progress end)::text)
+    from conveyor.watchers
+    where queue_name = new.queue_name and expires_at > statement_timestamp()
+      and (job_ids is null or new.id = any (job_ids))
+    limit 1;
+  end if;
+  return null;
+end $$;
+
+-- A worker's call looks for watchers once, and sets `unwatched`, so a plain job fires nothing.
+create constraint trigger changed after update on conveyor.jobs
+  deferrable initially deferred for each row
+  when (new.state = any ('{waiting,delayed}') or new.parent_id is not null
+        or current_setting('conveyor_pg.unwatched', true) is distinct from 'on')
+  execute function conveyor.on_job_changed();
+
+create function conveyor.on_job_deleted() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  delete from conveyor.dedup_keys where ctid = any (array(
+    select ctid from conveyor.dedup_keys
+    where (queue_name, key) = (old.queue_name, old.dedup_key) and job_id = old.id for update skip locked));
+  if old.state <> 'completed' and conveyor.is_needed_by(old.parent_id) then
+    perform conveyor.recheck_parent(old.parent_id);
+  end if;
+  return null;
+end $$;
+
+create trigger deleted after delete on conveyor.jobs for each row
+  when (old.dedup_key is not null or old.parent_id is not null and old.state <> 'completed')
+  execute function conveyor.on_job_deleted();

@@ -1,0 +1,125 @@
+-- The two questions of an on-call engineer: has it stopped, and why is this job not running?
+-- They live here so that a console gets the same answers as Python. Neither reads a payload.
+
+-- Active jobs, less those of a worker that is presumed dead. Needs jobs_by_state.
+create function conveyor.running_jobs(queue text, job_name text, observed interval)
+returns table (id bigint, queue_name text, name text, worker_id text, started_at timestamptz)
+language sql stable as $$
+  select id, queue_name, name, worker_id, started_at from conveyor.jobs
+  where state = 'active' and (queue = '__all__' or queue_name = queue)
+    and (job_name = '__all__' or name = job_name) and not conveyor.is_presumed_dead(worker_id, observed)
+  order by started_at, id
+$$;
+
+create procedure conveyor.wait_until_idle(
+  queue_name text, job_name text default '__all__', timeout interval default null
+) language plpgsql as $$
+declare
+  running text;
+begin
+  perform conveyor.check_pause_name('queue_name', queue_name),
+          conveyor.check_pause_name('job_name', job_name);
+  loop
+    commit;  -- a new snapshot for each look. It also refuses to wait behind an uncommitted pause.
+    select string_agg(format('job %s %s on worker %s', r.id, to_json(r.name), r.worker_id), ', ')
+    into running
+    from conveyor.running_jobs(queue_name, job_name, clock_timestamp() - statement_timestamp()) r;
+    exit when running is null;
+    if clock_timestamp() - statement_timestamp() >= timeout then
+      raise 'still running after %: %', timeout, left(running, 2000);
+    end if;
+    perform pg_sleep(0.05);
+  end loop;
+end $$;
+
+-- One row for each thing that keeps a job from running; a job that is running or finished gets
+-- one row with no obstacle.
+create function conveyor.explain_job(job_id bigint) returns table (obstacle text, sentence text)
+language plpgsql stable as $$
+declare
+  most constant integer := 10000;
+  job record;
+  able record;
+  ahead integer;
+  is_blocked boolean;
+begin
+  select id, queue_name, name, state, priority, attempt, worker_id, run_at into job
+  from conveyor.jobs where id = job_id;
+  if not found then
+    raise no_data_found using message = format(
+      'there is no job %s; a finished job may have been pruned', job_id);
+  elsif job.state not in ('waiting', 'delayed') then
+    return query select case job.state when 'waiting-children' then 'children' end, case
+      when job.state = 'waiting-children' then format('It is waiting for %s of its children.', (
+        select count(*) from conveyor.jobs where parent_id = job.id and finished_at is null))
+      when job.state <> 'active' then format('It is %s.', job.state)
+      when exists (select from conveyor.workers where id = job.worker_id)
+        then format('It is running on worker %s.', job.worker_id)
+      else format('It was claimed by worker %s, which has gone silent. '
+                  'A live worker of this queue will put it back.', job.worker_id) end;
+    return;
+  end if;
+
+  return query
+    select 'paused', concat(
+      'It is held by the pause of ', conveyor.describe_target(p.queue_name, p.job_name),
+      ', made by ', to_json(p.paused_by), ' under hold ', to_json(p.hold),
+      ' until ' || date_trunc('second', p.expires_at), ': ' || to_json(p.reason)::text, '.')
+    from conveyor.active_pauses p
+    where p.queue_name in (job.queue_name, '__all__') and p.job_name in (job.name, '__all__')
+      and not exists (select from conveyor.canaries c where c.job_id = job.id
+                      and (pause_queue, pause_name, pause_hold) = (p.queue_name, p.job_name, p.hold))
+    order by p.paused_at;
+  is_blocked := found;
+
+  return query
+    select 'breaker', 'Its breaker is ' || case state
+      when 'testing' then format('trying job %s as a canary.', canary_id)
+      else format('open, and will try a canary in %s.',
+                  date_trunc('second', greatest(retry_at - statement_timestamp(), '0'))) end
+    from conveyor.breaker_status where (queue_name, job_name) = (job.queue_name, job.name) and state <> 'closed';
+  return query
+    select 'limit', format('There is a limit on %s: %s.', conveyor.describe_target(queue_name, job_name),
+                           concat_ws(', and ', concurrency || ' at once', 'a rate of ' || rate))
+    from conveyor.limits where queue_name = job.queue_name and job_name in (job.name, '__all__')
+    union all
+    select 'ramp', format('After a pause, %s is ramping up, now at %s a second.',
+                          conveyor.describe_target(queue_name, job_name), round(per_second::numeric, 1))
+    from conveyor.ramp_status where queue_name = job.queue_name and job_name in (job.name, '__all__');
+
+  return query
+    select 'not-due', concat(
+      'It is not due for another ', date_trunc('second', job.run_at - statement_timestamp()),
+      ', as attempt ' || nullif(job.attempt, 0) || ' failed', '.')
+    where job.state = 'delayed' and job.run_at > statement_timestamp();
+  is_blocked := is_blocked or found;
+
+  select string_agg(id, ', ') as ids, sum(running) filter (where not paused) as busy,
+         sum(concurrency) filter (where not paused) as slots into able
+  from conveyor.workers
+  where queue_name = job.queue_name and (job_names is null or job.name = any (job_names));
+  if able.ids is null then
+    return query select 'no-worker', format('No live worker of this queue takes %s.', to_json(job.name));
+  elsif able.slots is null then
+    return query select 'workers-paused', format('Every worker that takes it is paused: %s.', able.ids);
+  elsif not is_blocked then
+    -- By name, and up to a bound, so that a held backlog is neither counted nor walked.
+    select count(*) into ahead from (
+      select from unnest(conveyor.runnable_heads(job.queue_name, null, '{}')) head, lateral (
+        select from conveyor.jobs a
+        where a.queue_name = job.queue_name and a.state = 'waiting'
+          and (a.name, a.priority, a.id) >= (head.name, head.priority, head.id)
+          and (a.name, a.priority, a.id) < (head.name, job.priority, job.id)
+        order by a.name, a.priority, a.id limit most) of_name
+      limit most) counted;
+    return query select 'waiting-its-turn', format(
+      'It is waiting its turn: %s%s ahead of it, and %s of %s slots busy.',
+      ahead, case ahead when most then ' or more' end, able.busy, able.slots);
+  end if;
+end $$;
+
+create function conveyor.explain(job_id bigint) returns text language sql stable as $$
+  select (select format('Job %s is %s.', id, conveyor.describe_target(queue_name, name))
+          from conveyor.jobs where id = job_id) || string_agg(E'\n' || sentence, '')
+  from conveyor.explain_job(job_id)
+$$;

@@ -1,0 +1,163 @@
+-- A worker's whole cycle in one call and one commit: record what has finished, promote what is
+-- due, and claim a job for each free slot.
+--
+-- Locks, in order: job rows (never waited for), the pause table, the barrier (never waited for).
+
+-- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
+create function conveyor.claim_jobs(
+  worker text, queue text, slots integer, last_priority integer, last_id bigint,
+  out claimed text, out throttled_for float8, out may_leave_room boolean
+) language plpgsql as $$
+declare
+  handled text[];
+  held text[];
+  worker_is_paused boolean;
+  is_gated boolean;
+  taken tid[];
+  started timestamptz;
+begin
+  -- An open TRUNCATE owns the table and will want the barrier, so the table comes first.
+  begin
+    lock table conveyor.paused_job_names in access share mode nowait;
+  exception when lock_not_available then
+    return;
+  end;
+  if not pg_try_advisory_xact_lock_shared(hashtextextended('conveyor', 0)) then
+    return;
+  end if;
+
+  -- This statement's snapshot is newer than the barrier, so it sees every committed pause.
+  select job_names, exists (select from conveyor.worker_pauses where worker_id = worker),
+         array(select job_name from conveyor.active_pauses where queue_name in (queue, '__all__')),
+         exists (select from conveyor.limits where queue_name = queue)
+           or exists (select from conveyor.ramps where queue_name = queue)
+  into handled, worker_is_paused, held, is_gated
+  from conveyor.worker_leases where id = worker and seen_at + lease > statement_timestamp();
+  if not found then  -- a job claimed with no lease would be rescued while it ran
+    return;
+  elsif held <> '{}' and not is_gated then
+    is_gated := exists (select from conveyor.canaries where queue_name = queue);
+  end if;
+
+  if worker_is_paused then
+    taken := '{}';
+  elsif is_gated then
+    select * into taken, started, throttled_for
+    from conveyor.admit_jobs(queue, handled, held, slots, last_priority, last_id);
+  elsif '__all__' = any (held) then
+    taken := '{}';
+  else
+    taken := conveyor.lock_next_jobs(queue, handled, held, '{}', slots, last_priority, last_id);
+    started := clock_timestamp();
+  end if;
+  may_leave_room := is_gated and (worker_is_paused or handled is not null or cardinality(taken) = slots);
+  if taken is null or cardinality(taken) = 0 then
+    claimed := case when taken is not null then '[]' end;
+    return;
+  end if;
+
+  -- A reply is one value, so it carries small payloads only. Each travels as a string, which
+  -- lets one that Python cannot decode fail alone. concat() is faster than json_build_array().
+  with activated as (
+    update conveyor.jobs
+    set state = 'active', worker_id = worker, claim = claim + 1, started_at = started,
+        attempt = least(attempt, 1000000000) + 1
+    where ctid = any (taken)
+    returning concat_ws(',', priority, id, claim, to_json(name::text), attempt, max_attempts,
+      stalls, max_stalls, date_part('epoch', created_at), date_part('epoch', run_at),
+      date_part('epoch', started), coalesce(date_part('epoch', timeout), 0), coalesce(parent_id, 0),
+      case when errors is null and progress is null and on_child_failure is null
+            and pg_column_compression(data) is null and pg_column_size(data) <= 8192
+           then to_json(data::text) else 'null' end,
+      '{"meta":' || meta::text || '}') as fields)
+  select '[[' || string_agg(fields, '],[') || ']]' into claimed from activated;
+end $$;
+
+-- Makes waiting whatever has become ready. Says when to look again, and whether the worker has a
+-- chore to do in a call of its own.
+create function conveyor.look_ahead(queue text, out next_due float8, out chores_due boolean)
+language plpgsql as $$
+declare
+  next_tick timestamptz;
+  has_flow_checks boolean;
+  has_breakers boolean;
+begin
+  select (select min(next_run_at) from conveyor.schedules where queue_name = queue) <= statement_timestamp(),
+         (select min(next_run_at) from conveyor.schedules
+          where queue_name = queue and next_run_at > statement_timestamp()),
+         (select min(parent_id) from conveyor.flow_checks) is not null,
+         exists (select from conveyor.breakers where queue_name = queue)
+  into chores_due, next_tick, has_flow_checks, has_breakers;
+  if has_breakers then
+    select chores_due or count(step) > 0, least(next_tick, min(retry_at) filter (where step is null))
+    into chores_due, next_tick from conveyor.breaker_steps(queue);
+  end if;
+  next_due := least(case when has_flow_checks then conveyor.advance_flows() end,
+                    conveyor.promote_due_jobs(queue), date_part('epoch', next_tick - clock_timestamp()), 86400);
+end $$;
+
+create function conveyor.settle_and_claim(
+  worker text, queue text, slots integer, last_priority integer, last_id bigint,
+  completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb
+) returns text language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
+set enable_memoize = off set plan_cache_mode = force_generic_plan set lock_timeout = '2s' set extra_float_digits = 1 as $$
+declare
+  all_recorded boolean := true;
+  unrecorded json;
+  next_due float8;
+  chores_due boolean;
+  claim record;
+  claimed text := '[]';
+  throttled_for float8;
+  may_leave_room boolean := true;
+begin
+  perform set_config('conveyor_pg.unwatched', 'on', true) where not exists (
+    select from conveyor.watchers where queue_name = queue and expires_at > statement_timestamp());
+  if completed_ids is not null then
+    all_recorded := conveyor.complete_jobs(worker, completed_ids, completed_claims, results);
+  end if;
+  if returned is not null then
+    all_recorded := conveyor.return_jobs(worker, returned) and all_recorded;
+    perform conveyor.count_failures(queue, worker, returned)
+    where exists (select from conveyor.breakers where queue_name = queue);
+  end if;
+  if not all_recorded then
+    unrecorded := conveyor.unrecorded_outcomes(worker, completed_ids, completed_claims, returned);
+  end if;
+  -- A worker drops its cursor when something is due, and every 100 ms.
+  if last_id is null or returned is not null then
+    select * into next_due, chores_due from conveyor.look_ahead(queue);
+  end if;
+  if slots > 0 then
+    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id);
+    claimed := claim.claimed;
+    throttled_for := claim.throttled_for;
+    may_leave_room := claim.may_leave_room;
+  end if;
+  -- Jobs that have ended make room under a limit. A worker that may not use it all tells the sleepers.
+  if may_leave_room and (completed_ids is not null or returned is not null) then
+    perform conveyor.wake(queue) from conveyor.limits where queue_name = queue and concurrency is not null limit 1;
+  end if;
+  return concat('[', coalesce(claimed, 'null'), ',', coalesce(unrecorded, '[]'), ',',
+                coalesce(next_due::text, 'null'), ',', coalesce(chores_due, false)::text, ',',
+                coalesce(throttled_for::text, 'null'), ']');
+end $$;
+
+-- A procedure, because it commits before it replies: a worker that freezes with the reply unread
+-- holds no lock. It can also leave a stricter default isolation, whose one snapshot would be older
+-- than the barrier.
+create procedure conveyor.fetch_next_jobs(
+  worker text, queue text, slots integer, last_priority integer, last_id bigint,
+  completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
+  inout reply text default null
+) language plpgsql as $$
+begin
+  if current_setting('transaction_isolation') <> 'read committed' then
+    commit;
+    set transaction isolation level read committed;
+  end if;
+  reply := conveyor.settle_and_claim(worker, queue, slots, last_priority, last_id,
+                                     completed_ids, completed_claims, results, returned);
+  commit;
+end $$;

@@ -1,0 +1,98 @@
+-- Which queues and job names exist, found by index probes, and the warning for one that does not.
+
+-- The names that a queue has in one state other than waiting: one probe of jobs_by_state each.
+create function conveyor.names_in_state(queue text, wanted text) returns setof text
+language sql stable set enable_sort = off set jit = off as $$
+  with recursive names (name) as (
+    select ''::text collate "C"
+    union all
+    select (select j.name::text from conveyor.jobs j
+            where state = wanted and state <> 'waiting' and queue_name = queue and j.name > names.name
+            order by j.name limit 1)
+    from names where name is not null)
+  select name from names where name <> ''
+$$;
+
+-- Every queue that has a job or has lately had a worker.
+create function conveyor.known_queues() returns setof text
+language sql stable rows 10 set enable_sort = off set jit = off as $$
+  with recursive waiting (queue) as (
+    select ''::text collate "C"
+    union all
+    select (select queue_name::text from conveyor.jobs j where state = 'waiting' and j.queue_name > queue
+            order by j.queue_name limit 1)
+    from waiting where queue is not null
+  ), others (state, queue) as (
+    select ''::text collate "C", ''::text collate "C"
+    union all
+    select following.* from others, lateral (
+      -- No name is this high, so the probe lands past the whole queue.
+      select j.state::text, j.queue_name::text from conveyor.jobs j
+      where j.state <> 'waiting'
+        and (j.state, j.queue_name, j.name) > (others.state, others.queue, repeat(E'\xf4\x8f\xbf\xbf', 64))
+      order by j.state, j.queue_name, j.name limit 1) following)
+  select queue from waiting where queue <> ''
+  union select queue from others where queue <> ''
+  union select queue_name from conveyor.worker_leases
+$$;
+
+create function conveyor.known_names(queue text) returns setof text
+language sql stable set enable_sort = off set jit = off as $$
+  select name from conveyor.waiting_heads(queue)
+  union select conveyor.names_in_state(queue, state)
+        from unnest('{delayed,waiting-children,active,completed,failed,cancelled}'::text[]) state
+  union select unnest(job_names) from conveyor.worker_leases where queue_name = queue
+$$;
+
+-- Whether a queue has a job of this name: a few probes, however many names it has.
+create function conveyor.has_job_named(queue text, wanted text) returns boolean
+language plpgsql stable set enable_seqscan = off set enable_sort = off set jit = off as $$
+begin
+  return wanted = (select name from conveyor.jobs where queue_name = queue and state = 'waiting' and name >= wanted
+                   order by name limit 1)
+      or exists (select from conveyor.jobs where queue_name = queue and name = wanted and state in
+                   ('delayed', 'waiting-children', 'active', 'completed', 'failed', 'cancelled'));
+end $$;
+
+-- The candidate that shares the most pairs of letters with a misspelt name, if any is close.
+create function conveyor.closest_name(given text, candidates text[]) returns text
+language sql immutable as $$
+  with pairs as (
+    select distinct name, substr(' ' || lower(name) || ' ', i, 2) as pair
+    from unnest(candidates || given) name, generate_series(1, length(name) + 1) i),
+  scores as (
+    select name, 2.0 * count(*) filter (where pair in (select pair from pairs where name = given))
+                 / (count(*) + (select count(*) from pairs where name = given)) as score
+    from pairs where name <> given group by name)
+  select name from scores where score >= 0.3 order by score desc, name limit 1
+$$;
+
+create function conveyor.warn_if_unknown(what text, queue text, job_name text) returns void
+language plpgsql set jit = off as $$
+declare
+  known text[];
+  unknown text;
+  subject text;
+begin
+  if conveyor.has_job_named(queue, job_name) then
+    return;
+  elsif queue <> '__all__' then
+    known := array(select conveyor.known_queues());
+    if queue <> all (known) then
+      unknown := queue;
+      subject := 'queue ' || to_json(queue)::text;
+    end if;
+  end if;
+  if unknown is null and job_name <> '__all__' then
+    known := array(select conveyor.known_names(q) from unnest(
+      case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) q);
+    if job_name <> all (known) then
+      unknown := job_name;
+      subject := conveyor.describe_target(queue, job_name);
+    end if;
+  end if;
+  if unknown is not null then
+    raise warning 'the % stands, but no job or worker is known for %.%', what, subject, coalesce(
+      ' Did you mean ' || to_json(conveyor.closest_name(unknown, known || '__all__'::text))::text || '?', '');
+  end if;
+end $$;

@@ -1,0 +1,112 @@
+-- Recording how attempts ended. A write counts only while its claim still owns the job.
+--
+-- Nothing here waits for a row: one that a console has locked is left for the next call. The
+-- `(...) is true` around a guard hides it from the planner, which must use the primary key.
+
+-- Keeps the last 50 errors.
+create function conveyor.with_error(errors jsonb, error jsonb) returns jsonb language sql stable
+  return case when error is null then errors else jsonb_path_query_array(
+    coalesce(errors, '[]') || (error || jsonb_build_object('at', statement_timestamp())),
+    '$[last - 49 to last]') end;
+
+-- Doubles with each attempt, with 20% jitter, and stays between `first` and `longest`.
+create function conveyor.retry_delay(attempt integer, first interval, longest interval) returns interval
+language plpgsql as $$
+declare
+  base constant float8 := date_part('epoch', coalesce(first, '1 second'));
+  cap constant float8 := coalesce(date_part('epoch', longest), greatest(base, 3600));
+begin
+  return make_interval(secs =>
+    least(cap, greatest(base, base * 2 ^ least(greatest(attempt, 1) - 1, 60) * (0.8 + 0.4 * random()))));
+end $$;
+
+-- Returns whether every outcome was recorded. The arrays are in order of id, so width_bucket() finds
+-- a job's place in them by bisection. `results` is null when no job returned anything.
+create function conveyor.complete_jobs(worker text, ids bigint[], claims bigint[], results jsonb)
+returns boolean language plpgsql as $$
+declare
+  recorded integer;
+begin
+  update conveyor.jobs
+  set state = 'completed', finished_at = statement_timestamp(),
+      result = case when results is not null then nullif(results -> (width_bucket(id, ids) - 1), 'null') end
+  where ctid = any (array(
+    select ctid from conveyor.jobs
+    where id = any (ids)
+      and (state = 'active' and claim = claims[width_bucket(id, ids)] and worker_id = worker) is true
+    for no key update skip locked));
+  get diagnostics recorded = row_count;
+  return recorded = cardinality(ids);
+end $$;
+
+-- Every other ending: a retry, a final failure, or a job given back with its attempt unspent. If
+-- someone has asked to cancel the job, any of those cancels it.
+create function conveyor.return_jobs(worker text, outcomes jsonb) returns boolean
+language plpgsql as $$
+declare
+  recorded integer;
+begin
+  update conveyor.jobs j
+  set state = case when j.cancel_requested then 'cancelled' else o.state end,
+      attempt = j.attempt - (o.error is null and o.state <> 'cancelled')::integer,
+      run_at = case o.state when 'delayed'
+        then statement_timestamp() + coalesce(make_interval(secs => o.delay),
+                                              conveyor.retry_delay(j.attempt, j.backoff, j.max_backoff))
+        else j.run_at end,
+      finished_at = case when j.cancel_requested or o.state in ('failed', 'cancelled')
+                         then statement_timestamp() end,
+      errors = conveyor.with_error(j.errors, o.error)
+  from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb),
+  lateral (select ctid from conveyor.jobs
+           where id = o.id and (state = 'active' and claim = o.claim and worker_id = worker) is true
+           for no key update skip locked) owned
+  where j.ctid = owned.ctid;
+  get diagnostics recorded = row_count;
+  return recorded = jsonb_array_length(outcomes);
+end $$;
+
+-- Which outcomes are not on record, as [id, claim, still_owned]. One that is still owned was
+-- locked and can be sent again; the rest came too late. An outcome that was recorded by an earlier
+-- call, whose reply was lost, is on record.
+create function conveyor.unrecorded_outcomes(worker text, ids bigint[], claims bigint[], outcomes jsonb)
+returns json language plpgsql as $$
+begin
+  -- That earlier commit may not have reached a synchronous replica. A row lock is a write, so it
+  -- makes this commit wait for the replica before the worker forgets the outcome.
+  perform from conveyor.jobs
+  where id = any (ids || array(select (jsonb_array_elements(outcomes) -> 'id')::bigint))
+  for key share skip locked;
+  return (
+    select json_agg(json_build_array(o.id, o.claim, coalesce(j.state = 'active', false)))
+    from (select id, claim, 'completed' as state from unnest(ids, claims) c (id, claim)
+          union all
+          select * from jsonb_to_recordset(outcomes) r (id bigint, claim bigint, state text)) o
+    left join lateral (select state, cancel_requested from conveyor.jobs
+                       where id = o.id and (claim = o.claim and worker_id = worker) is true) j on true
+    where (j.state = o.state or j.state = 'waiting' and o.state = 'delayed'
+           or j.state = 'cancelled' and j.cancel_requested) is not true);
+end $$;
+
+-- Makes due jobs waiting, paused or not. Returns the seconds until it should be called again.
+create function conveyor.promote_due_jobs(queue text) returns float8 language plpgsql as $$
+declare
+  batch constant integer := 2000;
+  promoted integer;
+  next_due timestamptz := (select run_at from conveyor.jobs
+                           where queue_name = queue and state = 'delayed' order by run_at limit 1);
+begin
+  if next_due <= statement_timestamp() then
+    update conveyor.jobs set state = 'waiting' where ctid = any (array(
+      select ctid from conveyor.jobs
+      where queue_name = queue and state = 'delayed' and run_at <= statement_timestamp()
+      order by run_at limit batch for no key update skip locked));
+    get diagnostics promoted = row_count;
+    if promoted = batch then
+      return 0;
+    end if;
+    next_due := (select run_at from conveyor.jobs
+                 where queue_name = queue and state = 'delayed' and run_at > statement_timestamp()
+                 order by run_at limit 1);
+  end if;
+  return date_part('epoch', next_due - clock_timestamp());
+end $$;

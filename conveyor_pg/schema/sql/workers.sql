@@ -1,0 +1,66 @@
+-- Workers. One lease covers all of a worker's jobs, so a heartbeat writes one row and never
+-- touches, or waits for, a job.
+
+create table conveyor.worker_leases (
+  id             text collate "C" primary key,
+  queue_name     text collate "C" not null,
+  job_names      text[] collate "C",  -- null: every name
+  host           text not null,
+  pid            integer not null,
+  concurrency    integer not null,
+  paused_locally boolean not null,
+  lease          interval not null,
+  started_at     timestamptz not null default statement_timestamp(),
+  seen_at        timestamptz not null default statement_timestamp()
+) with (fillfactor = 50);
+comment on table conveyor.worker_leases is 'conveyor-pg: private; read the view workers';
+
+-- Apart from the leases, so that a console's open transaction cannot block a heartbeat.
+create table conveyor.worker_pauses (
+  worker_id text collate "C" primary key,
+  paused_by text not null default conveyor.actor()
+);
+comment on table conveyor.worker_pauses is 'conveyor-pg: private; update the view workers';
+
+create view conveyor.workers as
+  select w.id, w.queue_name, w.job_names, w.host, w.pid, w.concurrency,
+         (select count(*) from conveyor.jobs j
+          where j.state = 'active' and j.queue_name = w.queue_name and j.worker_id = w.id) as running,
+         w.paused_locally or p.worker_id is not null as paused,
+         w.paused_locally, p.paused_by, w.started_at, w.seen_at
+  from conveyor.worker_leases w left join conveyor.worker_pauses p on p.worker_id = w.id
+  where w.seen_at + w.lease > statement_timestamp();
+
+-- UPDATE workers SET paused = ... The history row brings the barrier and the wake-up.
+create function conveyor.set_worker_paused() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  if to_jsonb(new) - 'paused' <> to_jsonb(old) - 'paused' or new.paused is null then
+    raise check_violation using message = 'only a worker''s "paused" can be set, to true or false';
+  elsif new.paused then
+    insert into conveyor.worker_pauses (worker_id) values (old.id) on conflict do nothing;
+  else
+    delete from conveyor.worker_pauses where worker_id = old.id;
+  end if;
+  if found then
+    insert into conveyor.pause_history (action, queue_name, job_name, worker_id, actor, reason)
+    values (case when new.paused then 'paused' else 'resumed' end, old.queue_name, '__all__', old.id,
+            conveyor.actor(), nullif(current_setting('conveyor_pg.reason', true), ''));
+  end if;
+  if old.paused_locally and not new.paused then
+    raise warning 'worker % was paused by its own process, and only that process can resume it', old.id;
+  end if;
+  select * into new from conveyor.workers where id = old.id;
+  return new;
+end $$;
+
+create trigger set_paused instead of update on conveyor.workers
+  for each row execute function conveyor.set_worker_paused();
+
+-- After an outage every lease has lapsed, the living workers' too. So a worker is presumed dead
+-- only by an observer that has itself been in touch with the database for half of that lease.
+create function conveyor.is_presumed_dead(worker text, observed interval) returns boolean
+language sql stable
+  return not exists (
+    select from conveyor.worker_leases w
+    where w.id = worker and (w.seen_at + w.lease > clock_timestamp() or observed < w.lease / 2));

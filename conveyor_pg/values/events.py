@@ -1,0 +1,136 @@
+"""Events and the objects that emit them. A listener takes one argument, the event."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from conveyor_pg import _checks
+from conveyor_pg.errors import InvalidValue
+from conveyor_pg.values.job import Job
+
+logger = logging.getLogger("conveyor_pg")
+
+Listener = Callable[[Any], object]
+_L = TypeVar("_L", bound=Listener)
+
+
+class PauseEvent(msgspec.Struct, frozen=True):
+    """A hold began or ended, or a limit, ramp, canary or breaker was set.
+
+    None for `queue_name` or `job_name` means all of them.
+    """
+
+    type: str
+    """The prefix "queue:", then one of paused, resumed, limit, ramp, canary and breaker."""
+    queue_name: str | None
+    job_name: str | None
+    hold: str | None
+    reason: str | None
+    actor: str | None
+    happened_at: datetime
+    expired: bool
+    still_held: bool
+    """Whether some pause covered the target after this change."""
+    detail: str | None
+
+
+class JobEvent(msgspec.Struct, frozen=True):
+    """Something happened to `job`. For `failed`, `job.state` is "delayed" if it will retry."""
+
+    type: str
+    job: Job[Any]
+    error: BaseException | None = None
+
+
+class JobChange(msgspec.Struct, frozen=True, array_like=True):
+    """From `queue.watch`: a job entered the state `type`, or `type` is "progress"."""
+
+    type: str
+    job_id: int
+    queue_name: str
+    name: str
+    attempt: int
+    progress: Any
+    """None if it is over 4,000 bytes."""
+
+
+class ErrorEvent(msgspec.Struct, frozen=True):
+    """A worker met a fault of its own, such as a lost connection, and will try again."""
+
+    type: Literal["error"]
+    error: Exception
+
+
+class Events:
+    """The `events` of a queue or a worker: `worker.events.on("failed", report)`."""
+
+    def __init__(self, *types: str) -> None:
+        # Tuples are replaced, never changed, so any thread can emit without a lock.
+        self._listeners: dict[str, tuple[Listener, ...]] = dict.fromkeys(types, ())
+
+    def on(self, type: str, listener: _L) -> _L:
+        """Call `listener(event)` for each event of this type. Adding it again changes nothing."""
+        check_listener(listener)
+        if listener not in self._of_type(type):
+            self._listeners[type] += (listener,)
+        return listener
+
+    def off(self, type: str, listener: Listener) -> None:
+        """Stop calling `listener`. It is harmless if it was never added."""
+        self._listeners[type] = tuple(other for other in self._of_type(type) if other != listener)
+
+    def _of_type(self, type: str) -> tuple[Listener, ...]:
+        if not isinstance(type, str) or type not in self._listeners:
+            raise InvalidValue(f"there is no event {type!r}; there are {list(self._listeners)}")
+        return self._listeners[type]
+
+    def _emit(self, event: JobEvent | ErrorEvent) -> None:
+        for listener in self._listeners[event.type]:
+            call_listener(listener, event)
+
+    def _emit_job(self, type: str, job: Job[Any], error: BaseException | None = None) -> None:
+        if self._listeners[type]:
+            self._emit(JobEvent(type, job, error))
+
+
+def check_listener(listener: object) -> None:
+    if not callable(listener):
+        raise _checks.wrong_type("listener", "a function of one argument", listener)
+
+
+_tasks: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def call_listener(listener: Listener, event: object) -> None:
+    """Nothing that the listener raises reaches the caller, bar Ctrl-C."""
+    try:
+        outcome = listener(event)
+        if not inspect.isawaitable(outcome):
+            return
+        if loop := running_loop():
+            task = loop.create_task(_await_listener(listener, outcome))
+            _tasks.add(task)
+            task.add_done_callback(_tasks.discard)
+        else:
+            asyncio.run(_await_listener(listener, outcome))
+    except (Exception, SystemExit, asyncio.CancelledError):
+        logger.exception("event listener %r raised", listener)
+
+
+async def _await_listener(listener: Listener, outcome: Awaitable[object]) -> None:
+    try:
+        await outcome
+    except (Exception, SystemExit):
+        logger.exception("event listener %r raised", listener)

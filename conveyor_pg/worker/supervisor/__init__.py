@@ -1,0 +1,1 @@
+"""What `conveyor-pg worker` runs around workers: their processes, and their health."""
