@@ -13,7 +13,8 @@ from conveyor_pg._db import borrowed
 from conveyor_pg._db.drivers import drive, drive_async
 from conveyor_pg._db.endpoint import connection_params
 from conveyor_pg._db.pools import AsyncPool, Pool
-from conveyor_pg._db.service import S, Shared
+from conveyor_pg._db.service import S, SharedService
+from conveyor_pg._event_loop import running_loop
 from conveyor_pg._notify.job_events import JobSubscription
 from conveyor_pg._notify.listener import Listener
 from conveyor_pg._notify.pause_events import Subscription, on_events_thread
@@ -21,7 +22,7 @@ from conveyor_pg._ops import Op, Rows, Statement, T, Wait
 from conveyor_pg._sql import Schema
 from conveyor_pg.errors import ConveyorError, InvalidValue
 from conveyor_pg.values.events import Listener as EventListener
-from conveyor_pg.values.events import check_listener, running_loop
+from conveyor_pg.values.events import check_listener
 
 _databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
 _inherited: list[object] = []
@@ -74,14 +75,14 @@ class Database:
         self._params = None
         self._pool: Pool | None = None
         self._async_pools: dict[asyncio.AbstractEventLoop, AsyncPool] = {}
-        self._services: dict[object, Shared[Any]] = {}
+        self._services: dict[object, SharedService[Any]] = {}
         self.listener = self.shared(Listener, lambda: self.listen_params)
         # Each running worker's way to begin closing, and the wait for it to finish.
-        self.closers: dict[object, Callable[[bool], Op[None]]] = {}
+        self.running_workers: dict[object, Callable[[bool], Op[None]]] = {}
 
     @contextmanager
     def redirected(self, url: str, schema: str | None) -> Iterator[None]:
-        if self.closers:
+        if self.running_workers:
             raise InvalidValue("this store has running workers: close them before you move it")
         before = dict(vars(self))
         self._point_at(url, schema, None)
@@ -104,8 +105,8 @@ class Database:
 
     def shared(
         self, kind: Callable[[dict[str, Any], Schema], S], params: Callable[[], dict[str, Any]]
-    ) -> Shared[S]:
-        return self._services.setdefault(kind, Shared(lambda: kind(params(), self.schema)))
+    ) -> SharedService[S]:
+        return self._services.setdefault(kind, SharedService(lambda: kind(params(), self.schema)))
 
     def run(self, op: Op[T], connection: object = None) -> T:
         if connection is None:
@@ -196,7 +197,7 @@ class Database:
 
     def close(self, is_blocking: bool = True) -> Op[None]:
         """Closes all but the async pools. A later call opens what it needs again."""
-        for closing in [begin(is_blocking) for begin in list(self.closers.values())]:
+        for closing in [begin(is_blocking) for begin in list(self.running_workers.values())]:
             yield from closing
         yield from self._flush_events()
         if listener := self.listener.current:
@@ -206,7 +207,7 @@ class Database:
                 yield Wait(1, listener.stopped)
         with self._lock:
             pool, self._pool = self._pool, None
-            self._params = self._params if self.closers else None
+            self._params = self._params if self.running_workers else None
         if pool is not None:
             pool.close()
 

@@ -124,9 +124,9 @@ async def _examine_notify(database: Database) -> Finding:
     channel = f"doctor_{secrets.token_hex(8)}"
     try:
         problem = "a transaction pooler is in the way"
-        if await has_own_session(listener, link(database.listen_params)) and listener.connection:
+        if await has_own_session(listener, link(database.listen_params)) and listener.raw:
             problem = "it does not reach the listening connection"
-            listener.connection.add_notify_handler(heard.append)
+            listener.raw.add_notify_handler(heard.append)
             await listener.execute(Statement(f"listen {channel}", {}))
             await sender.execute(Statement(f"notify {channel}", {}))
             for _ in range(20):

@@ -19,7 +19,7 @@ _TICK = 0.25
 class DedicatedConnection:
     def __init__(self, params: dict[str, Any], schema: Schema, deadline: float) -> None:
         self._params, self._schema, self.deadline = params, schema, deadline
-        self.connection: psycopg.AsyncConnection[Any] | None = None
+        self.raw: psycopg.AsyncConnection[Any] | None = None
         self._lock = asyncio.Lock()
         self._time_left: float | None = None  # None between calls
         self._is_watched = self._is_stopping = False
@@ -35,7 +35,7 @@ class DedicatedConnection:
             connection = await psycopg.AsyncConnection.connect(**self._params, autocommit=True)
         except psycopg.Error as error:
             raise translate(error, self._schema, connected=False) from error
-        self.connection = connection
+        self.raw = connection
         try:
             # A backend that waits for a lock does not notice that we have hung up.
             reply = await self.execute(greeting(connection, lock_timeout=0.8 * self.deadline))
@@ -49,7 +49,7 @@ class DedicatedConnection:
         """Any error drops the connection, so that the next call finds the current primary."""
         if self._is_stopping:
             raise asyncio.CancelledError
-        connection = self.connection or await self.connect()
+        connection = self.raw or await self.connect()
         patience = self._patience.get(step.sql, 1)
         self._time_left = deadline = self.deadline * patience
         if not self._is_watched:
@@ -84,10 +84,10 @@ class DedicatedConnection:
 
     def sever(self) -> None:
         """Makes a call in flight fail now. Cancelling it would wait on the silent server."""
-        if self.connection is not None:
+        if self.raw is not None:
             with (
                 suppress(OSError, psycopg.Error),
-                socket.socket(fileno=socket.dup(self.connection.fileno())) as twin,
+                socket.socket(fileno=socket.dup(self.raw.fileno())) as twin,
             ):
                 twin.shutdown(socket.SHUT_RDWR)
 
@@ -106,6 +106,6 @@ class DedicatedConnection:
             self.close()
 
     def close(self) -> None:
-        if self.connection is not None:
-            self.connection.pgconn.finish()
-            self.connection = None
+        if self.raw is not None:
+            self.raw.pgconn.finish()
+            self.raw = None

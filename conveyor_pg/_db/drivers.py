@@ -11,6 +11,7 @@ import psycopg
 
 from conveyor_pg._db import prepared
 from conveyor_pg._db.endpoint import is_retryable
+from conveyor_pg._event_loop import call_on
 from conveyor_pg._ops import Op, Rows, Statement, T, Wait
 from conveyor_pg._sql import Schema
 
@@ -71,14 +72,6 @@ async def _wait_async(step: Wait) -> Rows:
     return []
 
 
-def call_on(
-    loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object
-) -> None:
-    """From any thread. A loop that has closed has nobody left to tell."""
-    with suppress(RuntimeError):
-        loop.call_soon_threadsafe(callback, *args)
-
-
 # Our connections are in autocommit, so a statement that lost a race can simply run again. Binary
 # results do not depend on the server's DateStyle or IntervalStyle.
 
@@ -87,7 +80,7 @@ def execute(connection: psycopg.Connection[Any], step: Statement, schema: Schema
     sql, retries = schema.render(step.sql), _RETRIES
     while True:
         try:
-            if step.is_hot:
+            if step.is_prepared:
                 return connection.wait(prepared.call(connection, sql, step.params))
             cursor = connection.execute(sql, step.params, prepare=False, binary=True)
             return cursor.fetchall() if cursor.description else []
@@ -102,7 +95,7 @@ async def execute_async(
     sql, retries = schema.render(step.sql), _RETRIES
     while True:
         try:
-            if step.is_hot:
+            if step.is_prepared:
                 return await connection.wait(prepared.call(connection, sql, step.params))
             cursor = await connection.execute(sql, step.params, prepare=False, binary=True)
             return await cursor.fetchall() if cursor.description else []

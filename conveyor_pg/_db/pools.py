@@ -16,6 +16,7 @@ from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolClosed, PoolTi
 
 from conveyor_pg._db import drivers
 from conveyor_pg._db.endpoint import admit, greeting, translate
+from conveyor_pg._event_loop import call_on
 from conveyor_pg._ops import Rows, Statement
 from conveyor_pg._sql import Schema
 from conveyor_pg.errors import ConveyorError, DatabaseUnavailable
@@ -159,7 +160,7 @@ class AsyncPool:
     def close_from_outside(self, loop: asyncio.AbstractEventLoop) -> None:
         """Its loop may be running, idle or closed."""
         if loop.is_running():
-            return drivers.call_on(loop, self._retire)
+            return call_on(loop, self._retire)
         for connection in self.source.connections:
             connection.pgconn.finish()
         return None

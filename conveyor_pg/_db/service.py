@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from conveyor_pg._db.dedicated import DedicatedConnection
-from conveyor_pg._db.drivers import call_on
 from conveyor_pg._db.waiting import Wakeup, retry_delay
+from conveyor_pg._event_loop import call_on
 from conveyor_pg.errors import ConveyorError
 
 logger = logging.getLogger("conveyor_pg")
@@ -23,12 +23,12 @@ M = TypeVar("M")
 class Service(Generic[M]):
     name: str
 
-    def __init__(self, link: DedicatedConnection) -> None:
-        self.link = link
+    def __init__(self, connection: DedicatedConnection) -> None:
+        self.connection = connection
         self.members: tuple[M, ...] = ()  # replaced, never changed: any thread may read it
         self.stopped: Future[None] = Future()
         self._loop = asyncio.SelectorEventLoop()
-        self._bell = Wakeup()
+        self._wakeup = Wakeup()
         self._stopping = asyncio.Event()
         self._waiters: list[Future[Exception | None]] = []
 
@@ -37,7 +37,7 @@ class Service(Generic[M]):
         raise NotImplementedError
 
     async def rest(self, seconds: float) -> None:
-        await self._bell.wait(seconds)
+        await self._wakeup.wait(seconds)
 
     def on_failure(self, error: Exception) -> None:
         """The round failed, and the connection is gone."""
@@ -53,7 +53,7 @@ class Service(Generic[M]):
 
     def poke(self) -> None:
         """Asks for a round soon."""
-        call_on(self._loop, self._bell.ring)
+        call_on(self._loop, self._wakeup.set)
 
     def next_round(self) -> Future[Exception | None]:
         """Resolves, with its error if it had one, after a round that begins after this call."""
@@ -63,7 +63,7 @@ class Service(Generic[M]):
 
     def _enlist(self, waiter: Future[Exception | None]) -> None:
         self._waiters.append(waiter)
-        self._bell.ring()
+        self._wakeup.set()
 
     def _run(self) -> None:
         try:
@@ -76,9 +76,9 @@ class Service(Generic[M]):
     async def _serve(self) -> None:
         rounds = asyncio.create_task(self._do_rounds())
         await self._stopping.wait()
-        if self.link.connection is not None:  # to let go of whatever the last member held
+        if self.connection.raw is not None:  # to let go of whatever the last member held
             await asyncio.wait([asyncio.wrap_future(self.next_round())], timeout=0.5)
-        await self.link.stop(rounds)
+        await self.connection.stop(rounds)
 
     async def _do_rounds(self) -> None:
         failures = 0
@@ -91,7 +91,7 @@ class Service(Generic[M]):
             except Exception as error:
                 failure, failures = error, failures + 1
                 delay = retry_delay(failures)
-                self.link.close()
+                self.connection.close()
                 if failures == 1 and not waiters and not self._stopping.is_set():
                     is_ours = isinstance(error, ConveyorError)
                     logger.warning("%s will retry: %s", self.name, error, exc_info=not is_ours)
@@ -104,7 +104,7 @@ class Service(Generic[M]):
 S = TypeVar("S", bound=Service)  # type: ignore[type-arg]
 
 
-class Shared(Generic[S]):
+class SharedService(Generic[S]):
     """Starts a service for its first member, and stops it after its last."""
 
     def __init__(self, make: Callable[[], S]) -> None:

@@ -5,27 +5,27 @@ import random
 
 
 class Wakeup:
-    """Wakes one sleeper. A ring is kept until it is heard, so none is lost between waits."""
+    """An event for one waiter. It stays set until a wait ends, so no wake-up is lost."""
 
     def __init__(self) -> None:
-        self.has_rung = False
-        self._sleeper: asyncio.Future[None] | None = None
+        self.is_set = False
+        self._waiter: asyncio.Future[None] | None = None
 
-    def ring(self) -> None:
-        self.has_rung = True
-        if self._sleeper is not None and not self._sleeper.done():
-            self._sleeper.set_result(None)
+    def set(self) -> None:
+        self.is_set = True
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
 
     async def wait(self, seconds: float) -> None:
-        if not self.has_rung and seconds > 0:
+        if not self.is_set and seconds > 0:
             loop = asyncio.get_running_loop()
-            self._sleeper = loop.create_future()
-            timer = loop.call_later(min(seconds, 3600), self.ring)
+            self._waiter = loop.create_future()
+            timer = loop.call_later(min(seconds, 3600), self.set)
             try:
-                await self._sleeper
+                await self._waiter
             finally:
                 timer.cancel()
-        self.has_rung = False
+        self.is_set = False
 
 
 def retry_delay(failures: int) -> float:

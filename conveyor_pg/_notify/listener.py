@@ -11,7 +11,7 @@ from conveyor_pg._db.dedicated import DedicatedConnection
 from conveyor_pg._db.service import Service
 from conveyor_pg._notify.job_events import JobSubscription, Watchers
 from conveyor_pg._notify.pause_events import Feed, Subscription
-from conveyor_pg._notify.sleep_locks import Alarm, SleepLocks
+from conveyor_pg._notify.sleep_locks import Sleeper, SleepLocks
 from conveyor_pg._ops import Statement
 from conveyor_pg._sql import Schema
 
@@ -28,7 +28,7 @@ _LISTEN = (
 )
 
 
-class Listener(Service[Alarm | Subscription]):
+class Listener(Service[Sleeper | Subscription]):
     name = "listener"
 
     def __init__(self, params: dict[str, Any], schema: Schema) -> None:
@@ -53,8 +53,8 @@ class Listener(Service[Alarm | Subscription]):
     def can_hear(self) -> bool:
         return self._locks is not None
 
-    def _alarms(self) -> list[Alarm]:
-        return [member for member in self.members if isinstance(member, Alarm)]
+    def _alarms(self) -> list[Sleeper]:
+        return [member for member in self.members if isinstance(member, Sleeper)]
 
     def flush(self) -> Future[None]:
         """Resolves once the subscribers have heard every change committed before this call."""
@@ -65,32 +65,34 @@ class Listener(Service[Alarm | Subscription]):
         return heard
 
     async def do_round(self, is_awaited: bool) -> float:
-        if self.link.connection is None:
+        if self.connection.raw is None:
             await self._listen()
         if is_awaited or time.monotonic() >= self._pulse_at:
             self._pulse_at = time.monotonic() + _PULSE
-            has_changed, next_expiry = await self.link.run(self._feed.catch_up())
+            has_changed, next_expiry = await self.connection.run(self._feed.catch_up())
             if next_expiry is not None:
                 self._pulse_at = min(self._pulse_at, time.monotonic() + next_expiry)
             if has_changed and self._locks is None:
                 self._ring_all()
         if self.can_hear:
-            await self.link.run(self._watchers.update())
-        retry_at = await self.link.run(self._locks.update()) if self._locks else self._pulse_at
+            await self.connection.run(self._watchers.update())
+        retry_at = (
+            await self.connection.run(self._locks.update()) if self._locks else self._pulse_at
+        )
         return min(retry_at, self._pulse_at) - time.monotonic()
 
     async def _listen(self) -> None:
-        connection = await self.link.connect()
+        connection = await self.connection.connect()
         self._locks, self._pulse_at = None, 0
         self._watchers = Watchers(self._schema, self._job_subscriptions)
         if await has_own_session(
-            self.link, DedicatedConnection(self._params, self._schema, _DEADLINE)
+            self.connection, DedicatedConnection(self._params, self._schema, _DEADLINE)
         ):
             connection.add_notify_handler(
                 lambda notify: self._on_notify(notify.channel, notify.payload)
             )
             for step in _LISTEN:
-                await self.link.execute(step)
+                await self.connection.execute(step)
             self._locks = SleepLocks(self._alarms)
         elif not self._has_warned:
             self._has_warned = True
@@ -102,10 +104,10 @@ class Listener(Service[Alarm | Subscription]):
         self._ring_all()  # for whatever happened while nobody was listening
 
     async def rest(self, seconds: float) -> None:
-        if self.link.connection is None:
+        if self.connection.raw is None:
             return await super().rest(seconds)
-        socket = self.link.connection.fileno()
-        self._loop.add_reader(socket, self._read, self.link.connection.pgconn)
+        socket = self.connection.raw.fileno()
+        self._loop.add_reader(socket, self._read, self.connection.raw.pgconn)
         try:
             await super().rest(seconds)
         finally:
@@ -116,7 +118,7 @@ class Listener(Service[Alarm | Subscription]):
             pgconn.consume_input()
         except psycopg.OperationalError:
             self._pulse_at = 0  # the next round meets the error and reconnects
-            self._bell.ring()
+            self._wakeup.set()
             return
         while notify := pgconn.notifies():
             self._on_notify(notify.relname.decode(), notify.extra.decode())
@@ -129,40 +131,40 @@ class Listener(Service[Alarm | Subscription]):
         elif kind in ("cancel", "schedules"):
             for alarm in self._alarms():
                 if alarm.queue_name == queue_name:
-                    alarm.on_cancel() if kind == "cancel" else alarm.ring()
+                    alarm.on_cancel() if kind == "cancel" else alarm.on_wake()
         elif kind == "pauses":
             self._ring_all()
             # Reading the history competes with the claims that a resume has just set off.
             self._pulse_at = min(self._pulse_at, time.monotonic() + _AFTER_THE_CLAIMS)
-            self._loop.call_later(_AFTER_THE_CLAIMS, self._bell.ring)
+            self._loop.call_later(_AFTER_THE_CLAIMS, self._wakeup.set)
         elif self._locks is not None:
             hear = self._locks.on_jobs if kind == "jobs" else self._locks.on_handover
             if hear(queue_name):
-                self._bell.ring()
+                self._wakeup.set()
 
     def _ring_all(self) -> None:
         for alarm in self._alarms():
-            alarm.ring()
+            alarm.on_wake()
 
     def on_stop(self) -> None:
         self._feed.close()
 
 
-async def has_own_session(link: DedicatedConnection, other: DedicatedConnection) -> bool:
+async def has_own_session(connection: DedicatedConnection, other: DedicatedConnection) -> bool:
     """Whether a connection keeps one server session, found out without leaving any state on it.
 
     Any proxy hides the backend's pid. Only a transaction pooler also moves a client between
     backends, or lends one backend to two clients.
     """
     ask = Statement("select pg_backend_pid()", {})
-    own = await link.execute(ask)
-    if link.connection is not None and own == [(link.connection.info.backend_pid,)]:
+    own = await connection.execute(ask)
+    if connection.raw is not None and own == [(connection.raw.info.backend_pid,)]:
         return True
     try:
         for _ in range(3):
             if await other.execute(ask) == own:
                 return False
-            if [await link.execute(ask), await link.execute(ask)] != [own, own]:
+            if [await connection.execute(ask), await connection.execute(ask)] != [own, own]:
                 return False
         return True
     finally:

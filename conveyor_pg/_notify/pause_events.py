@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 
 from conveyor_pg._checks import ALL
-from conveyor_pg._db.drivers import call_on
+from conveyor_pg._event_loop import call_on
 from conveyor_pg._ops import Op, Statement, statement
 from conveyor_pg._ops.pauses import get_changes
 from conveyor_pg.values.events import Listener, PauseEvent, call_listener

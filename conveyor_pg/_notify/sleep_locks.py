@@ -18,26 +18,28 @@ _LONGEST_RETRY = 0.05
 _RECHECK = 2.0  # how often to see whether another process's hold on the lock has died with it
 
 
-class Alarm:
+class Sleeper:
     """One worker's alarm. The worker's thread sets and clears it; the listener's rings it."""
 
-    def __init__(self, queue_name: str, ring: Callable[[], None]) -> None:
-        self.queue_name, self.ring = queue_name, ring
+    def __init__(
+        self, queue_name: str, on_wake: Callable[[], None], on_cancel: Callable[[], None]
+    ) -> None:
+        self.queue_name, self.on_wake = queue_name, on_wake
         self.on_change: Callable[[], None] = lambda: None
-        self.on_cancel: Callable[[], None] = lambda: None  # of a running job in this queue
-        self.is_set = False
+        self.on_cancel = on_cancel  # of a running job in this queue
+        self.is_asleep = False
         self.is_covered = False  # rung since the lock was last known to be held
         self.found_work = False
 
-    def set(self) -> None:
-        if not self.is_set or (self.found_work and not self.is_covered):
+    def sleep(self) -> None:
+        if not self.is_asleep or (self.found_work and not self.is_covered):
             self.is_covered = False
-            self.is_set = True
+            self.is_asleep = True
             self.on_change()
 
-    def clear(self) -> None:
-        if self.is_set:
-            self.is_set = False
+    def stay_awake(self) -> None:
+        if self.is_asleep:
+            self.is_asleep = False
             self.on_change()
 
 
@@ -58,12 +60,12 @@ class _SleepLock:
 class SleepLocks:
     """The sleep locks of one listening connection."""
 
-    def __init__(self, alarms: Callable[[], Iterable[Alarm]]) -> None:
+    def __init__(self, alarms: Callable[[], Iterable[Sleeper]]) -> None:
         self._alarms = alarms
         self._locks: dict[str, _SleepLock] = {}
 
-    def _sleepers(self, queue_name: str) -> list[Alarm]:
-        return [a for a in self._alarms() if a.is_set and a.queue_name == queue_name]
+    def _sleepers(self, queue_name: str) -> list[Sleeper]:
+        return [a for a in self._alarms() if a.is_asleep and a.queue_name == queue_name]
 
     def on_jobs(self, queue_name: str) -> bool:
         """A producer notified. Returns whether a round is needed."""
@@ -75,7 +77,7 @@ class SleepLocks:
                 lock.back_off()
         for alarm in self._sleepers(queue_name):
             alarm.is_covered &= not is_stream
-            alarm.ring()
+            alarm.on_wake()
         return is_stream
 
     def on_handover(self, queue_name: str) -> bool:
@@ -94,7 +96,7 @@ class SleepLocks:
                 alarm.found_work, lock.retry_delay = False, 0
                 if not lock.is_held:
                     lock.try_at = 0
-        wanted = {alarm.queue_name for alarm in self._alarms() if alarm.is_set}
+        wanted = {alarm.queue_name for alarm in self._alarms() if alarm.is_asleep}
         for queue_name in self._locks.keys() - wanted:
             self._locks[queue_name].is_held, self._locks[queue_name].try_at = False, 0
 
@@ -109,9 +111,9 @@ class SleepLocks:
 
         for alarm in self._alarms():
             lock = self._locks.setdefault(alarm.queue_name, _SleepLock())
-            if alarm.is_set and not alarm.is_covered and lock.is_held:
+            if alarm.is_asleep and not alarm.is_covered and lock.is_held:
                 alarm.is_covered = True
-                alarm.ring()
+                alarm.on_wake()
         return min((lock.try_at for lock in waiting.values() if not lock.is_ours), default=1e18)
 
     def _take(self, queue_names: list[str]) -> Op[None]:
@@ -132,4 +134,4 @@ class SleepLocks:
             if is_ours is not False or not was_held[queue_name] or not lock.is_held:
                 for alarm in self._sleepers(queue_name):
                     alarm.is_covered = lock.is_held
-                    alarm.ring()
+                    alarm.on_wake()

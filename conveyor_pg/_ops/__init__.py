@@ -24,7 +24,7 @@ class Statement(NamedTuple):
     params: dict[str, Any]
     # A hot statement takes text, returns one text value, and has a plan that cannot go stale. On
     # our own connections it is prepared, and skips psycopg's adaptation.
-    is_hot: bool = False
+    is_prepared: bool = False
 
 
 class Wait(NamedTuple):

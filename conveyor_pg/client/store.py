@@ -7,11 +7,12 @@ from typing import Any, Self
 
 from conveyor_pg._checks import ALL
 from conveyor_pg._database import Database
+from conveyor_pg._event_loop import running_loop
 from conveyor_pg._notify.pause_events import Subscription
 from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules
 from conveyor_pg._ops.pauses import idle, one_queue
 from conveyor_pg.errors import InvalidType
-from conveyor_pg.values.events import PauseEvent, running_loop
+from conveyor_pg.values.events import PauseEvent
 from conveyor_pg.values.job import Job, JobState
 from conveyor_pg.values.middleware import Middleware, check_middleware
 from conveyor_pg.values.options import Duration, NewJob

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from conveyor_pg import _checks
+from conveyor_pg._event_loop import running_loop
 from conveyor_pg.errors import InvalidValue
 from conveyor_pg.values.job import Job
 
@@ -104,13 +105,6 @@ def check_listener(listener: object) -> None:
 
 
 _tasks: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
-
-
-def running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
 
 
 def call_listener(listener: Listener, event: object) -> None:

@@ -12,12 +12,13 @@ from functools import partial
 from typing import ClassVar, Generic, TypeVar
 
 from conveyor_pg import _checks
+from conveyor_pg._event_loop import running_loop
 from conveyor_pg._ops.claim import Lease
 from conveyor_pg.client.async_store import AsyncStore
 from conveyor_pg.client.definitions import Backoff, check_backoff
 from conveyor_pg.client.store import Store, check_store
 from conveyor_pg.errors import InvalidValue
-from conveyor_pg.values.events import Events, running_loop
+from conveyor_pg.values.events import Events
 from conveyor_pg.values.middleware import Middleware, check_middleware
 from conveyor_pg.values.options import Duration
 from conveyor_pg.worker._engine import Engine, Health
@@ -101,7 +102,7 @@ class _BaseWorker(Generic[_Store]):
 
     def _launch(self) -> Engine:
         """Starts an engine, unless one is running in this process."""
-        if self._engine is not None and self._engine in self.store._database.closers:
+        if self._engine is not None and self._engine in self.store._database.running_workers:
             if self._engine.state.is_closing:
                 raise InvalidValue("this worker is still closing: wait for close() to return")
             return self._engine
@@ -109,7 +110,7 @@ class _BaseWorker(Generic[_Store]):
         return engine
 
     def _draining_engine(self) -> Engine:
-        if self._engine in self.store._database.closers:
+        if self._engine in self.store._database.running_workers:
             raise InvalidValue("this worker is running already: close it before drain()")
         engine = self._new_engine(concurrency=1)
         engine.state.is_draining = True
@@ -130,7 +131,7 @@ class _BaseWorker(Generic[_Store]):
         routes = self._routes.within(check_middleware([*self.store.middleware, *self.middleware]))
         self._engine = engine = Engine(database, state, routes, self._retention)
         lease.paused_locally = self._is_paused
-        database.closers[engine] = partial(engine.stop, SHUTDOWN_TIMEOUT)
+        database.running_workers[engine] = partial(engine.stop, SHUTDOWN_TIMEOUT)
         return engine
 
     def _spawn(self, engine: Engine) -> None:

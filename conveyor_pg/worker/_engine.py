@@ -9,13 +9,12 @@ from typing import Any, Literal
 
 from conveyor_pg._database import Database
 from conveyor_pg._db.dedicated import DedicatedConnection
-from conveyor_pg._db.drivers import call_on
 from conveyor_pg._db.waiting import Wakeup
-from conveyor_pg._notify.sleep_locks import Alarm
+from conveyor_pg._event_loop import call_on, running_loop
+from conveyor_pg._notify.sleep_locks import Sleeper
 from conveyor_pg._ops import Op, Wait
 from conveyor_pg._ops import claim as work
 from conveyor_pg.errors import ConveyorError
-from conveyor_pg.values.events import running_loop
 from conveyor_pg.values.job import current_job
 from conveyor_pg.worker._executor import Executor
 from conveyor_pg.worker._fetcher import Fetcher
@@ -78,7 +77,7 @@ class Engine:
         self._stop_at = min(self._stop_at, math.inf if timeout is None else monotonic() + timeout)
         self.state.ring_from_any_thread()
         if self.state.loop is not None:
-            call_on(self.state.loop, self._bell.ring)
+            call_on(self.state.loop, self._bell.set)
         return self.wait(is_blocking)
 
     def wait(self, is_blocking: bool = False) -> Op[None]:
@@ -99,8 +98,11 @@ class Engine:
         )
         lanes = Lanes(state.lease, link, extra)
         executor = Executor(state, self._routes)
-        alarm = Alarm(state.lease.queue_name, lambda: call_on(loop, fetcher.wake))
-        alarm.on_cancel = lambda: call_on(loop, fetcher.reconcile_now)
+        alarm = Sleeper(
+            state.lease.queue_name,
+            lambda: call_on(loop, fetcher.wake),
+            lambda: call_on(loop, fetcher.reconcile_now),
+        )
         fetcher = Fetcher(state, lanes, alarm, Ledger(state, executor.stop), executor.start)
         try:
             await link.connect()
@@ -125,7 +127,7 @@ class Engine:
             finally:
                 link.close()
                 extra.close()
-                database.closers.pop(self, None)
+                database.running_workers.pop(self, None)
                 self.stopped.set_result(None)
 
     async def _serve(
@@ -133,7 +135,7 @@ class Engine:
     ) -> None:
         fetching = asyncio.create_task(fetcher.run())
         chores = asyncio.create_task(upkeep.run())
-        fetching.add_done_callback(lambda _: self._bell.ring())
+        fetching.add_done_callback(lambda _: self._bell.set())
         try:
             while not fetching.done() and monotonic() < self._stop_at:
                 self._turned_at = monotonic()
@@ -162,11 +164,11 @@ class Engine:
             await asyncio.wait(tasks, timeout=_CLEANUP_SECONDS)
         for run in list(running):
             executor.abandon(run)
-        self.state.bell.ring()
+        self.state.bell.set()
         await asyncio.wait([fetching], timeout=_FAREWELL_SECONDS)
 
-    async def _leave(self, link: DedicatedConnection, alarm: Alarm) -> None:
-        alarm.clear()
+    async def _leave(self, link: DedicatedConnection, alarm: Sleeper) -> None:
+        alarm.stay_awake()
         database = self._database
         await _briefly(database.listener.leave(alarm), self._heartbeats.leave(self.state))
         retiring = asyncio.create_task(self._retire(link))

@@ -196,7 +196,7 @@ class Executor:
         state = self._state
         state.running.discard(run)
         state.finished.append(run)
-        state.bell.ring()
+        state.bell.set()
 
     def close(self) -> None:
         self._threads.close()

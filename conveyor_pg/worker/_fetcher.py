@@ -8,7 +8,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from conveyor_pg._db.waiting import retry_delay
-from conveyor_pg._notify.sleep_locks import Alarm
+from conveyor_pg._notify.sleep_locks import Sleeper
 from conveyor_pg._ops import claim as work
 from conveyor_pg._ops.claim import Claim, Outcome
 from conveyor_pg._ops.limits import tend_breakers
@@ -30,7 +30,7 @@ class Fetcher:
         self,
         state: WorkerState,
         lanes: Lanes,
-        alarm: Alarm,
+        alarm: Sleeper,
         ledger: Ledger,
         start: Callable[[list[Claim]], list[Run]],
     ) -> None:
@@ -48,11 +48,11 @@ class Fetcher:
     def wake(self) -> None:
         """Something has changed in the database, so look again from the head."""
         self._cursor_expires = 0
-        self._state.bell.ring()
+        self._state.bell.set()
 
     def reconcile_now(self) -> None:
         self._reconcile_at = 0
-        self._state.bell.ring()
+        self._state.bell.set()
 
     async def run(self) -> None:
         """Returns once the worker is closing and every outcome is on record."""
@@ -163,17 +163,17 @@ class Fetcher:
             self._crowded_until = now + _CROWDED_FOR
         if len(claims) == slots:  # full, paused or closing: a finished job is the next event
             self._cursor = claims[-1] if claims else cursor
-            self._alarm.clear()
+            self._alarm.stay_awake()
             return now + self._state.poll_interval
 
         self._cursor = None
         if cursor is not None:  # a call with a cursor does not look at delayed jobs
             return now
         if now < self._crowded_until:
-            self._alarm.clear()
+            self._alarm.stay_awake()
             return now + self._longer_nap()
         self._nap = 0
-        self._alarm.set()
+        self._alarm.sleep()
         return now + min(self._state.poll_interval, throttled_for or _NEVER)
 
     def _longer_nap(self) -> float:

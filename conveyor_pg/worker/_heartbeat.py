@@ -26,8 +26,8 @@ class Heartbeat(Service[WorkerState]):
     async def do_round(self, is_awaited: bool) -> float:
         workers = self.members
         self._tick = min((worker.tick for worker in workers), default=self._tick)
-        self.link.deadline = max(self._tick, 1)
-        await self.link.run(work.renew_leases([worker.lease for worker in workers]))
+        self.connection.deadline = max(self._tick, 1)
+        await self.connection.run(work.renew_leases([worker.lease for worker in workers]))
         now = time.monotonic()
         first, last = self._steady
         self._steady = (first if now - last < 3 * self._tick else now, now)

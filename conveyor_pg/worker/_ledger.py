@@ -42,7 +42,7 @@ class Ledger:
                     break
             del finished[: len(self._sending)]
         if finished:
-            self._state.bell.ring()
+            self._state.bell.set()
         return [run.outcome for run in self._sending if run.outcome] + self._orphans
 
     def settle(self, unrecorded: list[tuple[int, int, bool]]) -> None:
@@ -73,7 +73,7 @@ class Ledger:
 
     def _send_again(self, run: Run) -> None:
         self._state.finished.append(run)
-        self._state.bell.ring()
+        self._state.bell.set()
 
     def reconcile(self, on_record: dict[tuple[int, int], bool]) -> None:
         """`on_record` is each (id, claim) in this worker's name, and whether it is cancelled."""

@@ -5,8 +5,8 @@ import logging
 from collections import deque
 from typing import Any
 
-from conveyor_pg._db.drivers import call_on
 from conveyor_pg._db.waiting import Wakeup
+from conveyor_pg._event_loop import call_on
 from conveyor_pg._ops.claim import Claim, Lease, Outcome
 from conveyor_pg.errors import ConveyorError, JobTimeout
 from conveyor_pg.values.directives import PauseJobName
@@ -91,7 +91,7 @@ class WorkerState:
 
     def ring_from_any_thread(self) -> None:
         if self.loop is not None:
-            call_on(self.loop, self.bell.ring)
+            call_on(self.loop, self.bell.set)
 
     def report(self, fault: Exception) -> None:
         """A fault of the worker's own, which it will retry. A repeat is not logged again."""

@@ -12,7 +12,7 @@ from contextvars import Context, copy_context
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
-from conveyor_pg._db.drivers import call_on
+from conveyor_pg._event_loop import call_on
 
 Item = TypeVar("Item")
 Lender = Callable[[Callable[[], None], Callable[[], None]], None]

@@ -94,7 +94,7 @@ def fetch_next_jobs(
         "results": results,
         "returned": returned,
     }
-    [(reply,)] = yield Statement(load_sql("claim/fetch_next_jobs"), params, is_hot=True)
+    [(reply,)] = yield Statement(load_sql("claim/fetch_next_jobs"), params, is_prepared=True)
     fetched = _decode_fetched(reply)
     if fetched.claims:
         fetched.claims.sort()

@@ -101,7 +101,7 @@ def _insert(queue_name: str, news: list[NewJob], batch: Batch) -> Op[list[Job[An
     params = {"queue": queue_name, "chunks": batch.encode()}
     if not batch.has_keys:
         sql = load_sql("enqueue/add_chunks" if batch.is_chunked else "enqueue/add_jobs")
-        [(reply,)] = yield Statement(sql, params, is_hot=True)
+        [(reply,)] = yield Statement(sql, params, is_prepared=True)
         return _as_added(queue_name, news, batch, reply)
     jobs = []
     rows = yield Statement(load_sql("enqueue/add_deduplicated_jobs"), params)
