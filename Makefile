@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PIP_OPTIONS) --editable
 HAVE_SERVER := $(BIN)/python -c "import conveyor_pg.embedded as e; e.find_binaries()" 2>/dev/null
 
-.PHONY: demo test lint reference bench soak
+.PHONY: demo test lint reference revision bench soak
 .SECONDARY:
 
 demo: $(VENV)/core.stamp
@@ -21,6 +21,9 @@ lint: $(VENV)/lint.stamp
 
 reference: $(VENV)/test.stamp
 	$(BIN)/python -m scripts.reference
+
+revision: $(VENV)/test.stamp
+	$(BIN)/python -m scripts.revision
 
 bench: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks $(ARGS)

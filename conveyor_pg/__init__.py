@@ -107,6 +107,6 @@ __all__ = [
 
 def migrate(url: str | None = None, *, schema: str | None = None, revision: str = "head") -> None:
     """Create or upgrade the tables, as `alembic upgrade head` does. Safe from many processes."""
-    from conveyor_pg.schema import migrate  # only now: Alembic and SQLAlchemy are slow to load
+    from conveyor_pg.schema.runner import migrate  # only now, because Alembic is slow to load
 
     migrate(url, schema=schema, revision=revision)

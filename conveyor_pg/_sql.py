@@ -6,7 +6,7 @@ import re
 from conveyor_pg.errors import InvalidValue
 
 DEFAULT_SCHEMA = "conveyor"
-REVISION = "0001"  # the oldest schema revision that this code can run on
+REVISION = "0002"  # the oldest schema revision that this code can run on
 
 _MENTION = re.compile(r"'conveyor'|\bconveyor\b(?!-)")
 

@@ -178,7 +178,7 @@ import conveyor_pg.schema
 revision, down_revision = "app1", None
 
 def upgrade():
-    conveyor_pg.schema.upgrade(op, "0001")
+    conveyor_pg.schema.upgrade(op, "0002")
     op.create_table("jobs", sa.Column("title", sa.Text), schema="public")
 
 def downgrade():

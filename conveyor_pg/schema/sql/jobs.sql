@@ -78,7 +78,12 @@ create table conveyor.jobs (
   on_child_failure text,  -- 'fail' or 'ignore' for a parent, else null
   dedup_key    text,
   dedup_until  timestamptz,
-  meta         conveyor.meta
+  meta         conveyor.meta,
+  -- Why a failed job failed: 'error', 'stall' or 'child'. Null if it has not failed, or if a 0.1
+  -- worker's rescue failed it.
+  failure_cause text,
+  -- Null unless the job uses an option that workers older than this revision cannot honour.
+  min_revision smallint
 ) with (
   -- Every job leaves dead rows, so vacuum early. Truncating would lock the workers out.
   autovacuum_vacuum_scale_factor = 0.05,
@@ -102,6 +107,7 @@ create index jobs_waiting on conveyor.jobs (queue_name, priority, id) where stat
 create index jobs_waiting_by_name on conveyor.jobs (queue_name, name, priority, id)
   where state = 'waiting';
 create index jobs_due on conveyor.jobs (queue_name, run_at) where state = 'delayed';
+create index jobs_due_by_name on conveyor.jobs (queue_name, name, run_at) where state = 'delayed';
 -- Rescue, retention, counts and waiting until idle.
 create index jobs_by_state on conveyor.jobs (state, queue_name, name, finished_at)
   where state <> 'waiting';

@@ -11,7 +11,9 @@ create table conveyor.worker_leases (
   paused_locally boolean not null,
   lease          interval not null,
   started_at     timestamptz not null default statement_timestamp(),
-  seen_at        timestamptz not null default statement_timestamp()
+  seen_at        timestamptz not null default statement_timestamp(),
+  -- The schema revision that the worker's code was written for.
+  revision       smallint not null default 1
 ) with (fillfactor = 50);
 comment on table conveyor.worker_leases is 'conveyor-pg: private; read the view workers';
 

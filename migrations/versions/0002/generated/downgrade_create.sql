@@ -1,0 +1,1 @@
+-- Written by `make revision`. To change it, or to settle a merge conflict, run that again.

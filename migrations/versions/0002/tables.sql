@@ -1,0 +1,3 @@
+-- Changes that must commit together with the new routines, such as a new primary key on a small
+-- table or a changed type. They run after the outdated routines, views and triggers are dropped,
+-- and before the new ones are created.

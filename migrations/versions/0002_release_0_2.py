@@ -1,0 +1,50 @@
+"""The schema of release 0.2. Release 0.1 runs on it, and on the state after each of its steps."""
+
+from conveyor_pg.schema.install import Install
+from conveyor_pg.schema.steps import Backfill, CreateIndex, Transaction
+
+revision = "0002"
+down_revision = "0001"
+
+
+def upgrade(install: Install) -> None:
+    install.upgrade(
+        down_revision,
+        Transaction("preparing the workers", "0002/open_gate.sql"),
+        Transaction("adding columns and tables", "0002/additions.sql"),
+        # New indexes come before the routines that need them.
+        CreateIndex(
+            "create index jobs_due_by_name on conveyor.jobs (queue_name, name, run_at) "
+            "where state = 'delayed'"
+        ),
+        Transaction(
+            "replacing the routines",
+            "0002/remove_gate.sql",
+            "0002/save_grants.sql",
+            "0002/generated/upgrade_drop.sql",
+            "0002/tables.sql",
+            "0002/generated/upgrade_create.sql",
+            "0002/restore_grants.sql",
+        ),
+        # Backfills and DropIndex come last: the old routines write old rows and use old indexes.
+        Backfill(
+            "jobs",
+            "failure_cause = 'child'",
+            where="state = 'failed' and on_child_failure is not null and claim = 0",
+        ),
+    )
+
+
+def downgrade(install: Install) -> None:
+    install.downgrade(
+        revision,
+        Transaction(
+            "downgrading",
+            *([] if install.force else ["0002/refuse_to_lose_data.sql"]),
+            "0002/save_grants.sql",
+            "0002/generated/downgrade_drop.sql",
+            "0002/downgrade.sql",
+            "0002/generated/downgrade_create.sql",
+            "0002/restore_grants.sql",
+        ),
+    )
