@@ -45,7 +45,7 @@ from conveyor_pg.values.status import (
     Status,
     WorkerInfo,
 )
-from conveyor_pg.worker import AsyncWorker, AsyncWorkerGroup, Worker, WorkerGroup
+from conveyor_pg.worker.workers import AsyncWorker, AsyncWorkerGroup, Worker, WorkerGroup
 
 __all__ = [
     "Activity",

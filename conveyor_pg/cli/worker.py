@@ -25,11 +25,11 @@ from conveyor_pg import (
 )
 from conveyor_pg._checks import seconds
 from conveyor_pg.cli import metrics
-from conveyor_pg.cli.app import configure_logging, main
-from conveyor_pg.cli.endpoints import address_options, serving
-from conveyor_pg.worker._loop import OwnLoop
-from conveyor_pg.worker.supervisor.probes import Pulse, Watch, probes
-from conveyor_pg.worker.supervisor.processes import Supervisor
+from conveyor_pg.cli.app import Exit, configure_logging, main, report
+from conveyor_pg.cli.endpoints import Reply, address_options, serving
+from conveyor_pg.worker.own_loop import OwnLoop
+from conveyor_pg.worker.supervisor.probes import PASSING, HealthReporter, SharedHealth, probe
+from conveyor_pg.worker.supervisor.processes import Serve, Supervisor
 
 _SYNC, _ASYNC = (Worker, WorkerGroup), (AsyncWorker, AsyncWorkerGroup)
 _LOG_LAYOUT = "%(asctime)s %(levelname)s [%(process)d] %(message)s"
@@ -58,15 +58,28 @@ def worker(
     """
     serve = partial(_serve, target, seconds("--shutdown-timeout", shutdown_timeout), log_level)
     with ExitStack() as stack:
-        pulses = [None if port is None else Pulse() for _ in range(processes)]
+        healths = [None if port is None else SharedHealth() for _ in range(processes)]
         if port is not None:
             page = stack.enter_context(metrics.workers_page(processes))
-            stack.enter_context(serving({**probes(pulses), "/metrics": page}, host, port))
+            probes = {path: partial(_probe, path, healths) for path in PASSING}
+            stack.enter_context(serving({**probes, "/metrics": page}, host, port))
         if processes == 1:
-            serve(pulses[0])
+            serve(healths[0])
         else:
             configure_logging(log_level, _LOG_LAYOUT)
-            sys.exit(Supervisor(serve, on_exit=metrics.forget_process).run(pulses))
+            in_child, fatal = partial(_exit_on_error, serve), (Exit.BAD_INPUT, Exit.NO_DATABASE)
+            sys.exit(Supervisor(in_child, metrics.forget_process, fatal).run(healths))
+
+
+def _probe(path: str, healths: list[SharedHealth | None]) -> Reply:
+    return Reply(*probe(path, healths))
+
+
+def _exit_on_error(serve: Serve, shared: SharedHealth | None) -> None:
+    try:
+        serve(shared)
+    except ConveyorError as error:
+        sys.exit(report(error))
 
 
 def _load(target: str) -> object:
@@ -84,21 +97,27 @@ def _load(target: str) -> object:
         raise InvalidValue(f"cannot load {target}: {type(error).__name__}: {error}") from None
 
 
-def _serve(target: str, grace: float, log_level: str, pulse: Pulse | None) -> None:
+def _serve(target: str, grace: float, log_level: str, shared: SharedHealth | None) -> None:
     with ExitStack() as stack:
-        watch = stack.enter_context(Watch(pulse, grace + _CLOSING_SECONDS)) if pulse else None
+        reporter = (
+            stack.enter_context(HealthReporter(shared, grace + _CLOSING_SECONDS))
+            if shared
+            else None
+        )
         found = _load(target)
         configure_logging(log_level, _LOG_LAYOUT)
         if isinstance(found, AbstractContextManager) and not isinstance(found, _SYNC):
             found = stack.enter_context(found)
         if isinstance(found, _SYNC):
-            _monitor(found, watch)
+            _monitor(found, reporter)
             found.run(grace)
         else:
-            OwnLoop().run(_serve_async(target, found, grace, watch))
+            OwnLoop().run(_serve_async(target, found, grace, reporter))
 
 
-async def _serve_async(target: str, found: object, grace: float, watch: Watch | None) -> None:
+async def _serve_async(
+    target: str, found: object, grace: float, reporter: HealthReporter | None
+) -> None:
     async with AsyncExitStack() as stack:
         if inspect.isawaitable(found):
             found = await found
@@ -109,14 +128,14 @@ async def _serve_async(target: str, found: object, grace: float, watch: Watch | 
                 f"{target} gave a {type(found).__name__}. It must be a worker, a group, or a "
                 "context manager that yields one; an async context manager must yield an async one"
             )
-        _monitor(found, watch)
+        _monitor(found, reporter)
         await found.run(grace)
 
 
 def _monitor(
-    found: Worker | AsyncWorker | WorkerGroup | AsyncWorkerGroup, watch: Watch | None
+    found: Worker | AsyncWorker | WorkerGroup | AsyncWorkerGroup, reporter: HealthReporter | None
 ) -> None:
-    if watch is not None:
+    if reporter is not None:
         workers = found.workers if isinstance(found, WorkerGroup | AsyncWorkerGroup) else (found,)
-        watch.follow(workers)
+        reporter.follow(workers)
         metrics.instrument_if_installed(workers)

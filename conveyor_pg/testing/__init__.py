@@ -10,6 +10,7 @@ from typing import Any, TypeVar, overload
 import msgspec
 
 from conveyor_pg import AsyncQueue, AsyncWorker, Job, JobEvent, Queue, Worker, _payloads
+from conveyor_pg.values.job import StopReason, build_job
 
 __all__ = ["assert_enqueued", "get_enqueued", "make_job", "run_due_jobs"]
 
@@ -18,16 +19,21 @@ _ANY: Any = object()
 _ids = itertools.count(1)
 
 
-class _Attempt:
-    """Stands in for the worker's side of a job."""
+class _Channel:
+    """The `WorkerChannel` of a job that has no worker."""
 
     def __init__(self, should_stop: bool) -> None:
-        self.why_stop = "release" if should_stop else None
+        self._should_stop = should_stop
         self.logs: list[str] = []
 
-    def note(self, progress: bytes | None = None, line: str | None = None) -> None:
-        if line is not None:
-            self.logs.append(line)
+    def check_stop(self) -> StopReason | None:
+        return "release" if self._should_stop else None
+
+    def send_progress(self, encoded: bytes) -> None:
+        """The job keeps its own progress."""
+
+    def send_log_line(self, line: str) -> None:
+        self.logs.append(line)
 
 
 def make_job(data: T, *, should_stop: bool = False, **fields: Any) -> Job[T]:
@@ -36,9 +42,9 @@ def make_job(data: T, *, should_stop: bool = False, **fields: Any) -> Job[T]:
     `fields` are any of a job's. What the handler reports ends up in `job.progress` and `job.logs`.
     """
     _payloads.encode("data", data)  # refuses what `add` would
-    now, attempt = datetime.now(UTC), _Attempt(should_stop)
-    job = Job(next(_ids), "test", "test", data, "active", 0, 1, 10, now, now, now, attempt)
-    job.logs = attempt.logs
+    now, channel = datetime.now(UTC), _Channel(should_stop)
+    job = build_job(next(_ids), "test", "test", data, "active", 0, 1, 10, now, now, now, None)
+    job._channel, job.logs = channel, channel.logs
     return msgspec.structs.replace(job, **fields)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NoReturn, cast, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NoReturn, Protocol, get_args
 
 import msgspec
 
@@ -37,7 +37,20 @@ class JobError(msgspec.Struct, frozen=True):
     traceback: str | None = None
 
 
-class _Nothing(tuple[Any, ...]):
+class WorkerChannel(Protocol):
+    """All that a job in a handler asks of its worker.
+
+    Only text and bytes cross it, so the worker may be in another thread or another process.
+    """
+
+    def check_stop(self) -> StopReason | None: ...
+
+    def send_progress(self, encoded: bytes) -> None: ...
+
+    def send_log_line(self, line: str) -> None: ...
+
+
+class _EmptySequence(tuple[Any, ...]):
     """One shared default that equals [], so that a job does not cost three new lists."""
 
     __hash__ = tuple.__hash__
@@ -49,8 +62,8 @@ class _Nothing(tuple[Any, ...]):
         return not self == other
 
 
-class _NoMeta(dict[str, str]):
-    """The same for `meta`. It is a dict for JSON's sake, but being shared it cannot be changed."""
+class _EmptyMeta(dict[str, str]):
+    """One shared default for `meta`. It is a dict so that it encodes as JSON, but cannot be changed."""
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("a job's meta cannot be changed")
@@ -58,7 +71,7 @@ class _NoMeta(dict[str, str]):
     __setitem__ = __ior__ = setdefault = update = _refuse
 
 
-_NOTHING = _Nothing()
+_EMPTY = _EmptySequence()
 
 
 class Job(msgspec.Struct, Generic[Data]):
@@ -76,23 +89,23 @@ class Job(msgspec.Struct, Generic[Data]):
     created_at: datetime
     run_at: datetime
     started_at: datetime | None = None
-    _attempt: Any = None
+    _channel: Any = None  # A WorkerChannel, while it is in a handler.
     stalls: int = 0
     """How many workers have died while running it."""
     finished_at: datetime | None = None
     parent_id: int | None = None
     dedup_key: str | None = None
     result: Any = None
-    errors: Sequence[JobError] = _NOTHING
+    errors: Sequence[JobError] = _EMPTY
     """The last 50 failures, oldest first."""
     progress: Any = None
-    logs: Sequence[str] = _NOTHING
+    logs: Sequence[str] = _EMPTY
     """The last 1,000 lines from `log`. In a handler, this is empty."""
-    children: Sequence["Job[Any]"] = _NOTHING
+    children: Sequence["Job[Any]"] = _EMPTY
     """In a parent's handler, and from `add_flow`: its children, in the order given."""
     is_duplicate: bool = False
     """From `add`: this job already had the `dedup_key`, and no new one was added."""
-    meta: Mapping[str, str] = _NoMeta()
+    meta: Mapping[str, str] = _EmptyMeta()
     """The option `meta`, with whatever middleware added to it."""
 
     @property
@@ -106,7 +119,7 @@ class Job(msgspec.Struct, Generic[Data]):
     @property
     def stop_reason(self) -> StopReason | None:
         """Why it should stop: "timeout", "cancel", or "release" at a shutdown or a lost lease."""
-        return None if self._attempt is None else cast(StopReason, self._attempt.why_stop)
+        return None if self._channel is None else self._worker().check_stop()
 
     def update_progress(self, value: object) -> None:
         """In a handler: set `progress` to any JSON value. It is stored within 100 ms.
@@ -114,28 +127,61 @@ class Job(msgspec.Struct, Generic[Data]):
         This does not wait on the database, so an `async def` handler does not await it.
         """
         encoded = _payloads.encode("progress", value)
-        self._running().note(progress=encoded)
+        self._worker().send_progress(encoded)
         self.progress = value
 
     def log(self, text: str) -> None:
         """In a handler: add a line to `logs`. It is stored as `update_progress` is."""
-        self._running().note(line=_payloads.readable(str(text), 2_000))
+        self._worker().send_log_line(_payloads.readable(str(text), 2_000))
 
     def as_dict(self) -> dict[str, Any]:
         """Its stored fields, for JSON."""
         fields = msgspec.structs.asdict(self)
         return {
-            k: v for k, v in fields.items() if k not in ("_attempt", "children", "is_duplicate")
+            k: v for k, v in fields.items() if k not in ("_channel", "children", "is_duplicate")
         }
 
-    def _running(self) -> Any:
-        if self._attempt is None:
+    def _worker(self) -> WorkerChannel:
+        if self._channel is None:
             raise InvalidValue(f"job {self.id} is not in a handler, so it cannot report on itself")
-        return self._attempt
+        channel: WorkerChannel = self._channel
+        return channel
 
     def __repr__(self) -> str:
         # No payload: this is what reaches the logs.
         return f"<Job {self.id} {self.name!r} in {self.queue_name!r}: {self.state}>"
+
+
+_DETAILS = frozenset(Job.__struct_fields__[Job.__struct_fields__.index("stalls") :])
+
+
+def build_job(
+    id: int,
+    queue_name: str,
+    name: str,
+    data: Any,
+    state: JobState,
+    priority: int,
+    attempt: int,
+    max_attempts: int,
+    created_at: datetime,
+    run_at: datetime,
+    started_at: datetime | None,
+    details: Mapping[str, Any] | None,
+) -> Job[Any]:
+    """The one way to make a job, whether from an add, a claim or a row.
+
+    `details` has the other fields by name. One that is None keeps its default, and one that this
+    release does not know is ignored, since a newer schema may send it.
+    """
+    job: Job[Any] = Job(
+        id, queue_name, name, data, state, priority, attempt, max_attempts, created_at, run_at, started_at
+    )  # fmt: skip
+    if details:
+        for field, value in details.items():
+            if value is not None and field in _DETAILS:
+                setattr(job, field, value)
+    return job
 
 
 current_job: ContextVar[Job[Any] | None] = ContextVar("current_job", default=None)

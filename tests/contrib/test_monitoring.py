@@ -19,7 +19,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from conveyor_pg import InvalidType, Job, NewJob, Snooze, Store, WorkerGroup
 from conveyor_pg.contrib.prometheus import QueueCollector, instrument
-from conveyor_pg.worker.supervisor.probes import Pulse, Watch, probes
+from conveyor_pg.worker.supervisor.probes import HealthReporter, SharedHealth, probe
 from tests.conftest import Sql
 from tests.support import (
     CLI,
@@ -301,13 +301,12 @@ def test_a_blocked_loop_fails_liveness_but_start_up_an_outage_and_shutdown_do_no
 
 
 def test_a_worker_that_stays_stopped_fails_liveness(sync_app):
-    workers, pulse = [sync_app.worker(print), sync_app.worker(print)], Pulse()
-    pages = probes([pulse])
-    with Watch(pulse, patience=0.1) as watch:
+    workers, shared = [sync_app.worker(print), sync_app.worker(print)], SharedHealth()
+    with HealthReporter(shared, patience=0.1) as watch:
         watch.follow(workers)
-        wait_for(lambda: pages["/ready"]().status == 200)
+        wait_for(lambda: probe("/ready", [shared])[0] == 200)
         workers[0].close()
-        wait_for(lambda: pages["/live"]()[:2] == (503, "stopped\n"))
+        wait_for(lambda: probe("/live", [shared]) == (503, "stopped\n"))
 
 
 def test_several_processes_share_one_port_and_counts_outlive_a_process(

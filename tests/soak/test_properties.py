@@ -17,7 +17,8 @@ from hypothesis.stateful import (
 )
 
 from conveyor_pg import InvalidValue, NewJob, _checks
-from conveyor_pg._ops import claim as work
+from conveyor_pg._ops import claim as claiming
+from conveyor_pg._ops import workers as leasing
 
 SEEDED = settings(
     derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -46,14 +47,15 @@ def test_the_database_behaves_like_the_model(sync_app, sql):
     store = sync_app.store
     run = store._database.run
     leases = {
-        w: work.Lease(w, queue, names, "host", 1, 9, 3600) for w, (queue, names) in WORKERS.items()
+        w: leasing.Lease(w, queue, names, "host", 1, 9, 3600)
+        for w, (queue, names) in WORKERS.items()
     }
 
     class Machine(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
             sql("delete from conveyor.jobs; delete from paused_job_names")
-            run(work.renew_leases(list(leases.values())))
+            run(leasing.renew_leases(list(leases.values())))
             self.jobs, self.pauses, self.claims, self.cursors = {}, set(), [], {}
 
         @rule(
@@ -111,7 +113,7 @@ def test_the_database_behaves_like_the_model(sync_app, sql):
                 and job.name in (names or NAMES)
                 and not self.is_held(job)
             )
-            claims = run(work.fetch_next_jobs(leases[worker], [], slots, cursor)).claims
+            claims = run(claiming.fetch_next_jobs(leases[worker], [], slots, cursor)).claims
             got = [(claim.priority, claim.id) for claim in claims]
             # A cursor may reorder equals, and nothing else.
             assert set(got) <= set(runnable) and len(set(got)) == len(got)
@@ -130,8 +132,8 @@ def test_the_database_behaves_like_the_model(sync_app, sql):
             worker, claim = data.draw(st.sampled_from(self.claims))
             error = {"type": "E", "message": ""} if ending == "error" else None
             state = ("failed" if claim.attempt == 2 else "delayed") if error else ending
-            outcome = work.Outcome(claim.id, claim.claim, state, error=error)
-            run(work.fetch_next_jobs(leases[worker], [outcome], 0, claim))
+            outcome = claiming.Outcome(claim.id, claim.claim, state, error=error)
+            run(claiming.fetch_next_jobs(leases[worker], [outcome], 0, claim))
             job = self.jobs[claim.id]
             if (job.state, job.owner) == ("active", (worker, claim.claim)):
                 job.state, job.attempt = state, job.attempt - (state == "waiting")
@@ -145,9 +147,9 @@ def test_the_database_behaves_like_the_model(sync_app, sql):
 
         @rule(worker=st.sampled_from(list(WORKERS)))
         def lose_and_rescue(self, worker):
-            run(work.retire_worker(leases[worker]))
-            run(work.rescue_jobs(WORKERS[worker][0], observed=0))
-            run(work.renew_leases([leases[worker]]))
+            run(leasing.retire_worker(leases[worker]))
+            run(leasing.rescue_jobs(WORKERS[worker][0], observed=0))
+            run(leasing.renew_leases([leases[worker]]))
             for job in self.jobs.values():
                 if job.state == "active" and job.owner[0] == worker:
                     job.stalls += 1

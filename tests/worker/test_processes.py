@@ -73,10 +73,11 @@ def test_a_job_that_kills_its_worker_fails_and_its_neighbours_complete(sync_app,
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_finishes_short_jobs_and_releases_long_ones(sync_app, spawn, api, number):
     queue = sync_app.queue()
-    source = f"worker = {api}Worker('q', lambda job: time.sleep(job.data), store={api}Store(), concurrency=2)"
+    handler = "lambda job: job.log('begun') or time.sleep(job.data)"
+    source = f"worker = {api}Worker('q', {handler}, store={api}Store(), concurrency=2)"
     process = spawn(source, "--shutdown-timeout", "1.5s")
     short, long = queue.add_bulk([NewJob("a", 0.3), NewJob("a", 600)])
-    wait_for_state(queue, long, "active")
+    wait_for(lambda: queue.get_job(long.id).logs)
     process.send_signal(number)
     assert process.wait(20) == 0, process.log()
     assert queue.get_job(short.id).state == "completed"

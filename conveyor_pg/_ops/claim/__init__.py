@@ -1,29 +1,17 @@
-"""A worker's operations: the claim, leases, rescue and retention."""
+"""Claiming jobs, and the writes that a claim entitles a worker to."""
 
+from collections.abc import Iterable
 from datetime import datetime
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 
 from conveyor_pg._ops import Op, Statement, load_sql, statement
-from conveyor_pg._ops.jobs import decode, get_children
-from conveyor_pg.values.job import JobError
-
-UPKEEP_BATCH = 1000
-PAYLOADS_AT_ONCE = 32  # at most 512 MiB
-
-
-class Lease(msgspec.Struct):
-    """A worker, as the database knows it."""
-
-    id: str
-    queue_name: str
-    job_names: list[str] | None
-    host: str
-    pid: int
-    concurrency: int
-    lease: float
-    paused_locally: bool = False
+from conveyor_pg._ops.jobs import PAYLOADS_AT_ONCE, get_children
+from conveyor_pg._ops.jobs.rows import decode_details
+from conveyor_pg._ops.workers import Lease
+from conveyor_pg.values.directives import PauseJobName
+from conveyor_pg.values.job import Job, build_job
 
 
 class Claim(msgspec.Struct, array_like=True, order=True, gc=False):
@@ -43,7 +31,7 @@ class Claim(msgspec.Struct, array_like=True, order=True, gc=False):
     timeout: float
     parent_id: int
     data: str | None
-    extras: dict[str, Any] | None = None  # fields of Job that most jobs do not have
+    details: dict[str, Any] | None = None  # the fields of Job that most jobs do not have
 
 
 class Outcome(msgspec.Struct, omit_defaults=True, order=True, gc=False):
@@ -57,7 +45,9 @@ class Outcome(msgspec.Struct, omit_defaults=True, order=True, gc=False):
     delay: float | None = None  # None: the job's own backoff
 
 
-class Fetched(NamedTuple):
+class Fetched(msgspec.Struct, array_like=True, gc=False):
+    """The reply to a fetch. Like a `Claim`, it ignores what a newer schema appends."""
+
     claims: list[Claim] | None  # None: the database could not tell just now
     unrecorded: list[tuple[int, int, bool]]  # id, claim, and whether the job is still ours
     next_due: float | None  # None: it did not look
@@ -110,12 +100,27 @@ def load_payloads(claims: list[Claim]) -> Op[None]:
         ):
             claim = by_id[job_id]
             claim.data = data
-            claim.extras = (claim.extras or {}) | {
-                "stalls": claim.stalls,
-                "errors": decode(errors, list[JobError], []),
-                "progress": decode(progress),
-                "children": (yield from get_children(job_id)) if is_parent else (),
-            }
+            children = (yield from get_children(job_id)) if is_parent else None
+            loaded = decode_details({"errors": errors, "progress": progress, "children": children})
+            claim.details = (claim.details or {}) | loaded
+
+
+def job_from_claim(queue_name: str, c: Claim) -> Job[Any]:
+    """Its data is not yet decoded, as only its handler knows the type."""
+    details = c.details
+    if c.stalls or c.parent_id:
+        details = {"stalls": c.stalls, "parent_id": c.parent_id or None} | (details or {})
+    return build_job(
+        c.id, queue_name, c.name, None, "active", c.priority, c.attempt, c.max_attempts,
+        c.created_at, c.run_at, c.started_at, details,
+    )  # fmt: skip
+
+
+def save_progress(worker_id: str, updates: Iterable[bytes]) -> Op[set[int]]:
+    """Each update is a JSON object. Returns the ids of the jobs that were written."""
+    encoded = f"[{b','.join(updates).decode()}]"
+    rows = yield statement("claim/save_progress", worker=worker_id, updates=encoded)
+    return {job_id for (job_id,) in rows}
 
 
 def get_claims(lease: Lease) -> Op[dict[tuple[int, int], bool]]:
@@ -124,40 +129,14 @@ def get_claims(lease: Lease) -> Op[dict[tuple[int, int], bool]]:
     return {(job_id, claim): is_cancelled for job_id, claim, is_cancelled in rows}
 
 
-def pause_from_handler(lease: Lease, claim: Claim, seconds: float, reason: str | None) -> Op[bool]:
+def pause_from_handler(worker_id: str, claim: Claim, pause: PauseJobName) -> Op[bool]:
     """False if someone else is writing that pause just now."""
     rows = yield statement(
         "claim/pause_from_handler",
-        worker=lease.id,
+        worker=worker_id,
         id=claim.id,
         claim=claim.claim,
-        seconds=seconds,
-        reason=reason,
+        seconds=pause.seconds,
+        reason=pause.reason,
     )
     return rows == [(True,)]
-
-
-def renew_leases(leases: list[Lease]) -> Op[None]:
-    yield statement("workers/renew_leases", leases=_encode(leases).decode())
-
-
-def retire_worker(lease: Lease) -> Op[None]:
-    yield statement("workers/retire_worker", worker=lease.id)
-
-
-def forget_dead_workers() -> Op[None]:
-    yield statement("workers/forget_dead_workers")
-
-
-def rescue_jobs(queue_name: str, observed: float) -> Op[list[int]]:
-    rows = yield statement(
-        "workers/rescue_jobs", queue=queue_name, observed=observed, batch=UPKEEP_BATCH
-    )
-    return [job_id for (job_id,) in rows]
-
-
-def prune_jobs(queue_name: str, state: str, seconds: float) -> Op[int]:
-    [(count,)] = yield statement(
-        "workers/prune_jobs", queue=queue_name, state=state, seconds=seconds, batch=UPKEEP_BATCH
-    )
-    return int(count)

@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, Statement, T, load_sql
 from conveyor_pg._ops.enqueue.encoding import Batch, check_meta
-from conveyor_pg._ops.jobs import job_from_row
+from conveyor_pg._ops.jobs.rows import job_from_row, select_jobs
 from conveyor_pg.errors import InvalidType, InvalidValue
-from conveyor_pg.values.job import Job, JobState
+from conveyor_pg.values.job import Job, JobState, build_job
 from conveyor_pg.values.middleware import Middleware
 from conveyor_pg.values.options import NewJob
 
@@ -104,7 +105,7 @@ def _insert(queue_name: str, news: list[NewJob], batch: Batch) -> Op[list[Job[An
         [(reply,)] = yield Statement(sql, params, is_prepared=True)
         return _as_added(queue_name, news, batch, reply)
     jobs = []
-    rows = yield Statement(load_sql("enqueue/add_deduplicated_jobs"), params)
+    rows = yield select_jobs("enqueue/add_deduplicated_jobs", **params)
     for new, (is_duplicate, *row) in zip(news, rows, strict=True):
         jobs.append(job := job_from_row(row))
         job.is_duplicate, job.data = is_duplicate, job.data if is_duplicate else new.data
@@ -116,27 +117,19 @@ def _as_added(queue_name: str, news: list[NewJob], batch: Batch, reply: str) -> 
     microseconds, ids = _decode_reply(reply)
     now = _EPOCH + timedelta(microseconds=microseconds)
     jobs: list[Job[Any]] = []
-    for g in batch.groups:
-        run_at = now + timedelta(seconds=g.delay) if g.delay else g.run_at or now
+    for run in batch.runs:
+        run_at = now + timedelta(seconds=run.delay) if run.delay else run.run_at or now
         state: JobState = "delayed" if run_at > now else "waiting"
-        queue, first = g.queue_name or queue_name, len(jobs)
-        jobs += [
-            Job(
-                ids[n],
-                queue,
-                g.name,
-                news[n].data,
-                state,
-                g.priority,
-                0,
-                g.max_attempts,
-                now,
-                run_at,
-            )
-            for n in range(first, first + len(g.data))
-        ]
-        for job in jobs[first:] if g.meta else ():
-            job.meta = dict(g.meta or {})
+        start = len(jobs)
+        first = build_job(
+            ids[start], run.queue_name or queue_name, run.name, news[start].data, state,
+            run.priority, 0, run.max_attempts, now, run_at, None, run.meta and {"meta": run.meta},
+        )  # fmt: skip
+        jobs.append(first)
+        rest = range(start + 1, start + len(run.data))
+        jobs += [replace(first, id=ids[n], data=news[n].data) for n in rest]
+        for job in jobs[start + 1 :] if run.meta else ():
+            job.meta = dict(job.meta)
     return jobs
 
 
@@ -146,7 +139,7 @@ def add_flow(root: NewJob, middleware: Sequence[Middleware]) -> Op[Job[Any]]:
 
 
 def _add_flow(root: NewJob, meta: Mapping[str, str]) -> Op[Job[Any]]:
-    """Breadth first, so that siblings share a group and no depth is too deep."""
+    """Breadth first, so that siblings share a run and no depth is too deep."""
     news: list[NewJob] = []
     parents: list[int | None] = []
     with_children: set[int] = set()

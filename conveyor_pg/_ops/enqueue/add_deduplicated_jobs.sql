@@ -1,3 +1,3 @@
-select is_duplicate, f.*
+select is_duplicate, {job_columns}
 from conveyor.add_deduplicated_jobs(%(queue)s, %(chunks)s) with ordinality, conveyor.job_fields(job) f
 order by ordinality

@@ -14,7 +14,7 @@ from conveyor_pg.values.options import NewJob
 
 MAX_BATCH_BYTES = 512 * 1024 * 1024  # half of what one message to the server can hold
 _CHUNK_BYTES = 4 * 1024 * 1024  # each chunk becomes one jsonb value, and those end at 256 MB
-_GROUP_BYTES = 200  # besides its payloads
+_RUN_BYTES = 200  # about what a run takes besides its payloads
 _META_BYTES = 8192
 
 check_priority = partial(_checks.integer, lowest=-(2**31), highest=2**31 - 1)
@@ -81,8 +81,8 @@ def check_options(
     return checked
 
 
-class Group(msgspec.Struct, omit_defaults=True, gc=False):
-    """Consecutive jobs that differ only in their data."""
+class Run(msgspec.Struct, omit_defaults=True, gc=False):
+    """Consecutive jobs that differ only in their data, as in run-length encoding."""
 
     name: str
     data: list[msgspec.Raw]
@@ -110,11 +110,11 @@ class Batch:
     def __init__(self, defaults: Mapping[str, Any], meta: Mapping[str, str] | None = None) -> None:
         """`meta` is from middleware, and goes under each job's own."""
         self._defaults, self._meta = defaults, meta and check_meta("the middleware's meta", meta)
-        self.groups: list[Group] = []
+        self.runs: list[Run] = []
         self.has_keys = False
-        self._cuts = [0]  # where each chunk's groups begin
+        self._cuts = [0]  # where each chunk's runs begin
         self._size = self._chunk_size = 0
-        self._last: tuple[object, ...] | None = None  # what the open group was made from
+        self._last: tuple[object, ...] | None = None  # what the open run was made from
 
     def append(self, new: NewJob, place: dict[str, Any] | None = None) -> None:
         """`place` is a job's position in a flow."""
@@ -122,12 +122,12 @@ class Batch:
         shape = (new.name, new.options, place)
         if self._chunk_size > _CHUNK_BYTES:
             self._size += self._chunk_size
-            self._cuts.append(len(self.groups))
+            self._cuts.append(len(self.runs))
             self._chunk_size, self._last = 0, None
         if shape != self._last:
-            group = self._open_group(new, data, place)
-            self._last = None if group.dedup_key else shape
-        self.groups[-1].data.append(msgspec.Raw(data))
+            run = self._open_run(new, data, place)
+            self._last = None if run.dedup_key else shape
+        self.runs[-1].data.append(msgspec.Raw(data))
         self._chunk_size += len(data) + 1
         if self._size + self._chunk_size > MAX_BATCH_BYTES:
             raise InvalidValue(
@@ -135,25 +135,25 @@ class Batch:
                 "the parts can share one transaction"
             )
 
-    def _open_group(self, new: NewJob, data: bytes, place: dict[str, Any] | None) -> Group:
+    def _open_run(self, new: NewJob, data: bytes, place: dict[str, Any] | None) -> Run:
         options = check_options(new.options, self._defaults)
-        group = Group(_checks.name("the job's name", new.name), [], **options, **place or {})
+        run = Run(_checks.name("the job's name", new.name), [], **options, **place or {})
         if self._meta:
-            group.meta = {**self._meta, **(group.meta or {})}
-        if group.dedup_key is True:
-            canonical = msgspec.json.encode([group.name, msgspec.json.decode(data)], order="sorted")
-            group.dedup_key = hashlib.sha256(canonical).hexdigest()
-        if group.dedup_key is not None:
+            run.meta = {**self._meta, **(run.meta or {})}
+        if run.dedup_key is True:
+            canonical = msgspec.json.encode([run.name, msgspec.json.decode(data)], order="sorted")
+            run.dedup_key = hashlib.sha256(canonical).hexdigest()
+        if run.dedup_key is not None:
             self.has_keys = True
-            if group.dedup_replace and group.dedup_window is not None:
+            if run.dedup_replace and run.dedup_window is not None:
                 raise InvalidValue("give dedup_window or dedup_replace, not both")
         elif new.options.get("dedup_window") is not None or new.options.get("dedup_replace"):
             raise InvalidValue("dedup_window and dedup_replace need a dedup_key")
         else:
-            group.dedup_window, group.dedup_replace = None, False
-        self.groups.append(group)
-        self._chunk_size += _GROUP_BYTES + (len(_encode(group.meta)) if group.meta else 0)
-        return group
+            run.dedup_window, run.dedup_replace = None, False
+        self.runs.append(run)
+        self._chunk_size += _RUN_BYTES + (len(_encode(run.meta)) if run.meta else 0)
+        return run
 
     @property
     def is_chunked(self) -> bool:
@@ -161,7 +161,7 @@ class Batch:
 
     def _chunks(self) -> Iterator[bytes]:
         for start, end in zip(self._cuts, [*self._cuts[1:], None], strict=True):
-            yield _encode(self.groups[start:end])
+            yield _encode(self.runs[start:end])
 
     def encode(self) -> str:
-        return (b"\n".join(self._chunks()) if self.is_chunked else _encode(self.groups)).decode()
+        return (b"\n".join(self._chunks()) if self.is_chunked else _encode(self.runs)).decode()

@@ -7,35 +7,16 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-import msgspec
-
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, Wait, statement
+from conveyor_pg._ops.jobs.rows import job_from_row, select_jobs
 from conveyor_pg.errors import InvalidValue, JobCancelled, JobFailed, NotFound, WaitTimeout
-from conveyor_pg.values.job import FINISHED, STATES, Job, JobError, JobState
+from conveyor_pg.values.job import FINISHED, STATES, Job, JobState
 from conveyor_pg.values.options import Duration
 
+PAYLOADS_AT_ONCE = 32  # so that a reply is at most 512 MiB
+
 Watch = Callable[[str, Callable[[Any], object], int], AbstractContextManager[object]]
-
-
-def decode(text: str | None, kind: Any = Any, otherwise: Any = None) -> Any:
-    """Only SQL can have written JSON that does not fit: that gives `otherwise`, or else its text."""
-    try:
-        return otherwise if text is None else msgspec.json.decode(text, type=kind)
-    except (msgspec.MsgspecError, RecursionError):
-        return text if otherwise is None else otherwise
-
-
-def job_from_row(row: Sequence[Any]) -> Job[Any]:
-    """A row of the function job_fields."""
-    job_id, queue_name, name, data, *rest = row
-    job: Job[Any] = Job(job_id, queue_name, name, decode(data), *rest[:7])
-    job.stalls, job.finished_at, job.parent_id, job.dedup_key = rest[7:11]
-    result, errors, progress, logs, meta = rest[11:]
-    job.meta = decode(meta, dict[str, str], {})
-    job.result, job.progress = decode(result), decode(progress)
-    job.errors, job.logs = decode(errors, list[JobError], []), decode(logs, list[str], [])
-    return job
 
 
 def check_state(state: object, allowed: Sequence[str] = STATES) -> JobState:
@@ -46,7 +27,7 @@ def check_state(state: object, allowed: Sequence[str] = STATES) -> JobState:
 
 
 def get_jobs_by_id(queue_name: str, ids: list[int]) -> Op[list[Job[Any]]]:
-    rows = yield statement("jobs/get_jobs", queue=queue_name, ids=ids)
+    rows = yield select_jobs("jobs/get_jobs", queue=queue_name, ids=ids)
     return [job_from_row(row) for row in rows]
 
 
@@ -56,7 +37,7 @@ def get_job(queue_name: str, job_id: int) -> Op[Job[Any] | None]:
 
 
 def get_children(job_id: int) -> Op[list[Job[Any]]]:
-    rows = yield statement("jobs/get_children", id=_checks.job_id(job_id))
+    rows = yield select_jobs("jobs/get_children", id=_checks.job_id(job_id))
     return [job_from_row(row) for row in rows]
 
 
@@ -70,7 +51,7 @@ def list_jobs(
     parent_id: int | None = None,
     brief: bool = False,
 ) -> Op[list[Job[Any]]]:
-    rows = yield statement(
+    rows = yield select_jobs(
         "jobs/list_jobs",
         queue=_checks.target("queue_name", queue_name),
         parent=None if parent_id is None else _checks.job_id(parent_id),

@@ -1,1 +1,1 @@
-select f.* from conveyor.jobs j, conveyor.job_fields(j) f where j.parent_id = %(id)s order by j.id
+select {job_columns} from conveyor.jobs j, conveyor.job_fields(j) f where j.parent_id = %(id)s order by j.id

@@ -1,6 +1,6 @@
 -- Paged by id, which never changes. It is planned for each call, so the conditions and the order
 -- that do not apply fold away.
-select f.* from conveyor.jobs j, conveyor.job_fields(j, %(brief)s) f
+select {job_columns} from conveyor.jobs j, conveyor.job_fields(j, %(brief)s) f
 where j.id = any (array(
   select id from conveyor.jobs
   where (%(queue)s = '__all__' or queue_name = %(queue)s) and (%(name)s = '__all__' or name = %(name)s)

@@ -12,7 +12,7 @@ from cronsim import CronSim, CronSimError
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, Statement, statement
 from conveyor_pg._ops.enqueue.encoding import Batch
-from conveyor_pg._ops.jobs import decode
+from conveyor_pg._ops.jobs.rows import decode
 from conveyor_pg.errors import InvalidValue
 from conveyor_pg.values.options import Duration, NewJob
 from conveyor_pg.values.status import Schedule
@@ -87,7 +87,7 @@ def save(
         raise InvalidValue(f"end, {end}, is before start, {start}")
     params = {
         "key": _checks.name("key", new.name if key is None else key),
-        "job": msgspec.json.encode(batch.groups[0]).decode(),
+        "job": msgspec.json.encode(batch.runs[0]).decode(),
         "max_runs": None if max_runs is None else _checks.integer("max_runs", max_runs, 1, 10**9),
     }
     [(now,)] = yield Statement("select statement_timestamp()", {})

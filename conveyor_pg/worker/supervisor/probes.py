@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 from http import HTTPStatus
 from typing import Literal, Self, get_args
 
-from conveyor_pg import AsyncWorker, Worker
-from conveyor_pg.cli.endpoints import Pages, Reply
+from conveyor_pg.worker.workers import AsyncWorker, Worker
 
 State = Literal["ok", "starting", "stopping", "no-database", "stopped", "stuck"]
 _STATES: tuple[State, ...] = get_args(State)  # from best to worst
@@ -21,7 +20,7 @@ def _worst(states: Iterable[State]) -> State:
     return max(states, key=_STATES.index, default="starting")
 
 
-class Pulse:
+class SharedHealth:
     """One process's state, in shared memory. It has no lock that a killed process could keep."""
 
     def __init__(self) -> None:
@@ -38,16 +37,16 @@ class Pulse:
         return "stuck" if is_silent and state not in ("stopping", "stopped") else state
 
 
-class Watch:
-    """Keeps a pulse up to date with some workers, from a thread, while it is entered.
+class HealthReporter:
+    """Keeps a process's shared health up to date with some workers, from a thread, while it is entered.
 
     In a shutdown, one worker stops while another, or the application's clean-up, goes on. So a
     worker is only "stopping" until it has been stopped for longer than `patience`.
     """
 
-    def __init__(self, pulse: Pulse, patience: float) -> None:
+    def __init__(self, shared: SharedHealth, patience: float) -> None:
         self._workers: Sequence[Worker | AsyncWorker] = ()
-        self._pulse, self._patience = pulse, patience
+        self._shared, self._patience = shared, patience
         self._running_at: dict[object, float] = {}
         self._loaded_at = 0.0
         self._is_over = threading.Event()
@@ -65,7 +64,7 @@ class Watch:
 
     def _beat(self) -> None:
         while not self._is_over.wait(_BEAT_SECONDS):
-            self._pulse.write(_worst(map(self._state_of, self._workers)))
+            self._shared.write(_worst(map(self._state_of, self._workers)))
 
     def _state_of(self, worker: Worker | AsyncWorker) -> State:
         health, now = worker.health, time.monotonic()
@@ -77,15 +76,14 @@ class Watch:
         return "stopping" if worker in self._running_at else "starting"
 
 
-def probes(pulses: Sequence[Pulse | None]) -> Pages:
-    """/live fails only for what a restart would mend."""
+# /live fails only for what a restart would mend.
+PASSING: dict[str, tuple[State, ...]] = {
+    "/live": ("ok", "starting", "stopping", "no-database"),
+    "/ready": ("ok",),
+}
 
-    def probe(*passing: State) -> Reply:
-        state = _worst(pulse.read() for pulse in pulses if pulse)
-        status = HTTPStatus.OK if state in passing else HTTPStatus.SERVICE_UNAVAILABLE
-        return Reply(status, f"{state}\n")
 
-    return {
-        "/live": lambda: probe("ok", "starting", "stopping", "no-database"),
-        "/ready": lambda: probe("ok"),
-    }
+def probe(path: str, processes: Sequence[SharedHealth | None]) -> tuple[HTTPStatus, str]:
+    """The status and the body of the reply to a probe."""
+    state = _worst(process.read() for process in processes if process)
+    return HTTPStatus.OK if state in PASSING[path] else HTTPStatus.SERVICE_UNAVAILABLE, f"{state}\n"

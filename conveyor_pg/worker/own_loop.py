@@ -11,11 +11,11 @@ class OwnLoop:
     """`asyncio.run`, except that a handler's subtask cannot end the loop by raising SystemExit."""
 
     def __init__(self) -> None:
-        self._lent: deque[tuple[Callable[[], None], Callable[[], None]]] = deque()
+        self._outside_work: deque[tuple[Callable[[], None], Callable[[], object]]] = deque()
 
-    def lend_thread(self, work: Callable[[], None], then: Callable[[], None]) -> None:
+    def run_outside(self, work: Callable[[], None], then: Callable[[], object]) -> None:
         """Calls `work` on this thread, outside the loop, and `then` once the loop is back here."""
-        self._lent.append((work, then))
+        self._outside_work.append((work, then))
         asyncio.get_running_loop().stop()
 
     def run(self, main: Coroutine[Any, Any, None]) -> None:
@@ -31,16 +31,16 @@ class OwnLoop:
                         loop.run_forever()
                     except survivable:
                         continue  # whoever awaits that subtask gets the error
-                    while self._lent:
-                        work, then = self._lent.popleft()
-                        _beside(loop, work)
+                    while self._outside_work:
+                        work, then = self._outside_work.popleft()
+                        _run_beside(loop, work)
                         loop.call_soon(then)
             finally:
                 task.remove_done_callback(stop)
             task.result()
 
 
-def _beside(loop: asyncio.AbstractEventLoop, work: Callable[[], None]) -> None:
+def _run_beside(loop: asyncio.AbstractEventLoop, work: Callable[[], None]) -> None:
     """Another thread keeps the loop turning meanwhile, for timeouts, cancels and progress."""
     keeper = threading.Thread(target=loop.run_forever, name="conveyor-worker", daemon=True)
     keeper.start()

@@ -13,46 +13,47 @@ from conveyor_pg.client.definitions import Backoff, BaseDefinition
 from conveyor_pg.errors import InvalidType, InvalidValue
 from conveyor_pg.values.job import Job
 from conveyor_pg.values.middleware import Middleware
-from conveyor_pg.worker._wrapping import wrap
+from conveyor_pg.worker.wrapping import wrap
 
-Handler = Callable[[Job[Any]], object]
-Handlers = Handler | Mapping[str, Handler] | Sequence[BaseDefinition[Any]]
+HandlerFunction = Callable[[Job[Any]], object]
+Handlers = HandlerFunction | Mapping[str, HandlerFunction] | Sequence[BaseDefinition[Any]]
 
 
-class Route(NamedTuple):
-    call: Callable[[Job[Any]], Any]
+class Handler(NamedTuple):
+    function: Callable[[Job[Any]], Any]
     is_async: bool
     decode: Callable[[str], Any]
     retry_delay: Backoff | None
 
 
-class Routes:
+class HandlerTable:
     """One handler for every name, or one for each of some names."""
 
     def __init__(self, queue_name: str, handlers: Handlers, retry_delay: Backoff | None) -> None:
-        self.by_name: dict[str, Route] = {}
-        self.default: Route | None = None
+        self.queue_name = queue_name
+        self.by_name: dict[str, Handler] = {}
+        self.default: Handler | None = None
         if isinstance(handlers, Mapping):
             for name, handler in handlers.items():
-                self.by_name[_checks.name("a handler's job name", name)] = _route(
+                self.by_name[_checks.name("a handler's job name", name)] = _describe(
                     handler, retry_delay
                 )
         elif isinstance(handlers, list | tuple):
             for definition in handlers:
                 self._define(queue_name, definition, retry_delay)
         else:
-            self.default = _route(handlers, retry_delay)
+            self.default = _describe(handlers, retry_delay)
         if not (self.by_name or self.default):
             raise InvalidValue("the handlers are empty, so this worker could run nothing")
 
-    def within(self, middleware: Sequence[Middleware]) -> "Routes":
-        def wrapped(route: Route) -> Route:
-            return route._replace(call=wrap(route.call, route.is_async, middleware))
+    def wrapped_in(self, middleware: Sequence[Middleware]) -> "HandlerTable":
+        def wrapped(handler: Handler) -> Handler:
+            return handler._replace(function=wrap(handler.function, handler.is_async, middleware))
 
-        routes = copy.copy(self)
-        routes.by_name = {name: wrapped(route) for name, route in self.by_name.items()}
-        routes.default = self.default and wrapped(self.default)
-        return routes
+        table = copy.copy(self)
+        table.by_name = {name: wrapped(handler) for name, handler in self.by_name.items()}
+        table.default = self.default and wrapped(self.default)
+        return table
 
     def _define(self, queue_name: str, definition: object, retry_delay: Backoff | None) -> None:
         if not isinstance(definition, BaseDefinition):
@@ -63,14 +64,14 @@ class Routes:
             raise InvalidValue(f"{definition!r} has no handler: decorate one with its .handler")
         if definition.name in self.by_name:
             raise InvalidValue(f"two definitions have the name {definition.name!r}")
-        self.by_name[definition.name] = _route(
+        self.by_name[definition.name] = _describe(
             definition._function, definition._retry_delay or retry_delay, definition._decode
         )
 
 
-def _route(
+def _describe(
     handler: object, retry_delay: Backoff | None, decode: Callable[[str], Any] | None = None
-) -> Route:
+) -> Handler:
     if not callable(handler):
         raise _checks.wrong_type("handler", "a function, or a mapping of names to them", handler)
     function: Any = handler
@@ -84,7 +85,7 @@ def _route(
         decode = decode or _payloads.decoder(_data_type(handler, inspect.unwrap(function)))
     except (NameError, TypeError) as error:
         raise InvalidType(f"the handler {handler!r} cannot be used: {error}") from None
-    return Route(handler, inspect.iscoroutinefunction(function), decode, retry_delay)
+    return Handler(handler, inspect.iscoroutinefunction(function), decode, retry_delay)
 
 
 def _data_type(handler: Callable[..., object], function: Any) -> Any:

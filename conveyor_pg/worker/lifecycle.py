@@ -1,5 +1,6 @@
-"""Starting, running and closing. A single worker is a group of one."""
+"""Starting, running and closing, for one worker or for several together."""
 
+import logging
 import signal
 import threading
 from collections.abc import Iterator, Sequence
@@ -11,8 +12,9 @@ from conveyor_pg._db.drivers import drive, drive_async
 from conveyor_pg._ops import Op, Rows, Statement, Wait
 from conveyor_pg.errors import ConveyorError
 from conveyor_pg.values.options import Duration
-from conveyor_pg.worker._engine import Engine
-from conveyor_pg.worker._state import logger
+from conveyor_pg.worker.engine import Engine
+
+logger = logging.getLogger("conveyor_pg.worker")
 
 SHUTDOWN_TIMEOUT = 30
 
@@ -23,7 +25,7 @@ class Member(Protocol):
     def _launch(self) -> Engine: ...
 
 
-class _Group:
+class _BaseLifecycle:
     _members: Sequence[Member]
     _is_blocking: bool
 
@@ -47,7 +49,7 @@ class _Group:
 
     def _run(self, shutdown_timeout: Duration | None) -> Op[None]:
         seconds = _checks.optional_seconds("shutdown_timeout", shutdown_timeout)
-        with self._closing_on_signals(seconds, signal.SIGINT, signal.SIGTERM):
+        with self._closing_on_os_signals(seconds, signal.SIGINT, signal.SIGTERM):
             yield from self._start()
             try:
                 for engine in self._engines():
@@ -57,7 +59,7 @@ class _Group:
                 raise
 
     @contextmanager
-    def _closing_on_signals(self, seconds: float | None, *numbers: int) -> Iterator[None]:
+    def _closing_on_os_signals(self, seconds: float | None, *numbers: int) -> Iterator[None]:
         received: list[int] = []
 
         def on_signal(number: int, frame: object) -> None:
@@ -84,7 +86,7 @@ async def _no_sql_async(step: Statement) -> Rows:
     return _no_sql(step)
 
 
-class Lifecycle(_Group):
+class Lifecycle(_BaseLifecycle):
     _is_blocking = True
 
     def start(self) -> None:
@@ -107,7 +109,7 @@ class Lifecycle(_Group):
         self.close()
 
 
-class AsyncLifecycle(_Group):
+class AsyncLifecycle(_BaseLifecycle):
     _is_blocking = False
 
     async def start(self) -> None:

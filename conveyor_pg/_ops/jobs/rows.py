@@ -1,0 +1,59 @@
+"""Jobs from the database's rows."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import msgspec
+
+from conveyor_pg._ops import Statement, load_sql
+from conveyor_pg.values.job import Job, JobError, build_job
+
+# The columns of the function job_fields that this release reads: first the arguments of
+# `build_job`, in order, and then the details.
+_CORE = (
+    "id", "queue_name", "name", "data", "state", "priority", "attempt", "max_attempts",
+    "created_at", "run_at", "started_at",
+)  # fmt: skip
+_DETAILS = (
+    "stalls", "finished_at", "parent_id", "dedup_key", "result", "errors", "progress", "logs", "meta"
+)  # fmt: skip
+_JSON_DETAILS = {
+    "result": (Any, None),
+    "progress": (Any, None),
+    "errors": (list[JobError], list),
+    "logs": (list[str], list),
+    "meta": (dict[str, str], dict),
+}
+
+
+def select_jobs(name: str, /, **params: object) -> Statement:
+    """A statement whose `{job_columns}` are the columns for `job_from_row`, from the alias `f`."""
+    return Statement(_with_columns(name), params)
+
+
+@cache
+def _with_columns(name: str) -> str:
+    return load_sql(name).replace("{job_columns}", ", ".join(f"f.{c}" for c in _CORE + _DETAILS))
+
+
+def job_from_row(row: Sequence[Any]) -> Job[Any]:
+    core, details = list(row[: len(_CORE)]), dict(zip(_DETAILS, row[len(_CORE) :], strict=True))
+    core[3] = decode(core[3])
+    return build_job(*core, decode_details(details))  # type: ignore[call-arg]
+
+
+def decode_details(details: dict[str, Any]) -> dict[str, Any]:
+    """Decodes, in place, those of a job's details that the database sends as JSON text."""
+    for field, (kind, empty) in _JSON_DETAILS.items():
+        if field in details:
+            details[field] = decode(details[field], kind, empty and empty())
+    return details
+
+
+def decode(text: str | None, kind: Any = Any, otherwise: Any = None) -> Any:
+    """Only SQL can have written JSON that does not fit: that gives `otherwise`, or else its text."""
+    try:
+        return otherwise if text is None else msgspec.json.decode(text, type=kind)
+    except (msgspec.MsgspecError, RecursionError):
+        return text if otherwise is None else otherwise

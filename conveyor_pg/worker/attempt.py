@@ -1,0 +1,36 @@
+"""One claim of one job, from the moment it is claimed until its outcome is on record."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from conveyor_pg._ops.claim import Claim, Outcome
+from conveyor_pg.values.job import Job, StopReason
+
+Report = Callable[["Attempt", bytes | None, str | None], None]
+"""Takes an attempt's new progress, or a line for its log."""
+
+
+class Attempt(msgspec.Struct, eq=False):
+    """It is also the `WorkerChannel` of its job, whose methods a handler calls from any thread."""
+
+    claim: Claim
+    job: Job[Any]
+    report: Report
+    stop_reason: StopReason | None = None
+    outcome: Outcome | None = None
+    error: BaseException | None = None
+    is_lost: bool = False
+    """The database no longer counts this claim, so nothing that it writes is kept."""
+    is_settled: bool = False
+    """The database has recorded its outcome, or has refused it for good."""
+
+    def check_stop(self) -> StopReason | None:
+        return self.stop_reason
+
+    def send_progress(self, encoded: bytes) -> None:
+        self.report(self, encoded, None)
+
+    def send_log_line(self, line: str) -> None:
+        self.report(self, None, line)

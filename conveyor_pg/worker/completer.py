@@ -1,0 +1,145 @@
+"""Holds each outcome until the database has recorded it, and only then tells the listeners."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from conveyor_pg._ops import Op
+from conveyor_pg._ops.claim import Outcome, pause_from_handler
+from conveyor_pg.values.directives import PauseJobName
+from conveyor_pg.values.events import Events
+from conveyor_pg.worker.attempt import Attempt
+from conveyor_pg.worker.outcomes import given_back
+
+logger = logging.getLogger("conveyor_pg.worker")
+
+_BATCH_BYTES = 8 * 1024 * 1024
+_ERROR_BYTES = 8 * 1024
+_LOCKED_RETRY = 0.1
+
+
+class Completer:
+    def __init__(self, worker_id: str, events: Events, wake_fetcher: Callable[[], None]) -> None:
+        self._worker_id, self._events, self._wake_fetcher = worker_id, events, wake_fetcher
+        self.unsent: list[Attempt] = []
+        self._batch: list[Attempt] = []  # If a call fails, the same batch is sent again.
+        self._locked: set[Attempt] = set()  # Someone else had the job's row locked.
+        self._orphans: list[Outcome] = []
+        self._pause_requests: list[tuple[Attempt, PauseJobName]] = []
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.unsent or self._batch or self._locked or self._orphans)
+
+    @property
+    def has_pause_requests(self) -> bool:
+        return bool(self._pause_requests)
+
+    def pending(self) -> list[Attempt]:
+        return [*self.unsent, *self._batch, *self._locked]
+
+    def add(self, attempt: Attempt, outcome: Outcome, error: BaseException | None) -> None:
+        attempt.outcome = outcome
+        if error is not None:
+            if outcome.error is not None:
+                attempt.error = error
+            elif isinstance(error, PauseJobName):
+                self._pause_requests.append((attempt, error))
+        self.unsent.append(attempt)
+        self._wake_fetcher()
+
+    def give_back_orphans(self, claims: set[tuple[int, int]]) -> None:
+        """These were claimed by a call whose reply never came. They have not run."""
+        self._orphans = [Outcome(job_id, claim, "waiting") for job_id, claim in claims]
+
+    def forgive_cancellations(self) -> None:
+        """The event loop cancelled these handlers as it ended, which is no failure of theirs."""
+        for attempt in self.unsent:
+            if isinstance(attempt.error, asyncio.CancelledError):
+                attempt.outcome, attempt.error = given_back(attempt.claim), None
+
+    def write_pauses(self) -> Op[None]:
+        """Makes the pauses that handlers raised, while their claims still prove the right to."""
+        while requests := sorted(self._pause_requests, key=lambda request: request[1].seconds):
+            longest = {attempt.claim.name: (attempt, pause) for attempt, pause in requests}
+            for attempt, pause in longest.values():
+                claim = attempt.claim
+                if not (yield from pause_from_handler(self._worker_id, claim, pause)):
+                    attempt.outcome = given_back(claim, pause.seconds)  # At least this job waits.
+            del self._pause_requests[: len(requests)]
+
+    def next_batch(self) -> list[Outcome]:
+        if not self._batch:
+            size = 0
+            for attempt in self.unsent:
+                assert attempt.outcome is not None
+                self._batch.append(attempt)
+                size += (
+                    len(attempt.outcome.result or b"") if attempt.error is None else _ERROR_BYTES
+                )
+                if size > _BATCH_BYTES:
+                    break
+            del self.unsent[: len(self._batch)]
+        if self.unsent:
+            self._wake_fetcher()
+        return [attempt.outcome for attempt in self._batch if attempt.outcome] + self._orphans
+
+    def acknowledge(self, unrecorded: list[tuple[int, int, bool]]) -> None:
+        """The batch has committed, and all of it is on record except `unrecorded`."""
+        batch, self._batch, self._orphans = self._batch, [], []
+        still_ours = {(job_id, claim): is_ours for job_id, claim, is_ours in unrecorded}
+        for attempt in batch:
+            claim, job, outcome = attempt.claim, attempt.job, attempt.outcome
+            is_ours = still_ours.get((claim.id, claim.claim)) if still_ours else None
+            if is_ours:
+                self._locked.add(attempt)
+                asyncio.get_running_loop().call_later(_LOCKED_RETRY, self._send_again, attempt)
+                continue
+            attempt.is_settled = True
+            if attempt.stop_reason is None:  # A stopped handler may be running still.
+                job._channel = None  # This breaks a cycle, which spares the garbage collector.
+            assert outcome is not None
+            if is_ours is False:
+                self.mark_lost(attempt)
+            elif attempt.error is not None:
+                job.state = outcome.state
+                _log_failure(attempt)
+                self._events._emit_job("failed", job, attempt.error)
+            elif outcome.state == "completed":
+                job.state = "completed"
+                self._events._emit_job("completed", job)
+
+    def mark_lost(self, attempt: Attempt) -> None:
+        if not attempt.is_lost:
+            attempt.is_lost = True
+            logger.warning(
+                "worker %s no longer owns job %d %r, so nothing from this run counts: it was cut "
+                "off for longer than its lease, or someone changed the job",
+                self._worker_id,
+                attempt.job.id,
+                attempt.job.name,
+            )
+            self._events._emit_job("stalled", attempt.job)
+
+    def _send_again(self, attempt: Attempt) -> None:
+        self._locked.remove(attempt)
+        self.unsent.append(attempt)
+        self._wake_fetcher()
+
+
+def _log_failure(attempt: Attempt) -> None:
+    job, is_final = attempt.job, attempt.job.state == "failed"
+    assert attempt.outcome is not None and attempt.outcome.error is not None
+    logger.log(
+        logging.ERROR if is_final else logging.WARNING,
+        "job %d %r in %r failed on attempt %d of %d, %s: %s: %r",
+        job.id,
+        job.name,
+        job.queue_name,
+        job.attempt,
+        job.max_attempts,
+        "for good" if is_final else "and will retry",
+        attempt.outcome.error["type"],
+        attempt.outcome.error["message"],
+        exc_info=attempt.error if is_final else None,
+    )

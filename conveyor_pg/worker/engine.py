@@ -1,0 +1,255 @@
+"""One run of one worker, on asyncio: it builds the parts, starts them, and shuts them down."""
+
+import asyncio
+import logging
+import math
+import os
+import secrets
+import socket
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from conveyor_pg._database import Database
+from conveyor_pg._db.dedicated import DedicatedConnection
+from conveyor_pg._db.waiting import Wakeup
+from conveyor_pg._event_loop import call_on, running_loop
+from conveyor_pg._notify.sleep_locks import Sleeper
+from conveyor_pg._ops import Op, Wait
+from conveyor_pg._ops.limits import tend_breakers
+from conveyor_pg._ops.schedules import fire_due_schedules
+from conveyor_pg._ops.workers import Lease, retire_worker
+from conveyor_pg.errors import ConveyorError
+from conveyor_pg.values.events import Events
+from conveyor_pg.values.job import current_job
+from conveyor_pg.worker.completer import Completer
+from conveyor_pg.worker.connections import ClaimConnections
+from conveyor_pg.worker.fetcher import DrainingFetcher, Fetcher
+from conveyor_pg.worker.handlers import HandlerTable
+from conveyor_pg.worker.health import Health, HealthMonitor
+from conveyor_pg.worker.heartbeat import Heartbeat, Renewal
+from conveyor_pg.worker.maintenance import Chores, Maintenance
+from conveyor_pg.worker.maintenance.pruner import prune
+from conveyor_pg.worker.maintenance.rescuer import Rescuer
+from conveyor_pg.worker.own_loop import OwnLoop
+from conveyor_pg.worker.pacing import Pacing
+from conveyor_pg.worker.progress import ProgressWriter
+from conveyor_pg.worker.reconciler import Reconciler
+from conveyor_pg.worker.runner import Runner
+from conveyor_pg.worker.settings import Settings
+from conveyor_pg.worker.slots import Slots
+
+logger = logging.getLogger("conveyor_pg.worker")
+
+_CLEANUP_SECONDS = 1.0  # for the `finally` of a handler that has been cancelled
+_LAST_WRITE_SECONDS = 2.0  # for each of the last writes, if the database does not answer
+
+
+class Engine:
+    """`run` lasts from start to shutdown. The other methods may be called from any thread."""
+
+    def __init__(
+        self, database: Database, settings: Settings, handlers: HandlerTable, events: Events
+    ) -> None:
+        self._database, self._settings = database, settings
+        self._handlers, self._events = handlers, events
+        self._params = database.params  # With no URL, this raises in the caller of start().
+        self.lease = Lease(
+            secrets.token_hex(6),
+            settings.queue_name,
+            list(handlers.by_name) or None,
+            socket.gethostname(),
+            os.getpid(),
+            settings.concurrency,
+            settings.lease,
+        )
+        self.started: Future[None] = Future()
+        self.stopped: Future[None] = Future()
+        self._heartbeat = database.shared(Heartbeat, lambda: database.params)
+        self._maintenance = database.shared(Maintenance, lambda: database.params)
+        self._renewal = Renewal(self.lease, settings.heartbeat_interval)
+        self._slots = Slots(settings.concurrency)
+        self._monitor = HealthMonitor(self.lease.id, settings.lease, events)
+        self._fetcher_wakeup, self._shutdown_wakeup = Wakeup(), Wakeup()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._release_at = math.inf
+
+    @property
+    def health(self) -> Health:
+        return (
+            self._monitor.health if self.started.done() and not self.stopped.done() else "stopped"
+        )
+
+    @property
+    def is_closing(self) -> bool:
+        return self._slots.is_closing
+
+    def set_paused(self, is_paused: bool) -> None:
+        self._slots.is_paused = self.lease.paused_locally = is_paused
+        self._wake(self._fetcher_wakeup)
+        if heartbeat := self._heartbeat.current:
+            heartbeat.poke()
+
+    def on_interpreter_exit(self) -> None:
+        if self.started.done():
+            self._runner.is_interpreter_exiting = True
+
+    def stop(self, timeout: float | None, is_blocking: bool = False) -> Op[None]:
+        """Begins to close now, and returns the wait for the end. A second call can hurry it."""
+        self._slots.is_closing = True
+        if timeout is not None:
+            self._release_at = min(self._release_at, monotonic() + timeout)
+        self._wake(self._fetcher_wakeup)
+        self._wake(self._shutdown_wakeup)
+        return self.wait(is_blocking)
+
+    def wait(self, is_blocking: bool = False) -> Op[None]:
+        if is_blocking and self._loop is not None and running_loop() is self._loop:
+            return  # An event listener is asking, and would block the loop that it waits for.
+        caller = current_job.get()
+        if caller is not None and any(each.job is caller for _, each in self._slots.running()):
+            return  # One of our own handlers is asking, and the shutdown is waiting for it.
+        while not self.stopped.done():
+            yield Wait(1, self.stopped)
+
+    async def run(self) -> None:
+        await self._run(Fetcher, None)
+
+    async def drain(self, inline_loop: OwnLoop | None) -> None:
+        """Runs until nothing is due. Raises what kept it from starting or from finishing."""
+        await self._run(DrainingFetcher, inline_loop)
+        self.started.result()
+        if isinstance(self._fetcher, DrainingFetcher) and self._fetcher.gave_up is not None:
+            raise self._fetcher.gave_up
+
+    def _wake(self, wakeup: Wakeup) -> None:
+        if self._loop is not None:
+            call_on(self._loop, wakeup.set)
+
+    async def _run(self, kind: type[Fetcher], inline_loop: OwnLoop | None) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._build(kind, inline_loop)
+        try:
+            await self._register()
+            self.started.set_result(None)
+            await self._work()
+        except BaseException as error:
+            if self.started.done():
+                raise
+            self.started.set_exception(error)
+        finally:
+            try:
+                self._runner.close()
+                await self._unregister()
+            finally:
+                self._connections.close()
+                self._database.running_workers.pop(self, None)
+                self.stopped.set_result(None)
+
+    def _build(self, kind: type[Fetcher], inline_loop: OwnLoop | None) -> None:
+        settings, lease, events, slots = self._settings, self.lease, self._events, self._slots
+        loop, interval = asyncio.get_running_loop(), settings.heartbeat_interval
+        new_connection = partial(
+            DedicatedConnection, self._params, self._database.schema, max(2 * interval, 5)
+        )
+        self._connections = ClaimConnections(lease, new_connection(), new_connection())
+        self._completer = completer = Completer(lease.id, events, self._fetcher_wakeup.set)
+        progress = ProgressWriter(lease.id, self._fetcher_wakeup.set)
+        self._runner = runner = Runner(
+            self._handlers, slots, completer, progress.report, events, self._monitor, inline_loop
+        )
+        self._sleeper = Sleeper(
+            settings.queue_name,
+            on_wake=lambda: call_on(loop, self._fetcher.look_from_the_head),
+            on_cancel=lambda: call_on(loop, self._fetcher.check_for_cancels),
+        )
+        self._chores = self._build_chores()
+        # Reconciling is also the safety net under a cancel's NOTIFY, so it keeps up with the polls.
+        reconcile_interval = min(interval, max(settings.poll_interval, 0.25))
+        self._fetcher: Fetcher = kind(
+            connections=self._connections,
+            slots=slots,
+            pacing=Pacing(settings.poll_interval),
+            runner=runner,
+            completer=completer,
+            progress=progress,
+            reconciler=Reconciler(lease, reconcile_interval, slots, runner, completer),
+            chores=self._chores,
+            monitor=self._monitor,
+            sleeper=self._sleeper,
+            wakeup=self._fetcher_wakeup,
+        )
+
+    def _build_chores(self) -> Chores:
+        settings, queue_name = self._settings, self._settings.queue_name
+        return Chores(
+            periodic=[
+                Rescuer(queue_name, self._events, self._seconds_in_touch),
+                partial(prune, queue_name, settings.retention),
+            ],
+            on_request=[
+                partial(tend_breakers, queue_name),
+                partial(fire_due_schedules, queue_name, unusable=set()),
+            ],
+            interval=settings.heartbeat_interval,
+            wake_worker=lambda: self._fetcher.look_from_the_head(),
+            report_fault=self._monitor.report,
+        )
+
+    def _seconds_in_touch(self) -> float:
+        heartbeat = self._heartbeat.current
+        return heartbeat.seconds_in_touch() if heartbeat else 0
+
+    async def _register(self) -> None:
+        """Joins the store's services, and returns once the lease exists and wake-ups can arrive."""
+        await self._connections.main.connect()
+        heartbeat = self._heartbeat.join(self._renewal)
+        listener = self._database.listener.join(self._sleeper)
+        self._sleeper.on_change = listener.poke
+        for first_round in (heartbeat.next_round(), listener.next_round()):
+            if error := await asyncio.shield(asyncio.wrap_future(first_round)):
+                raise error
+        self._chores.wake_service = self._maintenance.join(self._chores).poke
+        logger.info("worker %s started on queue %r", self.lease.id, self.lease.queue_name)
+
+    async def _work(self) -> None:
+        fetching = asyncio.create_task(self._fetcher.run())
+        fetching.add_done_callback(lambda _: self._shutdown_wakeup.set())
+        try:
+            while not fetching.done() and (time_left := self._release_at - monotonic()) > 0:
+                self._monitor.on_loop_turn()
+                await self._shutdown_wakeup.wait(min(self._settings.heartbeat_interval, time_left))
+        finally:
+            self._slots.is_closing = True
+            self._monitor.on_shutdown()
+            if fetching.cancelled() or fetching.cancelling():
+                # The loop is ending, and has cancelled every task, the handlers among them.
+                await asyncio.wait([fetching])
+                self._completer.forgive_cancellations()
+                fetching = asyncio.create_task(self._fetcher.run())
+            if running := len(self._slots.calls):
+                logger.warning("worker %s is releasing %d running jobs", self.lease.id, running)
+            await self._runner.release_all(_CLEANUP_SECONDS)
+            self._fetcher_wakeup.set()
+            await asyncio.wait([fetching], timeout=_LAST_WRITE_SECONDS)
+            await self._connections.stop(fetching)
+
+    async def _unregister(self) -> None:
+        self._sleeper.stay_awake()
+        leaving: list[Future[Any]] = [
+            self._database.listener.leave(self._sleeper),
+            self._heartbeat.leave(self._renewal),
+            self._maintenance.leave(self._chores),
+        ]
+        await asyncio.wait([asyncio.wrap_future(each) for each in leaving], timeout=1)
+        retiring = asyncio.create_task(self._retire())
+        await asyncio.wait([retiring], timeout=_LAST_WRITE_SECONDS)
+        await self._connections.stop(retiring)
+
+    async def _retire(self) -> None:
+        # With no lease, any job that is still in our name is rescued without the usual wait.
+        with suppress(ConveyorError):
+            await self._connections.main.run(retire_worker(self.lease))
+            logger.info("worker %s stopped", self.lease.id)

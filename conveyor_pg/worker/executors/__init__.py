@@ -1,0 +1,46 @@
+"""Executors call handlers: on the event loop, in a pool of threads, or in the caller's thread.
+
+They know nothing of claims, timeouts or outcomes. Each takes a `Call`, and reports once how it ended.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import msgspec
+
+from conveyor_pg.values.job import Job, current_job
+from conveyor_pg.worker.handlers import Handler
+
+
+class Call(msgspec.Struct, eq=False):
+    """One call of a handler, with the jobs that it is given."""
+
+    handler: Handler
+    jobs: list[Job[Any]]
+    is_interrupted: bool = False
+    task: asyncio.Task[None] | None = None
+    """Set while the handler runs on the event loop."""
+    timer: asyncio.TimerHandle | None = None
+    """Set if the call has a timeout."""
+
+    def invoke(self) -> Any:
+        """Calls the handler here and now. An `async def` handler returns its coroutine."""
+        [job] = self.jobs
+        current_job.set(job)
+        return self.handler.function(job)
+
+
+OnReturn = Callable[[Call, Any, BaseException | None], None]
+"""Called on the worker's event loop with a call, and with what it returned or else raised."""
+
+
+class Executor(Protocol):
+    def start(self, call: Call) -> None:
+        """Returns at once. Raises RuntimeError if the system has no room for the call."""
+
+    def interrupt(self, call: Call) -> None:
+        """Does what it can to end a call early. The call is still reported when it ends."""
+
+    def close(self) -> None:
+        """Frees what it holds, without waiting for calls that are still running."""

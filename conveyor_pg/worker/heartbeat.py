@@ -1,0 +1,41 @@
+"""Renews the leases of all of a store's workers, on a thread and a connection of its own."""
+
+import time
+from typing import Any, NamedTuple
+
+from conveyor_pg._db.dedicated import DedicatedConnection
+from conveyor_pg._db.service import Service
+from conveyor_pg._ops.workers import Lease, renew_leases
+from conveyor_pg._sql import Schema
+
+
+class Renewal(NamedTuple):
+    lease: Lease
+    interval: float
+
+
+class Heartbeat(Service[Renewal]):
+    name = "heartbeat"
+
+    def __init__(self, params: dict[str, Any], schema: Schema) -> None:
+        super().__init__(DedicatedConnection(params, schema, deadline=5))
+        self._interval = 5.0
+        self._unbroken = (0.0, 0.0)  # The first and the last of the beats since one was missed.
+
+    def seconds_in_touch(self) -> float:
+        """For how long this process has reached the database without a break."""
+        first, last = self._unbroken
+        return last - first if time.monotonic() - last < 3 * self._interval else 0
+
+    async def do_round(self, is_awaited: bool) -> float:
+        renewals = self.members
+        self._interval = min((each.interval for each in renewals), default=self._interval)
+        self.connection.deadline = max(self._interval, 1)
+        await self.connection.run(renew_leases([each.lease for each in renewals]))
+        now = time.monotonic()
+        first, last = self._unbroken
+        self._unbroken = (first if now - last < 3 * self._interval else now, now)
+        return self._interval
+
+    def on_failure(self, error: Exception) -> None:
+        self._unbroken = (0, 0)

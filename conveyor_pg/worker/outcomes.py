@@ -1,0 +1,89 @@
+"""From how a handler ended to what the database should record."""
+
+import logging
+import traceback
+from typing import Any
+
+from conveyor_pg import _payloads
+from conveyor_pg._checks import optional_seconds
+from conveyor_pg._ops.claim import Claim, Outcome
+from conveyor_pg.errors import JobTimeout
+from conveyor_pg.values.directives import PauseJobName, Snooze, Unrecoverable
+from conveyor_pg.worker.attempt import Attempt
+from conveyor_pg.worker.handlers import Handler
+
+logger = logging.getLogger("conveyor_pg.worker")
+
+_MESSAGE_CHARS = 2_000
+_TRACEBACK_CHARS = 10_000
+
+Decision = tuple[Outcome, BaseException | None]
+"""What to record, and the error behind it."""
+
+
+def decide(
+    attempt: Attempt, handler: Handler, result: Any, error: BaseException | None
+) -> Decision:
+    claim = attempt.claim
+    # Whatever a stopped handler returns, it may have stopped halfway.
+    if attempt.stop_reason is not None:
+        if attempt.stop_reason == "release":
+            return given_back(claim), None
+        if attempt.stop_reason == "cancel":
+            return Outcome(claim.id, claim.claim, "cancelled"), None
+        timeout = JobTimeout(f"the job ran past its timeout of {claim.timeout:g} s")
+        timeout.__cause__, error = error, timeout  # The traceback shows where it was stuck.
+    if error is not None:
+        return _after_error(attempt, handler, error)
+    if result is None:
+        return Outcome(claim.id, claim.claim, "completed"), None
+    try:
+        encoded = _payloads.encode("the result", result)
+    except Exception as problem:  # The work is done, so running it again would not help.
+        return failed(claim, problem, is_final=True)
+    attempt.job.result = result
+    return Outcome(claim.id, claim.claim, "completed", encoded), None
+
+
+def failed(claim: Claim, error: BaseException, *, is_final: bool) -> Decision:
+    is_final = is_final or claim.attempt >= claim.max_attempts
+    record = _describe(error) | {"attempt": claim.attempt}
+    return Outcome(claim.id, claim.claim, "failed" if is_final else "delayed", error=record), error
+
+
+def given_back(claim: Claim, delay: float = 0) -> Outcome:
+    """The job waits again, with its attempt unspent."""
+    return Outcome(claim.id, claim.claim, "delayed" if delay else "waiting", delay=delay)
+
+
+def _after_error(attempt: Attempt, handler: Handler, error: BaseException) -> Decision:
+    if isinstance(error, Snooze):
+        return given_back(attempt.claim, error.seconds), None
+    if isinstance(error, PauseJobName):
+        return given_back(attempt.claim), error
+    outcome, _ = failed(attempt.claim, error, is_final=isinstance(error, Unrecoverable))
+    if outcome.state == "delayed" and handler.retry_delay is not None:
+        try:
+            chosen = handler.retry_delay(attempt.job, error)
+            outcome.delay = optional_seconds("retry_delay's result", chosen)
+        except Exception:
+            logger.exception(
+                "retry_delay failed for job %d, so its own backoff applies", outcome.id
+            )
+    return outcome, error
+
+
+def _describe(error: BaseException) -> dict[str, Any]:
+    try:
+        message = str(error)
+    except Exception:
+        message = "<the error's __str__ raised>"
+    try:
+        trace = "".join(traceback.format_exception(error))
+    except Exception:  # One whose __getattr__ raises KeyError cannot be formatted.
+        trace = "".join(traceback.format_tb(error.__traceback__))
+    return {
+        "type": _payloads.readable(type(error).__name__, _MESSAGE_CHARS),
+        "message": _payloads.readable(message, _MESSAGE_CHARS),
+        "traceback": _payloads.readable(trace, _TRACEBACK_CHARS),
+    }

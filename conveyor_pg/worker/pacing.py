@@ -1,0 +1,83 @@
+"""Decides when a worker next calls the database, and where its claim starts to look.
+
+It reads no clock and does no I/O: every time is given to it, in seconds on one monotonic clock.
+"""
+
+import math
+from typing import NamedTuple
+
+from conveyor_pg._ops.claim import Claim, Fetched
+
+# An older job that comes back lies behind the cursor, and is passed over for at most this long.
+CURSOR_LIFETIME = 0.1
+# After a claim of several jobs, more are likely. Polling for this long spares producers a NOTIFY.
+BUSY_PERIOD = 0.02
+CHORE_RECHECK = 0.25
+_SHORTEST_POLL, _LONGEST_POLL = 0.001, 0.05
+
+
+class Rest(NamedTuple):
+    """What to do until the next fetch."""
+
+    until: float
+    wants_notify: bool | None
+    """Whether producers should wake this worker. None leaves that as it is."""
+
+
+class Pacing:
+    def __init__(self, poll_interval: float) -> None:
+        self._poll_interval = poll_interval
+        self._cursor: Claim | None = None
+        self._cursor_expires_at = 0.0
+        self._next_due = math.inf
+        self._busy_until = 0.0
+        self._last_poll = 0.0
+
+    def drop_cursor(self) -> None:
+        """Something has changed, so the next fetch starts at the head of the queue."""
+        self._cursor_expires_at = 0
+
+    def before_fetch(self, now: float) -> Claim | None:
+        """Returns the cursor: the last job claimed, or None to start at the head.
+
+        Only a fetch from the head also looks for delayed jobs and chores that are due.
+        """
+        if now >= self._cursor_expires_at or now >= self._next_due:
+            self._cursor, self._cursor_expires_at = None, math.inf
+        return self._cursor
+
+    def after_fetch(self, now: float, slots: int, fetched: Fetched) -> Rest:
+        # The lifetime counts from the end of the scan, which an old transaction can make slow.
+        self._cursor_expires_at = min(self._cursor_expires_at, now + CURSOR_LIFETIME)
+        if fetched.next_due is not None:
+            self._next_due = now + fetched.next_due
+        if (
+            fetched.chores_due
+        ):  # If another worker does them, nobody tells us when they are next due.
+            self._next_due = min(self._next_due, now + CHORE_RECHECK)
+        until, wants_notify = self._choose_rest(now, slots, fetched)
+        return Rest(min(until, self._next_due), wants_notify)
+
+    def _choose_rest(self, now: float, slots: int, fetched: Fetched) -> tuple[float, bool | None]:
+        claims = fetched.claims
+        if claims is None:  # A pause is committing, or the lease needs renewing.
+            return now + self._next_poll(), None
+        if claims:
+            self._last_poll = 0
+        if len(claims) > 1 and fetched.throttled_for is None:
+            self._busy_until = now + BUSY_PERIOD
+        if len(claims) == slots:  # No slot is free, so the next event is a job that finishes.
+            self._cursor = claims[-1] if claims else self._cursor
+            return now + self._poll_interval, False
+        if self._cursor is not None:  # Before resting, look once from the head.
+            self._cursor = None
+            return now, None
+        if now < self._busy_until:
+            return now + self._next_poll(), False
+        self._last_poll = 0
+        return now + min(self._poll_interval, fetched.throttled_for or math.inf), True
+
+    def _next_poll(self) -> float:
+        """Each poll that finds nothing doubles the wait before the next."""
+        self._last_poll = min(_LONGEST_POLL, self._last_poll * 2 or _SHORTEST_POLL)
+        return self._last_poll

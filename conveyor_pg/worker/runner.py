@@ -1,0 +1,141 @@
+"""Turns claims into calls of their handlers, and stops calls that must end early.
+
+Every attempt that it starts goes to the completer exactly once.
+"""
+
+import asyncio
+import random
+import threading
+from typing import Any
+
+from conveyor_pg._ops.claim import Claim, job_from_claim
+from conveyor_pg.errors import PayloadError
+from conveyor_pg.values.events import Events
+from conveyor_pg.values.job import StopReason
+from conveyor_pg.worker import outcomes
+from conveyor_pg.worker.attempt import Attempt, Report
+from conveyor_pg.worker.completer import Completer
+from conveyor_pg.worker.executors import Call, Executor
+from conveyor_pg.worker.executors.event_loop import EventLoopExecutor
+from conveyor_pg.worker.executors.inline import InlineExecutor
+from conveyor_pg.worker.executors.thread import ThreadExecutor
+from conveyor_pg.worker.handlers import HandlerTable
+from conveyor_pg.worker.health import HealthMonitor
+from conveyor_pg.worker.own_loop import OwnLoop
+from conveyor_pg.worker.slots import Slots
+
+# A job that kills its process stalls every job beside it too. So that only the culprit uses up its
+# last stall, a process runs one job at a time of those that are on their last.
+_last_stall_lock = threading.Lock()
+
+
+class Runner:
+    def __init__(
+        self,
+        handlers: HandlerTable,
+        slots: Slots,
+        completer: Completer,
+        report: Report,
+        events: Events,
+        monitor: HealthMonitor,
+        inline_loop: OwnLoop | None,
+    ) -> None:
+        """With `inline_loop`, handlers run in the thread that runs that loop."""
+        self._handlers, self._slots, self._completer = handlers, slots, completer
+        self._report, self._events, self._monitor = report, events, monitor
+        self._loop = asyncio.get_running_loop()
+        self._on_last_stall: Call | None = None
+        self.is_interpreter_exiting = False
+
+        on_loop = EventLoopExecutor(self._on_return, is_inline=inline_loop is not None)
+        blocking = (
+            ThreadExecutor(self._on_return, on_loop)
+            if inline_loop is None
+            else InlineExecutor(self._on_return, on_loop, inline_loop)
+        )
+        self._executors: dict[bool, Executor] = {True: on_loop, False: blocking}  # by is_async
+
+    def start(self, claims: list[Claim]) -> None:
+        slots, handlers = self._slots, self._handlers
+        for claim in claims:
+            job = job_from_claim(handlers.queue_name, claim)
+            attempt = job._channel = Attempt(claim, job, self._report)
+            call = Call(handlers.default or handlers.by_name[claim.name], [job])
+            slots.calls[call] = [attempt]
+            if not slots.is_accepting or claim.data is None:
+                self._give_back(call)  # The worker was paused, or the job deleted, meanwhile.
+            elif claim.stalls and claim.stalls >= claim.max_stalls - 1:
+                self._begin_on_last_stall(call)
+            else:
+                self._begin(call)
+
+    def stop(self, call: Call, reason: StopReason) -> None:
+        """Asks a handler to stop. It keeps its slot until it does, and the first reason stands."""
+        for attempt in self._slots.calls[call]:
+            attempt.stop_reason = attempt.stop_reason or reason
+        if not call.is_interrupted:
+            self._executors[call.handler.is_async].interrupt(call)
+
+    async def release_all(self, cleanup_seconds: float) -> None:
+        """Stops every handler and gives its jobs back, whether or not it has returned."""
+        calls = self._slots.calls
+        for call in calls:
+            self.stop(call, "release")
+        if tasks := [call.task for call in calls if call.task is not None]:
+            await asyncio.wait(tasks, timeout=cleanup_seconds)
+        for call in list(calls):
+            self._on_return(call, None, None)
+
+    def close(self) -> None:
+        for executor in self._executors.values():
+            executor.close()
+
+    def _begin_on_last_stall(self, call: Call) -> None:
+        if _last_stall_lock.acquire(blocking=False):
+            self._on_last_stall = call
+            # Others on their last stall must have been given back before this one can crash.
+            self._loop.call_later(0.25, self._begin, call)
+        else:
+            self._give_back(call, delay=random.uniform(0.3, 1.5))
+
+    def _begin(self, call: Call) -> None:
+        if call.is_interrupted:
+            return self._on_return(call, None, None)
+        [attempt] = self._slots.calls[call]
+        claim = attempt.claim
+        try:
+            attempt.job.data = call.handler.decode(claim.data or "")
+        except Exception as problem:
+            error = PayloadError(f"the job's data does not fit its handler: {problem}")
+            self._free_slot(call)
+            return self._completer.add(attempt, *outcomes.failed(claim, error, is_final=True))
+        claim.data = None
+        self._events._emit_job("active", attempt.job)
+        if claim.timeout:
+            call.timer = self._loop.call_later(claim.timeout, self.stop, call, "timeout")
+        try:
+            return self._executors[call.handler.is_async].start(call)
+        except RuntimeError as error:  # The system has no more threads.
+            self._monitor.report(error)
+            return self._give_back(call, delay=1)
+
+    def _on_return(self, call: Call, result: Any, error: BaseException | None) -> None:
+        if call not in self._slots.calls:  # It was released at shutdown.
+            return
+        for attempt in self._free_slot(call):
+            if error is not None and self.is_interpreter_exiting:  # That is not the job's fault.
+                attempt.stop_reason = attempt.stop_reason or "release"
+            self._completer.add(attempt, *outcomes.decide(attempt, call.handler, result, error))
+
+    def _give_back(self, call: Call, delay: float = 0) -> None:
+        for attempt in self._free_slot(call):
+            self._completer.add(attempt, outcomes.given_back(attempt.claim, delay), None)
+
+    def _free_slot(self, call: Call) -> list[Attempt]:
+        call.task = None
+        if call.timer is not None:
+            call.timer.cancel()
+        if call is self._on_last_stall:
+            self._on_last_stall = None
+            _last_stall_lock.release()
+        return self._slots.calls.pop(call)

@@ -1,0 +1,28 @@
+"""Counts a worker's room. It claims only for free slots, so no job waits where a pause misses it."""
+
+from conveyor_pg.worker.attempt import Attempt
+from conveyor_pg.worker.executors import Call
+
+
+class Slots:
+    """Each call of a handler fills one slot, however many jobs it has."""
+
+    def __init__(self, concurrency: int) -> None:
+        self._concurrency = concurrency
+        self.calls: dict[Call, list[Attempt]] = {}
+        # The engine sets these two, from any thread.
+        self.is_paused = False
+        self.is_closing = False
+
+    @property
+    def is_accepting(self) -> bool:
+        return not (self.is_closing or self.is_paused)
+
+    def count_free(self, unrecorded: int) -> int:
+        """A finished job is active until its outcome is recorded, so it keeps a slot that long."""
+        return max(0, self._concurrency - len(self.calls) - unrecorded) if self.is_accepting else 0
+
+    def running(self) -> list[tuple[Call, Attempt]]:
+        return [
+            (call, attempt) for call, attempts in list(self.calls.items()) for attempt in attempts
+        ]

@@ -1,0 +1,215 @@
+"""Workers. There is one engine, on asyncio; `Worker` runs it on a thread of its own."""
+
+import asyncio
+import atexit
+import os
+import signal
+import threading
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import ClassVar, Generic, TypeVar
+
+from conveyor_pg import _checks
+from conveyor_pg._event_loop import running_loop
+from conveyor_pg.client.async_store import AsyncStore
+from conveyor_pg.client.definitions import Backoff, check_backoff
+from conveyor_pg.client.store import Store, check_store
+from conveyor_pg.errors import InvalidValue
+from conveyor_pg.values.events import Events
+from conveyor_pg.values.middleware import Middleware, check_middleware
+from conveyor_pg.values.options import Duration
+from conveyor_pg.worker.engine import Engine
+from conveyor_pg.worker.handlers import Handlers, HandlerTable
+from conveyor_pg.worker.health import Health
+from conveyor_pg.worker.lifecycle import SHUTDOWN_TIMEOUT, AsyncLifecycle, Lifecycle, Member
+from conveyor_pg.worker.own_loop import OwnLoop
+from conveyor_pg.worker.settings import Settings
+
+_Store = TypeVar("_Store", Store, AsyncStore)
+
+
+class _BaseWorker(Generic[_Store]):
+    _store_type: ClassVar[type]
+    queue_name: str
+    store: _Store
+    concurrency: int
+    events: Events
+    middleware: list[Middleware]
+    """Read, with the store's, at each start."""
+
+    def __init__(
+        self,
+        queue_name: str,
+        handler: Handlers,
+        *,
+        store: _Store,
+        concurrency: int = 1,
+        lease: Duration = 30,
+        poll_interval: Duration = 1,
+        retention: Duration | None = "24h",
+        failed_retention: Duration | None = None,
+        retry_delay: Backoff | None = None,
+        middleware: Iterable[Middleware] = (),
+    ) -> None:
+        check_store(self, store, self._store_type)
+        self.queue_name = _checks.name("the queue's name", queue_name)
+        self.store = store
+        self.concurrency = _checks.integer("concurrency", concurrency, 1, 10_000)
+        self.events = Events("active", "completed", "failed", "stalled", "error")
+        self.middleware = check_middleware(middleware)
+        self._handlers = HandlerTable(self.queue_name, handler, check_backoff(retry_delay))
+        kept_for = {
+            "completed": _checks.optional_seconds("retention", retention),
+            "cancelled": _checks.optional_seconds("retention", retention),
+            "failed": _checks.optional_seconds("failed_retention", failed_retention),
+        }
+        self._settings = Settings(
+            self.queue_name,
+            self.concurrency,
+            _checks.seconds("lease", lease, at_least=0.25),
+            _checks.seconds("poll_interval", poll_interval, at_least=0.001),
+            {state: seconds for state, seconds in kept_for.items() if seconds is not None},
+        )
+        self._is_paused = False
+        self._engine: Engine | None = None
+        self._members: Sequence[Member] = [self]
+
+    @property
+    def id(self) -> str | None:
+        """Its name in `store.get_workers()`: None until it starts, and new at every start."""
+        return self._engine.lease.id if self._engine else None
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether `pause()` is in force."""
+        return self._is_paused
+
+    @property
+    def health(self) -> Health:
+        """One of "ok", "no-database", "stopped", and "stuck" if its loop is blocked for `lease`."""
+        return self._engine.health if self._engine else "stopped"
+
+    def pause(self) -> None:
+        """Stop this worker from taking jobs. Active jobs finish, and other workers carry on."""
+        self._set_paused(True)
+
+    def resume(self) -> None:
+        """Undo `pause()`."""
+        self._set_paused(False)
+
+    def _set_paused(self, is_paused: bool) -> None:
+        self._is_paused = is_paused
+        if self._engine is not None:
+            self._engine.set_paused(is_paused)
+
+    def _launch(self) -> Engine:
+        """Starts an engine, unless one is running in this process."""
+        if self._engine is not None and self._engine in self.store._database.running_workers:
+            if self._engine.is_closing:
+                raise InvalidValue("this worker is still closing: wait for close() to return")
+            return self._engine
+        self._spawn(engine := self._new_engine(self.concurrency))
+        return engine
+
+    def _draining_engine(self) -> Engine:
+        if self._engine in self.store._database.running_workers:
+            raise InvalidValue("this worker is running already: close it before drain()")
+        return self._new_engine(concurrency=1)
+
+    def _new_engine(self, concurrency: int) -> Engine:
+        database = self.store._database
+        settings = self._settings._replace(concurrency=concurrency)
+        middleware = check_middleware([*self.store.middleware, *self.middleware])
+        handlers = self._handlers.wrapped_in(middleware)
+        self._engine = engine = Engine(database, settings, handlers, self.events)
+        engine.set_paused(self._is_paused)
+        database.running_workers[engine] = partial(engine.stop, SHUTDOWN_TIMEOUT)
+        return engine
+
+    def _spawn(self, engine: Engine) -> None:
+        raise NotImplementedError
+
+
+class Worker(_BaseWorker[Store], Lifecycle):
+    """Runs the jobs of one queue, at most `concurrency` at a time.
+
+        worker = Worker("emails", send, store=store, concurrency=10)
+        worker.run()
+
+    `handler` is a function of the job, a mapping from job names to functions, or a list of
+    definitions; with the last two, other names are left for other workers. A `def` handler runs in
+    a thread, and an `async def` one on the worker's event loop. What it returns is the job's result.
+
+    If the worker is silent for `lease`, its jobs go to other workers. `poll_interval` is only the
+    safety net under NOTIFY. The worker deletes its queue's completed and cancelled jobs after
+    `retention`, and failed ones after `failed_retention`; None keeps them.
+    `retry_delay(job, error)` may return the wait before a retry, in place of the job's backoff.
+    """
+
+    _store_type = Store
+
+    def drain(self) -> None:
+        """Run the jobs that are due, one at a time and in this thread, and return when none is left."""
+        if running_loop() is not None:
+            raise InvalidValue(
+                "Worker.drain() would block this event loop: use AsyncWorker, or asyncio.to_thread"
+            )
+        engine, loop = self._draining_engine(), OwnLoop()
+        with self._closing_on_os_signals(SHUTDOWN_TIMEOUT, signal.SIGTERM):
+            loop.run(engine.drain(loop))
+
+    def _spawn(self, engine: Engine) -> None:
+        def live() -> None:
+            try:
+                OwnLoop().run(engine.run())
+            finally:
+                atexit.unregister(close_at_exit)
+
+        def close_at_exit() -> None:
+            if engine.lease.pid == os.getpid():
+                engine.on_interpreter_exit()
+                self.close()
+
+        atexit.register(close_at_exit)
+        threading.Thread(target=live, name="conveyor-worker", daemon=True).start()
+
+
+class AsyncWorker(_BaseWorker[AsyncStore], AsyncLifecycle):
+    """`Worker`, on the caller's event loop: `await worker.run()`."""
+
+    _store_type = AsyncStore
+
+    async def drain(self) -> None:
+        """Run the jobs that are due, one at a time, and return when none is left."""
+        await self._draining_engine().drain(None)
+
+    def _spawn(self, engine: Engine) -> None:
+        _tasks.add(task := asyncio.create_task(engine.run(), name="conveyor-worker"))
+        task.add_done_callback(_tasks.discard)
+
+
+_tasks: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
+_Worker = TypeVar("_Worker", Worker, AsyncWorker)
+
+
+def _check_members(workers: tuple[_Worker, ...], kind: type) -> tuple[_Worker, ...]:
+    if not workers:
+        raise InvalidValue("a group needs at least one worker")
+    for worker in workers:
+        if not isinstance(worker, kind):
+            raise _checks.wrong_type("each member of this group", kind.__name__, worker)
+    return workers
+
+
+class WorkerGroup(Lifecycle):
+    """Workers that start and close together: `WorkerGroup(emails, reports).run()`."""
+
+    def __init__(self, *workers: Worker) -> None:
+        self._members = self.workers = _check_members(workers, Worker)
+
+
+class AsyncWorkerGroup(AsyncLifecycle):
+    """`WorkerGroup` for `AsyncWorker`."""
+
+    def __init__(self, *workers: AsyncWorker) -> None:
+        self._members = self.workers = _check_members(workers, AsyncWorker)

@@ -1,0 +1,68 @@
+"""When a worker calls the database. Pacing is pure, so these tests give it the time."""
+
+import pytest
+
+from conveyor_pg._ops.claim import Fetched
+from conveyor_pg.worker.pacing import BUSY_PERIOD, CHORE_RECHECK, CURSOR_LIFETIME, Pacing
+
+POLL = 60
+
+
+@pytest.fixture
+def pacing():
+    return Pacing(POLL)
+
+
+def fetch(pacing, now, slots, claims, next_due=None, chores_due=False, throttled_for=None):
+    pacing.before_fetch(now)
+    return pacing.after_fetch(now, slots, Fetched(claims, [], next_due, chores_due, throttled_for))
+
+
+def test_an_idle_worker_asks_to_be_woken_and_rests_for_its_poll_interval(pacing):
+    assert fetch(pacing, 1, 10, []) == (1 + POLL, True)
+
+
+def test_a_full_worker_spares_producers_the_notify_and_goes_on_from_its_last_job(pacing):
+    assert fetch(pacing, 1, 2, ["a", "b"]) == (1 + POLL, False)
+    assert pacing.before_fetch(1.01) == "b"
+
+
+def test_the_cursor_expires_however_busy_the_worker_is(pacing):
+    fetch(pacing, 1, 1, ["a"])
+    fetch(pacing, 1 + CURSOR_LIFETIME / 2, 1, ["b"])
+    assert pacing.before_fetch(1 + CURSOR_LIFETIME) is None
+
+
+def test_a_change_during_a_fetch_drops_the_cursor_that_the_fetch_leaves(pacing):
+    pacing.before_fetch(1)
+    pacing.drop_cursor()
+    pacing.after_fetch(1, 1, Fetched(["a"], [], None, False, None))
+    assert pacing.before_fetch(1) is None
+
+
+def test_a_short_claim_from_the_cursor_is_followed_at_once_by_one_from_the_head(pacing):
+    fetch(pacing, 1, 1, ["a"])
+    assert fetch(pacing, 1.01, 1, []) == (1.01, None)
+    assert pacing.before_fetch(1.01) is None
+
+
+def test_after_several_jobs_it_polls_more_and_more_slowly_and_then_sleeps(pacing):
+    rest, waits = fetch(pacing, 0, 10, ["a", "b"]), []
+    while True:
+        now, rest = rest.until, fetch(pacing, rest.until, 10, [])
+        if rest.wants_notify:
+            break
+        waits.append(round(rest.until - now, 4))
+    assert waits == [0.002, 0.004, 0.008, 0.016] and now >= BUSY_PERIOD
+
+
+@pytest.mark.parametrize(
+    "reply, wait",
+    [({"next_due": 3}, 3), ({"throttled_for": 0.5}, 0.5), ({"chores_due": True}, CHORE_RECHECK)],
+)
+def test_it_comes_back_for_a_delay_a_rate_or_a_chore(pacing, reply, wait):
+    assert fetch(pacing, 1, 10, [], **reply).until == 1 + wait
+
+
+def test_it_asks_again_soon_when_the_database_cannot_tell(pacing):
+    assert fetch(pacing, 1, 10, None) == (1.001, None)
