@@ -6,7 +6,7 @@ queue.add("send-email", {"to": "ada@example.com"})
 Worker("emails", send, store=store, concurrency=10).run()
 """
 
-from conveyor_pg._notify.pause_events import Subscription
+from conveyor_pg._notify.subscription import Subscription
 from conveyor_pg.client.async_queue import AsyncQueue
 from conveyor_pg.client.async_store import AsyncStore
 from conveyor_pg.client.definitions import AsyncDefinition, Definition

@@ -17,15 +17,17 @@ from conveyor_pg._db.service import S, SharedService
 from conveyor_pg._event_loop import running_loop
 from conveyor_pg._notify.job_events import JobSubscription
 from conveyor_pg._notify.listener import Listener
-from conveyor_pg._notify.pause_events import Subscription, on_events_thread
+from conveyor_pg._notify.pause_events import PauseSubscription
+from conveyor_pg._notify.subscription import Subscription, on_events_thread
 from conveyor_pg._ops import Op, Rows, Statement, T, Wait
 from conveyor_pg._sql import Schema
 from conveyor_pg.errors import ConveyorError, InvalidValue
 from conveyor_pg.values.events import Listener as EventListener
 from conveyor_pg.values.events import check_listener
+from conveyor_pg.values.target import Target
 
 _databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
-_inherited: list[object] = []
+_inherited: list[object] = []  # what the parent process opened, kept from the garbage collector
 
 
 class Database:
@@ -39,18 +41,18 @@ class Database:
         listen_url: str | None,
     ) -> None:
         self._pool_size = _checks.integer("pool_size", pool_size, 1, 10_000)
-        self._point_at(url, schema, listen_url)
+        self._configure(url, schema, listen_url)
         _databases.add(self)
 
-    def _point_at(
+    def _configure(
         self, url: str | Callable[[], str] | None, schema: str | None, listen_url: str | None
     ) -> None:
         for given in (url, listen_url):
             if given is not None and not callable(given):
-                connection_params(given)  # refuses a bad one now
+                connection_params(given)  # A bad URL is refused now, not at first use.
         self._url, self._listen_url = url, listen_url
         self._schema = None if schema is None else Schema(schema)
-        self._start_afresh()
+        self._reset()
 
     @property
     def params(self) -> dict[str, Any]:
@@ -61,7 +63,7 @@ class Database:
 
     @property
     def schema(self) -> Schema:
-        """From the environment, it too is read when first needed."""
+        """If none was given, it is read from the environment when first needed."""
         if self._schema is None:
             self._schema = Schema()
         return self._schema
@@ -70,22 +72,23 @@ class Database:
     def listen_params(self) -> dict[str, Any]:
         return self.params if self._listen_url is None else connection_params(self._listen_url)
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._lock = threading.Lock()
         self._params = None
         self._pool: Pool | None = None
         self._async_pools: dict[asyncio.AbstractEventLoop, AsyncPool] = {}
         self._services: dict[object, SharedService[Any]] = {}
         self.listener = self.shared(Listener, lambda: self.listen_params)
-        # Each running worker's way to begin closing, and the wait for it to finish.
+        # For each running worker, a function that starts to close it and returns the wait for that.
         self.running_workers: dict[object, Callable[[bool], Op[None]]] = {}
 
     @contextmanager
     def redirected(self, url: str, schema: str | None) -> Iterator[None]:
+        """Uses another database inside the block, and closes whatever the block opened."""
         if self.running_workers:
             raise InvalidValue("this store has running workers: close them before you move it")
         before = dict(vars(self))
-        self._point_at(url, schema, None)
+        self._configure(url, schema, None)
         try:
             yield
         finally:
@@ -97,15 +100,16 @@ class Database:
                 vars(self).update(before)
 
     def _after_fork(self) -> None:
-        """Closing, or even finalising, what the parent opened would end the parent's sessions."""
+        """Sets the inherited connections aside. Closing them would end the parent's sessions."""
         if self._pool is not None:
             self._pool.close.detach()
         _inherited.append((self._pool, self._async_pools, self._services))
-        self._start_afresh()
+        self._reset()
 
     def shared(
         self, kind: Callable[[dict[str, Any], Schema], S], params: Callable[[], dict[str, Any]]
     ) -> SharedService[S]:
+        """This store's one service of a kind, such as its listener or its heartbeat."""
         return self._services.setdefault(kind, SharedService(lambda: kind(params(), self.schema)))
 
     def run(self, op: Op[T], connection: object = None) -> T:
@@ -120,7 +124,7 @@ class Database:
 
     def _execute(self, step: Statement) -> Rows:
         with self._lock:
-            if self._pool is None or self._pool.source.failure:
+            if self._pool is None or self._pool.state.failure:
                 self._pool = Pool(self.params, self.schema, self._pool_size)
             pool = self._pool
         return pool.execute(step)
@@ -128,11 +132,13 @@ class Database:
     async def _execute_async(self, step: Statement) -> Rows:
         loop = asyncio.get_running_loop()
         pool = self._async_pools.get(loop)
-        if pool is None or pool.source.failure:
+        if pool is None or pool.state.failure:
             pool = AsyncPool(self.params, self.schema, self._pool_size)
             with self._lock:
-                living = {key: old for key, old in self._async_pools.items() if not key.is_closed()}
-                self._async_pools = living | {loop: pool}
+                open_loops = {
+                    key: old for key, old in self._async_pools.items() if not key.is_closed()
+                }
+                self._async_pools = open_loops | {loop: pool}
         return await pool.execute(step)
 
     def subscribe(
@@ -142,8 +148,8 @@ class Database:
         loop: asyncio.AbstractEventLoop | None,
     ) -> Subscription:
         check_listener(listener)
-        queue_name = _checks.target("queue_name", queue_name)
-        subscription = Subscription(queue_name, listener, loop, self.listener.leave)
+        target = Target.parse(queue_name)
+        subscription = PauseSubscription(target, listener, loop, self.listener.leave)
         self.listener.join(subscription)
         return subscription
 
@@ -154,7 +160,7 @@ class Database:
         job_id: int | None,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> JobSubscription:
-        subscription = JobSubscription(queue_name, listener, loop, self.listener.leave)
+        subscription = JobSubscription(Target(queue_name), listener, loop, self.listener.leave)
         subscription.job_id = job_id
         self.listener.join(subscription)
         return subscription
@@ -175,7 +181,7 @@ class Database:
             yield Wait(60, registered)
             if error := registered.result(0):
                 raise error
-            if not service.can_hear:
+            if not service.can_listen:
                 raise ConveyorError(
                     "behind a transaction pooler, watching jobs takes a direct listen_url="
                 )
@@ -184,8 +190,8 @@ class Database:
             raise
         return subscription
 
-    def announcing(self, change: Op[T]) -> Op[T]:
-        """A change to the pauses, which this store's own subscribers hear before it returns."""
+    def with_events(self, change: Op[T]) -> Op[T]:
+        """Makes a change to pauses or limits, then waits until this store's subscribers hear it."""
         result = yield from change
         yield from self._flush_events()
         return result

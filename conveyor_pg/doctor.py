@@ -14,6 +14,7 @@ from conveyor_pg._ops import Op, Statement, statement
 from conveyor_pg._ops.reports import get_status
 from conveyor_pg.errors import DatabaseError, SchemaError
 from conveyor_pg.values.status import Status
+from conveyor_pg.values.target import Target
 
 _OLD_TRANSACTION = timedelta(minutes=5)
 _OLD_PAUSE = timedelta(days=1)
@@ -45,7 +46,7 @@ def examine(
 
 def _examine_tables() -> Op[list[Finding]]:
     [(revision, unsafe, live, dead, *oldest)] = yield statement("reports/examine")
-    status = yield from get_status(None)
+    status = yield from get_status(Target())
     return [
         Finding("schema", f"at revision {revision}"),
         _durability(unsafe),
@@ -116,21 +117,21 @@ def _old_pauses(status: Status) -> list[Finding]:
 
 
 async def _examine_notify(database: Database) -> Finding:
-    def link(params: dict[str, Any]) -> DedicatedConnection:
+    def new_connection(params: dict[str, Any]) -> DedicatedConnection:
         return DedicatedConnection(params, database.schema, deadline=5)
 
-    listener, sender = link(database.listen_params), link(database.params)
+    listener, sender = new_connection(database.listen_params), new_connection(database.params)
     heard: list[object] = []
     channel = f"doctor_{secrets.token_hex(8)}"
     try:
         problem = "a transaction pooler is in the way"
-        if await has_own_session(listener, link(database.listen_params)) and listener.raw:
+        if await has_own_session(listener, new_connection(database.listen_params)) and listener.raw:
             problem = "it does not reach the listening connection"
             listener.raw.add_notify_handler(heard.append)
             await listener.execute(Statement(f"listen {channel}", {}))
             await sender.execute(Statement(f"notify {channel}", {}))
             for _ in range(20):
-                await listener.execute(Statement("select 1", {}))  # brings in what has arrived
+                await listener.execute(Statement("select 1", {}))  # reads any notification
                 if heard:
                     return Finding("NOTIFY", "it arrives, so workers wake at once")
                 await asyncio.sleep(0.1)

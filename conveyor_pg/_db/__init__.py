@@ -1,1 +1,1 @@
-"""All of the I/O: connections, pools, the drivers that run operations, and the listener."""
+"""All of the I/O: connections, pools, and the drivers that run operations."""

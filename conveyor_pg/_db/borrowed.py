@@ -15,7 +15,7 @@ from conveyor_pg._ops import Rows, Statement
 from conveyor_pg._sql import Schema
 from conveyor_pg.errors import InvalidType
 
-# By module and name, so that nothing is imported for a library that the caller does not use.
+# Classes are listed by module and name, so that we import no library that the caller does not use.
 _DJANGO = (
     ("django.db.backends.base.base", "BaseDatabaseWrapper"),
     ("django.utils.connection", "ConnectionProxy"),
@@ -41,7 +41,7 @@ def _is_one_of(connection: object, kinds: tuple[tuple[str, str], ...]) -> bool:
     )
 
 
-def _refusal(connection: object) -> InvalidType:
+def _wrong_connection(connection: object) -> InvalidType:
     kind = type(connection).__name__
     if _is_one_of(connection, _ASYNC):
         return InvalidType(f"connection is an async {kind}, but this call is sync: use AsyncQueue")
@@ -76,7 +76,7 @@ def _execute_on_django(connection: Any, schema: Schema) -> Execute:
                 return [tuple(map(with_zone, row)) for row in cursor.fetchall()]
         except Exception as error:
             if type(error).__module__ != "django.db.utils":
-                raise  # not the driver's: Django's own word on a broken atomic() or an event loop
+                raise  # Django's own errors, such as for a broken atomic(), pass through unchanged.
             raise translate(error, schema) from error
 
     return execute
@@ -84,7 +84,7 @@ def _execute_on_django(connection: Any, schema: Schema) -> Execute:
 
 def execute_on(connection: Any, schema: Schema) -> Execute:
     if not _is_one_of(connection, _SYNC):
-        raise _refusal(connection)
+        raise _wrong_connection(connection)
     if _is_one_of(connection, _DJANGO):
         return _execute_on_django(connection, schema)
 
@@ -93,8 +93,8 @@ def execute_on(connection: Any, schema: Schema) -> Execute:
         try:
             if not isinstance(connection, psycopg.Connection):
                 return list(connection.execute(_for_sqlalchemy(sql), step.params))
-            # A cursor of our own, whatever rows and placeholders the caller's would use. One that
-            # binds on the client may be avoiding prepared statements, so we do the same.
+            # We make our own cursor, because the caller's may use other rows or placeholders. A caller
+            # who binds on the client may be avoiding prepared statements, so we do the same.
             on_client = issubclass(connection.cursor_factory, psycopg.ClientCursor)
             kind = psycopg.ClientCursor if on_client else psycopg.Cursor
             with kind(connection, row_factory=tuple_row) as cursor:
@@ -107,7 +107,7 @@ def execute_on(connection: Any, schema: Schema) -> Execute:
 
 def execute_on_async(connection: Any, schema: Schema) -> AsyncExecute:
     if not _is_one_of(connection, _ASYNC):
-        raise _refusal(connection)
+        raise _wrong_connection(connection)
 
     async def execute(step: Statement) -> Rows:
         sql = schema.render(step.sql)

@@ -8,7 +8,7 @@ from typing import Any
 import psycopg
 
 from conveyor_pg._db import drivers
-from conveyor_pg._db.endpoint import admit, greeting, translate
+from conveyor_pg._db.endpoint import finish_setup, setup_statement, translate
 from conveyor_pg._ops import Op, Rows, Statement, T
 from conveyor_pg._sql import Schema
 from conveyor_pg.errors import DatabaseUnavailable
@@ -21,10 +21,10 @@ class DedicatedConnection:
         self._params, self._schema, self.deadline = params, schema, deadline
         self.raw: psycopg.AsyncConnection[Any] | None = None
         self._lock = asyncio.Lock()
-        self._time_left: float | None = None  # None between calls
-        self._is_watched = self._is_stopping = False
+        self._time_left: float | None = None  # until the deadline of the call in flight, if any
+        self._has_watchdog = self._is_stopping = False
         # A statement that timed out may only be slow, so it gets twice as long the next time.
-        self._patience: dict[str, int] = {}
+        self._deadline_factors: dict[str, int] = {}
 
     async def run(self, op: Op[T]) -> T:
         async with self._lock:
@@ -37,9 +37,12 @@ class DedicatedConnection:
             raise translate(error, self._schema, connected=False) from error
         self.raw = connection
         try:
-            # A backend that waits for a lock does not notice that we have hung up.
-            reply = await self.execute(greeting(connection, lock_timeout=0.8 * self.deadline))
-            admit(connection, reply, self._schema)
+            # A backend that waits for a lock does not notice that we have disconnected, so its
+            # wait must end before our deadline does.
+            reply = await self.execute(
+                setup_statement(connection, lock_timeout=0.8 * self.deadline)
+            )
+            finish_setup(connection, reply, self._schema)
         except BaseException:
             self.close()
             raise
@@ -50,54 +53,54 @@ class DedicatedConnection:
         if self._is_stopping:
             raise asyncio.CancelledError
         connection = self.raw or await self.connect()
-        patience = self._patience.get(step.sql, 1)
-        self._time_left = deadline = self.deadline * patience
-        if not self._is_watched:
-            self._is_watched = True
-            asyncio.get_running_loop().call_later(_TICK, self._watch)
+        factor = self._deadline_factors.get(step.sql, 1)
+        self._time_left = deadline = self.deadline * factor
+        if not self._has_watchdog:
+            self._has_watchdog = True
+            asyncio.get_running_loop().call_later(_TICK, self._check_deadline)
         try:
             rows = await drivers.execute_async(connection, step, self._schema)
-            if patience > 1 and deadline - self._time_left < self.deadline / 2:
-                del self._patience[step.sql]
+            if factor > 1 and deadline - self._time_left < self.deadline / 2:
+                del self._deadline_factors[step.sql]
             return rows
         except psycopg.Error as error:
             self.close()
-            if self._is_stopping:  # we cut this call off ourselves, so there is no fault to report
+            if self._is_stopping:  # We ended this call ourselves, so there is no fault to report.
                 raise asyncio.CancelledError from None
             if self._time_left <= 0:
-                self._patience[step.sql] = min(2 * patience, 32)
+                self._deadline_factors[step.sql] = min(2 * factor, 32)
                 raise DatabaseUnavailable(f"PostgreSQL did not answer in {deadline:g} s") from None
             raise translate(error, self._schema) from error
         finally:
             self._time_left = None
 
-    def _watch(self) -> None:
-        # Counting ticks, not reading a clock: time that a handler spent blocking the event loop
-        # is not the server's silence.
+    def _check_deadline(self) -> None:
+        # This counts ticks and reads no clock, so that time which a handler spends blocking the
+        # event loop is not blamed on the server.
         if self._time_left is None:
-            self._is_watched = False
+            self._has_watchdog = False
             return
         self._time_left -= _TICK
         if self._time_left <= 0:
             self.sever()
-        asyncio.get_running_loop().call_later(_TICK, self._watch)
+        asyncio.get_running_loop().call_later(_TICK, self._check_deadline)
 
     def sever(self) -> None:
-        """Makes a call in flight fail now. Cancelling it would wait on the silent server."""
+        """Shuts the socket, so a call in flight fails now. A cancel would wait for the server."""
         if self.raw is not None:
             with (
                 suppress(OSError, psycopg.Error),
-                socket.socket(fileno=socket.dup(self.raw.fileno())) as twin,
+                socket.socket(fileno=socket.dup(self.raw.fileno())) as duplicate,
             ):
-                twin.shutdown(socket.SHUT_RDWR)
+                duplicate.shutdown(socket.SHUT_RDWR)
 
     async def stop(self, *tasks: asyncio.Task[Any]) -> None:
-        """Ends the tasks that use this link, without waiting on the network, and closes it."""
+        """Ends the tasks that use this connection, without waiting on the network, and closes it."""
         self._is_stopping = True
         try:
             if self._time_left is not None:
                 self.sever()
-            await asyncio.sleep(0.005)  # for a severed call to fail
+            await asyncio.sleep(0.005)  # This gives a severed call time to fail.
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)

@@ -62,7 +62,7 @@ def _wait(step: Wait) -> Rows:
 
 
 async def _wait_async(step: Wait) -> Rows:
-    # Not asyncio.wrap_future: cancelling this wait must not cancel a future that others share.
+    # With asyncio.wrap_future, cancelling this wait would cancel a future that others share.
     loop, done = asyncio.get_running_loop(), asyncio.Event()
     if step.future is not None:
         step.future.add_done_callback(lambda _: call_on(loop, done.set))

@@ -1,4 +1,4 @@
-"""Where the database is, how to greet it, and what its errors mean."""
+"""Where the database is, how to set a connection up, and what its errors mean."""
 
 import logging
 import os
@@ -37,7 +37,7 @@ def connection_params(url: str | None) -> dict[str, Any]:
     if url is None:
         url = os.environ.get("CONVEYOR_DATABASE_URL") or os.environ.get("DATABASE_URL") or ""
     elif not isinstance(url, str):
-        raise _checks.wrong_type("url", "a string", type(url))  # its repr may show a password
+        raise _checks.wrong_type("url", "a string", type(url))  # Its repr may show a password.
     if not url.strip() and not any(map(os.environ.get, _LIBPQ_VARIABLES)):
         raise InvalidValue(
             "no database was given: pass a URL such as postgresql://user:password@host/dbname, "
@@ -53,24 +53,25 @@ def connection_params(url: str | None) -> dict[str, Any]:
     return params
 
 
-def greeting(
+def setup_statement(
     connection: psycopg.BaseConnection[Any], lock_timeout: float | None = None
 ) -> Statement:
-    """The first statement on each of our connections. Its reply goes to `admit`."""
+    """The first statement on each of our connections. Its reply goes to `finish_setup`."""
     return statement(
-        "sessions/greet",
+        "sessions/set_up_session",
         pid=connection.info.backend_pid,
         lock_timeout=None if lock_timeout is None else f"{round(1000 * lock_timeout)}ms",
     )
 
 
-def admit(connection: psycopg.BaseConnection[Any], reply: Rows, schema: Schema) -> None:
+def finish_setup(connection: psycopg.BaseConnection[Any], reply: Rows, schema: Schema) -> None:
+    """Refuses a schema that is missing or too old, and adapts the connection to a pooler."""
     [(revision, is_direct)] = reply
     if revision is None or revision < REVISION:
         raise _schema_error(
             schema, f"at revision {revision}, not {REVISION}" if revision else "missing"
         )
-    if not is_direct:  # a pooler may not keep prepared statements
+    if not is_direct:  # A pooler may not keep prepared statements.
         connection.prepare_threshold = None
     connection.add_notice_handler(log_notice)
 
@@ -96,14 +97,14 @@ def translate(error: BaseException, schema: Schema, connected: bool = True) -> C
     """Our error for one from psycopg, or from a driver that a caller lent us."""
     if isinstance(error, ConveyorError):
         return error
-    error = getattr(error, "orig", None) or error  # SQLAlchemy's wrapper quotes the payload
+    error = getattr(error, "orig", None) or error  # SQLAlchemy's wrapper would quote the payload.
     if type(error).__module__ == "django.db.utils":
         error = error.__cause__ or error
     code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
     message = getattr(getattr(error, "diag", None), "message_primary", None) or str(error).strip()
     if code in ("42P01", "3F000"):
         return _schema_error(schema, "missing")
-    if code == "23514":  # one of our own checks
+    if code == "23514":  # check_violation, which the schema's own checks raise
         return InvalidValue(message)
     if code == "42501":
         return DatabaseError(f"{message}; `conveyor-pg grant` gives a role what it needs", code)

@@ -15,7 +15,7 @@ import psycopg
 from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolClosed, PoolTimeout
 
 from conveyor_pg._db import drivers
-from conveyor_pg._db.endpoint import admit, greeting, translate
+from conveyor_pg._db.endpoint import finish_setup, setup_statement, translate
 from conveyor_pg._event_loop import call_on
 from conveyor_pg._ops import Rows, Statement
 from conveyor_pg._sql import Schema
@@ -23,44 +23,46 @@ from conveyor_pg.errors import ConveyorError, DatabaseUnavailable
 
 _WAIT_SECONDS = 30
 
-# Exit hooks run last-in first-out. This registers the one that closes the pools now, so that it
-# runs after those that let workers finish their jobs.
+# Pools are closed by weakref's exit hook, which the first `finalize` registers. Exit hooks run in
+# reverse order, so registering it now makes it run after those that let workers finish their jobs.
 weakref.finalize(weakref, int)
 
 
 class _Connection(psycopg.Connection[Any]):
     @classmethod
     def connect(cls, conninfo: str = "", **kwargs: Any) -> Self:
-        source: _Source = kwargs["source"]
+        state: _PoolState = kwargs["state"]
         connection = None
         try:
-            connection = super().connect(**source.params, autocommit=True)
-            reply = drivers.execute(connection, greeting(connection), source.schema)
-            admit(connection, reply, source.schema)
+            connection = super().connect(**state.params, autocommit=True)
+            reply = drivers.execute(connection, setup_statement(connection), state.schema)
+            finish_setup(connection, reply, state.schema)
         except (psycopg.Error, ConveyorError) as error:
-            source.fail(error, connection)
+            state.fail(error, connection)
             raise
-        source.connections.add(connection)
+        state.connections.add(connection)
         return connection
 
 
 class _AsyncConnection(psycopg.AsyncConnection[Any]):
     @classmethod
     async def connect(cls, conninfo: str = "", **kwargs: Any) -> Self:
-        source: _Source = kwargs["source"]
+        state: _PoolState = kwargs["state"]
         connection = None
         try:
-            connection = await super().connect(**source.params, autocommit=True)
-            reply = await drivers.execute_async(connection, greeting(connection), source.schema)
-            admit(connection, reply, source.schema)
+            connection = await super().connect(**state.params, autocommit=True)
+            reply = await drivers.execute_async(
+                connection, setup_statement(connection), state.schema
+            )
+            finish_setup(connection, reply, state.schema)
         except (psycopg.Error, ConveyorError) as error:
-            source.fail(error, connection)
+            state.fail(error, connection)
             raise
-        source.connections.add(connection)
+        state.connections.add(connection)
         return connection
 
 
-class _Source:
+class _PoolState:
     """What one pool connects to, and why it was retired."""
 
     retire: Callable[[], object]
@@ -72,7 +74,7 @@ class _Source:
 
     def pool_options(self) -> dict[str, Any]:
         return {
-            "kwargs": {"source": self},
+            "kwargs": {"state": self},
             "name": "conveyor-pg",
             "min_size": 0,
             "max_size": self.size,
@@ -85,12 +87,13 @@ class _Source:
     def fail(self, error: Exception, connection: psycopg.BaseConnection[Any] | None) -> None:
         if connection is not None:
             connection.pgconn.finish()
-        # A server that is only full still serves the connections that we have.
+        # A server that has reached max_connections still serves the connections that we have, so
+        # the pool is retired only if it has none.
         if self.failure is None and all(other.closed for other in self.connections):
             self.failure = error, connection is not None
             self.retire()
 
-    def explain(self, error: psycopg.Error, connection: Any) -> ConveyorError:
+    def translate_error(self, error: psycopg.Error, connection: Any) -> ConveyorError:
         if isinstance(error, PoolTimeout):
             return DatabaseUnavailable(
                 f"no connection came free in {_WAIT_SECONDS} s; pool_size is {self.size}"
@@ -101,12 +104,15 @@ class _Source:
             return translate(self.failure[0], self.schema, connected=self.failure[1])
         ours = translate(error, self.schema)
         if isinstance(ours, DatabaseUnavailable) and connection is not None:
-            connection.pgconn.finish()  # it may be to a server that is no longer the primary
+            connection.pgconn.finish()  # Its server may no longer be the primary.
         return ours
 
 
 def _is_alive(connection: psycopg.BaseConnection[Any]) -> bool:
-    """Without a round trip: the first read takes a server's farewell, the second its hang-up."""
+    """Notices a connection that the server has closed, without a round trip.
+
+    The first read takes the server's last error message, and the second meets the end of the stream.
+    """
     try:
         connection.pgconn.consume_input()
         connection.pgconn.consume_input()
@@ -118,12 +124,12 @@ def _is_alive(connection: psycopg.BaseConnection[Any]) -> bool:
 
 class Pool:
     def __init__(self, params: dict[str, Any], schema: Schema, size: int) -> None:
-        self.source = source = _Source(params, schema, size)
+        self.state = state = _PoolState(params, schema, size)
         self._pool = pool = ConnectionPool(
-            connection_class=_Connection, open=True, **source.pool_options()
+            connection_class=_Connection, open=True, **state.pool_options()
         )
-        # From another thread, because closing joins the one that is connecting.
-        source.retire = lambda: threading.Thread(target=pool.close, daemon=True).start()
+        # It closes from a new thread, because closing waits for the thread that calls `retire`.
+        state.retire = lambda: threading.Thread(target=pool.close, daemon=True).start()
         self.close = weakref.finalize(self, pool.close, 1)
 
     def _get_live(self) -> _Connection:
@@ -135,33 +141,33 @@ class Pool:
         connection = None
         try:
             connection = self._get_live()
-            return drivers.execute(connection, step, self.source.schema)
+            return drivers.execute(connection, step, self.state.schema)
         except psycopg.Error as error:
-            raise self.source.explain(error, connection) from _cause(error)
+            raise self.state.translate_error(error, connection) from _cause(error)
         finally:
             if connection is not None:
                 self._pool.putconn(connection)
 
 
 class AsyncPool:
-    """For one event loop."""
+    """A pool that belongs to one event loop."""
 
     def __init__(self, params: dict[str, Any], schema: Schema, size: int) -> None:
-        self.source = _Source(params, schema, size)
+        self.state = _PoolState(params, schema, size)
         self._pool = AsyncConnectionPool(
-            connection_class=_AsyncConnection, open=False, **self.source.pool_options()
+            connection_class=_AsyncConnection, open=False, **self.state.pool_options()
         )
         self._is_new = True
-        self.source.retire = self._retire
+        self.state.retire = self._retire
 
     def _retire(self) -> None:
         self._closing = asyncio.create_task(self.close())
 
     def close_from_outside(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Its loop may be running, idle or closed."""
+        """Closes the pool from another thread, whether its loop is running, idle or closed."""
         if loop.is_running():
             return call_on(loop, self._retire)
-        for connection in self.source.connections:
+        for connection in self.state.connections:
             connection.pgconn.finish()
         return None
 
@@ -180,9 +186,9 @@ class AsyncPool:
                 await self._pool.open()
                 self._is_new = False
             connection = await self._get_live()
-            return await drivers.execute_async(connection, step, self.source.schema)
+            return await drivers.execute_async(connection, step, self.state.schema)
         except psycopg.Error as error:
-            raise self.source.explain(error, connection) from _cause(error)
+            raise self.state.translate_error(error, connection) from _cause(error)
         finally:
             if connection is not None:
                 await self._pool.putconn(connection)

@@ -1,6 +1,7 @@
 """A service that the users of one store share: its own thread, event loop and connection.
 
-No handler can starve it, and it runs only while it has members.
+No handler can block it. It works in rounds, and runs only while it has members, which are the
+workers or subscriptions that need it.
 """
 
 import asyncio
@@ -25,7 +26,7 @@ class Service(Generic[M]):
 
     def __init__(self, connection: DedicatedConnection) -> None:
         self.connection = connection
-        self.members: tuple[M, ...] = ()  # replaced, never changed: any thread may read it
+        self.members: tuple[M, ...] = ()  # It is only ever replaced, so any thread may read it.
         self.stopped: Future[None] = Future()
         self._loop = asyncio.SelectorEventLoop()
         self._wakeup = Wakeup()
@@ -33,17 +34,20 @@ class Service(Generic[M]):
         self._waiters: list[Future[Exception | None]] = []
 
     async def do_round(self, is_awaited: bool) -> float:
-        """Does what is due, or everything if awaited. Returns the seconds until the next round."""
+        """Does the work that is due, and returns the seconds until the next round.
+
+        `is_awaited` says that someone waits on `next_round`, so no work may be put off.
+        """
         raise NotImplementedError
 
     async def rest(self, seconds: float) -> None:
         await self._wakeup.wait(seconds)
 
     def on_failure(self, error: Exception) -> None:
-        """The round failed, and the connection is gone."""
+        """Called after a round has failed and the connection has been closed."""
 
     def on_stop(self) -> None:
-        """The last member has left."""
+        """Called after the last member has left."""
 
     def start(self) -> None:
         threading.Thread(target=self._run, name=f"conveyor-{self.name}", daemon=True).start()
@@ -58,10 +62,10 @@ class Service(Generic[M]):
     def next_round(self) -> Future[Exception | None]:
         """Resolves, with its error if it had one, after a round that begins after this call."""
         waiter: Future[Exception | None] = Future()
-        call_on(self._loop, self._enlist, waiter)
+        call_on(self._loop, self._add_waiter, waiter)
         return waiter
 
-    def _enlist(self, waiter: Future[Exception | None]) -> None:
+    def _add_waiter(self, waiter: Future[Exception | None]) -> None:
         self._waiters.append(waiter)
         self._wakeup.set()
 
@@ -76,7 +80,7 @@ class Service(Generic[M]):
     async def _serve(self) -> None:
         rounds = asyncio.create_task(self._do_rounds())
         await self._stopping.wait()
-        if self.connection.raw is not None:  # to let go of whatever the last member held
+        if self.connection.raw is not None:  # One more round releases what the last member held.
             await asyncio.wait([asyncio.wrap_future(self.next_round())], timeout=0.5)
         await self.connection.stop(rounds)
 
@@ -123,7 +127,7 @@ class SharedService(Generic[S]):
         return service
 
     def leave(self, member: object) -> Future[None] | Future[Exception | None]:
-        """Resolves once the service has let go of the member."""
+        """Resolves once the service has released what it held for the member."""
         with self._lock:
             service = self.current
             if service is None or member not in service.members:

@@ -29,7 +29,7 @@ class Wakeup:
 
 
 def retry_delay(failures: int) -> float:
-    """At once after the first failure, then up to a second, spread so a fleet does not stampede."""
+    """Grows from 10 ms to a second, with jitter so that workers do not all retry together."""
     return (
         min(1.0, 0.025 * 2 ** min(failures, 6)) * random.uniform(0.5, 1) if failures > 1 else 0.01
     )

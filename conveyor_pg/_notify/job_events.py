@@ -8,40 +8,40 @@ from collections.abc import Callable
 
 import msgspec
 
-from conveyor_pg._notify.pause_events import Subscription
+from conveyor_pg._notify.subscription import Subscription
 from conveyor_pg._ops import Op, Statement, statement
 from conveyor_pg._sql import Schema
 from conveyor_pg.values.events import JobChange
 
-_RENEW = 3.0
+_RENEW_SECONDS = 3.0  # A row in `watchers` expires after 10 s.
 _decode = msgspec.json.Decoder(JobChange).decode
 
 
 class JobSubscription(Subscription):
-    job_id: int | None = None  # None: every job of the queue
+    job_id: int | None = None  # None means every job of the queue.
 
 
 class Watchers:
-    """The lifecycle subscriptions of one listening connection."""
+    """Keeps one listening connection's rows in `watchers` in step with its job subscriptions."""
 
     def __init__(self, schema: Schema, subscriptions: Callable[[], list[JobSubscription]]) -> None:
-        # A channel of its own, so that listeners with no such subscriber hear none of this.
+        # Job events have their own channel, so that only listeners that want them receive them.
         digest = hashlib.md5(schema.name.encode(), usedforsecurity=False).hexdigest()
         self.channel = f"conveyor_pg_{digest}"
         self._subscriptions = subscriptions
         self._id = secrets.token_hex(8)
-        self._registered: dict[tuple[str, int | None], list[JobSubscription]] = {}
+        self._registered: dict[tuple[str | None, int | None], list[JobSubscription]] = {}
         self._renew_at = 0.0
 
     def update(self) -> Op[None]:
         wanted = defaultdict(list)
         for subscription in self._subscriptions():
-            wanted[subscription._queue_name, subscription.job_id].append(subscription)
+            wanted[subscription._target.queue_name, subscription.job_id].append(subscription)
         before, self._registered = self._registered, dict(wanted)
         if bool(wanted) != bool(before):
             yield Statement(f"{'listen' if wanted else 'unlisten'} {self.channel}", {})
         if wanted.keys() != before.keys() or (wanted and time.monotonic() >= self._renew_at):
-            self._renew_at = time.monotonic() + _RENEW
+            self._renew_at = time.monotonic() + _RENEW_SECONDS
             by_queue = defaultdict(list)
             for queue_name, job_id in wanted:
                 by_queue[queue_name].append(job_id)
@@ -55,7 +55,8 @@ class Watchers:
                 watchers=msgspec.json.encode(rows).decode(),
             )
 
-    def audience(self, payload: str) -> list[tuple[JobSubscription, JobChange]]:
+    def recipients(self, payload: str) -> list[tuple[JobSubscription, JobChange]]:
+        """Decodes a notification, and pairs it with each subscription that wants it."""
         change = _decode(payload)
         keys = (change.queue_name, None), (change.queue_name, change.job_id)
         return [(s, change) for key in keys for s in self._registered.get(key, ())]

@@ -22,8 +22,8 @@ class Statement(NamedTuple):
 
     sql: str
     params: dict[str, Any]
-    # A hot statement takes text, returns one text value, and has a plan that cannot go stale. On
-    # our own connections it is prepared, and skips psycopg's adaptation.
+    # On our own connections, such a statement is prepared and skips psycopg's adaptation. It must
+    # take text, return one text value, and have a plan that cannot go stale.
     is_prepared: bool = False
 
 

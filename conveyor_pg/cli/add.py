@@ -108,7 +108,7 @@ def _parse(line: str) -> NewJob:
         except ValueError as error:
             raise InvalidValue(f"run_at: {error}") from None
     new = NewJob(fields.pop("name"), fields.pop("data", None))
-    # add_bulk checks them. Data frames write whole numbers as 2.0.
+    # Data frames export whole numbers as 2.0, so those become integers. add_bulk checks the rest.
     options = {
         key: int(v) if isinstance(v, float) and v.is_integer() else v for key, v in fields.items()
     }

@@ -1,4 +1,4 @@
-"""What all commands share: the group, the database options, logging and exit codes."""
+"""What all commands share: the main command, the database options, logging and exit codes."""
 
 import functools
 import logging
@@ -60,7 +60,7 @@ def configure_logging(level: str = "WARNING", layout: str = "%(levelname)s: %(me
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(layout))
     logging.basicConfig(level=level, handlers=[handler])
-    logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # we report the same failures
+    logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # We report the same failures.
 
 
 def exit_on_termination() -> None:

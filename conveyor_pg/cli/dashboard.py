@@ -30,10 +30,10 @@ def dashboard(store: Store, port: int, host: str, read_only: bool, name: str | N
             f'{error}: the dashboard needs its extra. In a clone, pip install ".[dashboard]"'
         ) from None
     auth = TokenAuth(os.environ.get("CONVEYOR_DASHBOARD_TOKEN") or None, name=name)
-    store.get_pauses()  # with no database, say so now
+    store.get_pauses()  # If there is no database, this fails before the server starts.
     listener, url = listen(host, port)
     click.echo(f"{url}/?token={quote(auth.token, safe='')}")
     app = Dashboard(store, authenticate=auth, read_only=read_only)
-    # An access log would hold the token.
+    # There is no access log, because it would record the token.
     config = uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False)
     uvicorn.Server(config).run([listener])

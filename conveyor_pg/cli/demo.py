@@ -1,4 +1,4 @@
-"""A short show: a private server, real workers, and each kind of pause."""
+"""A short demonstration: a private server, real workers, and each kind of pause."""
 
 import asyncio
 import time
@@ -67,7 +67,7 @@ class _Demo:
         """Acts, then shows the counts while jobs keep arriving."""
         self.screen.print(Text(f"\n{title}", "bold"), Text(code, "cyan"), sep="\n")
         act()
-        time.sleep(0.05)  # for handlers whose jobs were claimed just before the act
+        time.sleep(0.05)  # Jobs that were claimed just before the change get time to start.
         before = {label: tally.copy() for label, tally in self.started.items()}
         ends = time.monotonic() + self.seconds
         with Live(console=self.screen, auto_refresh=False) as live:

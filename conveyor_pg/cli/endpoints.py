@@ -36,12 +36,12 @@ def address_options(purpose: str) -> Callable[[Command], Command]:
 
 def listen(host: str, port: int) -> tuple[socket.socket, str]:
     """A listening socket, and its URL."""
-    if not host:  # as from an unset variable, and it would mean every interface
+    if not host:  # An unset shell variable gives this, and it would mean every interface.
         raise InvalidValue("--host is empty: give an address, or 0.0.0.0 for all of them")
     family, shown = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
     try:
         listener = socket.create_server((host, port), family=family)
-    except (OSError, TypeError) as error:  # the second is for a name that cannot be encoded
+    except (OSError, TypeError) as error:  # TypeError means a name that cannot be encoded.
         why = getattr(error, "strerror", None) or error
         raise ConveyorError(
             f"cannot listen on {host!r}, port {port}: {why}. Choose another --host or --port"
@@ -63,7 +63,7 @@ def serving(pages: Pages, host: str, port: int) -> Iterator[None]:
             server.shutdown()
 
 
-class _Server(socketserver.ThreadingTCPServer):  # HTTPServer would wait on DNS for its own name
+class _Server(socketserver.ThreadingTCPServer):  # HTTPServer would wait on DNS at start-up.
     daemon_threads = True
 
     def __init__(self, pages: Pages, listener: socket.socket) -> None:
@@ -101,4 +101,4 @@ class _Request(BaseHTTPRequestHandler):
         return "conveyor-pg"
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A probe every few seconds would drown the log."""
+        """Logs nothing, because a probe every few seconds would drown the log."""

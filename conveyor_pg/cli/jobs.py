@@ -7,10 +7,11 @@ from typing import Any
 
 import click
 
-from conveyor_pg import Job, JobState, NotFound, Queue, Store
+from conveyor_pg import JobState, NotFound, Queue, Store
 from conveyor_pg._display import span
 from conveyor_pg.cli.app import Command, Exit, json_option, main, with_store
 from conveyor_pg.cli.output import cell, console, print_json, say, table
+from conveyor_pg.client.job_actions import CANCEL, REMOVE, RETRY, JobAction, LeftAlone, find_job
 from conveyor_pg.values.job import FINISHED, STATES
 
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
@@ -20,12 +21,6 @@ name_option = click.option("--job-name", metavar="NAME", help="Only jobs of this
 @main.group()
 def jobs() -> None:
     """List, show, retry, cancel and remove jobs."""
-
-
-def _job(store: Store, job_id: int) -> Job[Any]:
-    if (job := store.get_job(job_id)) is None:
-        raise NotFound(f"there is no job {job_id}")
-    return job
 
 
 @jobs.command("list")
@@ -65,7 +60,7 @@ def list_jobs(
 @with_store
 def show(store: Store, job_id: int, as_json: bool) -> None:
     """Show one job in full."""
-    job = _job(store, job_id)
+    job = find_job(store, job_id)
     if as_json:
         return print_json(job.as_dict())
     for key, value in job.as_dict().items():
@@ -89,7 +84,7 @@ def _selection(command: Command) -> Command:
     return ids(queue(name_option(yes_option(json_option(with_store(command))))))
 
 
-def _act(
+def _confirm_and_act(
     verb: str, count: int, detail: str, yes: bool, as_json: bool, act: Callable[[], int]
 ) -> None:
     """Says how many jobs it will touch, asks, and reports."""
@@ -105,22 +100,23 @@ def _act(
 
 
 def _act_on_ids(
-    verb: str, store: Store, job_ids: tuple[int, ...], yes: bool, as_json: bool
+    action: JobAction, store: Store, job_ids: tuple[int, ...], yes: bool, as_json: bool
 ) -> None:
-    found = [_job(store, job_id) for job_id in dict.fromkeys(job_ids)]
-    below, level = 0, [job.id for job in found if verb != "Retry"]
-    while level := [child.id for job_id in level for child in store.get_children(job_id)]:
-        below += len(level)
+    found = [find_job(store, job_id) for job_id in dict.fromkeys(job_ids)]
+    below = action.count_descendants(store, found)
     skipped = []
 
     def act() -> int:
         for job in found:
-            if not getattr(Queue(job.queue_name, store=store), verb.lower())(job.id):
+            try:
+                action.apply(store, job)
+            except LeftAlone as refusal:
                 skipped.append(job)
-                click.echo(f"Job {job.id} was left alone: it was {job.state}.", err=True)
+                click.echo(refusal, err=True)
         return len(found) - len(skipped)
 
-    _act(verb, len(found), f" and {below:,} below in the flow" if below else "", yes, as_json, act)
+    detail = f" and {below:,} below in the flow" if below else ""
+    _confirm_and_act(action.verb, len(found), detail, yes, as_json, act)
     if skipped:
         sys.exit(Exit.FAILED)
 
@@ -143,10 +139,12 @@ def retry(
 ) -> None:
     """Run failed or cancelled jobs again: by id, or every failed job of --queue."""
     if (queue := _by_queue(job_ids, queue, job_name)) is None:
-        return _act_on_ids("Retry", store, job_ids, yes, as_json)
-    target = Queue(queue, store=store)
-    count = target.retry_jobs(job_name, dry_run=True)
-    return _act("Retry", count, " that failed", yes, as_json, lambda: target.retry_jobs(job_name))
+        return _act_on_ids(RETRY, store, job_ids, yes, as_json)
+    chosen = Queue(queue, store=store)
+    count = chosen.retry_jobs(job_name, dry_run=True)
+    return _confirm_and_act(
+        RETRY.verb, count, " that failed", yes, as_json, lambda: chosen.retry_jobs(job_name)
+    )
 
 
 @jobs.command()
@@ -156,7 +154,7 @@ def retry(
 @with_store
 def cancel(store: Store, job_ids: tuple[int, ...], yes: bool, as_json: bool) -> None:
     """Cancel waiting or running jobs."""
-    _act_on_ids("Cancel", store, job_ids, yes, as_json)
+    _act_on_ids(CANCEL, store, job_ids, yes, as_json)
 
 
 @jobs.command()
@@ -177,18 +175,23 @@ def remove(
 ) -> None:
     """Delete jobs: by id, or those of --queue in one --state."""
     if (queue := _by_queue(job_ids, queue, job_name, state, older_than)) is None:
-        return _act_on_ids("Remove", store, job_ids, yes, as_json)
+        return _act_on_ids(REMOVE, store, job_ids, yes, as_json)
     if state is None or (state == "unstarted" and older_than):
         raise click.UsageError("--queue needs a --state, and --older-than a finished one")
-    target = Queue(queue, store=store)
+    chosen = Queue(queue, store=store)
 
     def run(dry_run: bool = False) -> int:
         if state == "unstarted":
-            return target.purge(job_name, dry_run=dry_run)
-        return target.clean(state, job_name, older_than=older_than or 0, dry_run=dry_run)
+            return chosen.purge(job_name, dry_run=dry_run)
+        return chosen.clean(state, job_name, older_than=older_than or 0, dry_run=dry_run)
 
-    return _act(
-        "Remove", run(dry_run=True), f" ({state}), and any below them in a flow", yes, as_json, run
+    return _confirm_and_act(
+        REMOVE.verb,
+        run(dry_run=True),
+        f" ({state}), and any below them in a flow",
+        yes,
+        as_json,
+        run,
     )
 
 

@@ -29,14 +29,14 @@ def limit(
     as_json: bool,
 ) -> None:
     """Set or clear a limit, and list the QUEUE's limits. A new limit replaces both parts of the old."""
-    target, is_set = Queue(queue, store=store), concurrency is not None or rate is not None
+    chosen, is_set = Queue(queue, store=store), concurrency is not None or rate is not None
     if clear and is_set:
         raise click.UsageError("--clear takes neither --concurrency nor --rate")
     if is_set:
-        target.set_limit(job_name, concurrency=concurrency, rate=rate)
-    elif clear and not target.clear_limit(job_name):
+        chosen.set_limit(job_name, concurrency=concurrency, rate=rate)
+    elif clear and not chosen.clear_limit(job_name):
         raise NotFound("there is no such limit")
-    limits = target.get_limits()
+    limits = chosen.get_limits()
     print_json(limits) if as_json else console().print(limits_table(limits))
 
 
@@ -72,7 +72,7 @@ def breaker(
     store: Store, queue: str, job_name: str | None, clear: bool, as_json: bool, **settings: Any
 ) -> None:
     """Set or clear the circuit breaker of JOB_NAME, and list the QUEUE's breakers."""
-    target = Queue(queue, store=store)
+    chosen = Queue(queue, store=store)
     if job_name is None:
         source = click.get_current_context().get_parameter_source
         if clear or any(
@@ -80,8 +80,8 @@ def breaker(
         ):
             raise click.UsageError("give the JOB_NAME")
     elif not clear:
-        target.set_breaker(job_name, **settings)
-    elif not target.clear_breaker(job_name):
+        chosen.set_breaker(job_name, **settings)
+    elif not chosen.clear_breaker(job_name):
         raise NotFound("there is no such breaker")
-    breakers = target.get_breakers()
+    breakers = chosen.get_breakers()
     print_json(breakers) if as_json else console().print(breakers_table(breakers))

@@ -19,13 +19,13 @@ def say(text: str) -> None:
 
 
 def print_json(value: object) -> None:
-    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))  # escapes all but ASCII
+    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))  # It escapes all but ASCII.
 
 
 def console(*, stderr: bool = False) -> Console:
     made = Console(stderr=stderr, highlight=False, markup=False, emoji=False)
     if not made.is_terminal:
-        made.width = 10_000  # one row a line, for grep
+        made.width = 10_000  # Each row stays on one line, for grep.
     return made
 
 
@@ -41,7 +41,7 @@ def cell(value: object) -> Text:
     return Text("" if value is None else printable(str(value)))
 
 
-def target(name: str | None) -> Text:
+def name_or_all(name: str | None) -> Text:
     return Text("(all)", style="bold") if name is None else cell(name)
 
 

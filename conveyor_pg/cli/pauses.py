@@ -9,7 +9,7 @@ from conveyor_pg import Pause, Queue, RunningJob, Store, WaitTimeout, WorkerInfo
 from conveyor_pg._checks import ALL, optional_seconds
 from conveyor_pg.cli.app import Command, Exit, json_option, main, with_store
 from conveyor_pg.cli.output import cell, console, print_json, say
-from conveyor_pg.values.pauses import describe_target
+from conveyor_pg.values.target import Target
 
 
 def target_options(command: Command) -> Command:
@@ -148,7 +148,7 @@ def resume(
             say(f"Ramping up over {ramp}.")
         if not resumed.lifted:
             under = "" if force else f" under hold {hold!r}"
-            say(f"Nothing lifted: there is no pause of {describe_target(queue, job_name)}{under}.")
+            say(f"Nothing lifted: there is no pause of {Target.parse(queue, job_name)}{under}.")
         for remaining in resumed.remaining:
             say(f"Still paused: {remaining}")
             say(f"  To lift it: {remaining.resume_command}")

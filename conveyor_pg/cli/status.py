@@ -1,4 +1,4 @@
-"""Looking: status, workers, history and explain."""
+"""The commands that report: status, workers, history and explain."""
 
 import time
 from contextlib import suppress
@@ -21,7 +21,7 @@ from conveyor_pg import (
 )
 from conveyor_pg._display import span
 from conveyor_pg.cli.app import json_option, main, with_store
-from conveyor_pg.cli.output import cell, console, print_json, say, table, target
+from conveyor_pg.cli.output import cell, console, name_or_all, print_json, say, table
 
 
 def _pauses(pauses: list[PauseStatus]) -> RenderableType:
@@ -29,7 +29,7 @@ def _pauses(pauses: list[PauseStatus]) -> RenderableType:
         return f"in {span(p.expires_at - p.paused_at - p.age)}" if p.expires_at else "on resume"
 
     rows = (
-        (target(p.queue_name), target(p.job_name), p.hold, p.held, p.running, p.age, ends(p),
+        (name_or_all(p.queue_name), name_or_all(p.job_name), p.hold, p.held, p.running, p.age, ends(p),
          p.paused_by, p.reason)
         for p in pauses
     )  # fmt: skip
@@ -68,7 +68,8 @@ def _workers(workers: list[WorkerInfo]) -> RenderableType:
 
 def limits_table(limits: list[Limit]) -> RenderableType:
     rows = (
-        (each.queue_name, target(each.job_name), each.concurrency, each.rate) for each in limits
+        (each.queue_name, name_or_all(each.job_name), each.concurrency, each.rate)
+        for each in limits
     )
     return table("Limits", "queue, job name, concurrency, rate", rows, "No limits.")
 
@@ -77,7 +78,7 @@ def _ramps(ramps: list[Ramp]) -> RenderableType:
     rows = (
         (
             r.queue_name,
-            target(r.job_name),
+            name_or_all(r.job_name),
             f"{r.per_second:,.1f}/s",
             r.duration,
             r.started_at or "not yet",
@@ -137,7 +138,7 @@ def status(store: Store, queue: str | None, watch: bool, as_json: bool) -> None:
             time.sleep(1)
             try:
                 show(store.get_status(queue))
-            except DatabaseUnavailable as error:  # never leave old figures looking current
+            except DatabaseUnavailable as error:  # Old figures must not look current.
                 if live.is_started:
                     live.update(cell(error), refresh=True)
                 else:
@@ -166,7 +167,7 @@ def history(
     """Show who paused and resumed what, when and why."""
     changes = store.get_pause_history(queue, job_name, limit=limit)
     rows = (
-        (c.happened_at, c.action, target(c.queue_name), target(c.job_name), c.worker_id, c.hold,
+        (c.happened_at, c.action, name_or_all(c.queue_name), name_or_all(c.job_name), c.worker_id, c.hold,
          c.expires_at, c.actor, c.reason or c.detail)
         for c in changes
     )  # fmt: skip

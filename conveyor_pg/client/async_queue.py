@@ -6,7 +6,7 @@ from datetime import datetime, tzinfo
 from functools import cached_property
 from typing import Any, Unpack
 
-from conveyor_pg._notify.pause_events import Subscription
+from conveyor_pg._notify.subscription import Subscription
 from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules
 from conveyor_pg._ops.jobs import manage
 from conveyor_pg._ops.pauses import idle
@@ -40,12 +40,12 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         op = enqueue.add_job(
             self.name, NewJob(name, data, **options), self._defaults, self._middleware
         )
-        return self._announce(await self._database.run_async(op, connection))[0]
+        return self._emit_added(await self._database.run_async(op, connection))[0]
 
     async def add_bulk(self, jobs: Iterable[NewJob], *, connection: Any = None) -> list[Job[Any]]:
         """Add all of the jobs, in order, or none of them."""
         op = enqueue.add_jobs(self.name, jobs, self._defaults, self._middleware)
-        return self._announce(await self._database.run_async(op, connection))
+        return self._emit_added(await self._database.run_async(op, connection))
 
     def define(
         self,
@@ -95,7 +95,7 @@ class AsyncQueue(BaseQueue[AsyncStore]):
 
     async def get_schedules(self) -> list[Schedule]:
         """This queue's schedules, those that have ended included."""
-        return await self._database.run_async(schedules.get_schedules(self.name))
+        return await self._database.run_async(schedules.get_schedules(self._target()))
 
     async def remove_schedule(self, key: str) -> bool:
         """Stop a schedule, and say whether there was one. Jobs that it has added stay."""
@@ -133,15 +133,11 @@ class AsyncQueue(BaseQueue[AsyncStore]):
 
     async def cancel(self, job_id: int) -> bool:
         """Cancel an unfinished job and its descendants. A running one is asked to stop."""
-        return await self._database.run_async(
-            manage.change_one("jobs/cancel_jobs", self.name, job_id)
-        )
+        return await self._database.run_async(manage.cancel(self.name, job_id))
 
     async def retry(self, job_id: int) -> bool:
         """Run a failed or cancelled job again, with all of its attempts."""
-        return await self._database.run_async(
-            manage.change_one("jobs/restart_jobs", self.name, job_id)
-        )
+        return await self._database.run_async(manage.retry(self.name, job_id))
 
     async def promote(self, job_id: int) -> bool:
         """Make a delayed job waiting now."""
@@ -160,7 +156,7 @@ class AsyncQueue(BaseQueue[AsyncStore]):
     ) -> int:
         """`retry` every failed, or cancelled, job of one name or all. Returns how many."""
         return await self._database.run_async(
-            manage.retry_jobs(self.name, job_name, state, dry_run)
+            manage.retry_jobs(self._target(job_name), state, dry_run)
         )
 
     async def clean(
@@ -173,12 +169,12 @@ class AsyncQueue(BaseQueue[AsyncStore]):
     ) -> int:
         """Delete the jobs that finished in `state` at least `older_than` ago. Returns how many."""
         return await self._database.run_async(
-            manage.clean(self.name, state, job_name, older_than, dry_run)
+            manage.clean(self._target(job_name), state, older_than, dry_run)
         )
 
     async def purge(self, job_name: str | None = None, *, dry_run: bool = False) -> int:
         """Delete the jobs that have never started. Returns how many."""
-        return await self._database.run_async(manage.purge(self.name, job_name, dry_run))
+        return await self._database.run_async(manage.purge(self._target(job_name), dry_run))
 
     async def get_job_counts(self) -> dict[JobState, int]:
         """How many jobs are in each state. Held jobs are "waiting"; `get_backlog` tells them apart."""
@@ -186,7 +182,7 @@ class AsyncQueue(BaseQueue[AsyncStore]):
 
     async def get_backlog(self) -> list[Backlog]:
         """For each job name: how many are runnable, held, delayed, running and failed."""
-        return await self._database.run_async(reports.get_backlog(self.name))
+        return await self._database.run_async(reports.get_backlog(self._target()))
 
     async def explain(self, job_id: int) -> Explanation:
         """Why this job is not running, in plain words: `print(queue.explain(job.id))`."""
@@ -203,8 +199,8 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         actor: str | None = None,
     ) -> Pause:
         """Pause one job name, or the whole queue. Once it returns, no such job starts anywhere."""
-        op = pauses.pause(self.name, job_name, reason, duration, until, hold, actor)
-        return await self._database.run_async(self._database.announcing(op))
+        op = pauses.pause(self._target(job_name), reason, duration, until, hold, actor)
+        return await self._database.run_async(self._database.with_events(op))
 
     async def resume(
         self,
@@ -217,8 +213,8 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         actor: str | None = None,
     ) -> Resumed:
         """Lift one hold on this target, or with `force` all of them. Other targets' pauses stay."""
-        op = pauses.resume(self.name, job_name, reason, hold, force, actor, ramp)
-        return await self._database.run_async(self._database.announcing(op))
+        op = pauses.resume(self._target(job_name), reason, hold, force, actor, ramp)
+        return await self._database.run_async(self._database.with_events(op))
 
     def paused(
         self,
@@ -229,7 +225,7 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         resume_on_error: bool = False,
     ) -> AbstractAsyncContextManager[Pause]:
         """A block in which none of these jobs runs: `async with queue.paused(reason="reindex"): ...`."""
-        return self.store._paused(self.name, job_name, reason, timeout, resume_on_error)
+        return self.store._paused(self._target(job_name), reason, timeout, resume_on_error)
 
     async def wait_until_idle(
         self,
@@ -240,26 +236,26 @@ class AsyncQueue(BaseQueue[AsyncStore]):
     ) -> None:
         """Return when none of these jobs is running anywhere, or raise `WaitTimeout` naming them."""
         return await self._database.run_async(
-            idle.wait_until_idle(self.name, job_name, timeout, on_progress)
+            idle.wait_until_idle(self._target(job_name), timeout, on_progress)
         )
 
     async def is_paused(self, job_name: str | None = None) -> bool:
         """Whether any pause holds this name or, with no name, the whole queue."""
-        return await self._database.run_async(pauses.is_paused(self.name, job_name))
+        return await self._database.run_async(pauses.is_paused(self._target(job_name)))
 
     async def get_paused_job_names(self) -> list[str]:
         """The paused names, with "__all__" first if the whole queue is paused."""
-        return await self._database.run_async(pauses.get_paused_job_names(self.name))
+        return await self._database.run_async(pauses.get_paused_job_names(self._target()))
 
     async def get_pauses(self) -> list[Pause]:
         """The pauses in force on this queue, those on every queue included."""
-        return await self._database.run_async(pauses.get_pauses(self.name))
+        return await self._database.run_async(pauses.get_pauses(self._target()))
 
     async def get_pause_history(
         self, job_name: str | None = None, *, limit: int = 100
     ) -> list[PauseChange]:
         """The latest `limit` pauses, resumes and expiries that reached this queue, oldest first."""
-        return await self._database.run_async(pauses.get_history(self.name, job_name, limit))
+        return await self._database.run_async(pauses.get_history(self._target(job_name), limit))
 
     async def set_limit(
         self,
@@ -270,25 +266,25 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         actor: str | None = None,
     ) -> Limit:
         """Limit one name or the whole queue, across all workers: `set_limit("call", rate="100/s")`."""
-        op = limits.set_limit(self.name, job_name, concurrency, rate, actor)
-        return await self._database.run_async(self._database.announcing(op))
+        op = limits.set_limit(self._target(job_name), concurrency, rate, actor)
+        return await self._database.run_async(self._database.with_events(op))
 
     async def clear_limit(self, job_name: str | None = None, *, actor: str | None = None) -> bool:
         """Remove a limit, and say whether there was one."""
         return await self._database.run_async(
-            self._database.announcing(limits.clear_limit(self.name, job_name, actor))
+            self._database.with_events(limits.clear_limit(self._target(job_name), actor))
         )
 
     async def get_limits(self) -> list[Limit]:
         """This queue's limits."""
-        return await self._database.run_async(limits.get_limits(self.name))
+        return await self._database.run_async(limits.get_limits(self._target()))
 
     async def canary(
         self, count: int, job_name: str | None = None, *, actor: str | None = None
     ) -> list[int]:
         """Let `count` held jobs through while their pause stays, and return their ids."""
-        op = limits.canary(self.name, count, job_name, actor)
-        return await self._database.run_async(self._database.announcing(op))
+        op = limits.canary(self._target(job_name), count, actor)
+        return await self._database.run_async(self._database.with_events(op))
 
     async def set_breaker(
         self,
@@ -302,14 +298,14 @@ class AsyncQueue(BaseQueue[AsyncStore]):
     ) -> None:
         """Pause a name when this many attempts fail `within` a time, on any workers."""
         op = limits.set_breaker(self.name, job_name, failures, within, cooldown, ramp, actor)
-        return await self._database.run_async(self._database.announcing(op))
+        return await self._database.run_async(self._database.with_events(op))
 
     async def clear_breaker(self, job_name: str, *, actor: str | None = None) -> bool:
         """Remove a breaker and lift its pause, and say whether there was one."""
         return await self._database.run_async(
-            self._database.announcing(limits.clear_breaker(self.name, job_name, actor))
+            self._database.with_events(limits.clear_breaker(self.name, job_name, actor))
         )
 
     async def get_breakers(self) -> list[Breaker]:
         """This queue's breakers."""
-        return await self._database.run_async(limits.get_breakers(self.name))
+        return await self._database.run_async(limits.get_breakers(self._target()))

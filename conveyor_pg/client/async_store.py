@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any, Self
 
 from conveyor_pg._checks import ALL
-from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules
-from conveyor_pg._ops.pauses import idle, one_queue
+from conveyor_pg._ops import access, enqueue, jobs, limits, pauses, reports, schedules
+from conveyor_pg._ops.pauses import idle
 from conveyor_pg.client.store import BaseStore, Store
 from conveyor_pg.values.job import Job, JobState
 from conveyor_pg.values.options import Duration, NewJob
@@ -23,6 +23,7 @@ from conveyor_pg.values.status import (
     Status,
     WorkerInfo,
 )
+from conveyor_pg.values.target import Target
 
 
 class AsyncStore(BaseStore):
@@ -70,7 +71,7 @@ class AsyncStore(BaseStore):
 
     async def get_schedules(self, queue_name: str | None = None) -> list[Schedule]:
         """The schedules of every queue, or of one."""
-        return await self._database.run_async(schedules.get_schedules(queue_name))
+        return await self._database.run_async(schedules.get_schedules(Target.parse(queue_name)))
 
     async def pause_job_name(
         self,
@@ -84,8 +85,10 @@ class AsyncStore(BaseStore):
         actor: str | None = None,
     ) -> Pause:
         """`AsyncQueue.pause`, for any queue. Either name may be "__all__"."""
-        op = pauses.pause(one_queue(queue_name), job_name, reason, duration, until, hold, actor)
-        return await self._database.run_async(self._database.announcing(op))
+        op = pauses.pause(
+            Target.parse_explicit(queue_name, job_name), reason, duration, until, hold, actor
+        )
+        return await self._database.run_async(self._database.with_events(op))
 
     async def resume_job_name(
         self,
@@ -99,8 +102,10 @@ class AsyncStore(BaseStore):
         actor: str | None = None,
     ) -> Resumed:
         """`AsyncQueue.resume`, for any queue."""
-        op = pauses.resume(one_queue(queue_name), job_name, reason, hold, force, actor, ramp)
-        return await self._database.run_async(self._database.announcing(op))
+        op = pauses.resume(
+            Target.parse_explicit(queue_name, job_name), reason, hold, force, actor, ramp
+        )
+        return await self._database.run_async(self._database.with_events(op))
 
     async def pause_all(
         self,
@@ -113,8 +118,8 @@ class AsyncStore(BaseStore):
         actor: str | None = None,
     ) -> Pause:
         """Pause every queue, present or future, or one job name in all of them."""
-        op = pauses.pause(ALL, job_name, reason, duration, until, hold, actor)
-        return await self._database.run_async(self._database.announcing(op))
+        op = pauses.pause(Target.parse(None, job_name), reason, duration, until, hold, actor)
+        return await self._database.run_async(self._database.with_events(op))
 
     async def resume_all(
         self,
@@ -127,22 +132,26 @@ class AsyncStore(BaseStore):
         actor: str | None = None,
     ) -> Resumed:
         """Lift a `pause_all`. Each queue's own pauses stay."""
-        op = pauses.resume(ALL, job_name, reason, hold, force, actor, ramp)
-        return await self._database.run_async(self._database.announcing(op))
+        op = pauses.resume(Target.parse(None, job_name), reason, hold, force, actor, ramp)
+        return await self._database.run_async(self._database.with_events(op))
 
     async def get_paused_job_names(self, queue_name: str) -> list[str]:
         """The paused names of a queue, with "__all__" first if the whole queue is paused."""
-        return await self._database.run_async(pauses.get_paused_job_names(one_queue(queue_name)))
+        return await self._database.run_async(
+            pauses.get_paused_job_names(Target.parse_explicit(queue_name))
+        )
 
     async def get_pauses(self, queue_name: str | None = None) -> list[Pause]:
         """Every pause in force, or those that reach one queue."""
-        return await self._database.run_async(pauses.get_pauses(queue_name))
+        return await self._database.run_async(pauses.get_pauses(Target.parse(queue_name)))
 
     async def get_pause_history(
         self, queue_name: str | None = None, job_name: str | None = None, *, limit: int = 100
     ) -> list[PauseChange]:
         """The latest `limit` changes, oldest first."""
-        return await self._database.run_async(pauses.get_history(queue_name, job_name, limit))
+        return await self._database.run_async(
+            pauses.get_history(Target.parse(queue_name, job_name), limit)
+        )
 
     async def wait_until_idle(
         self,
@@ -153,7 +162,7 @@ class AsyncStore(BaseStore):
     ) -> None:
         """`AsyncQueue.wait_until_idle`, for every queue."""
         return await self._database.run_async(
-            idle.wait_until_idle(ALL, job_name, timeout, on_progress)
+            idle.wait_until_idle(Target.parse(None, job_name), timeout, on_progress)
         )
 
     def paused(
@@ -165,18 +174,17 @@ class AsyncStore(BaseStore):
         resume_on_error: bool = False,
     ) -> AbstractAsyncContextManager[Pause]:
         """`AsyncQueue.paused`, for every queue."""
-        return self._paused(ALL, job_name, reason, timeout, resume_on_error)
+        return self._paused(Target.parse(None, job_name), reason, timeout, resume_on_error)
 
     @asynccontextmanager
     async def _paused(
         self,
-        queue_name: str,
-        job_name: str | None,
+        target: Target,
         reason: str | None,
         timeout: Duration | None,
         resume_on_error: bool,
     ) -> AsyncIterator[Pause]:
-        window = idle.Window(queue_name, job_name, self._database.announcing)
+        window = idle.MaintenanceWindow(target, self._database.with_events)
         taken = await self._database.run_async(window.open(reason, timeout))
         failure = None
         try:
@@ -205,24 +213,24 @@ class AsyncStore(BaseStore):
     ) -> list[Activity]:
         """Throughput and backlog over time, oldest first. The last point is still under way."""
         return await self._database.run_async(
-            reports.get_activity(queue_name, job_name, last, points)
+            reports.get_activity(Target.parse(queue_name, job_name), last, points)
         )
 
     async def get_status(self, queue_name: str | None = None) -> Status:
         """The pauses with what they hold, the backlog of each job name, and the live workers."""
-        return await self._database.run_async(reports.get_status(queue_name))
+        return await self._database.run_async(reports.get_status(Target.parse(queue_name)))
 
     async def get_limits(self) -> list[Limit]:
         """The limits of every queue."""
-        return await self._database.run_async(limits.get_limits(None))
+        return await self._database.run_async(limits.get_limits(Target()))
 
     async def get_ramps(self) -> list[Ramp]:
         """The ramps that are under way, or waiting to start, in every queue."""
-        return await self._database.run_async(limits.get_ramps(None))
+        return await self._database.run_async(limits.get_ramps(Target()))
 
     async def get_breakers(self) -> list[Breaker]:
         """The breakers of every queue."""
-        return await self._database.run_async(limits.get_breakers(None))
+        return await self._database.run_async(limits.get_breakers(Target()))
 
     async def explain(self, job_id: int) -> Explanation:
         """`AsyncQueue.explain`, for a job of any queue."""
@@ -230,7 +238,7 @@ class AsyncStore(BaseStore):
 
     async def get_workers(self, queue_name: str | None = None) -> list[WorkerInfo]:
         """The live workers, in every process."""
-        return await self._database.run_async(reports.get_workers(queue_name))
+        return await self._database.run_async(reports.get_workers(Target.parse(queue_name)))
 
     async def pause_worker(
         self, worker_id: str, *, reason: str | None = None, actor: str | None = None
@@ -250,7 +258,7 @@ class AsyncStore(BaseStore):
 
     async def grant(self, role: str, part: str) -> None:
         """Give a database role the least that an "operator", "producer" or "worker" needs."""
-        return await self._database.run_async(reports.grant(role, part))
+        return await self._database.run_async(access.grant(role, part))
 
     async def close(self) -> None:
         """Close this store's workers, subscriptions and connections. A later call reconnects."""

@@ -3,24 +3,29 @@
 from typing import Any, ClassVar, Generic, TypeVar, Unpack
 
 from conveyor_pg import _checks
-from conveyor_pg._notify.pause_events import Subscription
+from conveyor_pg._notify.subscription import Subscription
 from conveyor_pg._ops.enqueue.encoding import check_options
 from conveyor_pg.client.async_store import AsyncStore
 from conveyor_pg.client.store import Store, check_store
 from conveyor_pg.values.events import Events, Listener, PauseEvent, call_listener
 from conveyor_pg.values.job import Job
 from conveyor_pg.values.options import JobOptions
+from conveyor_pg.values.target import Target
 
-_STORED_EVENTS = ("paused", "resumed", "limit", "ramp", "canary", "breaker")
+_HISTORY_EVENTS = ("paused", "resumed", "limit", "ramp", "canary", "breaker")
 _Store = TypeVar("_Store", Store, AsyncStore)
 _L = TypeVar("_L", bound=Listener)
 
 
 class QueueEvents(Events):
-    """Pauses and their kin from anywhere; `waiting` and `delayed` for this object's own adds."""
+    """A queue's events.
+
+    Those in the pause history come from every process. `waiting` and `delayed` come only from
+    this object's own adds.
+    """
 
     def __init__(self, queue_name: str, store: Store | AsyncStore) -> None:
-        super().__init__(*_STORED_EVENTS, "waiting", "delayed")
+        super().__init__(*_HISTORY_EVENTS, "waiting", "delayed")
         self._queue_name, self._store = queue_name, store
         self._subscriptions: list[tuple[str, Listener, Subscription]] = []
 
@@ -30,7 +35,7 @@ class QueueEvents(Events):
                 call_listener(listener, event)
 
         super().on(type, listener)
-        if type in _STORED_EVENTS and not self._subscribed(type, listener):
+        if type in _HISTORY_EVENTS and not self._subscribed(type, listener):
             subscription = self._store.subscribe(self._queue_name, relay)
             self._subscriptions.append((type, listener, subscription))
         return listener
@@ -61,7 +66,10 @@ class BaseQueue(Generic[_Store]):
         self._defaults = check_options(defaults)
         self._database, self._middleware = store._database, store.middleware
 
-    def _announce(self, added: list[Job[Any]]) -> list[Job[Any]]:
+    def _target(self, job_name: str | None = None) -> Target:
+        return Target.parse(self.name, job_name)
+
+    def _emit_added(self, added: list[Job[Any]]) -> list[Job[Any]]:
         if self.events._listeners["waiting"] or self.events._listeners["delayed"]:
             for job in added:
                 if not job.is_duplicate:

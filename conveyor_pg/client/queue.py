@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from datetime import datetime, tzinfo
 from typing import Any, Unpack
 
-from conveyor_pg._notify.pause_events import Subscription
+from conveyor_pg._notify.subscription import Subscription
 from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules
 from conveyor_pg._ops.jobs import manage
 from conveyor_pg._ops.pauses import idle
@@ -41,12 +41,12 @@ class Queue(BaseQueue[Store]):
         op = enqueue.add_job(
             self.name, NewJob(name, data, **options), self._defaults, self._middleware
         )
-        return self._announce(self._database.run(op, connection))[0]
+        return self._emit_added(self._database.run(op, connection))[0]
 
     def add_bulk(self, jobs: Iterable[NewJob], *, connection: Any = None) -> list[Job[Any]]:
         """Add all of the jobs, in order, or none of them."""
         op = enqueue.add_jobs(self.name, jobs, self._defaults, self._middleware)
-        return self._announce(self._database.run(op, connection))
+        return self._emit_added(self._database.run(op, connection))
 
     def define(
         self,
@@ -100,7 +100,7 @@ class Queue(BaseQueue[Store]):
 
     def get_schedules(self) -> list[Schedule]:
         """This queue's schedules, those that have ended included."""
-        return self._database.run(schedules.get_schedules(self.name))
+        return self._database.run(schedules.get_schedules(self._target()))
 
     def remove_schedule(self, key: str) -> bool:
         """Stop a schedule, and say whether there was one. Jobs that it has added stay."""
@@ -138,11 +138,11 @@ class Queue(BaseQueue[Store]):
 
     def cancel(self, job_id: int) -> bool:
         """Cancel an unfinished job and its descendants. A running one is asked to stop."""
-        return self._database.run(manage.change_one("jobs/cancel_jobs", self.name, job_id))
+        return self._database.run(manage.cancel(self.name, job_id))
 
     def retry(self, job_id: int) -> bool:
         """Run a failed or cancelled job again, with all of its attempts."""
-        return self._database.run(manage.change_one("jobs/restart_jobs", self.name, job_id))
+        return self._database.run(manage.retry(self.name, job_id))
 
     def promote(self, job_id: int) -> bool:
         """Make a delayed job waiting now."""
@@ -160,7 +160,7 @@ class Queue(BaseQueue[Store]):
         self, job_name: str | None = None, *, state: JobState = "failed", dry_run: bool = False
     ) -> int:
         """`retry` every failed, or cancelled, job of one name or all. Returns how many."""
-        return self._database.run(manage.retry_jobs(self.name, job_name, state, dry_run))
+        return self._database.run(manage.retry_jobs(self._target(job_name), state, dry_run))
 
     def clean(
         self,
@@ -171,11 +171,11 @@ class Queue(BaseQueue[Store]):
         dry_run: bool = False,
     ) -> int:
         """Delete the jobs that finished in `state` at least `older_than` ago. Returns how many."""
-        return self._database.run(manage.clean(self.name, state, job_name, older_than, dry_run))
+        return self._database.run(manage.clean(self._target(job_name), state, older_than, dry_run))
 
     def purge(self, job_name: str | None = None, *, dry_run: bool = False) -> int:
         """Delete the jobs that have never started. Returns how many."""
-        return self._database.run(manage.purge(self.name, job_name, dry_run))
+        return self._database.run(manage.purge(self._target(job_name), dry_run))
 
     def get_job_counts(self) -> dict[JobState, int]:
         """How many jobs are in each state. Held jobs are "waiting"; `get_backlog` tells them apart."""
@@ -183,7 +183,7 @@ class Queue(BaseQueue[Store]):
 
     def get_backlog(self) -> list[Backlog]:
         """For each job name: how many are runnable, held, delayed, running and failed."""
-        return self._database.run(reports.get_backlog(self.name))
+        return self._database.run(reports.get_backlog(self._target()))
 
     def explain(self, job_id: int) -> Explanation:
         """Why this job is not running, in plain words: `print(queue.explain(job.id))`."""
@@ -205,8 +205,8 @@ class Queue(BaseQueue[Store]):
         Pausing again never shortens it. Pauses under different `hold` names are independent.
         `actor` is who the history names, by default user@host.
         """
-        op = pauses.pause(self.name, job_name, reason, duration, until, hold, actor)
-        return self._database.run(self._database.announcing(op))
+        op = pauses.pause(self._target(job_name), reason, duration, until, hold, actor)
+        return self._database.run(self._database.with_events(op))
 
     def resume(
         self,
@@ -222,8 +222,8 @@ class Queue(BaseQueue[Store]):
 
         With `ramp`, the jobs start slowly and reach full speed over that time.
         """
-        op = pauses.resume(self.name, job_name, reason, hold, force, actor, ramp)
-        return self._database.run(self._database.announcing(op))
+        op = pauses.resume(self._target(job_name), reason, hold, force, actor, ramp)
+        return self._database.run(self._database.with_events(op))
 
     def paused(
         self,
@@ -238,7 +238,7 @@ class Queue(BaseQueue[Store]):
         It takes its own hold, waits until idle, and lifts that hold on exit. If the wait times out
         it lifts the hold and raises. If the block raises, the pause stays unless `resume_on_error`.
         """
-        return self.store._paused(self.name, job_name, reason, timeout, resume_on_error)
+        return self.store._paused(self._target(job_name), reason, timeout, resume_on_error)
 
     def wait_until_idle(
         self,
@@ -252,25 +252,27 @@ class Queue(BaseQueue[Store]):
         Pause first, or others may start. A handler that calls this does not wait for itself.
         `on_progress` gets the running jobs at each look.
         """
-        return self._database.run(idle.wait_until_idle(self.name, job_name, timeout, on_progress))
+        return self._database.run(
+            idle.wait_until_idle(self._target(job_name), timeout, on_progress)
+        )
 
     def is_paused(self, job_name: str | None = None) -> bool:
         """Whether any pause holds this name or, with no name, the whole queue."""
-        return self._database.run(pauses.is_paused(self.name, job_name))
+        return self._database.run(pauses.is_paused(self._target(job_name)))
 
     def get_paused_job_names(self) -> list[str]:
         """The paused names, with "__all__" first if the whole queue is paused."""
-        return self._database.run(pauses.get_paused_job_names(self.name))
+        return self._database.run(pauses.get_paused_job_names(self._target()))
 
     def get_pauses(self) -> list[Pause]:
         """The pauses in force on this queue, those on every queue included."""
-        return self._database.run(pauses.get_pauses(self.name))
+        return self._database.run(pauses.get_pauses(self._target()))
 
     def get_pause_history(
         self, job_name: str | None = None, *, limit: int = 100
     ) -> list[PauseChange]:
         """The latest `limit` pauses, resumes and expiries that reached this queue, oldest first."""
-        return self._database.run(pauses.get_history(self.name, job_name, limit))
+        return self._database.run(pauses.get_history(self._target(job_name), limit))
 
     def set_limit(
         self,
@@ -281,25 +283,25 @@ class Queue(BaseQueue[Store]):
         actor: str | None = None,
     ) -> Limit:
         """Limit one name or the whole queue, across all workers: `set_limit("call", rate="100/s")`."""
-        op = limits.set_limit(self.name, job_name, concurrency, rate, actor)
-        return self._database.run(self._database.announcing(op))
+        op = limits.set_limit(self._target(job_name), concurrency, rate, actor)
+        return self._database.run(self._database.with_events(op))
 
     def clear_limit(self, job_name: str | None = None, *, actor: str | None = None) -> bool:
         """Remove a limit, and say whether there was one."""
         return self._database.run(
-            self._database.announcing(limits.clear_limit(self.name, job_name, actor))
+            self._database.with_events(limits.clear_limit(self._target(job_name), actor))
         )
 
     def get_limits(self) -> list[Limit]:
         """This queue's limits."""
-        return self._database.run(limits.get_limits(self.name))
+        return self._database.run(limits.get_limits(self._target()))
 
     def canary(
         self, count: int, job_name: str | None = None, *, actor: str | None = None
     ) -> list[int]:
         """Let `count` held jobs through while their pause stays, and return their ids."""
-        op = limits.canary(self.name, count, job_name, actor)
-        return self._database.run(self._database.announcing(op))
+        op = limits.canary(self._target(job_name), count, actor)
+        return self._database.run(self._database.with_events(op))
 
     def set_breaker(
         self,
@@ -316,14 +318,14 @@ class Queue(BaseQueue[Store]):
         After `cooldown` it tries one job. Success resumes over `ramp`; failure waits twice as long.
         """
         op = limits.set_breaker(self.name, job_name, failures, within, cooldown, ramp, actor)
-        return self._database.run(self._database.announcing(op))
+        return self._database.run(self._database.with_events(op))
 
     def clear_breaker(self, job_name: str, *, actor: str | None = None) -> bool:
         """Remove a breaker and lift its pause, and say whether there was one."""
         return self._database.run(
-            self._database.announcing(limits.clear_breaker(self.name, job_name, actor))
+            self._database.with_events(limits.clear_breaker(self.name, job_name, actor))
         )
 
     def get_breakers(self) -> list[Breaker]:
         """This queue's breakers."""
-        return self._database.run(limits.get_breakers(self.name))
+        return self._database.run(limits.get_breakers(self._target()))

@@ -8,9 +8,9 @@ from typing import Any, Self
 from conveyor_pg._checks import ALL
 from conveyor_pg._database import Database
 from conveyor_pg._event_loop import running_loop
-from conveyor_pg._notify.pause_events import Subscription
-from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules
-from conveyor_pg._ops.pauses import idle, one_queue
+from conveyor_pg._notify.subscription import Subscription
+from conveyor_pg._ops import access, enqueue, jobs, limits, pauses, reports, schedules
+from conveyor_pg._ops.pauses import idle
 from conveyor_pg.errors import InvalidType
 from conveyor_pg.values.events import PauseEvent
 from conveyor_pg.values.job import Job, JobState
@@ -27,6 +27,7 @@ from conveyor_pg.values.status import (
     Status,
     WorkerInfo,
 )
+from conveyor_pg.values.target import Target
 
 
 class BaseStore:
@@ -125,7 +126,7 @@ class Store(BaseStore):
 
     def get_schedules(self, queue_name: str | None = None) -> list[Schedule]:
         """The schedules of every queue, or of one."""
-        return self._database.run(schedules.get_schedules(queue_name))
+        return self._database.run(schedules.get_schedules(Target.parse(queue_name)))
 
     def pause_job_name(
         self,
@@ -139,8 +140,10 @@ class Store(BaseStore):
         actor: str | None = None,
     ) -> Pause:
         """`Queue.pause`, for any queue. Either name may be "__all__"."""
-        op = pauses.pause(one_queue(queue_name), job_name, reason, duration, until, hold, actor)
-        return self._database.run(self._database.announcing(op))
+        op = pauses.pause(
+            Target.parse_explicit(queue_name, job_name), reason, duration, until, hold, actor
+        )
+        return self._database.run(self._database.with_events(op))
 
     def resume_job_name(
         self,
@@ -154,8 +157,10 @@ class Store(BaseStore):
         actor: str | None = None,
     ) -> Resumed:
         """`Queue.resume`, for any queue."""
-        op = pauses.resume(one_queue(queue_name), job_name, reason, hold, force, actor, ramp)
-        return self._database.run(self._database.announcing(op))
+        op = pauses.resume(
+            Target.parse_explicit(queue_name, job_name), reason, hold, force, actor, ramp
+        )
+        return self._database.run(self._database.with_events(op))
 
     def pause_all(
         self,
@@ -168,8 +173,8 @@ class Store(BaseStore):
         actor: str | None = None,
     ) -> Pause:
         """Pause every queue, present or future, or one job name in all of them."""
-        op = pauses.pause(ALL, job_name, reason, duration, until, hold, actor)
-        return self._database.run(self._database.announcing(op))
+        op = pauses.pause(Target.parse(None, job_name), reason, duration, until, hold, actor)
+        return self._database.run(self._database.with_events(op))
 
     def resume_all(
         self,
@@ -182,22 +187,22 @@ class Store(BaseStore):
         actor: str | None = None,
     ) -> Resumed:
         """Lift a `pause_all`. Each queue's own pauses stay."""
-        op = pauses.resume(ALL, job_name, reason, hold, force, actor, ramp)
-        return self._database.run(self._database.announcing(op))
+        op = pauses.resume(Target.parse(None, job_name), reason, hold, force, actor, ramp)
+        return self._database.run(self._database.with_events(op))
 
     def get_paused_job_names(self, queue_name: str) -> list[str]:
         """The paused names of a queue, with "__all__" first if the whole queue is paused."""
-        return self._database.run(pauses.get_paused_job_names(one_queue(queue_name)))
+        return self._database.run(pauses.get_paused_job_names(Target.parse_explicit(queue_name)))
 
     def get_pauses(self, queue_name: str | None = None) -> list[Pause]:
         """Every pause in force, or those that reach one queue."""
-        return self._database.run(pauses.get_pauses(queue_name))
+        return self._database.run(pauses.get_pauses(Target.parse(queue_name)))
 
     def get_pause_history(
         self, queue_name: str | None = None, job_name: str | None = None, *, limit: int = 100
     ) -> list[PauseChange]:
         """The latest `limit` changes, oldest first."""
-        return self._database.run(pauses.get_history(queue_name, job_name, limit))
+        return self._database.run(pauses.get_history(Target.parse(queue_name, job_name), limit))
 
     def wait_until_idle(
         self,
@@ -207,7 +212,9 @@ class Store(BaseStore):
         on_progress: idle.Progress | None = None,
     ) -> None:
         """`Queue.wait_until_idle`, for every queue."""
-        return self._database.run(idle.wait_until_idle(ALL, job_name, timeout, on_progress))
+        return self._database.run(
+            idle.wait_until_idle(Target.parse(None, job_name), timeout, on_progress)
+        )
 
     def paused(
         self,
@@ -218,18 +225,17 @@ class Store(BaseStore):
         resume_on_error: bool = False,
     ) -> AbstractContextManager[Pause]:
         """`Queue.paused`, for every queue."""
-        return self._paused(ALL, job_name, reason, timeout, resume_on_error)
+        return self._paused(Target.parse(None, job_name), reason, timeout, resume_on_error)
 
     @contextmanager
     def _paused(
         self,
-        queue_name: str,
-        job_name: str | None,
+        target: Target,
         reason: str | None,
         timeout: Duration | None,
         resume_on_error: bool,
     ) -> Iterator[Pause]:
-        window = idle.Window(queue_name, job_name, self._database.announcing)
+        window = idle.MaintenanceWindow(target, self._database.with_events)
         taken = self._database.run(window.open(reason, timeout))
         failure = None
         try:
@@ -260,23 +266,25 @@ class Store(BaseStore):
 
         It is worked out from the jobs that are still stored, so it reaches back as far as retention.
         """
-        return self._database.run(reports.get_activity(queue_name, job_name, last, points))
+        return self._database.run(
+            reports.get_activity(Target.parse(queue_name, job_name), last, points)
+        )
 
     def get_status(self, queue_name: str | None = None) -> Status:
         """The pauses with what they hold, the backlog of each job name, and the live workers."""
-        return self._database.run(reports.get_status(queue_name))
+        return self._database.run(reports.get_status(Target.parse(queue_name)))
 
     def get_limits(self) -> list[Limit]:
         """The limits of every queue."""
-        return self._database.run(limits.get_limits(None))
+        return self._database.run(limits.get_limits(Target()))
 
     def get_ramps(self) -> list[Ramp]:
         """The ramps that are under way, or waiting to start, in every queue."""
-        return self._database.run(limits.get_ramps(None))
+        return self._database.run(limits.get_ramps(Target()))
 
     def get_breakers(self) -> list[Breaker]:
         """The breakers of every queue."""
-        return self._database.run(limits.get_breakers(None))
+        return self._database.run(limits.get_breakers(Target()))
 
     def explain(self, job_id: int) -> Explanation:
         """`Queue.explain`, for a job of any queue."""
@@ -284,7 +292,7 @@ class Store(BaseStore):
 
     def get_workers(self, queue_name: str | None = None) -> list[WorkerInfo]:
         """The live workers, in every process."""
-        return self._database.run(reports.get_workers(queue_name))
+        return self._database.run(reports.get_workers(Target.parse(queue_name)))
 
     def pause_worker(
         self, worker_id: str, *, reason: str | None = None, actor: str | None = None
@@ -300,7 +308,7 @@ class Store(BaseStore):
 
     def grant(self, role: str, part: str) -> None:
         """Give a database role the least that an "operator", "producer" or "worker" needs."""
-        return self._database.run(reports.grant(role, part))
+        return self._database.run(access.grant(role, part))
 
     def close(self) -> None:
         """Close this store's workers, subscriptions and connections. A later call reconnects."""

@@ -56,7 +56,7 @@ class Tracing(Middleware):
             "conveyor.job.name": job.name,
             "conveyor.job.attempt": job.attempt,
         }
-        # Onto an empty context: the current one is whatever the worker was started in.
+        # This starts from an empty context, since the current one belongs to the worker, not the job.
         token = context.attach(propagate.extract(job.meta, context.Context()))
         try:
             with self._span("process", SpanKind.CONSUMER, job.queue_name, attributes) as span:

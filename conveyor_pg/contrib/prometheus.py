@@ -27,6 +27,7 @@ from conveyor_pg import (
     WorkerInfo,
     _checks,
 )
+from conveyor_pg.values.target import Target
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
@@ -148,14 +149,14 @@ def _queue_samples(status: Status, known: dict[str, list[str]]) -> Iterator[_Sam
 
 def _pause_samples(status: Status) -> Iterator[_Sample]:
     for pause in status.pauses:
-        labels = (pause.queue_name or "__all__", pause.job_name or "__all__", pause.hold)
+        labels = (*Target.of(pause).stored, pause.hold)
         yield "pause_age_seconds", labels, pause.age.total_seconds()
         yield "pause_held_jobs", labels, pause.held
         if pause.expires_at is not None:
             yield "pause_end_timestamp_seconds", labels, pause.expires_at.timestamp()
     for breaker in status.breakers:
         for state in ("closed", "open", "testing"):
-            labels = (breaker.queue_name, breaker.job_name, state)
+            labels = (*Target.of(breaker).stored, state)
             yield "breaker_state", labels, breaker.state == state
 
 
@@ -164,7 +165,7 @@ def instrument(
     *,
     registry: CollectorRegistry = REGISTRY,
 ) -> None:
-    """Count the outcomes of a worker or a group, and time its handlers: `instrument(worker)`.
+    """Count the outcomes of a worker or a WorkerGroup, and time its handlers: `instrument(worker)`.
 
     Call it before the worker starts. Calling it again changes nothing.
     """
@@ -191,7 +192,7 @@ class _Series:
 
 
 class _Meter(Middleware):
-    """Outcomes come from events, which follow the commit; only durations from around the handler."""
+    """Counts outcomes from events, which come after the commit, and times handlers as middleware."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         self.attempts = Counter(
@@ -242,7 +243,7 @@ class _Meter(Middleware):
 
     def _series_of(self, job: Job[Any]) -> _Series:
         key = job.queue_name, job.name
-        if (series := self._series.get(key)) is None:  # threads that race get the same children
+        if (series := self._series.get(key)) is None:  # Threads that race get the same series.
             series = self._series[key] = _Series(self, *key)
         return series
 

@@ -68,7 +68,7 @@ class TokenAuth:
 
 
 def refuse_other_sites(request: Request) -> None:
-    """A browser says where a request comes from, and a page cannot forge that. A script says nothing."""
+    """Refuses a request from another site. A page cannot forge these headers; scripts send none."""
     site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
     if site is not None:
         is_ours = site == "same-origin"
@@ -76,6 +76,6 @@ def refuse_other_sites(request: Request) -> None:
         is_ours = origin is None or urlsplit(origin).netloc == request.headers.get("host")
     if not is_ours:
         raise HTTPException(403, "This request came from another site.")
-    # No form can send this type, which covers a browser that says neither.
+    # An HTML form cannot send JSON, which protects a browser that sends neither header.
     if request.headers.get("content-type", "").partition(";")[0].strip() != "application/json":
         raise HTTPException(415, "Send JSON, with Content-Type: application/json.")

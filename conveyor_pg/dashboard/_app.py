@@ -82,7 +82,7 @@ class Dashboard:
     ) -> Route:
         async def endpoint(request: Request) -> Response:
             try:
-                response = await self._admit(request, partial(serve, function))
+                response = await self._authorize(request, partial(serve, function))
             except (ConveyorError, HTTPException) as error:
                 response = _refusal(error, is_api=path.startswith("/api"))
             response.headers.update(HEADERS)
@@ -91,7 +91,7 @@ class Dashboard:
         name = function.__name__.replace("_", "-")
         return Route(path.format("" if name == "overview" else name), endpoint, methods=[method])
 
-    async def _admit(self, request: Request, serve: _Serve) -> Response:
+    async def _authorize(self, request: Request, serve: _Serve) -> Response:
         verdict = await run_in_threadpool(self._authenticate, request)
         if inspect.isawaitable(verdict):
             verdict = await verdict
@@ -129,7 +129,7 @@ class Dashboard:
 
 
 class _Static(StaticFiles):
-    """The same for everyone, so it needs no sign-in."""
+    """A static file is the same for everyone, so it needs no sign-in."""
 
     async def get_response(self, path: str, scope: Scope) -> Response:
         try:

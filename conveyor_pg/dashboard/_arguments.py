@@ -15,7 +15,7 @@ _MAX_BODY_BYTES = 64 * 1024
 
 
 @cache
-def _shape(function: Callable[..., object]) -> type[msgspec.Struct]:
+def _arguments_type(function: Callable[..., object]) -> type[msgspec.Struct]:
     fields = [
         (p.name, p.annotation, msgspec.NODEFAULT if p.default is p.empty else p.default)
         for p in inspect.signature(function).parameters.values()
@@ -26,12 +26,14 @@ def _shape(function: Callable[..., object]) -> type[msgspec.Struct]:
 
 
 def from_query(function: Callable[..., object], request: Request) -> dict[str, Any]:
-    """A filter that is blank, or says all, is no filter."""
+    """A filter that is blank or "__all__" counts as left out."""
     given = {
         key: value for key, value in request.query_params.items() if value not in ("", "__all__")
     }
     try:
-        return msgspec.structs.asdict(msgspec.convert(given, _shape(function), strict=False))
+        return msgspec.structs.asdict(
+            msgspec.convert(given, _arguments_type(function), strict=False)
+        )
     except msgspec.ValidationError as error:
         raise InvalidValue(f"the query does not fit: {error}") from None
 
@@ -45,7 +47,7 @@ async def from_body(function: Callable[..., object], request: Request) -> dict[s
             raise HTTPException(413, "The body is larger than the limit of 64 KiB.")
     try:
         return msgspec.structs.asdict(
-            msgspec.json.decode(body, type=_shape(function), strict=False)
+            msgspec.json.decode(body, type=_arguments_type(function), strict=False)
         )
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise InvalidValue(f"the body does not fit: {error}") from None

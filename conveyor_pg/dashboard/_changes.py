@@ -6,8 +6,8 @@ from typing import NamedTuple
 from starlette.exceptions import HTTPException
 
 from conveyor_pg import NotFound, Queue, Store
-from conveyor_pg.dashboard import _reads
-from conveyor_pg.values.pauses import describe_target
+from conveyor_pg.client.job_actions import CANCEL, PROMOTE, RETRY, JobAction, LeftAlone, find_job
+from conveyor_pg.values.target import Target
 
 
 class Done(NamedTuple):
@@ -28,7 +28,7 @@ def pause(
     made = store.pause_job_name(
         queue_name, job_name, reason=reason, duration=duration, hold=hold, actor=actor
     )
-    return Done(f"Paused {describe_target(made.queue_name, made.job_name)}.", made)
+    return Done(f"Paused {Target.of(made)}.", made)
 
 
 def resume(
@@ -45,7 +45,7 @@ def resume(
     resumed = store.resume_job_name(
         queue_name, job_name, reason=reason, hold=hold, force=force, ramp=ramp, actor=actor
     )
-    lifted = [f"Resumed {describe_target(p.queue_name, p.job_name)}." for p in resumed.lifted[:1]]
+    lifted = [f"Resumed {Target.of(p)}." for p in resumed.lifted[:1]]
     remaining = [f"Still paused: {other}." for other in resumed.remaining[:3]]
     return Done(" ".join((lifted or ["There was no such pause."]) + remaining), resumed)
 
@@ -68,7 +68,7 @@ def set_limit(
 ) -> Done:
     queue = Queue(queue_name, store=store)
     limit = queue.set_limit(job_name, concurrency=concurrency, rate=rate, actor=actor)
-    return Done(f"Limited {describe_target(queue_name, limit.job_name)}.", limit)
+    return Done(f"Limited {Target.of(limit)}.", limit)
 
 
 def clear_limit(store: Store, actor: str, *, queue_name: str, job_name: str | None = None) -> Done:
@@ -88,7 +88,7 @@ def set_breaker(
 ) -> Done:
     queue = Queue(queue_name, store=store)
     queue.set_breaker(job_name, failures, within, cooldown, ramp=ramp, actor=actor)
-    return Done(f"Set a breaker on {describe_target(queue_name, job_name)}.")
+    return Done(f"Set a breaker on {Target(queue_name, job_name)}.")
 
 
 def clear_breaker(store: Store, actor: str, *, queue_name: str, job_name: str) -> Done:
@@ -116,23 +116,22 @@ def resume_worker(store: Store, actor: str, *, id: str, reason: str | None = Non
 
 
 def retry(store: Store, actor: str, *, id: int) -> Done:
-    return _change_job(store, id, Queue.retry, "will run again")
+    return _change_job(store, id, RETRY)
 
 
 def cancel(store: Store, actor: str, *, id: int) -> Done:
-    return _change_job(store, id, Queue.cancel, "is cancelled, or has been asked to stop")
+    return _change_job(store, id, CANCEL)
 
 
 def promote(store: Store, actor: str, *, id: int) -> Done:
-    return _change_job(store, id, Queue.promote, "is due now")
+    return _change_job(store, id, PROMOTE)
 
 
-def _change_job(store: Store, id: int, change: Callable[[Queue, int], bool], outcome: str) -> Done:
-    if not change(Queue(_reads.job(store, id=id).queue_name, store=store), id):
-        raise HTTPException(
-            409, f"Job {id} was left alone: it is {_reads.job(store, id=id).state}."
-        )
-    return Done(f"Job {id} {outcome}.")
+def _change_job(store: Store, id: int, action: JobAction) -> Done:
+    try:
+        return Done(action.apply(store, find_job(store, id)))
+    except LeftAlone as refusal:
+        raise HTTPException(409, str(refusal)) from None
 
 
 def retry_failed(store: Store, actor: str, *, queue_name: str, job_name: str | None = None) -> Done:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from conveyor_pg import Activity, Pause, PauseChange
-from conveyor_pg.values.pauses import describe_target
+from conveyor_pg.values.target import Target
 
 
 class Column(NamedTuple):
@@ -29,7 +29,7 @@ class Band(NamedTuple):
 
 
 def _round_up(peak: float) -> float:
-    """To a number whose half is round too."""
+    """The top of the axis: a round number whose half, which is also labelled, is round too."""
     unit = 10 ** math.floor(math.log10(max(peak, 1)))
     if unit == 1:
         return max(2, 2 * math.ceil(peak / 2))
@@ -47,7 +47,7 @@ def throughput(points: list[Activity]) -> Chart:
     columns = [
         Column(
             100 * (p.completed + p.failed) * factor / s / top,
-            max(100 * p.failed * factor / s / top, 1.5 * bool(p.failed)),  # never too thin to see
+            max(100 * p.failed * factor / s / top, 1.5 * bool(p.failed)),  # a visible minimum
             f"{p.start.astimezone(UTC):%H:%M:%S} UTC: {p.completed:,} completed, {p.failed:,} failed",
         )
         for p, s in zip(points, seconds, strict=True)
@@ -69,12 +69,12 @@ def backlog(points: list[Activity]) -> Chart:
 
 
 def bands(points: list[Activity], history: list[PauseChange], in_force: list[Pause]) -> list[Band]:
-    """One for each pause that overlaps the chart."""
+    """A shaded band for each pause that overlaps the chart."""
     left, right = points[0].start, points[-1].start + points[-1].length
     spans: list[tuple[datetime, datetime, Pause | PauseChange]] = []
     began: dict[object, tuple[datetime, PauseChange]] = {}
     for change in history:
-        key = (change.queue_name, change.job_name, change.hold)
+        key = (Target.of(change), change.hold)
         if change.worker_id is not None:
             continue
         if change.action in ("paused", "changed"):
@@ -83,9 +83,9 @@ def bands(points: list[Activity], history: list[PauseChange], in_force: list[Pau
             start, what = began.pop(key, (left, change))
             spans.append((start, change.happened_at, what))
     for pause in in_force:
-        began.pop((pause.queue_name, pause.job_name, pause.hold), None)
+        began.pop((Target.of(pause), pause.hold), None)
         spans.append((pause.paused_at, right, pause))
-    # What is left has expired with no worker there to record it.
+    # The remaining pauses expired while no worker was running to record it.
     spans += [(start, what.expires_at or right, what) for start, what in began.values()]
 
     def x(moment: datetime) -> float:
@@ -95,8 +95,7 @@ def bands(points: list[Activity], history: list[PauseChange], in_force: list[Pau
         Band(
             x(start),
             max(x(end) - x(start), 0.3),
-            f"Paused: {describe_target(what.queue_name, what.job_name)}"
-            + (f" ({what.reason})" if what.reason else ""),
+            f"Paused: {Target.of(what)}" + (f" ({what.reason})" if what.reason else ""),
         )
         for start, end, what in spans
         if end > left

@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from conveyor_pg._display import printable, span
-from conveyor_pg.values.pauses import describe_target
+from conveyor_pg.values.target import Target
 
 _LONGEST_JSON = 20_000
 
@@ -48,8 +48,8 @@ def _compact(number: float) -> str:
     return f"{number:g}"
 
 
-def _link(page: str, **query: object) -> str:
-    """Relative, so that it works under any mount and behind any proxy."""
+def _page_url(page: str, **query: object) -> str:
+    """The URL is relative, so that it works under any mount and behind any proxy."""
     given = urlencode({key: value for key, value in query.items() if value is not None})
     return f"./{page}?{given}" if given else f"./{page}"
 
@@ -63,7 +63,7 @@ _environment = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_environment.globals |= {"link": _link, "describe": describe_target}
+_environment.globals |= {"page_url": _page_url, "Target": Target}
 _environment.filters |= {
     "number": "{:,}".format,
     "compact": _compact,

@@ -4,14 +4,16 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from conveyor_pg import Backlog, JobState, Status, Store
-from conveyor_pg.dashboard import _charts, _reads
+from conveyor_pg.client.job_actions import find_job
+from conveyor_pg.dashboard import _charts
 from conveyor_pg.values.job import FINISHED, STATES
+from conveyor_pg.values.target import Target
 
 Context = dict[str, Any]
 Period = Literal["15m", "1h", "6h", "24h"]
 
 _PAGE = 50
-_NAMES_IN_ALL = 1000  # rows on the overview, shared between its queues
+_OVERVIEW_ROWS = 1000  # shared equally between the queues
 _COUNTS = ("runnable", "held", "delayed", "running", "failed")
 
 
@@ -33,12 +35,12 @@ def _queues(status: Status, names: dict[str, list[str]]) -> list[QueueRows]:
     busy: dict[str, dict[str, Backlog]] = {queue_name: {} for queue_name in names}
     for row in status.backlog:
         busy.setdefault(row.queue_name, {})[row.name] = row
-    paused = {(pause.queue_name, pause.job_name) for pause in status.pauses}
+    paused = {Target.of(pause) for pause in status.pauses}
     served = {worker.queue_name for worker in status.workers if not worker.paused}
-    room = max(5, _NAMES_IN_ALL // max(1, len(busy)))
+    room = max(5, _OVERVIEW_ROWS // max(1, len(busy)))
 
     def idle(queue_name: str, name: str | None) -> Backlog:
-        is_paused = any((q, n) in paused for q in (queue_name, None) for n in (name, None))
+        is_paused = not paused.isdisjoint(Target(queue_name, name).covering_targets())
         return Backlog(queue_name, name or "", is_paused, 0, 0, 0, 0, 0, None)
 
     queues = []
@@ -54,13 +56,18 @@ def _queues(status: Status, names: dict[str, list[str]]) -> list[QueueRows]:
 
 def overview(store: Store, *, queue_name: str | None = None, last: Period = "15m") -> Context:
     status, names = store.get_status(queue_name), store.get_job_names()
-    known = {(q, n) for queue in names for q in (queue, None) for n in (*names[queue], None)}
+    known = {
+        target
+        for queue in names
+        for name in (*names[queue], None)
+        for target in Target(queue, name).covering_targets()
+    }
     return {
         "status": status,
         "names": names,
         "total": _total("", False, status.backlog),
         "queues": _queues(status, {queue_name: names.get(queue_name, [])} if queue_name else names),
-        "known": known | {(None, None)},
+        "known": known | {Target()},
     }
 
 
@@ -95,7 +102,7 @@ def jobs(
 
 
 def job(store: Store, *, id: int) -> Context:
-    found = _reads.job(store, id=id)
+    found = find_job(store, id)
     children = store.get_jobs(parent_id=id, oldest_first=True, limit=_PAGE + 1, brief=True)
     return {
         "job": found,

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from conveyor_pg import Job, JobState, NotFound, Store
+from conveyor_pg import Job, JobState, Store
+from conveyor_pg.client.job_actions import find_job
 
 _IDS = ("id", "job_id", "parent_id", "last_job_id")
 _USERS_OWN = ("data", "result", "progress", "meta")
@@ -74,9 +75,7 @@ def jobs(
 
 
 def job(store: Store, *, id: int) -> Job[Any]:
-    if (found := store.get_job(id)) is None:
-        raise NotFound(f"there is no job {id}; a finished job may have been pruned")
-    return found
+    return find_job(store, id)
 
 
 def explain(store: Store, *, id: int) -> object:

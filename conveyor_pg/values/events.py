@@ -104,11 +104,11 @@ def check_listener(listener: object) -> None:
         raise _checks.wrong_type("listener", "a function of one argument", listener)
 
 
-_tasks: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
+_tasks: set[asyncio.Task[None]] = set()  # An event loop keeps only weak references to its tasks.
 
 
 def call_listener(listener: Listener, event: object) -> None:
-    """Nothing that the listener raises reaches the caller, bar Ctrl-C."""
+    """Logs whatever the listener raises. Only KeyboardInterrupt reaches the caller."""
     try:
         outcome = listener(event)
         if not inspect.isawaitable(outcome):

@@ -1,7 +1,6 @@
 """Pauses as values. In all of them, None for a queue or a job name means all of them."""
 
 import getpass
-import shlex
 import socket
 from datetime import datetime, timedelta
 from functools import cache
@@ -9,28 +8,17 @@ from typing import Literal
 
 import msgspec
 
+from conveyor_pg.values.target import Target
+
 
 @cache
 def this_user() -> str:
-    """Who the history names unless it is told otherwise."""
+    """The actor that the history records when the caller gives none."""
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
         user = "unknown"
     return f"{user}@{socket.gethostname()}"
-
-
-def describe_target(queue_name: str | None, job_name: str | None) -> str:
-    jobs = "every job" if job_name is None else repr(job_name)
-    return f"{jobs} in " + ("every queue" if queue_name is None else f"queue {queue_name!r}")
-
-
-def resume_command(queue_name: str | None, job_name: str | None, hold: str) -> str:
-    options = [] if job_name is None else ["--job-name", job_name]
-    options += [] if hold == "default" else ["--hold", hold]
-    if queue_name is not None and queue_name.startswith("-"):
-        return shlex.join(["conveyor-pg", "resume", *options, "--", queue_name])
-    return shlex.join(["conveyor-pg", "resume", queue_name or "--all", *options])
 
 
 class Pause(msgspec.Struct, frozen=True):
@@ -46,18 +34,18 @@ class Pause(msgspec.Struct, frozen=True):
 
     def covers(self, queue_name: str | None, job_name: str | None) -> bool:
         """Whether this pause holds every job of that target."""
-        return self.queue_name in (None, queue_name) and self.job_name in (None, job_name)
+        return Target.of(self).covers(Target(queue_name, job_name))
 
     @property
     def resume_command(self) -> str:
         """The shell command that lifts this pause."""
-        return resume_command(self.queue_name, self.job_name, self.hold)
+        return Target.of(self).resume_command(self.hold)
 
     def __str__(self) -> str:
         until = f" until {self.expires_at:%Y-%m-%d %H:%M:%S %Z}" if self.expires_at else ""
         reason = f": {self.reason!r}" if self.reason else ""
         return (
-            f"{describe_target(self.queue_name, self.job_name)}, paused by {self.paused_by!r} "
+            f"{Target.of(self)}, paused by {self.paused_by!r} "
             f"under hold {self.hold!r}{until}{reason}"
         )
 
@@ -95,4 +83,4 @@ class PauseChange(msgspec.Struct, frozen=True):
     still_held: bool
     """Whether some pause covered the target after this change."""
     detail: str | None
-    """Of a limit, a ramp, a canary or a breaker."""
+    """What was set, if this entry is about a limit, a ramp, a canary or a breaker."""

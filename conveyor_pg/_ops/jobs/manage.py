@@ -9,6 +9,7 @@ from conveyor_pg._ops.jobs import check_state
 from conveyor_pg.errors import InvalidValue
 from conveyor_pg.values.job import FINISHED, STATES, JobState
 from conveyor_pg.values.options import Duration
+from conveyor_pg.values.target import Target
 
 _BATCH = 1000
 
@@ -18,14 +19,23 @@ def _change(operation: str, ids: list[int], **params: Any) -> Op[int]:
     for start in range(0, len(ids), _BATCH):
         [(count,)] = yield statement(operation, ids=ids[start : start + _BATCH], **params)
         changed += count
-    # Any worker would do this, but there may be none. Under a steady stream, they can have the rest.
+    # Pass the changes on to parents in flows now, because no worker may be running to do it. The
+    # loop is bounded, since busy workers keep adding such changes, and will handle the rest.
     for _ in range(100 if changed else 0):
         if (yield statement("jobs/advance_flows")) != [(0,)]:
             break
     return changed
 
 
-def change_one(operation: str, queue_name: str, job_id: int) -> Op[bool]:
+def cancel(queue_name: str, job_id: int) -> Op[bool]:
+    return _change_one("jobs/cancel_jobs", queue_name, job_id)
+
+
+def retry(queue_name: str, job_id: int) -> Op[bool]:
+    return _change_one("jobs/restart_jobs", queue_name, job_id)
+
+
+def _change_one(operation: str, queue_name: str, job_id: int) -> Op[bool]:
     if not (yield statement("jobs/locate_job", queue=queue_name, id=_checks.job_id(job_id))):
         return False
     return bool((yield from _change(operation, [job_id])))
@@ -59,29 +69,25 @@ def change_priority(queue_name: str, job_id: int, priority: int) -> Op[bool]:
 
 
 def _find(
-    queue_name: str,
-    job_name: str | None,
+    target: Target,
     state: str,
     age: float | None = None,
     unstarted: bool = False,
 ) -> Op[list[int]]:
-    name = _checks.target("job_name", job_name)
     [(ids,)] = yield statement(
-        "jobs/find_jobs", queue=queue_name, name=name, state=state, age=age, unstarted=unstarted
+        "jobs/find_jobs", **target.params, state=state, age=age, unstarted=unstarted
     )
     return list(ids)
 
 
-def retry_jobs(queue_name: str, job_name: str | None, state: JobState, dry_run: bool) -> Op[int]:
-    ids = yield from _find(queue_name, job_name, check_state(state, ("failed", "cancelled")))
+def retry_jobs(target: Target, state: JobState, dry_run: bool) -> Op[int]:
+    ids = yield from _find(target, check_state(state, ("failed", "cancelled")))
     return len(ids) if dry_run else (yield from _change("jobs/restart_jobs", ids))
 
 
-def clean(
-    queue_name: str, state: JobState, job_name: str | None, older_than: Duration, dry_run: bool
-) -> Op[int]:
+def clean(target: Target, state: JobState, older_than: Duration, dry_run: bool) -> Op[int]:
     age = _checks.seconds("older_than", older_than)
-    ids = yield from _find(queue_name, job_name, check_state(state, FINISHED), age)
+    ids = yield from _find(target, check_state(state, FINISHED), age)
     return (
         len(ids)
         if dry_run
@@ -89,8 +95,9 @@ def clean(
     )
 
 
-def purge(queue_name: str, job_name: str | None, dry_run: bool) -> Op[int]:
+def purge(target: Target, dry_run: bool) -> Op[int]:
     found: set[int] = set()
-    for state in ("waiting-children", "delayed", "waiting"):  # the order in which jobs move
-        found.update((yield from _find(queue_name, job_name, state, unstarted=True)))
+    # Jobs move through the states in this order, so one that moves meanwhile is still found.
+    for state in ("waiting-children", "delayed", "waiting"):
+        found.update((yield from _find(target, state, unstarted=True)))
     return len(found) if dry_run else (yield from _change("jobs/purge_jobs", sorted(found)))

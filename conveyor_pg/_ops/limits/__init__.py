@@ -2,21 +2,21 @@
 
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, statement
-from conveyor_pg._ops.pauses import from_row, target, who_and_why
+from conveyor_pg._ops.pauses import who_and_why
 from conveyor_pg.values.options import Duration
 from conveyor_pg.values.status import Breaker, Limit, Ramp
+from conveyor_pg.values.target import Target, from_row
 
 
 def set_limit(
-    queue_name: str,
-    job_name: str | None,
+    target: Target,
     concurrency: int | None,
     rate: str | None,
     actor: str | None,
 ) -> Op[Limit]:
     [row] = yield statement(
         "limits/set_limit",
-        **target(queue_name, job_name),
+        **target.params,
         **who_and_why(actor, None),
         concurrency=None
         if concurrency is None
@@ -26,34 +26,25 @@ def set_limit(
     return from_row(Limit, row)
 
 
-def clear_limit(queue_name: str, job_name: str | None, actor: str | None) -> Op[bool]:
-    return bool(
-        (
-            yield statement(
-                "limits/clear_limit", **target(queue_name, job_name), **who_and_why(actor, None)
-            )
-        )
-    )
+def clear_limit(target: Target, actor: str | None) -> Op[bool]:
+    rows = yield statement("limits/clear_limit", **target.params, **who_and_why(actor, None))
+    return bool(rows)
 
 
-def get_limits(queue_name: str | None) -> Op[list[Limit]]:
-    return [
-        from_row(Limit, row)
-        for row in (yield statement("limits/get_limits", **target(queue_name, None)))
-    ]
+def get_limits(target: Target) -> Op[list[Limit]]:
+    rows = yield statement("limits/get_limits", **target.params)
+    return [from_row(Limit, row) for row in rows]
 
 
-def get_ramps(queue_name: str | None) -> Op[list[Ramp]]:
-    return [
-        from_row(Ramp, row)
-        for row in (yield statement("limits/get_ramps", **target(queue_name, None)))
-    ]
+def get_ramps(target: Target) -> Op[list[Ramp]]:
+    rows = yield statement("limits/get_ramps", **target.params)
+    return [from_row(Ramp, row) for row in rows]
 
 
-def canary(queue_name: str, count: int, job_name: str | None, actor: str | None) -> Op[list[int]]:
+def canary(target: Target, count: int, actor: str | None) -> Op[list[int]]:
     rows = yield statement(
         "limits/canary",
-        **target(queue_name, job_name),
+        **target.params,
         **who_and_why(actor, None),
         count=_checks.integer("count", count, 1, 1000),
     )
@@ -89,13 +80,11 @@ def clear_breaker(queue_name: str, job_name: str, actor: str | None) -> Op[bool]
     return bool(existed)
 
 
-def get_breakers(queue_name: str | None) -> Op[list[Breaker]]:
-    return [
-        Breaker(*row)
-        for row in (yield statement("limits/get_breakers", **target(queue_name, None)))
-    ]
+def get_breakers(target: Target) -> Op[list[Breaker]]:
+    rows = yield statement("limits/get_breakers", **target.params)
+    return [Breaker(*row) for row in rows]
 
 
 def tend_breakers(queue_name: str) -> Op[bool]:
-    """Returns whether any changed."""
+    """Moves each of the queue's breakers on to its next state, and returns whether any changed."""
     return (yield statement("limits/tend_breakers", queue=queue_name)) == [(True,)]

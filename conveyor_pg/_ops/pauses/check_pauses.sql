@@ -1,4 +1,4 @@
--- The listener's pulse: removes expired pauses, and says whether the history has grown.
+-- Removes expired pauses. Also returns the newest history id, and the seconds until the next expiry.
 select conveyor.remove_expired_pauses(),
        (select coalesce(max(id), 0) from conveyor.pause_history),
        (select date_part('epoch', min(expires_at) - clock_timestamp()) from conveyor.active_pauses)

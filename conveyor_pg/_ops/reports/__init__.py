@@ -3,11 +3,12 @@
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, statement
 from conveyor_pg._ops.limits import get_breakers, get_limits, get_ramps
-from conveyor_pg._ops.pauses import from_row, get_pauses, target, who_and_why
+from conveyor_pg._ops.pauses import get_pauses, who_and_why
 from conveyor_pg.errors import NotFound
 from conveyor_pg.values.options import Duration
 from conveyor_pg.values.pauses import PauseStatus
 from conveyor_pg.values.status import Activity, Backlog, Explanation, Status, WorkerInfo
+from conveyor_pg.values.target import Target, from_row
 
 
 def get_queue_names() -> Op[list[str]]:
@@ -19,19 +20,17 @@ def get_job_names() -> Op[dict[str, list[str]]]:
     return dict((yield statement("reports/get_job_names")))
 
 
-def get_activity(
-    queue_name: str | None, job_name: str | None, last: Duration, points: int
-) -> Op[list[Activity]]:
+def get_activity(target: Target, last: Duration, points: int) -> Op[list[Activity]]:
     points = _checks.integer("points", points, 1, 1000)
     step = round(1000 * _checks.seconds("last", last, at_least=1) / points)
     rows = yield statement(
-        "reports/get_activity", **target(queue_name, job_name), points=points, milliseconds=step
+        "reports/get_activity", **target.params, points=points, milliseconds=step
     )
     return [Activity(*row) for row in rows]
 
 
-def get_workers(queue_name: str | None = None) -> Op[list[WorkerInfo]]:
-    rows = yield statement("workers/get_workers", queue=_checks.target("queue_name", queue_name))
+def get_workers(target: Target) -> Op[list[WorkerInfo]]:
+    rows = yield statement("workers/get_workers", **target.params)
     return [WorkerInfo(*row) for row in rows]
 
 
@@ -49,26 +48,18 @@ def set_worker_paused(
     return WorkerInfo(*rows[0])
 
 
-def get_backlog(queue_name: str | None) -> Op[list[Backlog]]:
-    rows = yield statement("reports/get_backlog", queue=_checks.target("queue_name", queue_name))
+def get_backlog(target: Target) -> Op[list[Backlog]]:
+    rows = yield statement("reports/get_backlog", **target.params)
     return [Backlog(*row) for row in rows]
 
 
-def get_status(queue_name: str | None) -> Op[Status]:
-    rows = yield statement(
-        "reports/get_pause_status", queue=_checks.target("queue_name", queue_name)
-    )
+def get_status(target: Target) -> Op[Status]:
+    rows = yield statement("reports/get_pause_status", **target.params)
     pauses = [from_row(PauseStatus, row) for row in rows]
-    backlog = yield from get_backlog(queue_name)
-    workers = yield from get_workers(queue_name)
-    limits, ramps = (yield from get_limits(queue_name)), (yield from get_ramps(queue_name))
-    return Status(pauses, backlog, workers, limits, ramps, (yield from get_breakers(queue_name)))
-
-
-def grant(role: str, part: str) -> Op[None]:
-    yield statement(
-        "sessions/grant", role=_checks.text("role", role, 63), part=_checks.text("part", part, 63)
-    )
+    backlog = yield from get_backlog(target)
+    workers = yield from get_workers(target)
+    limits, ramps = (yield from get_limits(target)), (yield from get_ramps(target))
+    return Status(pauses, backlog, workers, limits, ramps, (yield from get_breakers(target)))
 
 
 def explain(queue_name: str | None, job_id: int) -> Op[Explanation]:
@@ -77,5 +68,5 @@ def explain(queue_name: str | None, job_id: int) -> Op[Explanation]:
         where = "" if queue_name is None else f" in queue {queue_name!r}"
         raise NotFound(f"there is no job {job_id}{where}; a finished job may have been pruned")
     [(queue, name, state, text, obstacles)] = rows
-    pauses = (yield from get_pauses(queue, name)) if "paused" in obstacles else []
+    pauses = (yield from get_pauses(Target(queue, name))) if "paused" in obstacles else []
     return Explanation(job_id, state, list(dict.fromkeys(obstacles)), pauses, text)

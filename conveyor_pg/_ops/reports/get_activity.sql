@@ -1,4 +1,4 @@
--- Steps lie on a fixed grid, so that a chart does not shimmer from one look to the next.
+-- Steps lie on a fixed grid, so that a chart keeps its shape from one refresh to the next.
 with period as (
   select step, date_bin(step, statement_timestamp(), 'epoch') - (%(points)s - 1) * step as since
   from (select %(milliseconds)s * interval '1 ms' as step) given

@@ -16,6 +16,7 @@ from conveyor_pg._ops.jobs.rows import decode
 from conveyor_pg.errors import InvalidValue
 from conveyor_pg.values.options import Duration, NewJob
 from conveyor_pg.values.status import Schedule
+from conveyor_pg.values.target import Target
 
 logger = logging.getLogger("conveyor_pg.worker")
 
@@ -44,12 +45,13 @@ def next_cron_tick(expression: str, tz: str, after: datetime) -> datetime | None
         )
     except CronSimError as error:
         raise InvalidValue(f"{expression!r} is not a cron expression: {error}") from None
-    # In UTC: started inside the hour that autumn repeats, cronsim can offer a time that has passed.
+    # When the clocks go back, an hour repeats, and cronsim can offer a time that has already
+    # passed. Comparing in UTC skips those.
     return next((tick for local in ticks if (tick := local.astimezone(UTC)) > after), None)
 
 
 def _next_interval_tick(every: timedelta, anchor: datetime, after: datetime) -> datetime:
-    """Whole intervals from the anchor, so that ticks do not drift."""
+    """Counts whole intervals from the anchor, so that ticks do not drift."""
     anchor = anchor.astimezone(UTC)
     return anchor if anchor > after else anchor + ((after - anchor) // every + 1) * every
 
@@ -116,29 +118,27 @@ def save(
 
 def _from_row(row: tuple[Any, ...]) -> Schedule:
     queue_name, key, job, *rest = row
-    group = decode(job)
-    return Schedule(queue_name, key, group["name"], group["data"][0], *rest)
+    template = decode(job)
+    return Schedule(queue_name, key, template["name"], template["data"][0], *rest)
 
 
-def get_schedules(queue_name: str | None) -> Op[list[Schedule]]:
-    rows = yield statement(
-        "schedules/get_schedules", queue=_checks.target("queue_name", queue_name)
-    )
+def get_schedules(target: Target) -> Op[list[Schedule]]:
+    rows = yield statement("schedules/get_schedules", **target.params)
     return [_from_row(row) for row in rows]
 
 
 def remove_schedule(queue_name: str, key: str) -> Op[bool]:
-    return bool(
-        (
-            yield statement(
-                "schedules/remove_schedule", queue=queue_name, key=_checks.name("key", key)
-            )
-        )
+    rows = yield statement(
+        "schedules/remove_schedule", queue=queue_name, key=_checks.name("key", key)
     )
+    return bool(rows)
 
 
 def fire_due_schedules(queue_name: str, unusable: set[str]) -> Op[bool]:
-    """Returns whether any was due. `unusable` remembers the problems that have been logged."""
+    """Adds the job of each due schedule, and returns whether it fired any.
+
+    `unusable` collects the keys of the schedules that cannot be read, so that each is logged once.
+    """
     ticks = []
     for key, expression, tz, interval, due_at, now in (
         yield statement("schedules/get_due_schedules", queue=queue_name)
@@ -150,7 +150,7 @@ def fire_due_schedules(queue_name: str, unusable: set[str]) -> Op[bool]:
             else:
                 following = next_cron_tick(expression, tz, after)
         except (InvalidValue, ZeroDivisionError) as error:
-            # It is left due, for a worker that can read it.
+            # It stays due, because another worker may know its time zone or its syntax.
             if key not in unusable:
                 unusable.add(key)
                 logger.error("the schedule %r in %r cannot run here: %s", key, queue_name, error)

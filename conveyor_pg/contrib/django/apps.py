@@ -8,6 +8,7 @@ from django.db.models.signals import post_migrate, pre_migrate
 
 from conveyor_pg import JobState, Queue, migrate
 from conveyor_pg.contrib.django._stores import get_store, get_url, is_testing
+from conveyor_pg.values.target import Target
 
 _UNFINISHED: tuple[JobState, ...] = ("waiting-children", "waiting", "delayed", "active")
 _FINISHED: tuple[JobState, ...] = ("completed", "failed", "cancelled")
@@ -19,7 +20,9 @@ class ConveyorConfig(AppConfig):
     verbose_name = "conveyor-pg"
 
     def ready(self) -> None:
-        pre_migrate.connect(_migrate, sender=self)  # first, so that a data migration can add jobs
+        pre_migrate.connect(
+            _migrate, sender=self
+        )  # It goes first, so a data migration can add jobs.
         post_migrate.connect(_flush, sender=self)
 
 
@@ -39,7 +42,7 @@ def _flush(using: str, plan: object = None, **kwargs: Any) -> None:
         return
     store = get_store(using)
     for pause in store.get_pauses():
-        store.resume_job_name(pause.queue_name or "__all__", pause.job_name, force=True)
+        store.resume_job_name(*Target.of(pause).stored, force=True)
     for schedule in store.get_schedules():
         Queue(schedule.queue_name, store=store).remove_schedule(schedule.key)
     for limit in store.get_limits():
@@ -52,6 +55,6 @@ def _flush(using: str, plan: object = None, **kwargs: Any) -> None:
         for state in _UNFINISHED:
             for job in queue.get_jobs(state, limit=10_000):
                 queue.cancel(job.id)
-    for queue in queues:  # only now, because a flow may span queues
+    for queue in queues:  # This is a second pass, because a flow may span queues.
         for state in _FINISHED:
             queue.clean(state)

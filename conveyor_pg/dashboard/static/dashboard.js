@@ -2,7 +2,8 @@
 
 const $ = (selector, within = document) => within.querySelector(selector);
 const keyOf = (node) => `${node.nodeName} ${node.id || node.dataset?.key || ""}`;
-// Filters that are being typed, regions with their own source, and a list that someone is about to click.
+// A refresh skips filters that are being typed, regions that refresh themselves, and a list that
+// someone is about to click.
 const IN_USE = matchMedia("(hover)").matches ? ":hover, :focus-within" : ":focus-within";
 const LEFT_ALONE = `[data-keep], [data-source], #listing:is(${IN_USE})`;
 
@@ -89,7 +90,8 @@ const isLive = () => $("#live")?.getAttribute("aria-pressed") !== "false";
 const regions = () => [...document.querySelectorAll("[data-source]")];
 const refreshAll = () => Promise.all(regions().map(refresh));
 
-// It rests four times as long as the server worked, so that a watcher cannot swamp a busy database.
+// The wait is at least four times as long as the last request took, so that an open page cannot
+// overload a busy database.
 async function keepCurrent(region) {
   for (let isDue = !region.firstElementChild; ; isDue = isLive() && !document.hidden) {
     const began = performance.now();

@@ -1,5 +1,6 @@
--- A pooler makes up the pid that it gives a client, and behind one a session setting would reach
--- other clients. JIT would take longer to compile any of our statements than they take to run.
+-- Returns the schema's revision, and whether the connection is direct. A pooler gives its client a
+-- made-up pid. Behind one, nothing is set, because a session setting would reach other clients.
+-- JIT is turned off, as compiling any of our statements takes longer than running it.
 select max(version_num),
        case when pg_backend_pid() <> %(pid)s then false
             else set_config('jit', 'off', false)

@@ -1,0 +1,50 @@
+"""What an operator can do to one job by its id, in the words that the CLI and the dashboard show."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from conveyor_pg.client.queue import Queue
+from conveyor_pg.client.store import Store
+from conveyor_pg.errors import ConveyorError, NotFound
+from conveyor_pg.values.job import Job
+
+
+class LeftAlone(ConveyorError):
+    """The job is not in a state that the action applies to."""
+
+
+def find_job(store: Store, job_id: int) -> Job[Any]:
+    if (job := store.get_job(job_id)) is None:
+        raise NotFound(f"there is no job {job_id}; a finished job may have been pruned")
+    return job
+
+
+class JobAction(NamedTuple):
+    verb: str
+    method: Callable[[Queue, int], bool]
+    outcome: str
+    reaches_descendants: bool = False
+
+    def apply(self, store: Store, job: Job[Any]) -> str:
+        """Changes the job and says what became of it, or raises `LeftAlone`."""
+        if self.method(Queue(job.queue_name, store=store), job.id):
+            return f"Job {job.id} {self.outcome}."
+        current = store.get_job(job.id)
+        raise LeftAlone(
+            f"Job {job.id} was left alone: it is {current.state if current else 'gone'}."
+        )
+
+    def count_descendants(self, store: Store, jobs: Iterable[Job[Any]]) -> int:
+        """How many jobs below these in their flows the action reaches too."""
+        count, level = 0, list(jobs) if self.reaches_descendants else []
+        while level := [child for job in level for child in store.get_children(job.id)]:
+            count += len(level)
+        return count
+
+
+CANCEL = JobAction(
+    "Cancel", Queue.cancel, "is cancelled, or has been asked to stop", reaches_descendants=True
+)
+REMOVE = JobAction("Remove", Queue.remove, "is removed", reaches_descendants=True)
+RETRY = JobAction("Retry", Queue.retry, "will run again")
+PROMOTE = JobAction("Promote", Queue.promote, "is due now")
