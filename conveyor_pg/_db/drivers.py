@@ -81,7 +81,7 @@ def execute(connection: psycopg.Connection[Any], step: Statement, schema: Schema
     while True:
         try:
             if step.is_prepared:
-                return connection.wait(prepared.call(connection, sql, step.params))
+                return prepared.execute(connection, sql, step.params)
             cursor = connection.execute(sql, step.params, prepare=False, binary=True)
             return cursor.fetchall() if cursor.description else []
         except psycopg.Error as error:
@@ -96,7 +96,7 @@ async def execute_async(
     while True:
         try:
             if step.is_prepared:
-                return await connection.wait(prepared.call(connection, sql, step.params))
+                return await prepared.execute_async(connection, sql, step.params)
             cursor = await connection.execute(sql, step.params, prepare=False, binary=True)
             return await cursor.fetchall() if cursor.description else []
         except psycopg.Error as error:

@@ -1,22 +1,111 @@
-"""The two hot statements, add and fetch, sent straight through psycopg's libpq wrapper.
+"""Runs the two busiest statements, add and claim, through `psycopg.pq`, the libpq wrapper.
 
-A cursor and its adaptation of each parameter cost as much as the rest of the client put together.
+A cursor, even a reused one, makes each of these calls cost noticeably more CPU. `_exchange` does
+the protocol without blocking, and `execute` and `execute_async` wait on the socket for it. The
+connection must be ours alone.
 """
 
+import asyncio
 import re
+import selectors
+import time
+from collections.abc import Generator
+from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import psycopg
-from psycopg import generators, pq
-from psycopg.abc import PQGen
+from psycopg import pq
 
-from conveyor_pg._ops import Rows
+from conveyor_pg._db.waiting import Wakeup
+from conveyor_pg._ops import Rows, T
+
+# A generator that yields the socket events that it is waiting for.
+_Steps = Generator[int, None, T]
+_Params = dict[str, str | None]
 
 _PLACEHOLDER = re.compile(r"%\((\w+)\)s")
+_CANCEL_SECONDS = 5.0
+_LONGEST_WAIT = 0.1  # Closing a connection does not wake whoever waits on its socket.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # Windows has no poll.
 _prepared: WeakKeyDictionary[psycopg.BaseConnection[Any], set[bytes]] = WeakKeyDictionary()
+
+
+def execute(connection: psycopg.Connection[Any], sql: str, params: _Params) -> Rows:
+    pgconn = connection.pgconn
+    try:
+        return _run(pgconn, _exchange(connection, sql, params))
+    except BaseException:
+        if _is_busy(pgconn):  # It was interrupted, and the statement must not run on unseen.
+            try:
+                with suppress(psycopg.Error):
+                    connection.cancel_safe(timeout=_CANCEL_SECONDS)
+                    _run(pgconn, _discard_reply(pgconn))
+            finally:
+                _close_if_busy(pgconn)
+        raise
+
+
+async def execute_async(
+    connection: psycopg.AsyncConnection[Any], sql: str, params: _Params
+) -> Rows:
+    pgconn = connection.pgconn
+    try:
+        return await _run_async(pgconn, _exchange(connection, sql, params))
+    except GeneratorExit:  # The task is being destroyed, and can await nothing more.
+        raise
+    except BaseException:
+        if _is_busy(pgconn):
+            try:
+                with suppress(psycopg.Error):
+                    await connection.cancel_safe(timeout=_CANCEL_SECONDS)
+                    await _run_async(pgconn, _discard_reply(pgconn))
+            finally:
+                _close_if_busy(pgconn)
+        raise
+
+
+def _is_busy(pgconn: pq.abc.PGconn) -> bool:
+    return pgconn.transaction_status == pq.TransactionStatus.ACTIVE
+
+
+def _close_if_busy(pgconn: pq.abc.PGconn) -> None:
+    if _is_busy(pgconn):
+        pgconn.finish()
+
+
+def _run(pgconn: pq.abc.PGconn, steps: _Steps[T]) -> T:
+    try:
+        while True:
+            events = next(steps)
+            with _Selector() as selector:
+                selector.register(pgconn.socket, events)
+                selector.select(_LONGEST_WAIT)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
+
+
+async def _run_async(pgconn: pq.abc.PGconn, steps: _Steps[T]) -> T:
+    loop, ready = asyncio.get_running_loop(), Wakeup()
+    try:
+        while True:
+            is_writing, socket = next(steps) & selectors.EVENT_WRITE, pgconn.socket
+            loop.add_reader(socket, ready.set)
+            if is_writing:
+                loop.add_writer(socket, ready.set)
+            try:
+                await ready.wait(_LONGEST_WAIT)
+            finally:
+                with suppress(OSError):  # The socket may have been closed meanwhile.
+                    loop.remove_reader(socket)
+                    if is_writing:
+                        loop.remove_writer(socket)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
 
 
 @cache
@@ -27,10 +116,7 @@ def _compile(sql: str) -> tuple[bytes, bytes, list[str]]:
     return b"conveyor_pg_" + sha256(query).hexdigest()[:16].encode(), query, params
 
 
-def call(
-    connection: psycopg.BaseConnection[Any], sql: str, params: dict[str, str | None]
-) -> PQGen[Rows]:
-    """For `connection.wait`, sync or async. The connection must be ours alone."""
+def _exchange(connection: psycopg.BaseConnection[Any], sql: str, params: _Params) -> _Steps[Rows]:
     name, query, order = _compile(sql)
     pgconn = connection.pgconn
     values = [None if (value := params[key]) is None else value.encode() for key in order]
@@ -39,14 +125,63 @@ def call(
     else:
         if name not in _prepared.get(connection, ()):
             pgconn.send_prepare(name, query)
-            _checked((yield from generators.execute(pgconn)))
+            # An earlier call may have been interrupted just after it prepared the statement.
+            with suppress(psycopg.errors.DuplicatePreparedStatement):
+                yield from _read_reply(pgconn)
             _prepared.setdefault(connection, set()).add(name)
         pgconn.send_query_prepared(name, values)
-    return [(_checked((yield from generators.execute(pgconn))).get_value(0, 0),)]
+    results = yield from _read_reply(pgconn)
+    return [(results[0].get_value(0, 0),)]
 
 
-def _checked(results: list[pq.abc.PGresult]) -> pq.abc.PGresult:
-    for result in results:  # a commit that fails does so after the rows
+def _read_reply(pgconn: pq.abc.PGconn) -> _Steps[list[pq.abc.PGresult]]:
+    """Finishes sending, then reads every result, because a commit that fails does so last."""
+    while pgconn.flush():
+        yield selectors.EVENT_READ | selectors.EVENT_WRITE
+        pgconn.consume_input()
+    results = []
+    try:
+        while True:
+            while pgconn.is_busy():
+                yield selectors.EVENT_READ
+                pgconn.consume_input()
+            if (result := pgconn.get_result()) is None:
+                break
+            results.append(result)
+    except psycopg.OperationalError:
+        _raise_any_error(results)  # The server may have said why it was closing the connection.
+        raise
+    _raise_any_error(results)
+    return results
+
+
+def _discard_reply(pgconn: pq.abc.PGconn) -> _Steps[None]:
+    """Reads a cancelled statement's reply, if it comes in time, to keep the connection usable."""
+    deadline = time.monotonic() + _CANCEL_SECONDS
+    for events in _read_reply(pgconn):
+        if time.monotonic() > deadline:
+            return
+        yield events
+
+
+def _raise_any_error(results: list[pq.abc.PGresult]) -> None:
+    for result in results:
         if result.status == pq.ExecStatus.FATAL_ERROR:
-            raise psycopg.errors.error_from_result(result)
-    return results[0]
+            raise _as_error(result)
+
+
+def _as_error(result: pq.abc.PGresult) -> psycopg.Error:
+    def field(which: pq.DiagnosticField) -> str:
+        return (result.error_field(which) or b"").decode(errors="replace")
+
+    report = result.error_message.decode(errors="replace").strip()
+    if not (sqlstate := field(pq.DiagnosticField.SQLSTATE)):  # It is libpq's, not the server's.
+        return psycopg.OperationalError(report)
+    try:
+        kind = psycopg.errors.lookup(sqlstate)
+    except KeyError:
+        kind = psycopg.DatabaseError
+    error = kind(field(pq.DiagnosticField.MESSAGE_PRIMARY))
+    error.sqlstate = sqlstate
+    error.add_note(report)  # The detail can quote a payload, so it stays out of the message.
+    return error
