@@ -11,6 +11,7 @@ from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections
 
 from conveyor_pg import Job, Middleware
+from conveyor_pg.contrib.django import _internals
 
 
 class ORMMiddleware(Middleware):
@@ -41,7 +42,7 @@ class ORMMiddleware(Middleware):
                 await asyncio.shield(sync_to_async(_leave)(user))
 
 
-class _Kept:
+class _KeptConnections:
     """The connections that a thread keeps between jobs. They close when this dies with it.
 
     Django's wrappers are in reference cycles, so they would stay open until a full collection.
@@ -53,38 +54,33 @@ class _Kept:
 
 
 def _close(by_alias: dict[str, Any], owner: int) -> None:
-    if threading.get_ident() == owner:  # else this is a fork, and the sessions are the parent's
+    if threading.get_ident() == owner:  # In a forked child, the sessions are the parent's.
         for connection in by_alias.values():
             connection.close()
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.kept = _Kept()
+        self.kept = _KeptConnections()
         # Async handlers do share a thread if their worker runs under async_to_sync() or a request.
         self.users: set[object] = set()
         self.borrowed: set[str] = set()
 
 
-_thread = _Thread()
+_thread = _ThreadState()
 
 
 def _prepare(*, is_shared: bool = False) -> set[str]:
     """Returns the aliases that are in somebody else's transaction."""
     borrowed = set()
     for connection in connections.all(initialized_only=True):
-        if not connection.force_debug_cursor:  # else assertNumQueries() is counting
-            connection.queries_log.clear()
-        if connection.in_atomic_block:
+        _internals.clear_query_log(connection)
+        if _internals.is_in_transaction(connection):
             borrowed.add(connection.alias)
             continue
         if not is_shared:
-            connection.close_if_unusable_or_obsolete()
-        if connection.connection is not None:
-            if connection.is_usable():
-                connection.health_check_done = True
-            else:
-                connection.close()
+            _internals.close_if_obsolete(connection)
+        _internals.close_if_broken(connection)
     return borrowed
 
 
@@ -92,11 +88,12 @@ def _release(borrowed: set[str]) -> None:
     for connection in connections.all(initialized_only=True):
         if connection.alias in borrowed:
             continue
-        if connection.in_atomic_block:  # never exited, so this wrapper would refuse to reconnect
+        if _internals.is_in_transaction(connection):
+            # The handler never left an atomic(), so this wrapper would refuse to reconnect.
             connection.close()
             del connections[connection.alias]
         else:
-            connection.close_if_unusable_or_obsolete()
+            _internals.close_if_obsolete(connection)
             _thread.kept.by_alias[connection.alias] = connection
 
 

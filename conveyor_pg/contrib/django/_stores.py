@@ -1,20 +1,18 @@
 """Stores on the databases in DATABASES. They follow the test runner to its databases and back."""
 
 import re
-import sys
 from functools import partial
 from typing import Any
 
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
-from django.db.backends.base.base import NO_DB_ALIAS
-from django.db.backends.base.creation import TEST_DATABASE_PREFIX
 from django.db.backends.signals import connection_created
 from psycopg import pq
 from psycopg.conninfo import make_conninfo
 
 from conveyor_pg import InvalidValue, Store
+from conveyor_pg.contrib.django import _internals
 from conveyor_pg.contrib.django._orm import ORMMiddleware
 
 _stores: dict[str, Store] = {}
@@ -42,27 +40,20 @@ def get_url(alias: str = DEFAULT_DB_ALIAS) -> str:
             "the job queue cannot be used until Django has loaded its apps, because a test run "
             "would reach the real database: move this call out of import time and ready()"
         )
-    if is_testing() and not _is_test_database(connection.settings_dict):
+    if _internals.is_testing() and not _is_test_database(connection.settings_dict):
         raise InvalidValue(
             f"tests are running, but {connection.settings_dict['NAME']!r} is not a test database: "
             f"use the job queue inside a test whose `databases` has {alias!r}, such as a TestCase"
         )
     keywords = {option.keyword.decode() for option in pq.Conninfo.get_defaults()}
-    params = {k: v for k, v in connection.get_connection_params().items() if k in keywords}
+    params = {
+        k: v for k, v in _internals.get_connection_params(connection).items() if k in keywords
+    }
     if role := connection.settings_dict["OPTIONS"].get("assume_role"):
         # Otherwise our tables would belong to the login role, out of reach of Django's connection.
         escaped = re.sub(r"[\\\s]", r"\\\g<0>", role)
         params["options"] = f"{params.get('options', '')} -c role={escaped}".lstrip()
     return make_conninfo(**params)
-
-
-def is_testing() -> bool:
-    """Django has no public flag, and `mail.outbox` also exists wherever locmem email is in use.
-
-    pytest-django imports the tests before it calls setup_test_environment(), which sets this one.
-    """
-    state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
-    return hasattr(state, "saved_data") or "pytest_django.plugin" in sys.modules
 
 
 def _get_connection(alias: str) -> Any:
@@ -76,16 +67,18 @@ def _get_connection(alias: str) -> Any:
 
 
 def _is_test_database(database: dict[str, Any]) -> bool:
-    test = connections.settings.get(database["TEST"]["MIRROR"], database)["TEST"]
-    pattern = re.escape(test["NAME"]) if test["NAME"] else f"{TEST_DATABASE_PREFIX}.*"
-    return bool(re.fullmatch(rf"{pattern}(_\d+)?", database["NAME"] or ""))  # --parallel's clones
+    mirror, name = database["TEST"]["MIRROR"], database["NAME"] or ""
+    test_name = (connections[mirror].settings_dict if mirror else database)["TEST"]["NAME"]
+    if not test_name:
+        return _internals.has_default_test_name(name)
+    return bool(re.fullmatch(rf"{re.escape(test_name)}(_\d+)?", name))  # --parallel adds a number.
 
 
-def _let_go(connection: Any, **kwargs: Any) -> None:
-    """Django connects under this alias just before it creates, clones or drops a test database."""
-    if connection.alias == NO_DB_ALIAS and is_testing():
+def _close_stores(connection: Any, **kwargs: Any) -> None:
+    """PostgreSQL cannot clone or drop a test database while our stores are connected to it."""
+    if _internals.manages_databases(connection) and _internals.is_testing():
         for store in list(_stores.values()):
             store.close()
 
 
-connection_created.connect(_let_go)
+connection_created.connect(_close_stores)

@@ -7,7 +7,8 @@ from django.db import connections, router
 from django.db.models.signals import post_migrate, pre_migrate
 
 from conveyor_pg import JobState, Queue, migrate
-from conveyor_pg.contrib.django._stores import get_store, get_url, is_testing
+from conveyor_pg.contrib.django._internals import is_testing
+from conveyor_pg.contrib.django._stores import get_store, get_url
 from conveyor_pg.values.target import Target
 
 _UNFINISHED: tuple[JobState, ...] = ("waiting-children", "waiting", "delayed", "active")

@@ -23,12 +23,11 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.tasks import Task, TaskContext, TaskResult, TaskResultStatus, task_backends
 from django.tasks.backends.base import BaseTaskBackend
-from django.tasks.base import TASK_MAX_PRIORITY, TASK_MIN_PRIORITY, TaskError
+from django.tasks.base import TaskError
 from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
 from django.tasks.signals import task_enqueued, task_finished, task_started
 from django.utils import timezone
 from django.utils.connection import ConnectionDoesNotExist
-from django.utils.json import normalize_json
 from django.utils.module_loading import import_string
 
 from conveyor_pg import (
@@ -43,10 +42,12 @@ from conveyor_pg import (
     WorkerGroup,
     errors,
 )
+from conveyor_pg.contrib.django import _internals
 from conveyor_pg.contrib.django._stores import get_store
 
 __all__ = ["ConveyorBackend", "get_worker", "get_workers"]
 
+_MAX_PRIORITY = 100  # A task's priority is from -100 to 100.
 _STATUS = {
     "active": TaskResultStatus.RUNNING,
     "completed": TaskResultStatus.SUCCESSFUL,
@@ -95,7 +96,7 @@ class ConveyorBackend(BaseTaskBackend):
 
     def enqueue(self, task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TaskResult:
         self.validate_task(task)
-        self._import_task(task.module_path)  # refuse now what a worker would refuse later
+        self._import_task(task.module_path)  # A worker would refuse the same later.
         run_at = task.run_after
         if run_at is not None and timezone.is_naive(run_at):
             run_at = timezone.make_aware(run_at, timezone.get_default_timezone())
@@ -157,11 +158,11 @@ class ConveyorBackend(BaseTaskBackend):
             call = msgspec.convert({} if job.data is None else job.data, _Call)
         except msgspec.ValidationError as error:
             raise InvalidTask(f"the data of job {job.id} is not a task's: {error}") from None
-        backend = task_backends[call.backend] if call.backend in task_backends.settings else self
+        backend = task_backends[call.backend] if call.backend in settings.TASKS else self
         if not isinstance(backend, ConveyorBackend):
             backend = self
         task = backend._import_task(job.name).using(
-            priority=max(TASK_MIN_PRIORITY, min(-job.priority, TASK_MAX_PRIORITY)),
+            priority=max(-_MAX_PRIORITY, min(-job.priority, _MAX_PRIORITY)),
             queue_name=job.queue_name,
             run_after=_as_django_time(call.run_after),
             backend=backend.alias,
@@ -216,8 +217,9 @@ def _run(task: Task, call: _Call, job: Job[Any], worker_id: str) -> Any:
     result, sender = _build_result(task, job, call), type(task.get_backend())
 
     def finish(status: TaskResultStatus, value: object = None) -> None:
-        if not job.should_stop:  # else the worker decides the outcome, whatever happened here
-            _set(result, status=status, finished_at=timezone.now(), _return_value=value)
+        if not job.should_stop:  # A stopped job's outcome is the worker's to decide.
+            _set(result, status=status, finished_at=timezone.now())
+            _internals.set_return_value(result, value)
             task_finished.send_robust(sender, task_result=result)
 
     task_started.send_robust(sender, task_result=result)
@@ -280,7 +282,7 @@ def _build_result(task: Task, job: Job[Any], call: _Call) -> TaskResult:
         errors=failures,
         worker_ids=_fit(record.worker_ids, job.attempt),
     )
-    _set(result, _return_value=job.result)
+    _internals.set_return_value(result, job.result)
     return result
 
 
@@ -295,7 +297,7 @@ def _build_error(error: JobError, record: _Record) -> TaskError:
 def _read_record(job: Job[Any]) -> _Record:
     try:
         return msgspec.convert(job.progress, _Record)
-    except msgspec.ValidationError:  # it has none yet
+    except msgspec.ValidationError:  # The job has no record yet.
         return _Record()
 
 
@@ -306,7 +308,7 @@ def _fit(worker_ids: list[str], attempts: int) -> list[str]:
 
 def _as_json(value: object) -> Any:
     """What Django promises: the value after a round trip through JSON."""
-    return json.loads(json.dumps(normalize_json(value), allow_nan=False))
+    return json.loads(json.dumps(_internals.normalize_task_json(value), allow_nan=False))
 
 
 def _as_django_time(moment: datetime | None) -> Any:
@@ -317,4 +319,4 @@ def _as_django_time(moment: datetime | None) -> Any:
 
 def _set(result: TaskResult, **fields: object) -> None:
     for name, value in fields.items():
-        object.__setattr__(result, name, value)  # it is frozen, but backends fill it in
+        object.__setattr__(result, name, value)  # It is frozen, but backends fill it in.
