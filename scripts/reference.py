@@ -50,6 +50,7 @@ PLAINER = {
     "_L": "Listener",
     "idle.": "",
     "_ANY": "...",
+    "UNSET": "...",
     "SHUTDOWN_TIMEOUT": "30",
 }
 
@@ -110,7 +111,9 @@ def page():
         lines += [f"## {title}", ""]
         for name in names.split():
             lines += describe(name, getattr(importlib.import_module(module), name))
-    lines = [re.sub(r"Annotated\[(\w+), .*\]", r"\1", line) for line in lines]
+    lines = [
+        re.sub(r"Annotated\[(\w+), .*\]", r"\1", line).replace(" | UnsetType", "") for line in lines
+    ]
     return re.sub(rf"\b({'|'.join(PLAINER)})\b", lambda found: PLAINER[found[0]], "\n".join(lines))
 
 

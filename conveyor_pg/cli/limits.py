@@ -20,20 +20,15 @@ from conveyor_pg.cli.status import breakers_table, limits_table
 @json_option
 @with_store
 def limit(
-    store: Store,
-    queue: str,
-    job_name: str | None,
-    concurrency: int | None,
-    rate: str | None,
-    clear: bool,
-    as_json: bool,
+    store: Store, queue: str, job_name: str | None, clear: bool, as_json: bool, **settings: Any
 ) -> None:
     """Set or clear a limit, and list the QUEUE's limits. A new limit replaces both parts of the old."""
-    chosen, is_set = Queue(queue, store=store), concurrency is not None or rate is not None
-    if clear and is_set:
+    chosen = Queue(queue, store=store)
+    given = {name: value for name, value in settings.items() if value is not None}
+    if clear and given:
         raise click.UsageError("--clear takes neither --concurrency nor --rate")
-    if is_set:
-        chosen.set_limit(job_name, concurrency=concurrency, rate=rate)
+    if given:
+        chosen.set_limit(job_name, **given)
     elif clear and not chosen.clear_limit(job_name):
         raise NotFound("there is no such limit")
     limits = chosen.get_limits()
@@ -61,10 +56,10 @@ def canary(store: Store, queue: str, count: int, job_name: str | None, as_json: 
 @main.command()
 @click.argument("queue")
 @click.argument("job_name", required=False)
-@click.option("--failures", default=5, show_default=True, help="This many failed attempts...")
-@click.option("--within", default="1m", show_default=True, help="...in this time pause the name.")
-@click.option("--cooldown", default="30s", show_default=True, help="The wait before a canary.")
-@click.option("--ramp", default="1m", show_default=True, help="The ramp after a good canary.")
+@click.option("--failures", type=int, help="This many failed attempts...")
+@click.option("--within", metavar="DURATION", help="...in this time pause the name.")
+@click.option("--cooldown", metavar="DURATION", help="The wait before a canary.")
+@click.option("--ramp", metavar="DURATION", help="The ramp after a good canary.")
 @click.option("--clear", is_flag=True, help="Remove the breaker, and lift its pause.")
 @json_option
 @with_store
@@ -74,10 +69,7 @@ def breaker(
     """Set or clear the circuit breaker of JOB_NAME, and list the QUEUE's breakers."""
     chosen = Queue(queue, store=store)
     if job_name is None:
-        source = click.get_current_context().get_parameter_source
-        if clear or any(
-            source(name) is click.core.ParameterSource.COMMANDLINE for name in settings
-        ):
+        if clear or any(value is not None for value in settings.values()):
             raise click.UsageError("give the JOB_NAME")
     elif not clear:
         chosen.set_breaker(job_name, **settings)

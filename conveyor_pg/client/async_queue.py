@@ -6,6 +6,8 @@ from datetime import datetime, tzinfo
 from functools import cached_property
 from typing import Any, Unpack
 
+from msgspec import UNSET, UnsetType
+
 from conveyor_pg._notify.subscription import Subscription
 from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules
 from conveyor_pg._ops.jobs import manage
@@ -261,8 +263,8 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         self,
         job_name: str | None = None,
         *,
-        concurrency: int | None = None,
-        rate: str | None = None,
+        concurrency: int | UnsetType | None = UNSET,
+        rate: str | UnsetType | None = UNSET,
         actor: str | None = None,
     ) -> Limit:
         """Limit one name or the whole queue, across all workers: `set_limit("call", rate="100/s")`."""
@@ -289,11 +291,11 @@ class AsyncQueue(BaseQueue[AsyncStore]):
     async def set_breaker(
         self,
         job_name: str,
-        failures: int = 5,
-        within: Duration = "1m",
-        cooldown: Duration = "30s",
+        failures: int | None = None,
+        within: Duration | None = None,
+        cooldown: Duration | None = None,
         *,
-        ramp: Duration = "1m",
+        ramp: Duration | None = None,
         actor: str | None = None,
     ) -> None:
         """Pause a name when this many attempts fail `within` a time, on any workers."""

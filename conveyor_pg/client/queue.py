@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from datetime import datetime, tzinfo
 from typing import Any, Unpack
 
+from msgspec import UNSET, UnsetType
+
 from conveyor_pg._notify.subscription import Subscription
 from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules
 from conveyor_pg._ops.jobs import manage
@@ -278,8 +280,8 @@ class Queue(BaseQueue[Store]):
         self,
         job_name: str | None = None,
         *,
-        concurrency: int | None = None,
-        rate: str | None = None,
+        concurrency: int | UnsetType | None = UNSET,
+        rate: str | UnsetType | None = UNSET,
         actor: str | None = None,
     ) -> Limit:
         """Limit one name or the whole queue, across all workers: `set_limit("call", rate="100/s")`."""
@@ -306,16 +308,17 @@ class Queue(BaseQueue[Store]):
     def set_breaker(
         self,
         job_name: str,
-        failures: int = 5,
-        within: Duration = "1m",
-        cooldown: Duration = "30s",
+        failures: int | None = None,
+        within: Duration | None = None,
+        cooldown: Duration | None = None,
         *,
-        ramp: Duration = "1m",
+        ramp: Duration | None = None,
         actor: str | None = None,
     ) -> None:
         """Pause a name when this many attempts fail `within` a time, on any workers.
 
         After `cooldown` it tries one job. Success resumes over `ramp`; failure waits twice as long.
+        A setting that is left out takes [its default](limits.md#circuit-breakers).
         """
         op = limits.set_breaker(self.name, job_name, failures, within, cooldown, ramp, actor)
         return self._database.run(self._database.with_events(op))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec import UNSET, UnsetType
 from starlette.exceptions import HTTPException
 
 from conveyor_pg import NotFound, Queue, Store
@@ -63,8 +64,8 @@ def set_limit(
     *,
     queue_name: str,
     job_name: str | None = None,
-    concurrency: int | None = None,
-    rate: str | None = None,
+    concurrency: int | UnsetType | None = UNSET,
+    rate: str | UnsetType | None = UNSET,
 ) -> Done:
     queue = Queue(queue_name, store=store)
     limit = queue.set_limit(job_name, concurrency=concurrency, rate=rate, actor=actor)
@@ -81,10 +82,10 @@ def set_breaker(
     *,
     queue_name: str,
     job_name: str,
-    failures: int = 5,
-    within: str | float = "1m",
-    cooldown: str | float = "30s",
-    ramp: str | float = "1m",
+    failures: int | None = None,
+    within: str | float | None = None,
+    cooldown: str | float | None = None,
+    ramp: str | float | None = None,
 ) -> Done:
     queue = Queue(queue_name, store=store)
     queue.set_breaker(job_name, failures, within, cooldown, ramp=ramp, actor=actor)

@@ -153,3 +153,16 @@ def test_a_console_that_holds_a_breakers_or_handlers_pause_stalls_no_worker(sync
     stays(lambda: wait_for_state(queue, queue.add("b"), "completed", PROMPTLY), 0.6)
     console.rollback()
     wait_for(lambda: not queue.get_pauses())
+
+
+def test_settings_that_are_left_out_take_the_same_defaults_everywhere(queue, sql, cli):
+    queue.set_breaker("python")
+    sql("select conveyor.set_breaker('q', 'sql')")
+    assert cli("breaker", "q", "cli").returncode == 0
+    queue.set_breaker("python-no-ramp", ramp=0)
+    assert {
+        b.job_name: (b.failures, b.within.seconds, b.cooldown.seconds, b.ramp.seconds)
+        for b in queue.get_breakers()
+    } == dict.fromkeys(["python", "sql", "cli"], (5, 60, 30, 60)) | {
+        "python-no-ramp": (5, 60, 30, 0)
+    }

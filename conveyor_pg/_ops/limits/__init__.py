@@ -1,5 +1,7 @@
 """Limits, canaries and breakers. The database enforces all of them."""
 
+from msgspec import UNSET, UnsetType
+
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, statement
 from conveyor_pg._ops.pauses import who_and_why
@@ -10,10 +12,13 @@ from conveyor_pg.values.target import Target, from_row
 
 def set_limit(
     target: Target,
-    concurrency: int | None,
-    rate: str | None,
+    concurrency: int | UnsetType | None,
+    rate: str | UnsetType | None,
     actor: str | None,
 ) -> Op[Limit]:
+    # A new limit replaces both parts of the old, so a part that was left out is cleared.
+    concurrency = None if concurrency is UNSET else concurrency
+    rate = None if rate is UNSET else rate
     [row] = yield statement(
         "limits/set_limit",
         **target.params,
@@ -54,21 +59,22 @@ def canary(target: Target, count: int, actor: str | None) -> Op[list[int]]:
 def set_breaker(
     queue_name: str,
     job_name: str,
-    failures: int,
-    within: Duration,
-    cooldown: Duration,
-    ramp: Duration,
+    failures: int | None,
+    within: Duration | None,
+    cooldown: Duration | None,
+    ramp: Duration | None,
     actor: str | None,
 ) -> Op[None]:
+    """None means that a setting was left out. `conveyor.set_breaker` has the defaults."""
     yield statement(
         "limits/set_breaker",
         **who_and_why(actor, None),
         queue=queue_name,
         name=_checks.name("job_name", job_name),
-        failures=_checks.integer("failures", failures, 1, 100_000),
-        within=_checks.seconds("within", within, at_least=0.001),
-        cooldown=_checks.seconds("cooldown", cooldown, at_least=0.01),
-        ramp=_checks.seconds("ramp", ramp),
+        failures=None if failures is None else _checks.integer("failures", failures, 1, 100_000),
+        within=_checks.optional_seconds("within", within, at_least=0.001),
+        cooldown=_checks.optional_seconds("cooldown", cooldown, at_least=0.01),
+        ramp=_checks.optional_seconds("ramp", ramp),
     )
 
 

@@ -132,11 +132,16 @@ begin
   return has_acted;
 end $$;
 
+-- A null setting is one that was left out. These are the only defaults: every client sends null.
 create function conveyor.set_breaker(
-  queue_name text, job_name text, failures integer default 5, within interval default '1 min',
-  cooldown interval default '30 s', ramp interval default '1 min', actor text default null
+  queue_name text, job_name text, failures integer default null, within interval default null,
+  cooldown interval default null, ramp interval default null, actor text default null
 ) returns void language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
+  failures := coalesce(failures, 5);
+  within := coalesce(within, '1 min');
+  cooldown := coalesce(cooldown, '30 s');
+  ramp := coalesce(ramp, '1 min');
   insert into conveyor.breakers as b values (queue_name, job_name, failures, within, cooldown, ramp)
   on conflict on constraint breakers_pkey do update
   set (failures, within, cooldown, ramp) = (excluded.failures, excluded.within, excluded.cooldown, excluded.ramp)
