@@ -7,7 +7,8 @@ connection must be ours alone.
 
 import asyncio
 import re
-import selectors
+import select
+import sys
 import time
 from collections.abc import Generator
 from contextlib import suppress
@@ -22,14 +23,13 @@ from psycopg import pq
 from conveyor_pg._db.waiting import Wakeup
 from conveyor_pg._ops import Rows, T
 
-# A generator that yields the socket events that it is waiting for.
-_Steps = Generator[int, None, T]
+# A generator that yields when it must wait to read. It yields True if it is waiting to write too.
+_Steps = Generator[bool, None, T]
 _Params = dict[str, str | None]
 
 _PLACEHOLDER = re.compile(r"%\((\w+)\)s")
 _CANCEL_SECONDS = 5.0
 _LONGEST_WAIT = 0.1  # Closing a connection does not wake whoever waits on its socket.
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # Windows has no poll.
 _prepared: WeakKeyDictionary[psycopg.BaseConnection[Any], set[bytes]] = WeakKeyDictionary()
 
 
@@ -79,20 +79,27 @@ def _close_if_busy(pgconn: pq.abc.PGconn) -> None:
 def _run(pgconn: pq.abc.PGconn, steps: _Steps[T]) -> T:
     try:
         while True:
-            events = next(steps)
-            with _Selector() as selector:
-                selector.register(pgconn.socket, events)
-                selector.select(_LONGEST_WAIT)
+            is_writing = next(steps)
+            _wait(pgconn.socket, is_writing)
     except StopIteration as finished:
         result: T = finished.value
         return result
+
+
+def _wait(socket: int, is_writing: bool) -> None:
+    if sys.platform == "win32":  # It has no poll. Elsewhere, select cannot take a large descriptor.
+        select.select([socket], [socket] if is_writing else [], [socket], _LONGEST_WAIT)
+    else:
+        poller = select.poll()
+        poller.register(socket, select.POLLIN | select.POLLOUT if is_writing else select.POLLIN)
+        poller.poll(1000 * _LONGEST_WAIT)
 
 
 async def _run_async(pgconn: pq.abc.PGconn, steps: _Steps[T]) -> T:
     loop, ready = asyncio.get_running_loop(), Wakeup()
     try:
         while True:
-            is_writing, socket = next(steps) & selectors.EVENT_WRITE, pgconn.socket
+            is_writing, socket = next(steps), pgconn.socket
             loop.add_reader(socket, ready.set)
             if is_writing:
                 loop.add_writer(socket, ready.set)
@@ -137,13 +144,13 @@ def _exchange(connection: psycopg.BaseConnection[Any], sql: str, params: _Params
 def _read_reply(pgconn: pq.abc.PGconn) -> _Steps[list[pq.abc.PGresult]]:
     """Finishes sending, then reads every result, because a commit that fails does so last."""
     while pgconn.flush():
-        yield selectors.EVENT_READ | selectors.EVENT_WRITE
+        yield True
         pgconn.consume_input()
     results = []
     try:
         while True:
             while pgconn.is_busy():
-                yield selectors.EVENT_READ
+                yield False
                 pgconn.consume_input()
             if (result := pgconn.get_result()) is None:
                 break
@@ -158,10 +165,10 @@ def _read_reply(pgconn: pq.abc.PGconn) -> _Steps[list[pq.abc.PGresult]]:
 def _discard_reply(pgconn: pq.abc.PGconn) -> _Steps[None]:
     """Reads a cancelled statement's reply, if it comes in time, to keep the connection usable."""
     deadline = time.monotonic() + _CANCEL_SECONDS
-    for events in _read_reply(pgconn):
+    for is_writing in _read_reply(pgconn):
         if time.monotonic() > deadline:
             return
-        yield events
+        yield is_writing
 
 
 def _raise_any_error(results: list[pq.abc.PGresult]) -> None:

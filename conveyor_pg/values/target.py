@@ -37,7 +37,7 @@ class Target(NamedTuple):
 
     @classmethod
     def of_job(cls, job: Any) -> Self:
-        """The narrowest target that includes this job."""
+        """The narrowest target that includes this job, or the jobs of this schedule."""
         return cls(job.queue_name, job.name)
 
     @classmethod
