@@ -517,3 +517,26 @@ def test_health_tells_a_blocked_loop_from_a_missing_database(sync_app, sql):
     wait_for(lambda: worker.health == "ok")
     worker.close()
     assert worker.health == "stopped"
+
+
+@pytest.mark.parametrize("setting", ["plain", "a paused name", "a limit", "named handlers"])
+def test_a_job_that_needs_a_later_release_is_left_for_its_workers(sync_app, sql, setting):
+    queue, handler = sync_app.queue(), Recorder()
+    sql("""insert into conveyor.jobs (queue_name, name, min_revision)
+           select 'q', 'a', case when n % 2 = 0 then 2 else 3 end from generate_series(1, 400) n""")
+    if setting == "a paused name":
+        queue.pause("other")
+    elif setting == "a limit":
+        queue.set_limit("a", concurrency=5)
+    sync_app.worker({"a": handler} if setting == "named handlers" else handler, start=False).drain()
+    assert handler.ids == list(range(2, 401, 2))
+
+
+def test_a_worker_ignores_what_a_later_schema_adds_to_a_claim(sync_app, sql):
+    source = sql.value("select pg_get_functiondef('conveyor.claim_jobs'::regproc)")
+    extended = source.replace(" as fields", """ || ',{"colour":"red"},7' as fields""")
+    assert extended != source
+    sql(extended)
+    job = sync_app.queue().add("a")
+    sync_app.worker(Recorder())
+    wait_for_state(sync_app.queue(), job, "completed")

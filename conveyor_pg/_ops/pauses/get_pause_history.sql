@@ -2,6 +2,5 @@ select queue_name, job_name, id, happened_at, action, hold, worker_id, reason, e
        db_role, still_held, detail
 from conveyor.pause_history
 where id > %(after)s and happened_at >= coalesce(%(since)s::timestamptz, '-infinity')
-  and (queue_name = %(queue)s or '__all__' in (queue_name, %(queue)s))
-  and (job_name = %(name)s or '__all__' in (job_name, %(name)s))
+  and conveyor.intersects(queue_name, job_name, %(queue)s, %(name)s)
 order by id desc limit %(limit)s

@@ -3,6 +3,7 @@
 import msgspec
 
 from conveyor_pg._ops import Op, statement
+from conveyor_pg._sql import REVISION
 
 MAINTENANCE_BATCH = 1000
 
@@ -21,7 +22,9 @@ class Lease(msgspec.Struct):
 
 
 def renew_leases(leases: list[Lease]) -> Op[None]:
-    yield statement("workers/renew_leases", leases=msgspec.json.encode(leases).decode())
+    yield statement(
+        "workers/renew_leases", leases=msgspec.json.encode(leases).decode(), revision=int(REVISION)
+    )
 
 
 def retire_worker(lease: Lease) -> Op[None]:

@@ -1,4 +1,4 @@
--- Deletes one batch of the jobs that ended in `state` long enough ago. Needs jobs_by_state.
+-- Deletes one batch of the jobs that ended in `state` long enough ago. It reads the index jobs_by_state.
 with pruned as (
   delete from conveyor.jobs where ctid = any (array(
     select old.ctid from conveyor.names_in_state(%(queue)s, %(state)s) known (name), lateral (

@@ -1,5 +1,5 @@
 -- Puts back the jobs of dead workers. A stall spends no attempt. Rows are never waited for, and
--- the claim is checked again under the lock. Needs jobs_by_state.
+-- the claim is checked again under the lock. It reads the index jobs_by_state.
 with abandoned as materialized (
   select id, claim from conveyor.jobs
   where state = 'active' and queue_name = %(queue)s
@@ -8,6 +8,7 @@ with abandoned as materialized (
 update conveyor.jobs j
 set state = case when cancel_requested then 'cancelled' when gives_up then 'failed' else 'waiting' end,
     finished_at = case when cancel_requested or gives_up then statement_timestamp() end,
+    failure_cause = case when gives_up and cancel_requested is not true then 'stall' end,
     attempt = greatest(attempt, 1) - (not gives_up)::integer,
     stalls = least(stalls, 1000000000) + 1,
     worker_id = null,

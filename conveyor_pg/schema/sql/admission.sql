@@ -41,15 +41,18 @@ end $$;
 -- Like lock_next_jobs. `taken` is null if another worker is admitting; `wait` is the seconds until
 -- a rate that is used up allows more.
 create function conveyor.admit_jobs(
-  queue text, handled text[], held text[], slots integer, last_priority integer, last_id bigint,
+  who conveyor.claimant, slots integer, last_priority integer, last_id bigint,
   out taken tid[], out started timestamptz, out wait float8
 ) language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
+  queue constant text := who.queue;
+  handled constant text[] := who.handled;
+  held constant text[] := who.held;
   is_open constant boolean := '__all__' <> all (held);
   gates conveyor.gate[];
   candidates tid[] := '{}';
 begin
-  if not pg_try_advisory_xact_lock(hashtextextended('conveyor' || queue, 2)) then
+  if not pg_try_advisory_xact_lock(conveyor.admission_lock_key(queue)) then
     return;
   end if;
   started := clock_timestamp();
@@ -70,22 +73,22 @@ begin
   -- allowed; and canaries. A gated name's backlog is stepped over like a paused one.
   if slots > 0 and is_open then
     candidates := conveyor.lock_next_jobs(
-      queue, handled, held, array(select job_name from unnest(gates) where job_name <> '__all__'),
-      slots, last_priority, last_id);
+      who, array(select job_name from unnest(gates) where job_name <> '__all__'), slots, last_priority, last_id);
     candidates := candidates || array(
       select locked.ctid from unnest(gates) gate, lateral (
         select ctid from (
-          select ctid, name from conveyor.jobs
+          select ctid, name from conveyor.jobs j
           where queue_name = queue and state = 'waiting' and name >= gate.job_name and name <= gate.job_name
+            and conveyor.may_take(who, j)
           order by name, priority, id limit least(gate.allowance, slots) for update skip locked) head) locked
       where gate.job_name <> all (held) and (handled is null or gate.job_name = any (handled)));
   end if;
   if slots > 0 and held <> '{}' then
     candidates := candidates || array(
       select locked.ctid from conveyor.canaries pass, lateral (
-        select ctid from conveyor.jobs
+        select ctid from conveyor.jobs j
         where id = pass.job_id
-          and (state = 'waiting' and (handled is null or name = any (handled))
+          and (state = 'waiting' and conveyor.may_take(who, j) and (handled is null or name = any (handled))
                and conveyor.is_held_only_by(queue, name, pause_queue, pause_name, pause_hold)) is true
         for update skip locked) locked
       where pass.queue_name = queue);

@@ -99,7 +99,7 @@ begin
   for b in select * from conveyor.breakers where queue_name = queue order by job_name for update skip locked loop
     select step into next_step from conveyor.breaker_steps(queue) where job_name = b.job_name;
     continue when next_step is null or not conveyor.try_lock_pause(queue, b.job_name, 'breaker')
-      or next_step = 'test' and not pg_try_advisory_xact_lock(hashtextextended('conveyor' || queue, 3));
+      or next_step = 'test' and not pg_try_advisory_xact_lock(conveyor.canary_lock_key(queue));
     has_acted := true;
     if next_step = 'trip' then
       -- One that trips again before it has been fully back for a window is still the same outage.

@@ -1,4 +1,5 @@
--- Canaries: the one deliberate exception to the barrier. A pass lets one job by one pause, once.
+-- Canaries: the one deliberate exception to the barrier. A row here is a pass, which lets one
+-- job get past one pause, once.
 
 create table conveyor.canaries (
   job_id      bigint primary key,
@@ -13,9 +14,8 @@ comment on table conveyor.canaries is 'conveyor-pg: private; held jobs that may 
 create function conveyor.is_held_only_by(queue text, name text, pause_queue text, pause_name text, pause_hold text)
 returns boolean language sql stable
   return not exists (
-    select from conveyor.active_pauses p
-    where p.queue_name in (queue, '__all__') and p.job_name in (name, '__all__')
-      and (p.queue_name, p.job_name, p.hold) <> (pause_queue, pause_name, pause_hold));
+    select from conveyor.pauses_covering(queue, name) p
+    where (p.queue_name, p.job_name, p.hold) <> (pause_queue, pause_name, pause_hold));
 
 -- Gives passes to waiting jobs near the head, and returns their ids. It prefers those that have
 -- failed least, so that one bad job does not speak for all.
@@ -24,7 +24,7 @@ returns bigint[] language plpgsql as $$
 declare
   issued bigint[];
 begin
-  perform pg_advisory_xact_lock(hashtextextended('conveyor' || queue, 3));  -- two callers, two sets of jobs
+  perform pg_advisory_xact_lock(conveyor.canary_lock_key(queue));
   with passes as (
     insert into conveyor.canaries
     select near.id, queue, pause.queue_name, pause.job_name, pause.hold
@@ -51,9 +51,9 @@ create function conveyor.canary(
 declare
   holding conveyor.paused_job_names[] := array(
     select p from conveyor.paused_job_names p
-    where p.queue_name in (canary.queue_name, '__all__') and p.job_name in (canary.job_name, '__all__')
+    where conveyor.covers(p.queue_name, p.job_name, canary.queue_name, canary.job_name)
       and (expires_at is null or expires_at > statement_timestamp())
-    for key share);  -- a resume waits for us, and so sees the passes that it must remove
+    for key share);  -- A resume waits for this lock, and so sees the passes that it must remove.
 begin
   perform conveyor.check_one_queue(queue_name, job_name);
   if (count between 1 and 1000) is not true then

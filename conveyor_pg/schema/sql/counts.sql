@@ -1,7 +1,7 @@
 -- How much work there is, and how much there was. None of it shows a payload.
 
--- From the indexes, whatever the planner believes: most of the table is finished jobs. A job that is
--- due counts as waiting even if no worker is there to promote it.
+-- It counts from the indexes, whatever the planner believes, as most rows are finished jobs. A job
+-- that is due counts as waiting even if no worker is there to promote it.
 create function conveyor.count_backlog(queue text) returns table (name text, state text, jobs bigint)
 language plpgsql stable rows 10 set enable_seqscan = off set jit = off as $$
 begin
@@ -33,8 +33,7 @@ end $$;
 create view conveyor.backlog as
   with judged as (
     select queue_name collate "C", name collate "C", state, jobs,
-           exists (select from conveyor.active_pauses p
-                   where p.queue_name in (q.queue_name, '__all__') and p.job_name in (c.name, '__all__')) as paused
+           exists (select from conveyor.pauses_covering(q.queue_name, c.name)) as paused
     from conveyor.known_queues() q (queue_name), conveyor.count_backlog(q.queue_name) c),
   summed as (
     select queue_name, name, paused,
@@ -51,7 +50,7 @@ create view conveyor.backlog as
 create view conveyor.pause_status as
   with paused_queues as materialized (
     select queue_name from conveyor.known_queues() q (queue_name)
-    where exists (select from conveyor.active_pauses p where p.queue_name in (q.queue_name, '__all__'))),
+    where exists (select from conveyor.held_names(q.queue_name))),
   totals as materialized (
     select coalesce(queue_name, '__all__') as queue_name, coalesce(name, '__all__') as job_name,
            (sum(jobs) filter (where state = 'waiting'))::bigint as held,
@@ -62,7 +61,7 @@ create view conveyor.pause_status as
          coalesce(t.held, 0) as held, coalesce(t.running, 0) as running
   from conveyor.active_pauses p left join totals t using (queue_name, job_name);
 
--- The past, from the jobs that are still stored. Time after `since` is cut into steps.
+-- Works out past activity from the jobs that are still stored. Time after `since` is cut into steps.
 -- A row counts the jobs that began to wait in one step, stopped waiting in another, and finished in a
 -- third. Only a job's latest wait is known.
 create function conveyor.count_activity(queue text, job_name text, since timestamptz, step interval)

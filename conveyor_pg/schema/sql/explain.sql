@@ -1,13 +1,13 @@
 -- The two questions of an on-call engineer: has it stopped, and why is this job not running?
 -- They live here so that a console gets the same answers as Python. Neither reads a payload.
 
--- Active jobs, less those of a worker that is presumed dead. Needs jobs_by_state.
+-- Active jobs, less those of a worker that is presumed dead. It reads the index jobs_by_state.
 create function conveyor.running_jobs(queue text, job_name text, observed interval)
 returns table (id bigint, queue_name text, name text, worker_id text, started_at timestamptz)
 language sql stable as $$
   select id, queue_name, name, worker_id, started_at from conveyor.jobs
-  where state = 'active' and (queue = '__all__' or queue_name = queue)
-    and (job_name = '__all__' or name = job_name) and not conveyor.is_presumed_dead(worker_id, observed)
+  where state = 'active' and conveyor.covers(queue, job_name, queue_name, name)
+    and not conveyor.is_presumed_dead(worker_id, observed)
   order by started_at, id
 $$;
 
@@ -20,7 +20,7 @@ begin
   perform conveyor.check_pause_name('queue_name', queue_name),
           conveyor.check_pause_name('job_name', job_name);
   loop
-    commit;  -- a new snapshot for each look. It also refuses to wait behind an uncommitted pause.
+    commit;  -- This gives each look a new snapshot, and fails if the caller has not committed its pause.
     select string_agg(format('job %s %s on worker %s', r.id, to_json(r.name), r.worker_id), ', ')
     into running
     from conveyor.running_jobs(queue_name, job_name, clock_timestamp() - statement_timestamp()) r;
@@ -65,9 +65,8 @@ begin
       'It is held by the pause of ', conveyor.describe_target(p.queue_name, p.job_name),
       ', made by ', to_json(p.paused_by), ' under hold ', to_json(p.hold),
       ' until ' || date_trunc('second', p.expires_at), ': ' || to_json(p.reason)::text, '.')
-    from conveyor.active_pauses p
-    where p.queue_name in (job.queue_name, '__all__') and p.job_name in (job.name, '__all__')
-      and not exists (select from conveyor.canaries c where c.job_id = job.id
+    from conveyor.pauses_covering(job.queue_name, job.name) p
+    where not exists (select from conveyor.canaries c where c.job_id = job.id
                       and (pause_queue, pause_name, pause_hold) = (p.queue_name, p.job_name, p.hold))
     order by p.paused_at;
   is_blocked := found;
@@ -81,11 +80,11 @@ begin
   return query
     select 'limit', format('There is a limit on %s: %s.', conveyor.describe_target(queue_name, job_name),
                            concat_ws(', and ', concurrency || ' at once', 'a rate of ' || rate))
-    from conveyor.limits where queue_name = job.queue_name and job_name in (job.name, '__all__')
+    from conveyor.limits where conveyor.covers(queue_name, job_name, job.queue_name, job.name)
     union all
     select 'ramp', format('After a pause, %s is ramping up, now at %s a second.',
                           conveyor.describe_target(queue_name, job_name), round(per_second::numeric, 1))
-    from conveyor.ramp_status where queue_name = job.queue_name and job_name in (job.name, '__all__');
+    from conveyor.ramp_status where conveyor.covers(queue_name, job_name, job.queue_name, job.name);
 
   return query
     select 'not-due', concat(

@@ -1,7 +1,11 @@
 -- A worker's whole cycle in one call and one commit: record what has finished, promote what is
 -- due, and claim a job for each free slot.
 --
--- Locks, in order: job rows (never waited for), the pause table, the barrier (never waited for).
+-- It locks job rows, then the pause table, then the barrier, and waits for none of them.
+--
+-- Release 0.1 decodes the reply strictly, and may still be running. So the reply as a whole cannot
+-- gain an element. A claimed job can gain one at its end, but its details may have only fields of
+-- 0.1's Job.
 
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
 create function conveyor.claim_jobs(
@@ -9,8 +13,7 @@ create function conveyor.claim_jobs(
   out claimed text, out throttled_for float8, out may_leave_room boolean
 ) language plpgsql as $$
 declare
-  handled text[];
-  held text[];
+  who conveyor.claimant;
   worker_is_paused boolean;
   is_gated boolean;
   taken tid[];
@@ -22,20 +25,20 @@ begin
   exception when lock_not_available then
     return;
   end;
-  if not pg_try_advisory_xact_lock_shared(hashtextextended('conveyor', 0)) then
+  if not pg_try_advisory_xact_lock_shared(conveyor.barrier_lock_key()) then
     return;
   end if;
 
   -- This statement's snapshot is newer than the barrier, so it sees every committed pause.
-  select job_names, exists (select from conveyor.worker_pauses where worker_id = worker),
-         array(select job_name from conveyor.active_pauses where queue_name in (queue, '__all__')),
+  select worker, queue, job_names, array(select * from conveyor.held_names(queue)), revision,
+         exists (select from conveyor.worker_pauses where worker_id = worker),
          exists (select from conveyor.limits where queue_name = queue)
            or exists (select from conveyor.ramps where queue_name = queue)
-  into handled, worker_is_paused, held, is_gated
+  into who.worker, who.queue, who.handled, who.held, who.revision, worker_is_paused, is_gated
   from conveyor.worker_leases where id = worker and seen_at + lease > statement_timestamp();
-  if not found then  -- a job claimed with no lease would be rescued while it ran
+  if not found then  -- A job that was claimed with no lease would be rescued while it ran.
     return;
-  elsif held <> '{}' and not is_gated then
+  elsif who.held <> '{}' and not is_gated then
     is_gated := exists (select from conveyor.canaries where queue_name = queue);
   end if;
 
@@ -43,14 +46,14 @@ begin
     taken := '{}';
   elsif is_gated then
     select * into taken, started, throttled_for
-    from conveyor.admit_jobs(queue, handled, held, slots, last_priority, last_id);
-  elsif '__all__' = any (held) then
+    from conveyor.admit_jobs(who, slots, last_priority, last_id);
+  elsif '__all__' = any (who.held) then
     taken := '{}';
   else
-    taken := conveyor.lock_next_jobs(queue, handled, held, '{}', slots, last_priority, last_id);
+    taken := conveyor.lock_next_jobs(who, '{}', slots, last_priority, last_id);
     started := clock_timestamp();
   end if;
-  may_leave_room := is_gated and (worker_is_paused or handled is not null or cardinality(taken) = slots);
+  may_leave_room := is_gated and (worker_is_paused or who.handled is not null or cardinality(taken) = slots);
   if taken is null or cardinality(taken) = 0 then
     claimed := case when taken is not null then '[]' end;
     return;
@@ -75,7 +78,7 @@ end $$;
 
 -- Makes waiting whatever has become ready. Says when to look again, and whether the worker has a
 -- chore to do in a call of its own.
-create function conveyor.look_ahead(queue text, out next_due float8, out chores_due boolean)
+create function conveyor.find_due_work(queue text, out next_due float8, out chores_due boolean)
 language plpgsql as $$
 declare
   next_tick timestamptz;
@@ -125,9 +128,9 @@ begin
   if not all_recorded then
     unrecorded := conveyor.unrecorded_outcomes(worker, completed_ids, completed_claims, returned);
   end if;
-  -- A worker drops its cursor when something is due, and every 100 ms.
+  -- A worker sends no cursor when something is due, and at least every 100 ms.
   if last_id is null or returned is not null then
-    select * into next_due, chores_due from conveyor.look_ahead(queue);
+    select * into next_due, chores_due from conveyor.find_due_work(queue);
   end if;
   if slots > 0 then
     claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id);
@@ -144,8 +147,8 @@ begin
                 coalesce(throttled_for::text, 'null'), ']');
 end $$;
 
--- A procedure, because it commits before it replies: a worker that freezes with the reply unread
--- holds no lock. It can also leave a stricter default isolation, whose one snapshot would be older
+-- This is a procedure so that it commits before it replies, and a worker that freezes with the reply
+-- unread holds no lock. It can also leave a stricter default isolation, whose one snapshot would be older
 -- than the barrier.
 create procedure conveyor.fetch_next_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,

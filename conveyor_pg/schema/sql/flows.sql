@@ -1,6 +1,7 @@
 -- Flows. A parent's state is worked out from its children's rows, never counted, so no retry or
--- removal can leave it wrong. A child that finishes only appends a note here: it never waits for
--- its parent's row, and the note, being visible only after the commit, cannot race a sibling's.
+-- removal can leave it wrong. A child that finishes only asks for its parent to be checked, by a row
+-- in flow_checks. So it never waits for its parent's row. That request is seen only once it has
+-- committed, so two siblings that finish together cannot each miss the other.
 
 create table conveyor.flow_checks (parent_id bigint not null)
   with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = off);
@@ -40,11 +41,12 @@ begin
   end if;
   perform set_config('conveyor_pg.unwatched', '', true);  -- these parents may be in other queues
 
-  -- A parent that has failed without ever being claimed failed for a child, and revives with it.
+  -- A parent that failed for a child revives with it.
   update conveyor.jobs p
   set state = verdict,
       run_at = case verdict when 'waiting' then statement_timestamp() else run_at end,  -- its wait starts now
       finished_at = case verdict when 'failed' then statement_timestamp() end,
+      failure_cause = case verdict when 'failed' then 'child' end,
       errors = conveyor.with_error(errors, case verdict when 'failed' then culprit end)
   from (
     select id, culprit, case
@@ -58,7 +60,8 @@ begin
       from conveyor.jobs c
       where c.parent_id = j.id and c.state in ('failed', 'cancelled') and j.on_child_failure = 'fail'
       limit 1) first (culprit) on true
-    where id = any (locked) and (state = 'waiting-children' or state in ('failed', 'waiting') and claim = 0) is true) judged
+    where id = any (locked) and (state = 'waiting-children' or state = 'waiting' and claim = 0
+                                 or state = 'failed' and failure_cause = 'child') is true) judged
   where p.id = judged.id and p.state <> verdict;
   return 0;
 end $$;

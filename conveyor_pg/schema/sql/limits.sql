@@ -1,4 +1,4 @@
--- Limits and ramps: what people set. admission.sql enforces them.
+-- Limits on concurrency and on the rate of starts, as people set them. admission.sql enforces them.
 
 create function conveyor.rate_period(rate text) returns float8 language sql immutable
   return coalesce(substring(rate from '/ *([1-9][0-9]{0,4})')::integer, 1)::float8 * case
@@ -26,13 +26,6 @@ begin
   end if;
   perform conveyor.check_pause_name('queue_name', queue), conveyor.check_pause_name('job_name', job_name);
 end $$;
-
--- An entry in the history is also a barrier and a wake-up, so each of these applies at once.
-create function conveyor.record(action text, queue text, job_name text, detail text) returns void
-language sql as $$
-  insert into conveyor.pause_history (action, queue_name, job_name, detail, actor)
-  values (action, queue, job_name, detail, conveyor.actor())
-$$;
 
 create function conveyor.record_limit() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
@@ -67,51 +60,3 @@ create trigger prepare before insert or update on conveyor.limits
 create trigger record after insert or update or delete on conveyor.limits
   for each row execute function conveyor.record_limit();
 create trigger record_truncate before truncate on conveyor.limits execute function conveyor.record_limit();
-
-create table conveyor.ramps (
-  queue_name text collate "C",
-  job_name   text collate "C",
-  duration   conveyor.span not null,
-  -- Null until a worker first finds these jobs unpaused, so that no ramp is spent on waiting.
-  started_at timestamptz,
-  primary key (queue_name, job_name)
-);
-comment on table conveyor.ramps is 'conveyor-pg: private; read the view ramp_status';
-
--- The rate grows by the same factor every second, from at most one job a second to the standing
--- rate limit, or else to 10,000 a second. Then the ramp is gone.
-create view conveyor.ramp_status as
-  select queue_name, job_name, duration::interval, started_at, slowest * (fastest / slowest) ^ progress as per_second
-  from conveyor.ramps r,
-  coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress,
-  lateral (select coalesce(min(per_second), 10000) from conveyor.limits l
-           where l.queue_name = r.queue_name and l.job_name in (r.job_name, '__all__')) standing (fastest),
-  least(1, fastest / 10) slowest
-  where progress < 1;
-
--- A new pause stops the ramps that it covers. A handler's pause ends by itself, with nobody to ask
--- for a ramp again, so after one of those they start over.
-create function conveyor.stop_ramps(pause conveyor.paused_job_names) returns void language sql as $$
-  with covered as (
-    select ctid from conveyor.ramps
-    where pause.queue_name in (queue_name, '__all__') and pause.job_name in (job_name, '__all__')
-    for update skip locked
-  ), rewound as (
-    update conveyor.ramps set started_at = null
-    where pause.hold = 'handler' and ctid = any (array(select ctid from covered)))
-  delete from conveyor.ramps where pause.hold <> 'handler' and ctid = any (array(select ctid from covered))
-$$;
-
-create function conveyor.start_ramp(queue text, name text, length interval) returns void language plpgsql
-security definer set search_path = pg_catalog, pg_temp as $$
-begin
-  if length <= '0' then
-    raise check_violation using message = 'a ramp must last longer than zero';
-  end if;
-  insert into conveyor.ramps
-  select q, name, length
-  from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) q
-  on conflict (queue_name, job_name) do update set duration = excluded.duration, started_at = null;
-  perform conveyor.record('ramp', queue, name, 'over ' || date_part('epoch', length) || ' s');
-end $$;
-revoke execute on function conveyor.start_ramp from public;

@@ -50,19 +50,20 @@ begin
   ), restarted as (
     update conveyor.jobs
     set state = case when on_child_failure is null then 'waiting' else 'waiting-children' end,
-        attempt = 0, stalls = 0, finished_at = null, cancel_requested = null,
+        attempt = 0, stalls = 0, finished_at = null, failure_cause = null, cancel_requested = null,
         run_at = statement_timestamp()
     where id = any (array(select id from stopped)) and (state in ('failed', 'cancelled')) is true
     returning id, state, parent_id
   ), above (id) as (  -- their parents, and further up for as long as those failed for a child
     select parent_id from restarted
     union
-    select (select parent_id from conveyor.jobs where id = above.id and (state = 'failed' and claim = 0) is true)
+    select (select parent_id from conveyor.jobs
+            where id = above.id and (state = 'failed' and failure_cause = 'child') is true)
     from above where id is not null
   ), held_back as (  -- in this commit, so that no caller sees the old failure after its retry
-    update conveyor.jobs set state = 'waiting-children', finished_at = null
+    update conveyor.jobs set state = 'waiting-children', finished_at = null, failure_cause = null
     where id = any (array(select id from above except select id from restarted))
-      and (state in ('waiting', 'delayed', 'failed') and claim = 0) is true
+      and (state in ('waiting', 'delayed') and claim = 0 or state = 'failed' and failure_cause = 'child') is true
     returning id
   ), noted as (
     insert into conveyor.flow_checks

@@ -1,7 +1,7 @@
 -- Pauses. A job is held while any unexpired row covers it; no job row is ever rewritten.
--- history.sql makes each change to this table a barrier, a record and a wake-up.
+-- Each change to this table is recorded (history.sql), and is a barrier and a wake-up (barrier.sql).
 
--- Who is acting: the name that the client gave, else the database role.
+-- Who is acting. It is the name that the client gave, else the database role.
 create function conveyor.actor() returns text language sql stable
   return coalesce(nullif(current_setting('conveyor_pg.actor', true), ''),
                   nullif(current_setting('role'), 'none'), session_user);
@@ -24,6 +24,27 @@ create view conveyor.active_pauses as
   select * from conveyor.paused_job_names
   where expires_at is null or expires_at > statement_timestamp();
 
+-- The one rule for which pause holds which job. Limits and ramps cover jobs in the same way.
+create function conveyor.covers(pause_queue text, pause_name text, queue text, name text) returns boolean
+language sql immutable
+  return pause_queue collate "C" in (queue, '__all__') and pause_name collate "C" in (name, '__all__');
+
+-- Whether two targets, either of which may say '__all__', have any job in common.
+create function conveyor.intersects(queue text, name text, other_queue text, other_name text) returns boolean
+language sql immutable
+  return (queue = other_queue or '__all__' in (queue, other_queue))
+     and (name = other_name or '__all__' in (name, other_name));
+
+create function conveyor.pauses_covering(queue text, name text) returns setof conveyor.active_pauses
+language sql stable as $$
+  select * from conveyor.active_pauses where conveyor.covers(queue_name, job_name, queue, name)
+$$;
+
+-- The names that are paused in a queue. '__all__' is among them if the whole queue is.
+create function conveyor.held_names(queue text) returns setof text language sql stable as $$
+  select job_name from conveyor.active_pauses where queue_name in (queue, '__all__')
+$$;
+
 -- Names in messages are JSON strings, so that they cannot carry terminal escapes.
 create function conveyor.describe_target(queue text, job_name text) returns text language sql stable
   return concat(case job_name when '__all__' then 'every job' else to_json(job_name)::text end, ' in ',
@@ -45,10 +66,7 @@ exception when check_violation then
          else ' matches nothing: write "__all__" to mean all of them' end);
 end $$;
 
-create function conveyor.pause_lock_key(queue text, name text, hold text) returns bigint language sql stable
-  return hashtextextended(jsonb_build_array('conveyor', queue, name, hold)::text, 0);
-
--- For a worker, which must not wait behind a console: true if it can now write this pause at once.
+-- Locks a pause for writing, or returns false at once. A worker must not wait behind a console.
 create function conveyor.try_lock_pause(queue text, name text, wanted_hold text) returns boolean language sql as $$
   select pg_try_advisory_xact_lock(conveyor.pause_lock_key(queue, name, wanted_hold)) and (
     select count(*) from conveyor.paused_job_names where (queue_name, job_name, hold) = (queue, name, wanted_hold)
@@ -80,7 +98,6 @@ begin
     return new;
   end if;
 
-  -- One writer for each key, or two first pauses would collide in the primary key.
   perform pg_advisory_xact_lock(conveyor.pause_lock_key(new.queue_name, new.job_name, new.hold));
   delete from conveyor.paused_job_names
   where (queue_name, job_name, hold) = (new.queue_name, new.job_name, new.hold)

@@ -4,7 +4,7 @@
 create table conveyor.schedules (
   queue_name  conveyor.label,
   key         conveyor.label,
-  job         jsonb not null,  -- one group, as jobs_in() reads it
+  job         jsonb not null,  -- a run of one job, as jobs_in() reads it
   cron        text,
   tz          text,
   every       conveyor.span,

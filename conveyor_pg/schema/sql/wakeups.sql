@@ -1,12 +1,14 @@
--- Wake-ups. A commit that notifies holds a cluster-wide lock through its WAL flush, so a producer
--- notifies only when a worker is asleep. A sleeper says so by holding its queue's sleep lock. A
--- producer that gets the lock shared keeps it until it commits, so that nobody can fall asleep
--- without seeing its job.
+-- Wake-ups. A commit that notifies holds a cluster-wide lock until its WAL is flushed, so a producer
+-- notifies only when a worker is asleep. A sleeping worker says so by holding its queue's sleep lock.
+-- A producer that gets the lock shared keeps it until it commits, so no worker can fall asleep
+-- without seeing that producer's job.
+
+-- Notifies a queue's workers if one is asleep, and returns whether it did.
 create function conveyor.wake(queue text) returns boolean language plpgsql as $$
 begin
   -- PREPARE TRANSACTION refuses a transaction that has notified.
   if current_setting('conveyor_pg.notify', true) = 'off'
-     or pg_try_advisory_xact_lock_shared(hashtext('conveyor'), hashtext(queue)) then
+     or pg_try_advisory_xact_lock_shared(conveyor.sleep_lock_class(), hashtext(queue)) then
     return false;
   end if;
   perform pg_notify('conveyor', 'jobs:' || queue);
@@ -20,7 +22,7 @@ begin
   return null;
 end $$;
 
--- The WHEN clause remembers the last queue of this transaction: a bulk insert fires once.
+-- The WHEN clause remembers the last queue of this transaction, so a bulk insert fires it once.
 create constraint trigger wake_on_insert after insert on conveyor.jobs
   deferrable initially deferred for each row
   when (case when current_setting('conveyor_pg.woke', true) = 'conveyor' || '/' || new.queue_name
@@ -29,18 +31,20 @@ create constraint trigger wake_on_insert after insert on conveyor.jobs
         end)
   execute function conveyor.wake_workers();
 
--- The sleeper's side, for a direct connection only. True: this session holds the sleep lock.
--- False: another does, which serves as well. Null: a producer is committing, so try again.
+-- Called for a worker that is about to sleep, on a connection with a session of its own. Returns true
+-- if this session now holds the lock, and false if another does, which serves as well. Returns null
+-- if a producer is committing, and must then be called again.
 create function conveyor.take_sleep_lock(queue text) returns boolean language plpgsql as $$
 begin
   return case
-    when pg_try_advisory_lock(hashtext('conveyor'), hashtext(queue)) then true
-    when not pg_try_advisory_xact_lock_shared(hashtext('conveyor'), hashtext(queue)) then false
+    when pg_try_advisory_lock(conveyor.sleep_lock_class(), hashtext(queue)) then true
+    when not pg_try_advisory_xact_lock_shared(conveyor.sleep_lock_class(), hashtext(queue)) then false
   end;
 end $$;
 
+-- Lets go of the lock, and tells the other sleeping workers that one of them must take it.
 create function conveyor.hand_over_sleep_lock(queue text) returns void language plpgsql as $$
 begin
-  perform pg_advisory_unlock(hashtext('conveyor'), hashtext(queue));
+  perform pg_advisory_unlock(conveyor.sleep_lock_class(), hashtext(queue));
   perform pg_notify('conveyor', 'handover:' || queue);
 end $$;

@@ -17,7 +17,7 @@ create table conveyor.worker_leases (
 ) with (fillfactor = 50);
 comment on table conveyor.worker_leases is 'conveyor-pg: private; read the view workers';
 
--- Apart from the leases, so that a console's open transaction cannot block a heartbeat.
+-- These are kept apart from the leases, so that a console's open transaction cannot block a heartbeat.
 create table conveyor.worker_pauses (
   worker_id text collate "C" primary key,
   paused_by text not null default conveyor.actor()
@@ -33,7 +33,7 @@ create view conveyor.workers as
   from conveyor.worker_leases w left join conveyor.worker_pauses p on p.worker_id = w.id
   where w.seen_at + w.lease > statement_timestamp();
 
--- UPDATE workers SET paused = ... The history row brings the barrier and the wake-up.
+-- Carries out UPDATE workers SET paused = ... Its entry in the history is a barrier and a wake-up.
 create function conveyor.set_worker_paused() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
 begin

@@ -7,3 +7,11 @@ alter table conveyor.jobs
   add column min_revision smallint;
 
 alter table conveyor.worker_leases add column revision smallint not null default 1;
+
+create type conveyor.claimant as (
+  worker   text collate "C",
+  queue    text collate "C",
+  handled  text[] collate "C",
+  held     text[] collate "C",
+  revision smallint
+);

@@ -3,6 +3,8 @@
 
 drop index conveyor.jobs_due_by_name;
 
+drop type conveyor.claimant;
+
 alter table conveyor.worker_leases drop column revision;
 
 alter table conveyor.jobs

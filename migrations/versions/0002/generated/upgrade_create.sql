@@ -1,5 +1,706 @@
 -- Written by `make revision`. To change it, or to settle a merge conflict, run that again.
 
+-- Every claim holds it shared, and a change to a pause takes it exclusively as it commits.
+create function conveyor.barrier_lock_key() returns bigint language sql immutable
+  return hashtextextended('conveyor', 0);
+
+-- Held by the one claim at a time that may count a queue's limits.
+create function conveyor.admission_lock_key(queue text) returns bigint language sql immutable
+  return hashtextextended('conveyor' || queue, 2);
+
+-- Held while choosing a queue's canaries, so that two callers get different jobs.
+create function conveyor.canary_lock_key(queue text) returns bigint language sql immutable
+  return hashtextextended('conveyor' || queue, 3);
+
+-- A queue's sleep lock has two keys: this, and the hash of the queue's name. See wakeups.sql.
+create function conveyor.sleep_lock_class() returns integer language sql immutable
+  return hashtext('conveyor');
+
+-- Notifies a queue's workers if one is asleep, and returns whether it did.
+create or replace function conveyor.wake(queue text) returns boolean language plpgsql as $$
+begin
+  -- PREPARE TRANSACTION refuses a transaction that has notified.
+  if current_setting('conveyor_pg.notify', true) = 'off'
+     or pg_try_advisory_xact_lock_shared(conveyor.sleep_lock_class(), hashtext(queue)) then
+    return false;
+  end if;
+  perform pg_notify('conveyor', 'jobs:' || queue);
+  return true;
+end $$;
+
+-- Called for a worker that is about to sleep, on a connection with a session of its own. Returns true
+-- if this session now holds the lock, and false if another does, which serves as well. Returns null
+-- if a producer is committing, and must then be called again.
+create or replace function conveyor.take_sleep_lock(queue text) returns boolean language plpgsql as $$
+begin
+  return case
+    when pg_try_advisory_lock(conveyor.sleep_lock_class(), hashtext(queue)) then true
+    when not pg_try_advisory_xact_lock_shared(conveyor.sleep_lock_class(), hashtext(queue)) then false
+  end;
+end $$;
+
+-- Lets go of the lock, and tells the other sleeping workers that one of them must take it.
+create or replace function conveyor.hand_over_sleep_lock(queue text) returns void language plpgsql as $$
+begin
+  perform pg_advisory_unlock(conveyor.sleep_lock_class(), hashtext(queue));
+  perform pg_notify('conveyor', 'handover:' || queue);
+end $$;
+
+-- The one rule for which pause holds which job. Limits and ramps cover jobs in the same way.
+create function conveyor.covers(pause_queue text, pause_name text, queue text, name text) returns boolean
+language sql immutable
+  return pause_queue collate "C" in (queue, '__all__') and pause_name collate "C" in (name, '__all__');
+
+-- Whether two targets, either of which may say '__all__', have any job in common.
+create function conveyor.intersects(queue text, name text, other_queue text, other_name text) returns boolean
+language sql immutable
+  return (queue = other_queue or '__all__' in (queue, other_queue))
+     and (name = other_name or '__all__' in (name, other_name));
+
+create function conveyor.pauses_covering(queue text, name text) returns setof conveyor.active_pauses
+language sql stable as $$
+  select * from conveyor.active_pauses where conveyor.covers(queue_name, job_name, queue, name)
+$$;
+
+-- The names that are paused in a queue. '__all__' is among them if the whole queue is.
+create function conveyor.held_names(queue text) returns setof text language sql stable as $$
+  select job_name from conveyor.active_pauses where queue_name in (queue, '__all__')
+$$;
+
+create or replace function conveyor.prepare_pause() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  existing conveyor.paused_job_names;
+  target text := conveyor.describe_target(new.queue_name, new.job_name);
+  is_new_key boolean := (new.queue_name, new.job_name, new.hold)
+    is distinct from (old.queue_name, old.job_name, old.hold);
+begin
+  perform conveyor.check_pause_name('queue_name', new.queue_name),
+          conveyor.check_pause_name('job_name', new.job_name),
+          conveyor.check_pause_name('hold', new.hold);
+  new.paused_by := coalesce(new.paused_by, conveyor.actor());
+
+  if new.expires_at < statement_timestamp() and new.expires_at is distinct from old.expires_at then
+    if tg_op = 'INSERT' then
+      raise warning 'expires_at is in the past, so this pause of % holds nothing', target;
+    end if;
+    new.expires_at := statement_timestamp();  -- the history shows when it really ended
+  end if;
+  if tg_op = 'UPDATE' and not is_new_key then
+    return new;
+  end if;
+
+  perform pg_advisory_xact_lock(conveyor.pause_lock_key(new.queue_name, new.job_name, new.hold));
+  delete from conveyor.paused_job_names
+  where (queue_name, job_name, hold) = (new.queue_name, new.job_name, new.hold)
+    and expires_at <= clock_timestamp();
+  perform conveyor.warn_if_unknown('pause', new.queue_name, new.job_name);
+  if tg_op = 'UPDATE' then
+    return new;
+  end if;
+
+  -- Pausing again merges, and never shortens the pause.
+  update conveyor.paused_job_names
+  set reason = coalesce(new.reason, reason),
+      expires_at = case when expires_at is not null and new.expires_at is not null
+                        then greatest(expires_at, new.expires_at) end
+  where (queue_name, job_name, hold) = (new.queue_name, new.job_name, new.hold)
+  returning * into existing;
+  if not found then
+    return new;
+  end if;
+  raise notice '% was already paused under hold %: merged, and it lasts until %',
+    target, to_json(new.hold), coalesce(existing.expires_at::text, 'it is resumed');
+  return null;
+end $$;
+
+create or replace function conveyor.cross_barrier() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  perform pg_advisory_xact_lock(conveyor.barrier_lock_key());
+  update conveyor.pause_history
+  set id = default,
+      happened_at = coalesce(happened_at, clock_timestamp()),
+      still_held = exists (select from conveyor.pauses_covering(new.queue_name, new.job_name))
+  where id = new.id;
+  perform pg_notify('conveyor', 'pauses');
+  return null;
+end $$;
+
+-- Records every other ending: a retry, a final failure, or a job given back with its attempt unspent. If
+-- someone has asked to cancel the job, any of those cancels it.
+create or replace function conveyor.return_jobs(worker text, outcomes jsonb) returns boolean
+language plpgsql as $$
+declare
+  recorded integer;
+begin
+  update conveyor.jobs j
+  set state = case when j.cancel_requested then 'cancelled' else o.state end,
+      attempt = j.attempt - (o.error is null and o.state <> 'cancelled')::integer,
+      run_at = case o.state when 'delayed'
+        then statement_timestamp() + coalesce(make_interval(secs => o.delay),
+                                              conveyor.retry_delay(j.attempt, j.backoff, j.max_backoff))
+        else j.run_at end,
+      finished_at = case when j.cancel_requested or o.state in ('failed', 'cancelled')
+                         then statement_timestamp() end,
+      failure_cause = case when o.state = 'failed' and j.cancel_requested is not true then 'error' end,
+      errors = conveyor.with_error(j.errors, o.error)
+  from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb),
+  lateral (select ctid from conveyor.jobs
+           where id = o.id and (state = 'active' and claim = o.claim and worker_id = worker) is true
+           for no key update skip locked) owned
+  where j.ctid = owned.ctid;
+  get diagnostics recorded = row_count;
+  return recorded = jsonb_array_length(outcomes);
+end $$;
+
+-- The casts check each value once for its run. OFFSET 0 keeps them from being repeated for each job.
+create function conveyor.jobs_in(queue text, runs jsonb) returns table (
+  data jsonb, queue_name conveyor.label, name conveyor.label, state conveyor.job_state, priority integer,
+  created_at conveyor.moment, run_at conveyor.moment, max_attempts conveyor.allowance,
+  max_stalls conveyor.allowance, timeout conveyor.span, backoff conveyor.span, max_backoff conveyor.span,
+  parent_id bigint, on_child_failure text, dedup_key text, dedup_until timestamptz, meta conveyor.meta
+) language sql stable as $$
+  select jsonb_array_elements(data), queue_name, name, state, priority, created_at, run_at, max_attempts,
+         max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta
+  from (
+    select data, coalesce(queue_name, queue)::conveyor.label as queue_name, name::conveyor.label,
+           case when on_child_failure is null then 'waiting' else 'waiting-children' end::conveyor.job_state as state,
+           coalesce(priority, 0) as priority, statement_timestamp()::conveyor.moment as created_at,
+           coalesce(run_at, statement_timestamp() + make_interval(secs => delay),
+                    statement_timestamp())::conveyor.moment as run_at,
+           coalesce(max_attempts, 10)::conveyor.allowance as max_attempts,
+           coalesce(max_stalls, 3)::conveyor.allowance as max_stalls,
+           make_interval(secs => timeout)::conveyor.span as timeout,
+           make_interval(secs => backoff)::conveyor.span as backoff,
+           make_interval(secs => max_backoff)::conveyor.span as max_backoff, parent_id, on_child_failure,
+           dedup_key, statement_timestamp() + make_interval(secs => dedup_window) as dedup_until,
+           meta::conveyor.meta
+    from jsonb_to_recordset(runs) g (
+      queue_name text, name text, data jsonb, priority integer, delay float8, run_at timestamptz,
+      max_attempts integer, max_stalls integer, timeout float8, backoff float8, max_backoff float8,
+      parent_id bigint, on_child_failure text, dedup_key text, dedup_window float8, meta jsonb)
+    offset 0) checked
+$$;
+
+-- Returns the ids, which rise in the order given. An argument cannot be renamed under producers that
+-- are calling the function, so `runs` is an alias.
+create or replace function conveyor.insert_jobs(queue text, groups jsonb) returns bigint[] language plpgsql as $$
+declare
+  runs alias for groups;
+  ids bigint[];
+begin
+  with added as (
+    insert into conveyor.jobs (data, queue_name, name, state, priority, created_at, run_at, max_attempts,
+      max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta)
+    select * from conveyor.jobs_in(queue, runs)
+    returning id)
+  select array_agg(id) into ids from added;
+  return ids;
+end $$;
+
+-- For a flow, or a batch too large for one jsonb value: `chunks` has an array of runs on each
+-- line. In a flow, a run's `parent` is the position of an earlier job.
+create or replace function conveyor.insert_chunks(queue text, chunks text, is_flow boolean) returns bigint[]
+language plpgsql as $$
+declare
+  chunk text;
+  run jsonb;
+  added bigint;
+  ids bigint[] := '{}';
+begin
+  foreach chunk in array string_to_array(chunks collate "C", chr(10)) loop
+    if not is_flow then
+      ids := ids || conveyor.insert_jobs(queue, chunk::jsonb);
+      continue;
+    end if;
+    for run in select jsonb_array_elements(chunk::jsonb) loop
+      run := run || jsonb_build_object('parent_id', ids[(run -> 'parent')::integer]);
+      foreach added in array conveyor.insert_jobs(queue, jsonb_build_array(run)) loop
+        ids[cardinality(ids) + 1] := added;  -- in place, where || would copy the array each time
+      end loop;
+    end loop;
+  end loop;
+  return ids;
+end $$;
+
+-- Returns a row for each job given: the new job, or the one that it duplicates. Each run with a
+-- key is one job. It locks the keys in sorted order, and then the row of each job that it replaces.
+create or replace function conveyor.add_deduplicated_jobs(queue text, chunks text)
+returns table (job conveyor.jobs, is_duplicate boolean) language plpgsql
+security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  runs jsonb[] := array(
+    select jsonb_array_elements(chunk::jsonb) from string_to_table(chunks collate "C", chr(10)) chunk);
+  run jsonb := runs[1];
+  added bigint[];
+begin
+  -- A lone duplicate takes no lock, so it does not queue behind other callers' transactions.
+  if cardinality(runs) = 1 and not run ? 'dedup_replace' then
+    job := conveyor.job_with_key(queue, run ->> 'dedup_key');
+    if job.id is not null then
+      return query select job, true;
+      return;
+    end if;
+  end if;
+  insert into conveyor.dedup_keys (queue_name, key)
+  select distinct queue, g ->> 'dedup_key' from unnest(runs) g where g ? 'dedup_key' order by 2
+  on conflict (queue_name, key) do update set job_id = null where false;  -- which still locks the row
+
+  foreach run in array runs loop
+    job := conveyor.job_with_key(queue, run ->> 'dedup_key');
+    if job.id is not null and run ? 'dedup_replace' then
+      update conveyor.jobs
+      set (name, data, state, priority, run_at, max_attempts, max_stalls, timeout, backoff, max_backoff, meta) = (
+        select n.name, n.data, case when n.run_at > statement_timestamp() then 'delayed' else 'waiting' end,
+               n.priority, n.run_at, n.max_attempts, n.max_stalls, n.timeout, n.backoff, n.max_backoff, n.meta
+        from conveyor.jobs_in(queue, jsonb_build_array(run)) n)
+      where id = job.id and (state in ('waiting', 'delayed') and claim = 0) is true
+      returning * into job;
+    end if;
+    if job.id is not null then
+      return query select job, true;
+      continue;
+    end if;
+    added := conveyor.insert_jobs(queue, jsonb_build_array(run));
+    update conveyor.dedup_keys set job_id = added[1] where (queue_name, key) = (queue, run ->> 'dedup_key');
+    return query select j, false from conveyor.jobs j where id = any (added) order by id;
+  end loop;
+end $$;
+
+-- Judges one batch of parents, of any queue, and waits for no row. Returns the seconds until it
+-- should be called again, or null if there was nothing to do.
+create or replace function conveyor.advance_flows() returns float8 language plpgsql
+security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+declare
+  locked bigint[];
+begin
+  -- The limit comes after the locks, so a parent that a console has locked holds up no other.
+  with taken as (
+    delete from conveyor.flow_checks where ctid = any (array(
+      select ctid from conveyor.flow_checks n
+      where exists (select from conveyor.jobs where id = n.parent_id for no key update skip locked)
+         or not exists (select from conveyor.jobs where id = n.parent_id offset 0)
+      order by parent_id limit 2000 for update skip locked))
+    returning parent_id)
+  select array_agg(distinct parent_id) into locked from taken;
+  if locked is null then
+    return case when exists (select from conveyor.flow_checks) then 0.1 end;
+  end if;
+  perform set_config('conveyor_pg.unwatched', '', true);  -- these parents may be in other queues
+
+  -- A parent that failed for a child revives with it.
+  update conveyor.jobs p
+  set state = verdict,
+      run_at = case verdict when 'waiting' then statement_timestamp() else run_at end,  -- its wait starts now
+      finished_at = case verdict when 'failed' then statement_timestamp() end,
+      failure_cause = case verdict when 'failed' then 'child' end,
+      errors = conveyor.with_error(errors, case verdict when 'failed' then culprit end)
+  from (
+    select id, culprit, case
+      when culprit is not null then 'failed'
+      when exists (select from conveyor.jobs c where c.parent_id = j.id
+                   and c.state in ('waiting', 'delayed', 'active', 'waiting-children')) then 'waiting-children'
+      when run_at > statement_timestamp() then 'delayed' else 'waiting' end as verdict
+    from conveyor.jobs j left join lateral (
+      select jsonb_build_object('type', 'ChildFailed', 'message', concat(
+        'its child ', c.id, ' (', c.name, ') ', case c.state when 'failed' then 'failed' else 'was cancelled' end))
+      from conveyor.jobs c
+      where c.parent_id = j.id and c.state in ('failed', 'cancelled') and j.on_child_failure = 'fail'
+      limit 1) first (culprit) on true
+    where id = any (locked) and (state = 'waiting-children' or state = 'waiting' and claim = 0
+                                 or state = 'failed' and failure_cause = 'child') is true) judged
+  where p.id = judged.id and p.state <> verdict;
+  return 0;
+end $$;
+
+create or replace function conveyor.on_job_changed() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  is_finished constant boolean := new.state in ('completed', 'failed', 'cancelled');
+begin
+  -- Finish what a hand-written UPDATE left undone. A BEFORE trigger would slow every claim.
+  if new.state = 'waiting' and new.run_at > clock_timestamp() then
+    update conveyor.jobs set state = 'delayed' where id = new.id and state = 'waiting' and run_at = new.run_at;
+  elsif is_finished <> (new.finished_at is not null) then
+    update conveyor.jobs set finished_at = case when is_finished then statement_timestamp() end, failure_cause = null
+    where id = new.id and state = new.state;
+  end if;
+
+  if new.state in ('waiting', 'delayed') then
+    perform conveyor.wake(new.queue_name);
+  end if;
+  if new.parent_id is not null and new.state <> old.state
+     and (is_finished or old.state in ('completed', 'failed', 'cancelled')) then
+    perform conveyor.recheck_parent(new.parent_id), conveyor.wake(new.queue_name);
+  end if;
+
+  if current_setting('conveyor_pg.unwatched', true) is distinct from 'on'
+     and (new.state, new.progress) is distinct from (old.state, old.progress) then
+    perform pg_notify('conveyor_pg_' || md5('conveyor'), json_build_array(
+      case new.state when old.state then 'progress' else new.state end, new.id, new.queue_name, new.name,
+      new.attempt, case when octet_length(new.progress::text) <= 4000 then new.progress end)::text)
+    from conveyor.watchers
+    where queue_name = new.queue_name and expires_at > statement_timestamp()
+      and (job_ids is null or new.id = any (job_ids))
+    limit 1;
+  end if;
+  return null;
+end $$;
+
+-- Failed or cancelled jobs start again with all of their attempts. For a parent that never ran,
+-- so do the descendants that stopped it.
+create or replace function conveyor.restart_jobs(ids bigint[]) returns integer
+language plpgsql set lock_timeout = '5s' as $$
+declare
+  changed integer;
+begin
+  with recursive stopped as (
+    select id, claim, state, on_child_failure from conveyor.jobs
+    where id = any (ids) and (state in ('failed', 'cancelled')) is true
+    union
+    select child.* from stopped, lateral (
+      select id, claim, state, on_child_failure from conveyor.jobs
+      where parent_id = stopped.id and state in ('failed', 'cancelled') offset 0) child
+    where stopped.claim = 0 and (stopped.on_child_failure = 'fail' or child.state = 'cancelled')
+  ), restarted as (
+    update conveyor.jobs
+    set state = case when on_child_failure is null then 'waiting' else 'waiting-children' end,
+        attempt = 0, stalls = 0, finished_at = null, failure_cause = null, cancel_requested = null,
+        run_at = statement_timestamp()
+    where id = any (array(select id from stopped)) and (state in ('failed', 'cancelled')) is true
+    returning id, state, parent_id
+  ), above (id) as (  -- their parents, and further up for as long as those failed for a child
+    select parent_id from restarted
+    union
+    select (select parent_id from conveyor.jobs
+            where id = above.id and (state = 'failed' and failure_cause = 'child') is true)
+    from above where id is not null
+  ), held_back as (  -- in this commit, so that no caller sees the old failure after its retry
+    update conveyor.jobs set state = 'waiting-children', finished_at = null, failure_cause = null
+    where id = any (array(select id from above except select id from restarted))
+      and (state in ('waiting', 'delayed') and claim = 0 or state = 'failed' and failure_cause = 'child') is true
+    returning id
+  ), noted as (
+    insert into conveyor.flow_checks
+    select id from restarted where state = 'waiting-children' union all select id from held_back)
+  select count(*) into changed from restarted where id in (select unnest(ids));
+  return changed;
+end $$;
+
+-- Whether a worker may take a job, its name apart. A worker of an earlier release steps over jobs
+-- with options that it would not honour, and leaves them for a newer one.
+create function conveyor.may_take(who conveyor.claimant, job conveyor.jobs) returns boolean language sql immutable as $$
+  select (job.min_revision > who.revision) is not true
+$$;
+
+-- The heads that may run, best first. The anti-join with the pause table runs over names, and never
+-- over a held backlog. `gated` names are left out too, as admission.sql deals with them.
+create or replace function conveyor.runnable_heads(queue text, handled text[], gated text[]) returns conveyor.head[]
+language plpgsql as $$
+begin
+  return array(
+    select h from conveyor.waiting_heads(queue) h
+    where h.name not in (select * from conveyor.held_names(queue))
+      and h.name <> all (gated) and (handled is null or h.name = any (handled))
+    order by h.priority, h.id);
+end $$;
+
+-- Merges the names lazily: take the best head, put that name's next job in its sorted place, and
+-- repeat until enough are locked. It locks only what it returns.
+create function conveyor.lock_by_name(who conveyor.claimant, heads conveyor.head[], wanted integer, taken tid[])
+returns tid[] language plpgsql as $$
+begin
+  return array(
+    with recursive merged (rest) as (
+      select heads
+      union all
+      select coalesce((
+        select rest[2:width_bucket(successor, rest)] || successor || rest[width_bucket(successor, rest) + 1:]
+        from (select (priority, id, name)::conveyor.head as successor from conveyor.jobs
+              where queue_name = who.queue and state = 'waiting'
+                and (name, priority, id) > ((rest[1]).name, (rest[1]).priority, (rest[1]).id)
+              order by name, priority, id limit 1) following
+        where (successor).name = (rest[1]).name), rest[2:])
+      from merged where cardinality(rest) > 0)
+    select locked.ctid from merged, lateral (
+      select ctid from conveyor.jobs j
+      where id = (rest[1]).id and (state = 'waiting' and queue_name = who.queue and name = (rest[1]).name
+                                   and conveyor.may_take(who, j) and ctid <> all (taken)) is true
+      for update skip locked) locked
+    limit wanted);
+end $$;
+
+-- (last_priority, last_id) is the worker's cursor, the last key that it claimed. Starting there
+-- skips the dead index entries that an old transaction keeps alive, and any held jobs ahead. The
+-- cursor is trusted within its own priority only, so it can reorder equals and nothing else. That
+-- priority is written as a range, so that no other index fits.
+create function conveyor.lock_next_jobs(
+  who conveyor.claimant, gated text[], slots integer, last_priority integer, last_id bigint
+) returns tid[] language plpgsql as $$
+declare
+  queue constant text := who.queue;
+  excludes_names constant boolean := who.handled is not null or who.held <> '{}' or gated <> '{}';
+  heads conveyor.head[];
+  taken tid[] := '{}';
+begin
+  if last_id is not null and not excludes_names then  -- This is the usual claim.
+    taken := array(
+      select ctid from conveyor.jobs j
+      where queue_name = queue and state = 'waiting' and conveyor.may_take(who, j)
+        and (priority, id) > (last_priority, last_id) and priority <= last_priority
+        and (select priority from conveyor.first_before(queue, last_priority)) is null
+      order by priority, id limit slots for update skip locked);
+    if cardinality(taken) = slots then
+      return taken;
+    end if;
+  end if;
+  -- Whatever is still wanted comes from the true head, so a short batch means that nothing else can run.
+  if not excludes_names then
+    return taken || array(
+      select ctid from conveyor.jobs j
+      where queue_name = queue and state = 'waiting' and (conveyor.may_take(who, j) and ctid <> all (taken)) is true
+      order by priority, id limit slots - cardinality(taken) for update skip locked);
+  end if;
+
+  if last_id is null or (select priority from conveyor.first_before(queue, last_priority)) is not null then
+    heads := conveyor.runnable_heads(queue, who.handled, gated);
+    if cardinality(heads) = 0 then
+      return taken;
+    end if;
+    last_priority := (heads[1]).priority;
+    last_id := (heads[1]).id - 1;
+  end if;
+
+  -- Read a bounded stretch of jobs_waiting. Only if that falls short, merge the names.
+  taken := array(
+    select locked.ctid
+    from (select ctid, name from conveyor.jobs
+          where queue_name = queue and state = 'waiting'
+            and (priority, id) > (last_priority, last_id) and priority <= last_priority
+          order by priority, id limit slots + least(100 * slots, 5000)) candidate,
+    lateral (select ctid from conveyor.jobs j
+             where ctid = candidate.ctid
+               and (state = 'waiting' and queue_name = queue and name = candidate.name and conveyor.may_take(who, j)) is true
+             for update skip locked) locked
+    where candidate.name <> all (who.held) and candidate.name <> all (gated)
+      and (who.handled is null or candidate.name = any (who.handled))
+    limit slots);
+  if cardinality(taken) = slots then
+    return taken;
+  end if;
+  return taken || conveyor.lock_by_name(
+    who, coalesce(heads, conveyor.runnable_heads(queue, who.handled, gated)), slots - cardinality(taken), taken);
+end $$;
+
+-- The rate grows by the same factor every second, from at most one job a second to the standing
+-- rate limit, or else to 10,000 a second. Then the ramp is gone.
+create or replace view conveyor.ramp_status as
+  select queue_name, job_name, duration::interval, started_at, slowest * (fastest / slowest) ^ progress as per_second
+  from conveyor.ramps r,
+  coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress,
+  lateral (select coalesce(min(per_second), 10000) from conveyor.limits l
+           where conveyor.covers(l.queue_name, l.job_name, r.queue_name, r.job_name)) standing (fastest),
+  least(1, fastest / 10) slowest
+  where progress < 1;
+
+-- A new pause stops the ramps that it covers. A handler's pause ends by itself, with nobody to ask
+-- for a ramp again, so after one of those they start over.
+create or replace function conveyor.stop_ramps(pause conveyor.paused_job_names) returns void language sql as $$
+  with covered as (
+    select ctid from conveyor.ramps
+    where conveyor.covers(pause.queue_name, pause.job_name, queue_name, job_name)
+    for update skip locked
+  ), rewound as (
+    update conveyor.ramps set started_at = null
+    where pause.hold = 'handler' and ctid = any (array(select ctid from covered)))
+  delete from conveyor.ramps where pause.hold <> 'handler' and ctid = any (array(select ctid from covered))
+$$;
+
+-- Whether no pause but the given one holds a job of this name.
+create or replace function conveyor.is_held_only_by(queue text, name text, pause_queue text, pause_name text, pause_hold text)
+returns boolean language sql stable
+  return not exists (
+    select from conveyor.pauses_covering(queue, name) p
+    where (p.queue_name, p.job_name, p.hold) <> (pause_queue, pause_name, pause_hold));
+
+-- Gives passes to waiting jobs near the head, and returns their ids. It prefers those that have
+-- failed least, so that one bad job does not speak for all.
+create or replace function conveyor.issue_canaries(queue text, wanted_name text, count integer, pause conveyor.paused_job_names)
+returns bigint[] language plpgsql as $$
+declare
+  issued bigint[];
+begin
+  perform pg_advisory_xact_lock(conveyor.canary_lock_key(queue));
+  with passes as (
+    insert into conveyor.canaries
+    select near.id, queue, pause.queue_name, pause.job_name, pause.hold
+    from conveyor.waiting_heads(queue) head, lateral (
+      select id, priority, attempt from conveyor.jobs j
+      where queue_name = queue and state = 'waiting' and name = head.name
+        and not exists (select from conveyor.canaries where job_id = j.id)
+      order by priority, id limit count + 100) near
+    where wanted_name in (head.name, '__all__')
+      and conveyor.is_held_only_by(queue, head.name, pause.queue_name, pause.job_name, pause.hold)
+    order by near.attempt, near.priority, near.id limit count
+    on conflict do nothing returning job_id)
+  select array_agg(job_id) into issued from passes;
+  if issued is not null then
+    perform conveyor.record('canary', queue, wanted_name,
+      format('past hold %s: jobs %s', to_json(pause.hold), array_to_string(issued, ', ')));
+  end if;
+  return issued;
+end $$;
+
+create or replace function conveyor.canary(
+  queue_name text, count integer, job_name text default '__all__', actor text default null
+) returns setof bigint language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  holding conveyor.paused_job_names[] := array(
+    select p from conveyor.paused_job_names p
+    where conveyor.covers(p.queue_name, p.job_name, canary.queue_name, canary.job_name)
+      and (expires_at is null or expires_at > statement_timestamp())
+    for key share);  -- A resume waits for this lock, and so sees the passes that it must remove.
+begin
+  perform conveyor.check_one_queue(queue_name, job_name);
+  if (count between 1 and 1000) is not true then
+    raise check_violation using message = 'a canary is 1 to 1,000 jobs';
+  elsif cardinality(holding) = 0 then
+    raise check_violation using message = format(
+      'no pause holds %s, so there is nothing to let through', conveyor.describe_target(queue_name, job_name));
+  elsif cardinality(holding) > 1 then
+    raise check_violation using message = 'a canary gets past one pause only, and these jobs have several: ' || (
+      select string_agg(format('%s under hold %s', conveyor.describe_target(p.queue_name, p.job_name),
+                               to_json(p.hold)), '; ') from unnest(holding) p);
+  end if;
+  perform conveyor.act_as(actor, null);
+  return query select unnest(conveyor.issue_canaries(queue_name, job_name, count, holding[1]));
+  perform conveyor.act_as(null, null);
+end $$;
+
+-- Like lock_next_jobs. `taken` is null if another worker is admitting; `wait` is the seconds until
+-- a rate that is used up allows more.
+create function conveyor.admit_jobs(
+  who conveyor.claimant, slots integer, last_priority integer, last_id bigint,
+  out taken tid[], out started timestamptz, out wait float8
+) language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  queue constant text := who.queue;
+  handled constant text[] := who.handled;
+  held constant text[] := who.held;
+  is_open constant boolean := '__all__' <> all (held);
+  gates conveyor.gate[];
+  candidates tid[] := '{}';
+begin
+  if not pg_try_advisory_xact_lock(conveyor.admission_lock_key(queue)) then
+    return;
+  end if;
+  started := clock_timestamp();
+  with due as (
+    select ctid, started_at from conveyor.ramps
+    where queue_name = queue
+      and coalesce(started_at + duration < started, is_open and job_name <> all (held))
+    for update skip locked
+  ), begun as (
+    update conveyor.ramps set started_at = started
+    where ctid = any (array(select ctid from due where started_at is null)))
+  delete from conveyor.ramps where ctid = any (array(select ctid from due where started_at is not null));
+
+  gates := conveyor.gates(queue, started);
+  slots := least(slots, (select allowance from unnest(gates) where job_name = '__all__'));
+
+  -- Candidates: the best of the free names, by the fast path; of each gated name, what it is
+  -- allowed; and canaries. A gated name's backlog is stepped over like a paused one.
+  if slots > 0 and is_open then
+    candidates := conveyor.lock_next_jobs(
+      who, array(select job_name from unnest(gates) where job_name <> '__all__'), slots, last_priority, last_id);
+    candidates := candidates || array(
+      select locked.ctid from unnest(gates) gate, lateral (
+        select ctid from (
+          select ctid, name from conveyor.jobs j
+          where queue_name = queue and state = 'waiting' and name >= gate.job_name and name <= gate.job_name
+            and conveyor.may_take(who, j)
+          order by name, priority, id limit least(gate.allowance, slots) for update skip locked) head) locked
+      where gate.job_name <> all (held) and (handled is null or gate.job_name = any (handled)));
+  end if;
+  if slots > 0 and held <> '{}' then
+    candidates := candidates || array(
+      select locked.ctid from conveyor.canaries pass, lateral (
+        select ctid from conveyor.jobs j
+        where id = pass.job_id
+          and (state = 'waiting' and conveyor.may_take(who, j) and (handled is null or name = any (handled))
+               and conveyor.is_held_only_by(queue, name, pause_queue, pause_name, pause_hold)) is true
+        for update skip locked) locked
+      where pass.queue_name = queue);
+  end if;
+
+  with ranked as (
+    select ctid, id, priority, name, row_number() over (partition by name order by priority, id) as place
+    from conveyor.jobs where ctid = any (candidates)
+  ), admitted as (
+    select ctid, id, name from ranked left join unnest(gates) gate on gate.job_name = ranked.name
+    where place <= coalesce(gate.allowance, slots) order by priority, id limit slots
+  ), passes_used as (
+    delete from conveyor.canaries where ctid = any (array(
+      select ctid from conveyor.canaries where job_id = any (array(select id from admitted)) for update skip locked))
+  ), charged as (
+    select job_name, refill, tokens, (select count(*) from admitted where job_name in (name, '__all__')) as spent
+    from unnest(gates) where tokens is not null
+  ), saved as (
+    insert into conveyor.buckets select queue, job_name, tokens - spent, started from charged where spent > 0
+    on conflict (queue_name, job_name) do update set tokens = excluded.tokens, counted_at = started)
+  -- At least 10 ms, for a batch; at most a second, as a ramp's rate may have risen by then.
+  select array(select ctid from admitted),
+         (select min(least(1, greatest(0.01, (1 - tokens + spent) / refill))) from charged where tokens - spent < 1)
+  into taken, wait;
+end $$;
+revoke execute on function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint) from public;
+
+create or replace function conveyor.tend_breakers(queue text) returns boolean language plpgsql
+security definer set search_path = pg_catalog, pg_temp set lock_timeout = '1s' as $$
+declare
+  b conveyor.breakers;
+  next_step text;
+  has_acted boolean := false;
+begin
+  for b in select * from conveyor.breakers where queue_name = queue order by job_name for update skip locked loop
+    select step into next_step from conveyor.breaker_steps(queue) where job_name = b.job_name;
+    continue when next_step is null or not conveyor.try_lock_pause(queue, b.job_name, 'breaker')
+      or next_step = 'test' and not pg_try_advisory_xact_lock(conveyor.canary_lock_key(queue));
+    has_acted := true;
+    if next_step = 'trip' then
+      -- One that trips again before it has been fully back for a window is still the same outage.
+      b.trips := case when b.canary_id is not null or b.closed_at + b.ramp + b.within > clock_timestamp()
+                      then b.trips + 1 else 1 end;
+      perform conveyor.pause(queue, b.job_name, left(error, 1000), hold => 'breaker', actor => 'breaker')
+      from conveyor.breaker_failures where (queue_name, job_name) = (queue, b.job_name)
+      order by failed_at desc limit 1;
+      b.retry_at := clock_timestamp() + b.cooldown * 2 ^ least(b.trips - 1, 4);
+      b.canary_id := null;
+    elsif next_step = 'wait' then  -- the canary was snoozed, released or cancelled, and proved nothing
+      b.retry_at := clock_timestamp() + b.cooldown;
+      b.canary_id := null;
+    elsif next_step = 'test' then
+      perform conveyor.act_as('breaker', null);
+      b.canary_id := (
+        select (conveyor.issue_canaries(queue, b.job_name, 1, p))[1] from conveyor.paused_job_names p
+        where (queue_name, job_name, hold) = (queue, b.job_name, 'breaker'));
+      -- With no job to try, or under someone else's pause, look again in a while.
+      b.retry_at := case when b.canary_id is null then clock_timestamp() + least(b.cooldown, '1 second') end;
+    else
+      perform conveyor.resume(queue, b.job_name, format('the canary, job %s, completed', b.canary_id),
+                              'breaker', ramp => nullif(b.ramp, '0'), actor => 'breaker');
+      continue;
+    end if;
+    delete from conveyor.breaker_failures where (queue_name, job_name) = (queue, b.job_name);
+    update conveyor.breakers set (trips, retry_at, canary_id) = (b.trips, b.retry_at, b.canary_id)
+    where (queue_name, job_name) = (queue, b.job_name);
+  end loop;
+  return has_acted;
+end $$;
+
 -- A null setting is one that was left out. These are the only defaults: every client sends null.
 create function conveyor.set_breaker(
   queue_name text, job_name text, failures integer default null, within interval default null,
@@ -24,3 +725,291 @@ begin
   end if;
 end $$;
 revoke execute on function conveyor.set_breaker(text,text,integer,interval,interval,interval,text) from public;
+
+-- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
+create or replace function conveyor.claim_jobs(
+  worker text, queue text, slots integer, last_priority integer, last_id bigint,
+  out claimed text, out throttled_for float8, out may_leave_room boolean
+) language plpgsql as $$
+declare
+  who conveyor.claimant;
+  worker_is_paused boolean;
+  is_gated boolean;
+  taken tid[];
+  started timestamptz;
+begin
+  -- An open TRUNCATE owns the table and will want the barrier, so the table comes first.
+  begin
+    lock table conveyor.paused_job_names in access share mode nowait;
+  exception when lock_not_available then
+    return;
+  end;
+  if not pg_try_advisory_xact_lock_shared(conveyor.barrier_lock_key()) then
+    return;
+  end if;
+
+  -- This statement's snapshot is newer than the barrier, so it sees every committed pause.
+  select worker, queue, job_names, array(select * from conveyor.held_names(queue)), revision,
+         exists (select from conveyor.worker_pauses where worker_id = worker),
+         exists (select from conveyor.limits where queue_name = queue)
+           or exists (select from conveyor.ramps where queue_name = queue)
+  into who.worker, who.queue, who.handled, who.held, who.revision, worker_is_paused, is_gated
+  from conveyor.worker_leases where id = worker and seen_at + lease > statement_timestamp();
+  if not found then  -- A job that was claimed with no lease would be rescued while it ran.
+    return;
+  elsif who.held <> '{}' and not is_gated then
+    is_gated := exists (select from conveyor.canaries where queue_name = queue);
+  end if;
+
+  if worker_is_paused then
+    taken := '{}';
+  elsif is_gated then
+    select * into taken, started, throttled_for
+    from conveyor.admit_jobs(who, slots, last_priority, last_id);
+  elsif '__all__' = any (who.held) then
+    taken := '{}';
+  else
+    taken := conveyor.lock_next_jobs(who, '{}', slots, last_priority, last_id);
+    started := clock_timestamp();
+  end if;
+  may_leave_room := is_gated and (worker_is_paused or who.handled is not null or cardinality(taken) = slots);
+  if taken is null or cardinality(taken) = 0 then
+    claimed := case when taken is not null then '[]' end;
+    return;
+  end if;
+
+  -- A reply is one value, so it carries small payloads only. Each travels as a string, which
+  -- lets one that Python cannot decode fail alone. concat() is faster than json_build_array().
+  with activated as (
+    update conveyor.jobs
+    set state = 'active', worker_id = worker, claim = claim + 1, started_at = started,
+        attempt = least(attempt, 1000000000) + 1
+    where ctid = any (taken)
+    returning concat_ws(',', priority, id, claim, to_json(name::text), attempt, max_attempts,
+      stalls, max_stalls, date_part('epoch', created_at), date_part('epoch', run_at),
+      date_part('epoch', started), coalesce(date_part('epoch', timeout), 0), coalesce(parent_id, 0),
+      case when errors is null and progress is null and on_child_failure is null
+            and pg_column_compression(data) is null and pg_column_size(data) <= 8192
+           then to_json(data::text) else 'null' end,
+      '{"meta":' || meta::text || '}') as fields)
+  select '[[' || string_agg(fields, '],[') || ']]' into claimed from activated;
+end $$;
+
+-- Makes waiting whatever has become ready. Says when to look again, and whether the worker has a
+-- chore to do in a call of its own.
+create function conveyor.find_due_work(queue text, out next_due float8, out chores_due boolean)
+language plpgsql as $$
+declare
+  next_tick timestamptz;
+  has_flow_checks boolean;
+  has_breakers boolean;
+begin
+  select (select min(next_run_at) from conveyor.schedules where queue_name = queue) <= statement_timestamp(),
+         (select min(next_run_at) from conveyor.schedules
+          where queue_name = queue and next_run_at > statement_timestamp()),
+         (select min(parent_id) from conveyor.flow_checks) is not null,
+         exists (select from conveyor.breakers where queue_name = queue)
+  into chores_due, next_tick, has_flow_checks, has_breakers;
+  if has_breakers then
+    select chores_due or count(step) > 0, least(next_tick, min(retry_at) filter (where step is null))
+    into chores_due, next_tick from conveyor.breaker_steps(queue);
+  end if;
+  next_due := least(case when has_flow_checks then conveyor.advance_flows() end,
+                    conveyor.promote_due_jobs(queue), date_part('epoch', next_tick - clock_timestamp()), 86400);
+end $$;
+
+create or replace function conveyor.settle_and_claim(
+  worker text, queue text, slots integer, last_priority integer, last_id bigint,
+  completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb
+) returns text language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
+set enable_memoize = off set plan_cache_mode = force_generic_plan set lock_timeout = '2s' set extra_float_digits = 1 as $$
+declare
+  all_recorded boolean := true;
+  unrecorded json;
+  next_due float8;
+  chores_due boolean;
+  claim record;
+  claimed text := '[]';
+  throttled_for float8;
+  may_leave_room boolean := true;
+begin
+  perform set_config('conveyor_pg.unwatched', 'on', true) where not exists (
+    select from conveyor.watchers where queue_name = queue and expires_at > statement_timestamp());
+  if completed_ids is not null then
+    all_recorded := conveyor.complete_jobs(worker, completed_ids, completed_claims, results);
+  end if;
+  if returned is not null then
+    all_recorded := conveyor.return_jobs(worker, returned) and all_recorded;
+    perform conveyor.count_failures(queue, worker, returned)
+    where exists (select from conveyor.breakers where queue_name = queue);
+  end if;
+  if not all_recorded then
+    unrecorded := conveyor.unrecorded_outcomes(worker, completed_ids, completed_claims, returned);
+  end if;
+  -- A worker sends no cursor when something is due, and at least every 100 ms.
+  if last_id is null or returned is not null then
+    select * into next_due, chores_due from conveyor.find_due_work(queue);
+  end if;
+  if slots > 0 then
+    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id);
+    claimed := claim.claimed;
+    throttled_for := claim.throttled_for;
+    may_leave_room := claim.may_leave_room;
+  end if;
+  -- Jobs that have ended make room under a limit. A worker that may not use it all tells the sleepers.
+  if may_leave_room and (completed_ids is not null or returned is not null) then
+    perform conveyor.wake(queue) from conveyor.limits where queue_name = queue and concurrency is not null limit 1;
+  end if;
+  return concat('[', coalesce(claimed, 'null'), ',', coalesce(unrecorded, '[]'), ',',
+                coalesce(next_due::text, 'null'), ',', coalesce(chores_due, false)::text, ',',
+                coalesce(throttled_for::text, 'null'), ']');
+end $$;
+
+-- Waiting, delayed, active and failed jobs by name. An autoscaler should read `runnable`, not `held`.
+create or replace view conveyor.backlog as
+  with judged as (
+    select queue_name collate "C", name collate "C", state, jobs,
+           exists (select from conveyor.pauses_covering(q.queue_name, c.name)) as paused
+    from conveyor.known_queues() q (queue_name), conveyor.count_backlog(q.queue_name) c),
+  summed as (
+    select queue_name, name, paused,
+           coalesce(sum(jobs) filter (where state = 'waiting' and not paused), 0)::bigint as runnable,
+           coalesce(sum(jobs) filter (where state = 'waiting' and paused), 0)::bigint as held,
+           coalesce(sum(jobs) filter (where state = 'delayed'), 0)::bigint as delayed,
+           coalesce(sum(jobs) filter (where state = 'active'), 0)::bigint as running,
+           coalesce(sum(jobs) filter (where state = 'failed'), 0)::bigint as failed
+    from judged group by queue_name, name, paused)
+  select *, case when runnable > 0 then greatest(statement_timestamp() - conveyor.waiting_since(queue_name, name), '0')
+            end as oldest_runnable_age
+  from summed;
+
+create or replace view conveyor.pause_status as
+  with paused_queues as materialized (
+    select queue_name from conveyor.known_queues() q (queue_name)
+    where exists (select from conveyor.held_names(q.queue_name))),
+  totals as materialized (
+    select coalesce(queue_name, '__all__') as queue_name, coalesce(name, '__all__') as job_name,
+           (sum(jobs) filter (where state = 'waiting'))::bigint as held,
+           (sum(jobs) filter (where state = 'active'))::bigint as running
+    from paused_queues, conveyor.count_backlog(queue_name) group by cube (queue_name, name))
+  select queue_name, job_name, p.hold, p.reason, p.paused_by, p.paused_at, p.expires_at,
+         date_trunc('second', statement_timestamp() - p.paused_at) as age,
+         coalesce(t.held, 0) as held, coalesce(t.running, 0) as running
+  from conveyor.active_pauses p left join totals t using (queue_name, job_name);
+
+-- Active jobs, less those of a worker that is presumed dead. It reads the index jobs_by_state.
+create or replace function conveyor.running_jobs(queue text, job_name text, observed interval)
+returns table (id bigint, queue_name text, name text, worker_id text, started_at timestamptz)
+language sql stable as $$
+  select id, queue_name, name, worker_id, started_at from conveyor.jobs
+  where state = 'active' and conveyor.covers(queue, job_name, queue_name, name)
+    and not conveyor.is_presumed_dead(worker_id, observed)
+  order by started_at, id
+$$;
+
+create or replace procedure conveyor.wait_until_idle(
+  queue_name text, job_name text default '__all__', timeout interval default null
+) language plpgsql as $$
+declare
+  running text;
+begin
+  perform conveyor.check_pause_name('queue_name', queue_name),
+          conveyor.check_pause_name('job_name', job_name);
+  loop
+    commit;  -- This gives each look a new snapshot, and fails if the caller has not committed its pause.
+    select string_agg(format('job %s %s on worker %s', r.id, to_json(r.name), r.worker_id), ', ')
+    into running
+    from conveyor.running_jobs(queue_name, job_name, clock_timestamp() - statement_timestamp()) r;
+    exit when running is null;
+    if clock_timestamp() - statement_timestamp() >= timeout then
+      raise 'still running after %: %', timeout, left(running, 2000);
+    end if;
+    perform pg_sleep(0.05);
+  end loop;
+end $$;
+
+-- One row for each thing that keeps a job from running; a job that is running or finished gets
+-- one row with no obstacle.
+create or replace function conveyor.explain_job(job_id bigint) returns table (obstacle text, sentence text)
+language plpgsql stable as $$
+declare
+  most constant integer := 10000;
+  job record;
+  able record;
+  ahead integer;
+  is_blocked boolean;
+begin
+  select id, queue_name, name, state, priority, attempt, worker_id, run_at into job
+  from conveyor.jobs where id = job_id;
+  if not found then
+    raise no_data_found using message = format(
+      'there is no job %s; a finished job may have been pruned', job_id);
+  elsif job.state not in ('waiting', 'delayed') then
+    return query select case job.state when 'waiting-children' then 'children' end, case
+      when job.state = 'waiting-children' then format('It is waiting for %s of its children.', (
+        select count(*) from conveyor.jobs where parent_id = job.id and finished_at is null))
+      when job.state <> 'active' then format('It is %s.', job.state)
+      when exists (select from conveyor.workers where id = job.worker_id)
+        then format('It is running on worker %s.', job.worker_id)
+      else format('It was claimed by worker %s, which has gone silent. '
+                  'A live worker of this queue will put it back.', job.worker_id) end;
+    return;
+  end if;
+
+  return query
+    select 'paused', concat(
+      'It is held by the pause of ', conveyor.describe_target(p.queue_name, p.job_name),
+      ', made by ', to_json(p.paused_by), ' under hold ', to_json(p.hold),
+      ' until ' || date_trunc('second', p.expires_at), ': ' || to_json(p.reason)::text, '.')
+    from conveyor.pauses_covering(job.queue_name, job.name) p
+    where not exists (select from conveyor.canaries c where c.job_id = job.id
+                      and (pause_queue, pause_name, pause_hold) = (p.queue_name, p.job_name, p.hold))
+    order by p.paused_at;
+  is_blocked := found;
+
+  return query
+    select 'breaker', 'Its breaker is ' || case state
+      when 'testing' then format('trying job %s as a canary.', canary_id)
+      else format('open, and will try a canary in %s.',
+                  date_trunc('second', greatest(retry_at - statement_timestamp(), '0'))) end
+    from conveyor.breaker_status where (queue_name, job_name) = (job.queue_name, job.name) and state <> 'closed';
+  return query
+    select 'limit', format('There is a limit on %s: %s.', conveyor.describe_target(queue_name, job_name),
+                           concat_ws(', and ', concurrency || ' at once', 'a rate of ' || rate))
+    from conveyor.limits where conveyor.covers(queue_name, job_name, job.queue_name, job.name)
+    union all
+    select 'ramp', format('After a pause, %s is ramping up, now at %s a second.',
+                          conveyor.describe_target(queue_name, job_name), round(per_second::numeric, 1))
+    from conveyor.ramp_status where conveyor.covers(queue_name, job_name, job.queue_name, job.name);
+
+  return query
+    select 'not-due', concat(
+      'It is not due for another ', date_trunc('second', job.run_at - statement_timestamp()),
+      ', as attempt ' || nullif(job.attempt, 0) || ' failed', '.')
+    where job.state = 'delayed' and job.run_at > statement_timestamp();
+  is_blocked := is_blocked or found;
+
+  select string_agg(id, ', ') as ids, sum(running) filter (where not paused) as busy,
+         sum(concurrency) filter (where not paused) as slots into able
+  from conveyor.workers
+  where queue_name = job.queue_name and (job_names is null or job.name = any (job_names));
+  if able.ids is null then
+    return query select 'no-worker', format('No live worker of this queue takes %s.', to_json(job.name));
+  elsif able.slots is null then
+    return query select 'workers-paused', format('Every worker that takes it is paused: %s.', able.ids);
+  elsif not is_blocked then
+    -- By name, and up to a bound, so that a held backlog is neither counted nor walked.
+    select count(*) into ahead from (
+      select from unnest(conveyor.runnable_heads(job.queue_name, null, '{}')) head, lateral (
+        select from conveyor.jobs a
+        where a.queue_name = job.queue_name and a.state = 'waiting'
+          and (a.name, a.priority, a.id) >= (head.name, head.priority, head.id)
+          and (a.name, a.priority, a.id) < (head.name, job.priority, job.id)
+        order by a.name, a.priority, a.id limit most) of_name
+      limit most) counted;
+    return query select 'waiting-its-turn', format(
+      'It is waiting its turn: %s%s ahead of it, and %s of %s slots busy.',
+      ahead, case ahead when most then ' or more' end, able.busy, able.slots);
+  end if;
+end $$;

@@ -19,7 +19,7 @@ begin
   if new.state = 'waiting' and new.run_at > clock_timestamp() then
     update conveyor.jobs set state = 'delayed' where id = new.id and state = 'waiting' and run_at = new.run_at;
   elsif is_finished <> (new.finished_at is not null) then
-    update conveyor.jobs set finished_at = case when is_finished then statement_timestamp() end
+    update conveyor.jobs set finished_at = case when is_finished then statement_timestamp() end, failure_cause = null
     where id = new.id and state = new.state;
   end if;
 
@@ -44,7 +44,8 @@ begin
   return null;
 end $$;
 
--- A worker's call looks for watchers once, and sets `unwatched`, so a plain job fires nothing.
+-- A worker's call looks for watchers once, and sets `unwatched` if there are none. A job that is
+-- then claimed or completed fires no trigger at all.
 create constraint trigger changed after update on conveyor.jobs
   deferrable initially deferred for each row
   when (new.state = any ('{waiting,delayed}') or new.parent_id is not null

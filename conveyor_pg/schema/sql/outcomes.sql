@@ -1,7 +1,7 @@
 -- Recording how attempts ended. A write counts only while its claim still owns the job.
 --
 -- Nothing here waits for a row: one that a console has locked is left for the next call. The
--- `(...) is true` around a guard hides it from the planner, which must use the primary key.
+-- `(...) is true` around a condition hides it from the planner, which must then use the primary key.
 
 -- Keeps the last 50 errors.
 create function conveyor.with_error(errors jsonb, error jsonb) returns jsonb language sql stable
@@ -39,7 +39,7 @@ begin
   return recorded = cardinality(ids);
 end $$;
 
--- Every other ending: a retry, a final failure, or a job given back with its attempt unspent. If
+-- Records every other ending: a retry, a final failure, or a job given back with its attempt unspent. If
 -- someone has asked to cancel the job, any of those cancels it.
 create function conveyor.return_jobs(worker text, outcomes jsonb) returns boolean
 language plpgsql as $$
@@ -55,6 +55,7 @@ begin
         else j.run_at end,
       finished_at = case when j.cancel_requested or o.state in ('failed', 'cancelled')
                          then statement_timestamp() end,
+      failure_cause = case when o.state = 'failed' and j.cancel_requested is not true then 'error' end,
       errors = conveyor.with_error(j.errors, o.error)
   from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb),
   lateral (select ctid from conveyor.jobs
@@ -85,28 +86,4 @@ begin
                        where id = o.id and (claim = o.claim and worker_id = worker) is true) j on true
     where (j.state = o.state or j.state = 'waiting' and o.state = 'delayed'
            or j.state = 'cancelled' and j.cancel_requested) is not true);
-end $$;
-
--- Makes due jobs waiting, paused or not. Returns the seconds until it should be called again.
-create function conveyor.promote_due_jobs(queue text) returns float8 language plpgsql as $$
-declare
-  batch constant integer := 2000;
-  promoted integer;
-  next_due timestamptz := (select run_at from conveyor.jobs
-                           where queue_name = queue and state = 'delayed' order by run_at limit 1);
-begin
-  if next_due <= statement_timestamp() then
-    update conveyor.jobs set state = 'waiting' where ctid = any (array(
-      select ctid from conveyor.jobs
-      where queue_name = queue and state = 'delayed' and run_at <= statement_timestamp()
-      order by run_at limit batch for no key update skip locked));
-    get diagnostics promoted = row_count;
-    if promoted = batch then
-      return 0;
-    end if;
-    next_due := (select run_at from conveyor.jobs
-                 where queue_name = queue and state = 'delayed' and run_at > statement_timestamp()
-                 order by run_at limit 1);
-  end if;
-  return date_part('epoch', next_due - clock_timestamp());
 end $$;

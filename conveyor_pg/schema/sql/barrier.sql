@@ -1,0 +1,37 @@
+-- The barrier. A claim holds the barrier lock shared, and reads the pauses after taking it. Each new
+-- entry in the history takes that lock exclusively, but only as its transaction commits. So no claim
+-- that missed a pause can commit after it, and a console transaction that is left open stalls nobody.
+-- While it has the lock, the entry also takes its place in commit order, and notifies the workers.
+
+-- SET CONSTRAINTS ALL IMMEDIATE would fire a deferred trigger early, and the barrier would then
+-- stop every claim until that transaction ended. So the first trigger only arms a second one.
+create function conveyor.defer_barrier() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  set constraints conveyor.cross_barrier deferred;
+  update conveyor.pause_history set id = -id where id = new.id;
+  return null;
+end $$;
+
+create function conveyor.cross_barrier() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  perform pg_advisory_xact_lock(conveyor.barrier_lock_key());
+  update conveyor.pause_history
+  set id = default,
+      happened_at = coalesce(happened_at, clock_timestamp()),
+      still_held = exists (select from conveyor.pauses_covering(new.queue_name, new.job_name))
+  where id = new.id;
+  perform pg_notify('conveyor', 'pauses');
+  return null;
+end $$;
+
+create constraint trigger defer_barrier after insert on conveyor.pause_history
+  deferrable initially deferred for each row execute function conveyor.defer_barrier();
+create constraint trigger cross_barrier after update on conveyor.pause_history
+  deferrable initially deferred for each row when (new.id < 0)
+  execute function conveyor.cross_barrier();
+
+-- session_replication_role = replica must not be a way around the barrier.
+alter table conveyor.pause_history
+  enable always trigger defer_barrier, enable always trigger cross_barrier;

@@ -1,0 +1,77 @@
+-- Adding jobs for the Python API. Jobs travel as a JSON array of runs. A run is a series of jobs
+-- that differ only in their payloads: it has the name and options once, and the array `data`.
+
+-- The casts check each value once for its run. OFFSET 0 keeps them from being repeated for each job.
+create function conveyor.jobs_in(queue text, runs jsonb) returns table (
+  data jsonb, queue_name conveyor.label, name conveyor.label, state conveyor.job_state, priority integer,
+  created_at conveyor.moment, run_at conveyor.moment, max_attempts conveyor.allowance,
+  max_stalls conveyor.allowance, timeout conveyor.span, backoff conveyor.span, max_backoff conveyor.span,
+  parent_id bigint, on_child_failure text, dedup_key text, dedup_until timestamptz, meta conveyor.meta
+) language sql stable as $$
+  select jsonb_array_elements(data), queue_name, name, state, priority, created_at, run_at, max_attempts,
+         max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta
+  from (
+    select data, coalesce(queue_name, queue)::conveyor.label as queue_name, name::conveyor.label,
+           case when on_child_failure is null then 'waiting' else 'waiting-children' end::conveyor.job_state as state,
+           coalesce(priority, 0) as priority, statement_timestamp()::conveyor.moment as created_at,
+           coalesce(run_at, statement_timestamp() + make_interval(secs => delay),
+                    statement_timestamp())::conveyor.moment as run_at,
+           coalesce(max_attempts, 10)::conveyor.allowance as max_attempts,
+           coalesce(max_stalls, 3)::conveyor.allowance as max_stalls,
+           make_interval(secs => timeout)::conveyor.span as timeout,
+           make_interval(secs => backoff)::conveyor.span as backoff,
+           make_interval(secs => max_backoff)::conveyor.span as max_backoff, parent_id, on_child_failure,
+           dedup_key, statement_timestamp() + make_interval(secs => dedup_window) as dedup_until,
+           meta::conveyor.meta
+    from jsonb_to_recordset(runs) g (
+      queue_name text, name text, data jsonb, priority integer, delay float8, run_at timestamptz,
+      max_attempts integer, max_stalls integer, timeout float8, backoff float8, max_backoff float8,
+      parent_id bigint, on_child_failure text, dedup_key text, dedup_window float8, meta jsonb)
+    offset 0) checked
+$$;
+
+-- Returns the ids, which rise in the order given. An argument cannot be renamed under producers that
+-- are calling the function, so `runs` is an alias.
+create function conveyor.insert_jobs(queue text, groups jsonb) returns bigint[] language plpgsql as $$
+declare
+  runs alias for groups;
+  ids bigint[];
+begin
+  with added as (
+    insert into conveyor.jobs (data, queue_name, name, state, priority, created_at, run_at, max_attempts,
+      max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta)
+    select * from conveyor.jobs_in(queue, runs)
+    returning id)
+  select array_agg(id) into ids from added;
+  return ids;
+end $$;
+
+-- What an add returns: [the time in microseconds, the ids].
+create function conveyor.receipt(ids bigint[]) returns text language sql stable
+  return '[' || (extract(epoch from statement_timestamp()) * 1000000)::bigint::text || ','
+         || array_to_json(ids)::text || ']';
+
+-- For a flow, or a batch too large for one jsonb value: `chunks` has an array of runs on each
+-- line. In a flow, a run's `parent` is the position of an earlier job.
+create function conveyor.insert_chunks(queue text, chunks text, is_flow boolean) returns bigint[]
+language plpgsql as $$
+declare
+  chunk text;
+  run jsonb;
+  added bigint;
+  ids bigint[] := '{}';
+begin
+  foreach chunk in array string_to_array(chunks collate "C", chr(10)) loop
+    if not is_flow then
+      ids := ids || conveyor.insert_jobs(queue, chunk::jsonb);
+      continue;
+    end if;
+    for run in select jsonb_array_elements(chunk::jsonb) loop
+      run := run || jsonb_build_object('parent_id', ids[(run -> 'parent')::integer]);
+      foreach added in array conveyor.insert_jobs(queue, jsonb_build_array(run)) loop
+        ids[cardinality(ids) + 1] := added;  -- in place, where || would copy the array each time
+      end loop;
+    end loop;
+  end loop;
+  return ids;
+end $$;

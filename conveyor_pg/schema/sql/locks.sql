@@ -1,0 +1,22 @@
+-- The key of every advisory lock. Each includes the schema's name, so installs share none. The
+-- migration runner has one more, hashtextextended(the schema's name, 1).
+
+-- Every claim holds it shared, and a change to a pause takes it exclusively as it commits.
+create function conveyor.barrier_lock_key() returns bigint language sql immutable
+  return hashtextextended('conveyor', 0);
+
+-- Held by the one claim at a time that may count a queue's limits.
+create function conveyor.admission_lock_key(queue text) returns bigint language sql immutable
+  return hashtextextended('conveyor' || queue, 2);
+
+-- Held while choosing a queue's canaries, so that two callers get different jobs.
+create function conveyor.canary_lock_key(queue text) returns bigint language sql immutable
+  return hashtextextended('conveyor' || queue, 3);
+
+-- Held by the writer of one pause, so that two who make it at once do not collide.
+create function conveyor.pause_lock_key(queue text, name text, hold text) returns bigint language sql stable
+  return hashtextextended(jsonb_build_array('conveyor', queue, name, hold)::text, 0);
+
+-- A queue's sleep lock has two keys: this, and the hash of the queue's name. See wakeups.sql.
+create function conveyor.sleep_lock_class() returns integer language sql immutable
+  return hashtext('conveyor');

@@ -1,0 +1,49 @@
+-- Ramps: a rate limit that rises after a resume. admission.sql enforces them.
+
+create table conveyor.ramps (
+  queue_name text collate "C",
+  job_name   text collate "C",
+  duration   conveyor.span not null,
+  -- Null until a worker first finds these jobs unpaused, so that no ramp is spent on waiting.
+  started_at timestamptz,
+  primary key (queue_name, job_name)
+);
+comment on table conveyor.ramps is 'conveyor-pg: private; read the view ramp_status';
+
+-- The rate grows by the same factor every second, from at most one job a second to the standing
+-- rate limit, or else to 10,000 a second. Then the ramp is gone.
+create view conveyor.ramp_status as
+  select queue_name, job_name, duration::interval, started_at, slowest * (fastest / slowest) ^ progress as per_second
+  from conveyor.ramps r,
+  coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress,
+  lateral (select coalesce(min(per_second), 10000) from conveyor.limits l
+           where conveyor.covers(l.queue_name, l.job_name, r.queue_name, r.job_name)) standing (fastest),
+  least(1, fastest / 10) slowest
+  where progress < 1;
+
+-- A new pause stops the ramps that it covers. A handler's pause ends by itself, with nobody to ask
+-- for a ramp again, so after one of those they start over.
+create function conveyor.stop_ramps(pause conveyor.paused_job_names) returns void language sql as $$
+  with covered as (
+    select ctid from conveyor.ramps
+    where conveyor.covers(pause.queue_name, pause.job_name, queue_name, job_name)
+    for update skip locked
+  ), rewound as (
+    update conveyor.ramps set started_at = null
+    where pause.hold = 'handler' and ctid = any (array(select ctid from covered)))
+  delete from conveyor.ramps where pause.hold <> 'handler' and ctid = any (array(select ctid from covered))
+$$;
+
+create function conveyor.start_ramp(queue text, name text, length interval) returns void language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  if length <= '0' then
+    raise check_violation using message = 'a ramp must last longer than zero';
+  end if;
+  insert into conveyor.ramps
+  select q, name, length
+  from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) q
+  on conflict (queue_name, job_name) do update set duration = excluded.duration, started_at = null;
+  perform conveyor.record('ramp', queue, name, 'over ' || date_part('epoch', length) || ' s');
+end $$;
+revoke execute on function conveyor.start_ramp from public;
