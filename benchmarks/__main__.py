@@ -27,6 +27,7 @@ PEERS = {
     "bullmq": "bullmq[postgres]==3.4.4",
     "procrastinate": "procrastinate==3.10.0",
 }
+REQUIREMENTS = PEERS | {"released": f"conveyor-pg @ git+{ROOT.resolve().as_uri()}@d613aa7"}
 SERVER_SETTINGS = {"shared_buffers": "1GB", "max_wal_size": "8GB"}
 
 DRAINS = {1: 20_000, 10: 100_000, 100: 150_000, 1000: 150_000}
@@ -79,11 +80,11 @@ def python_for(contestant):
         return sys.executable
     folder = ROOT / ".cache" / f"{contestant}-{platform.python_version()}"
     python, stamp = folder / "bin/python", folder / "installed"
-    if not stamp.exists() or stamp.read_text() != PEERS[contestant]:
+    if not stamp.exists() or stamp.read_text() != REQUIREMENTS[contestant]:
         venv.create(folder, with_pip=True, clear=True)
-        packages = [PEERS[contestant], "uvloop", "psycopg[binary]"]
+        packages = [REQUIREMENTS[contestant], "uvloop", "psycopg[binary]"]
         subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
-        stamp.write_text(PEERS[contestant])
+        stamp.write_text(REQUIREMENTS[contestant])
     return python
 
 
@@ -121,8 +122,9 @@ class Bench:
                 )
             if options:
                 yield contestant, contestant, options[-1]
-            if contestant == OURS and workload == "drain":
-                yield f"{OURS}, def handlers", OURS, arguments | {"setting": {"threads": True}}
+            if contestant in (OURS, "released") and workload == "drain":
+                in_threads = arguments | {"setting": {"threads": True}}
+                yield f"{contestant}, def handlers", contestant, in_threads
 
     def record(self, title, label, figures, setting=None):
         click.echo(f"{title} | {label} | {figures} {setting or ''}", err=True)
