@@ -4,7 +4,7 @@ An operation is a generator. It checks its input, yields the steps that it needs
 result. The drivers in `_db` carry the steps out, sync or async, and send back a statement's rows
 or throw in the error.
 
-Statements name their columns, so that this code runs on a later schema during a rolling deploy.
+Statements name their columns, so that this code runs on the next revision during a rolling deploy.
 """
 
 from collections.abc import Generator

@@ -1,5 +1,6 @@
 """Setting a database up: migrate, grant and dev."""
 
+import logging
 import sys
 from pathlib import Path
 
@@ -24,8 +25,9 @@ from conveyor_pg.embedded import LocalPostgres, is_root
 @main.command()
 @database_options
 def migrate(url: str | None, schema: str | None) -> None:
-    """Create or upgrade the tables."""
+    """Create or upgrade the tables, while the queues keep running."""
     configure_logging()
+    logging.getLogger("conveyor_pg.schema").setLevel(logging.INFO)  # which names each step
     conveyor_pg.migrate(url, schema=schema)
     say("The schema is up to date.")
 

@@ -4,7 +4,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import sqlalchemy
@@ -133,7 +133,13 @@ class Install:
                     "called context.configure(): commit that first, or run `conveyor-pg migrate` "
                     "before your own migrations"
                 ) from None
-            yield
+            try:
+                yield
+            except BaseException:
+                # On a connection that has been lost, leaving the block would raise in its turn.
+                with suppress(sqlalchemy.exc.SQLAlchemyError):
+                    stack.close()
+                raise
 
     def _run_block(self, start: str, step: Step) -> None:
         block = step.block(start, commits=True, returns_to_report=not self._context.as_sql)

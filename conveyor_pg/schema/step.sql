@@ -38,12 +38,15 @@ begin
       where database = this_database and relation = any (relations) and granted
         and pid is distinct from pg_backend_pid() and mode not in ('ShareUpdateExclusiveLock', 'SIReadLock')));
     perform pg_stat_clear_snapshot();
-    select string_agg(distinct coalesce('process ' || pid, 'a prepared transaction') || ' (' || concat_ws(', ',
+    select string_agg(coalesce('process ' || pid, 'a prepared transaction') || ' (' || concat_ws(', ',
              'using ' || relation::regclass, 'role ' || to_json(usename),
              'application ' || to_json(nullif(application_name, '')), state,
              'open for ' || round(extract(epoch from clock_timestamp() - xact_start)) || ' s') || ')', ', ')
-    into blockers from pg_locks left join pg_stat_activity using (pid)
-    where virtualtransaction = any (holders) and relation = any (relations) and mode <> 'SIReadLock';
+    into blockers from (
+      select distinct on (virtualtransaction) pid, relation from pg_locks
+      where virtualtransaction = any (holders) and relation = any (relations) and mode <> 'SIReadLock'
+      order by virtualtransaction, relation) held
+    left join pg_stat_activity using (pid);
     if blockers is not null then
       report := 'waiting for ' || blockers;
       perform pg_sleep(0.05);

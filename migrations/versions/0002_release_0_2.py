@@ -10,7 +10,7 @@ down_revision = "0001"
 def upgrade(install: Install) -> None:
     install.upgrade(
         down_revision,
-        Transaction("preparing the workers", "0002/open_gate.sql"),
+        Transaction("preparing the workers", "0002/add_gate.sql"),
         Transaction("adding columns and tables", "0002/additions.sql"),
         # New indexes come before the routines that need them.
         CreateIndex(
@@ -19,7 +19,7 @@ def upgrade(install: Install) -> None:
         ),
         Transaction(
             "replacing the routines",
-            "0002/remove_gate.sql",
+            "0002/bypass_gate.sql",
             "0002/save_grants.sql",
             "0002/generated/upgrade_drop.sql",
             "0002/tables.sql",
@@ -32,6 +32,7 @@ def upgrade(install: Install) -> None:
             "failure_cause = 'child'",
             where="state = 'failed' and on_child_failure is not null and claim = 0",
         ),
+        Transaction("cleaning up", "0002/drop_gate.sql"),
     )
 
 

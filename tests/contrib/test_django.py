@@ -10,6 +10,7 @@ import django
 import pytest
 from psycopg.conninfo import conninfo_to_dict
 
+from conveyor_pg import migrate
 from tests.conftest import Sql
 from tests.support import ROOT, changed, environment, kill, run, wait_for
 
@@ -124,6 +125,14 @@ def test_the_example_from_migrate_to_shipping(empty_url):
         if HAS_TASKS:
             with working(empty_url, "--processes", "2"):
                 wait_for(lambda: sql.value("select has_receipt from shop_order"))
+
+
+def test_migrate_upgrades_the_last_releases_tables(empty_url, sql):
+    migrate(empty_url, revision="0001")
+    manage(empty_url, "migrate")
+    with Sql.connect(empty_url) as upgraded:
+        version = "table conveyor.conveyor_pg_version"
+        assert upgraded(version) == sql(version)
 
 
 def test_migrate_makes_the_tables_as_the_assumed_role(new_role, empty_url):

@@ -13,6 +13,7 @@ from psycopg.conninfo import conninfo_to_dict
 from conveyor_pg import NewJob, migrate
 from conveyor_pg.doctor import examine
 from conveyor_pg.embedded import free_port, unprivileged
+from tests.conftest import Sql
 from tests.support import (
     PROMPTLY,
     App,
@@ -140,6 +141,19 @@ def test_pgbouncer_in_transaction_mode(pgbouncer, sql, caplog, flavour, isolatio
         left_on_sessions = """select from pg_locks where objsubid = 2 and mode = 'ExclusiveLock'
             and database = (select oid from pg_database where datname = current_database())"""
         assert sql(f"select count(*) from ({left_on_sessions}) locks") == [(0,)]
+
+
+def test_an_upgrade_through_pgbouncer_leaves_nothing_on_its_session(pgbouncer, sql):
+    sql(f"alter database {sql.info.dbname} set statement_timeout = '1min'")
+    pooled = pgbouncer(extra="default_pool_size = 1")
+    migrate(pooled, schema="old", revision="0001")
+    migrate(pooled, schema="old")
+    assert sql("table old.conveyor_pg_version") == sql("table conveyor.conveyor_pg_version")
+    with Sql.connect(pooled) as next_client:
+        assert next_client("show statement_timeout") == [("1min",)]
+        assert not next_client(
+            "select from pg_locks where pid = pg_backend_pid() and locktype = 'advisory'"
+        )
 
 
 @pytest.mark.parametrize("by", ["listen_url", "session mode"])

@@ -52,7 +52,7 @@ def installed(tmp_path_factory):
 
 
 def test_plain_alembic_can_use_the_wheels_revisions(installed, empty_url, tmp_path):
-    [ini] = re.findall(r"```ini\n(.*?)```", (ROOT / "docs/setup.md").read_text("utf-8"), re.S)
+    [ini] = re.findall(r"```ini\n(.*?)```", (ROOT / "docs/upgrading.md").read_text("utf-8"), re.S)
     (tmp_path / "alembic.ini").write_text(ini)
     python = installed / "python"
     where = run(

@@ -1,6 +1,7 @@
 import logging
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -8,6 +9,7 @@ from conveyor_pg import DatabaseError, migrate
 from conveyor_pg._sql import REVISION
 from conveyor_pg.testing.fixtures import new_database
 from tests.conftest import Sql
+from tests.releases.rolling import open_reader
 from tests.support import (
     CLI,
     App,
@@ -17,6 +19,7 @@ from tests.support import (
     engine_url,
     environment,
     run,
+    wait_for,
     wait_for_state,
 )
 
@@ -168,7 +171,10 @@ elif "asyncpg" in os.environ["APP_URL"]:
     asyncio.run(apply_async())
 else:
     with sa.create_engine(os.environ["APP_URL"]).connect() as connection:
+        if os.environ.get("OWN_TRANSACTION"):
+            connection.begin()
         apply(connection)
+        connection.commit()
 """
 APP_REVISION = """
 import sqlalchemy as sa
@@ -178,12 +184,25 @@ import conveyor_pg.schema
 revision, down_revision = "app1", None
 
 def upgrade():
-    conveyor_pg.schema.upgrade(op, "0002")
+    conveyor_pg.schema.upgrade(op, "0001")
     op.create_table("jobs", sa.Column("title", sa.Text), schema="public")
 
 def downgrade():
     conveyor_pg.schema.downgrade(op, "base")
     op.drop_table("jobs", schema="public")
+"""
+APP_UPGRADE = """
+from alembic import op
+import conveyor_pg.schema
+
+revision, down_revision = "app2", "app1"
+
+def upgrade():
+    conveyor_pg.schema.upgrade(op, "0002", start="0001")
+    op.execute("insert into public.jobs values ('upgraded')")
+
+def downgrade():
+    conveyor_pg.schema.downgrade(op, "0001", start="0002")
 """
 
 
@@ -193,6 +212,7 @@ def app_alembic(tmp_path):
     (tmp_path / "alembic.ini").write_text("[alembic]\nscript_location = .\n")
     (tmp_path / "env.py").write_text(APP_ENV)
     (tmp_path / "versions/app1.py").write_text(APP_REVISION)
+    (tmp_path / "versions/app2.py").write_text(APP_UPGRADE)
 
     def alembic(url, driver, *arguments, **env):
         app_url = engine_url(url, driver).render_as_string(hide_password=False)
@@ -210,9 +230,41 @@ def test_life_inside_an_applications_alembic_history(app_alembic, url, empty_url
     assert app_alembic(empty_url, driver, "downgrade", "base").returncode == 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2", "asyncpg"])
+def test_an_applications_history_upgrades_a_queue_in_use(app_alembic, url, old_url, driver):
+    waits = """select count(distinct query_start) from pg_stat_activity
+               where datname = current_database() and wait_event = 'PgSleep'
+                 and query_start > backend_start + '2 s'"""
+    with Sql.connect(old_url, autocommit=True) as sql:
+        with ThreadPoolExecutor() as threads, open_reader(old_url) as reader:
+            upgrade = threads.submit(app_alembic, old_url, driver, "upgrade", "head")
+            wait_for(lambda: upgrade.done() or sql.value(waits), 60)
+            sql("insert into conveyor.jobs (queue_name, name) values ('q', 'a')")
+            named = f"waiting for process {reader.info.backend_pid} "
+        assert upgrade.result().returncode == 0 and named in upgrade.result().stderr
+        assert sql("select * from public.jobs") == [("upgraded",)]
+    only_ours = ("--schema-only", "-n", "conveyor")
+    assert dump(old_url, *only_ours) == dump(url, *only_ours)
+
+
+@pytest.mark.slow
+def test_a_transaction_of_the_applications_own_can_install_but_not_upgrade(app_alembic, empty_url):
+    def upgrade():
+        return app_alembic(empty_url, "psycopg", "upgrade", "head", OWN_TRANSACTION="1")
+
+    assert upgrade().stderr == ""
+    assert app_alembic(empty_url, "psycopg", "downgrade", "app1").returncode == 0
+    assert "run `conveyor-pg migrate` before" in upgrade().stderr
+    migrate(empty_url)
+    assert upgrade().stderr == ""
+
+
 def test_an_applications_offline_script_includes_ours(app_alembic, url, empty_url, psql):
     script = app_alembic(empty_url, "psycopg", "upgrade", "head", "--sql").stdout
-    assert script.count("BEGIN;") == 1 and psql(script, empty_url).stderr == ""
+    assert (
+        script.count("BEGIN;") == script.count("COMMIT;") and psql(script, empty_url).stderr == ""
+    )
     assert dump(empty_url, "-n", "conveyor") == dump(url, "-n", "conveyor")
 
 

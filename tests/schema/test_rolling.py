@@ -1,0 +1,87 @@
+"""The real release 0.1 works before, during and after the upgrade to today's schema."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from conveyor_pg import migrate
+from tests.conftest import Sql
+from tests.releases.rolling import Fleet, migrate_with, open_reader
+from tests.support import dump
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def fleet(release_tree, empty_url):
+    migrate_with(release_tree, empty_url)
+    with Fleet(release_tree, empty_url) as fleet:
+        yield fleet
+
+
+def test_the_last_release_runs_through_the_upgrade_and_beside_new_workers(fleet, empty_url, caplog):
+    with ThreadPoolExecutor() as threads, open_reader(empty_url) as reader:
+        migration = threads.submit(migrate, empty_url)
+        named = f"waiting for process {reader.info.backend_pid} "
+        fleet.until(lambda: named in caplog.text, "the migration did not name the reader")
+        fleet.wait_for("adds", 20)
+        fleet.wait_for("jobs", 20)
+        assert not migration.done()
+    migration.result()
+
+    fleet.reset()
+    fleet.wait_for("tours", 2)  # so that one is whole
+    new_worker = fleet.start_new_worker()
+    fleet.wait_for("tours", 2)
+    fleet.wait_for("jobs", 1, new_worker)
+    fleet.wait_for("jobs", 1)
+    new_worker.stop()
+    fleet.check_slots()
+    fleet.producer.stop()
+    fleet.worker.stop()
+    assert fleet.unsent_statements() == set()
+
+
+def test_the_last_release_runs_after_each_step_and_its_migrate_changes_nothing(
+    fleet, release_tree, empty_url, url, before_each_step
+):
+    before_each_step(
+        lambda step: (migrate_with(release_tree, empty_url), fleet.wait_for("tours", 1))
+    )
+    migrate(empty_url)
+    migrate_with(release_tree, empty_url)
+    fleet.wait_for("tours", 1)
+    assert dump(empty_url, "--schema-only", "--no-acl") == dump(url, "--schema-only", "--no-acl")
+
+
+def rewrite(url, routine, *replacements):
+    with Sql.connect(url) as sql:
+        source = sql.value("select pg_get_functiondef(%s::regproc)", routine)
+        for old, new in replacements:
+            assert old in source
+            source = source.replace(old, new)
+        sql(f"drop function {routine}; {source}")
+
+
+def test_the_check_notices_a_new_key_in_a_claim(fleet, empty_url):
+    rewrite(empty_url, "conveyor.claim_jobs", ('{"meta":', '{"new":1,"meta":'))
+    with pytest.raises(AssertionError, match="no attribute 'new'"):
+        fleet.wait_for("tours", 2)
+
+
+def test_the_check_notices_a_slot_that_stays_taken(fleet, empty_url):
+    with Sql.connect(empty_url) as sql:
+        sql("insert into conveyor.jobs (queue_name, name) values ('steady', 'report')")
+    with pytest.raises(AssertionError, match="a slot has leaked"):
+        fleet.check_slots(patience=2)
+
+
+def test_the_check_notices_a_new_column_in_job_fields(fleet, empty_url):
+    with Sql.connect(empty_url) as sql:
+        sql("""alter function conveyor.job_fields rename to old_fields;
+               create view conveyor.wider as select f.*, 1 from conveyor.jobs j, conveyor.old_fields(j) f;
+               create function conveyor.job_fields(j conveyor.jobs, is_brief boolean default false)
+               returns setof conveyor.wider language sql
+               as 'select *, 1 from conveyor.old_fields(j, is_brief)'""")
+    with pytest.raises(AssertionError, match="job_from_row"):
+        fleet.wait_for("tours", 2)
