@@ -1,17 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
+# Many tests spend their time waiting, so there can be more processes than cores.
+PROCESSES ?= 6
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PIP_OPTIONS) --editable
+# The tests start hundreds of Python processes, which should not each compile the package.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses $(PROCESSES) --dist loadgroup
 HAVE_SERVER := $(BIN)/python -c "import conveyor_pg.embedded as e; e.find_binaries()" 2>/dev/null
 
-.PHONY: demo test lint reference revision bench soak
+.PHONY: demo test test-quick lint reference revision bench soak
 .SECONDARY:
 
 demo: $(VENV)/core.stamp
 	$(BIN)/conveyor-pg demo
 
 test: $(VENV)/test.stamp
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-quick: $(VENV)/test.stamp
+	$(PYTEST) -m "not slow" $(ARGS)
 
 lint: $(VENV)/lint.stamp
 	$(BIN)/ruff check .

@@ -19,6 +19,21 @@ from tests.support import CLI, App, environment, kill, need, pg_program, run
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """Slow tests go first, so that a parallel run does not end with one process still at work."""
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Some tests log a lone surrogate, which xdist cannot send between its processes."""
+    report = yield
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
+    return report
+
+
 def docker_answers():
     import docker
 

@@ -22,8 +22,9 @@ from conveyor_pg.embedded import find_binaries
 
 ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, "-m", "conveyor_pg"]
-# Test workers poll every 60 s and do their upkeep every 5 s, so only a wake-up can beat this.
-PROMPTLY = 0.9
+# Test workers poll every 60 s and first do their maintenance after 5 s, so only a wake-up can beat
+# this. It is far longer than a wake-up takes, to leave room for a loaded machine.
+PROMPTLY = 3
 
 
 def wait_for(condition, timeout=20, interval=0.005):
@@ -47,12 +48,16 @@ def stays(condition, seconds=0.3):
         time.sleep(0.02)
 
 
-def wait_until_asleep(sql):
-    """Until some worker holds a sleep lock, and has had time for its one last claim."""
+def count_sleep_locks(sql):
     query = """select count(*) from pg_locks where locktype = 'advisory' and objsubid = 2
                and mode = 'ExclusiveLock'
                and database = (select oid from pg_database where datname = current_database())"""
-    wait_for(lambda: sql.value(query))
+    return sql.value(query)
+
+
+def wait_until_asleep(sql):
+    """Until some worker holds a sleep lock, and has had time for its one last claim."""
+    wait_for(lambda: count_sleep_locks(sql))
     time.sleep(0.1)
 
 

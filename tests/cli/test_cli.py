@@ -3,11 +3,14 @@ import signal
 import subprocess
 import threading
 
+import pytest
+
 from tests.support import CLI, Recorder, environment, wait_for
 
 HOSTILE = "x\x1b]0;title\x07\x1b[31m\x9b[red]y[/red]\u202e\r\nz"
 
 
+@pytest.mark.slow
 def test_pause_status_resume_history(cli, sync_app):
     assert json.loads(cli("add", "q", "mail", '{"to": "ada"}', "--json").stdout)["id"] == 1
     assert sync_app.queue().get_job(1).data == {"to": "ada"}
@@ -33,6 +36,7 @@ def test_pause_status_resume_history(cli, sync_app):
     ]
 
 
+@pytest.mark.slow
 def test_every_report_has_json(cli, sync_app):
     def report(*arguments):
         return json.loads(cli(*arguments, "--json").stdout)
@@ -47,6 +51,7 @@ def test_every_report_has_json(cli, sync_app):
     assert [change["action"] for change in report("history", "q")] == ["paused", "resumed"]
 
 
+@pytest.mark.slow
 def test_wait_shows_progress_and_a_timeout_keeps_the_pause(cli, sync_app):
     queue, handler = sync_app.queue(), Recorder(is_open=False)
     queue.add("slow")
@@ -60,6 +65,7 @@ def test_wait_shows_progress_and_a_timeout_keeps_the_pause(cli, sync_app):
     assert queue.get_job(1).state == "completed"
 
 
+@pytest.mark.slow
 def test_exit_codes_and_messages(cli, empty_url, sql):
     for arguments, status, message in [
         (["pause"], 2, "exactly one of"),
@@ -85,6 +91,7 @@ def test_exit_codes_and_messages(cli, empty_url, sql):
     )
 
 
+@pytest.mark.slow
 def test_users_text_cannot_reach_the_terminal_as_escapes(cli, sync_app):
     sync_app.worker({HOSTILE + "2": print}, HOSTILE)
     sync_app.store.pause_all(actor=HOSTILE, hold=HOSTILE)
@@ -101,6 +108,7 @@ def test_users_text_cannot_reach_the_terminal_as_escapes(cli, sync_app):
         assert not any(line.startswith("z") for line in shown.splitlines()), arguments
 
 
+@pytest.mark.slow
 def test_status_watch_follows_changes_until_interrupted(url, sync_app):
     command = [*CLI, "status", "--watch"]
     with subprocess.Popen(

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from conveyor_pg import NewJob
 from tests.conftest import Sql
-from tests.support import Recorder, engine_url, wait_for, wait_for_state
+from tests.support import PROMPTLY, Recorder, engine_url, wait_for, wait_for_state
 
 
 def test_a_key_holds_until_its_job_finishes(app, queue):
@@ -51,7 +51,7 @@ def test_replace_debounces_until_the_job_starts(app, queue):
     first = queue.add("a", 1, dedup_key="k", dedup_replace=True, delay="1h")
     second = queue.add("a", 2, dedup_key="k", dedup_replace=True, delay=0.1, priority=4)
     assert (second.id, second.is_duplicate, second.data, second.priority) == (first.id, True, 2, 4)
-    wait_for(lambda: [job.data for job in handler.jobs] == [2], 2)
+    wait_for(lambda: [job.data for job in handler.jobs] == [2], PROMPTLY)
     third, fourth = (queue.add("a", n, dedup_key="k", dedup_replace=True) for n in (3, 4))
     assert first.id != third.id == fourth.id
     handler.gate.set()

@@ -29,6 +29,7 @@ def test_own_changes_are_heard_once_and_before_the_call_returns(queue):
     stays(lambda: heard == expected)
 
 
+@pytest.mark.slow
 def test_changes_by_sql_and_other_processes_are_heard(queue, sql, cli):
     sql("insert into paused_job_names (queue_name, job_name) values ('q', 'before')")
     heard = listen(queue)

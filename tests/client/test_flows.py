@@ -35,7 +35,7 @@ def test_a_parent_runs_after_its_children_across_queues_and_reads_their_results(
     wait_for_state(queue, root.children[0], "completed")
     assert "waiting for 1 of its children" in queue.explain(root.id).text
     app.worker(total, "r", store=app.new_store())
-    assert queue.wait_until_finished(root.id, 3 * PROMPTLY) == 15
+    assert queue.wait_until_finished(root.id, PROMPTLY) == 15
 
 
 def test_a_flow_is_added_whole_or_not_at_all(sync_app, console, sql):
@@ -162,6 +162,7 @@ def test_siblings_that_finish_together_on_many_workers_start_each_parent_once(sy
     assert {job.children[0].result for job in parents.jobs} == {25}
 
 
+@pytest.mark.slow
 def test_a_flow_deeper_than_pythons_stack(sync_app):
     chain = NewJob("leaf", 1)
     for _ in range(1100):

@@ -95,6 +95,7 @@ def test_a_purge_beside_workers_deletes_or_leaves_each_job_to_run_once(sync_app)
     assert purged and purged + len(set(handler.ids)) == 20_000 == purged + len(handler.ids)
 
 
+@pytest.mark.slow
 def test_the_jobs_commands_say_how_many_and_ask_first(cli, sync_app, sql):
     queue = sync_app.queue()
     fill(sql, 3, "failed")
@@ -149,6 +150,7 @@ def test_a_file_loads_the_same_however_it_was_saved(cli, sync_app, tmp_path, tex
     ]
 
 
+@pytest.mark.slow
 def test_a_bad_line_is_named_and_nothing_is_added(cli, sql):
     for line, problem in [
         ("{oops", "malformed"),

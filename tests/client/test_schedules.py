@@ -36,6 +36,7 @@ def test_registering_again_keeps_its_place_and_new_timing_resets_it(queue):
     assert [schedule.key for schedule in queue.get_schedules()] == ["b", "nightly"]
 
 
+@pytest.mark.slow
 def test_start_and_end_bound_the_ticks(sync_app, sql):
     queue, handler = sync_app.queue(), Recorder()
     sync_app.worker(handler)
@@ -45,6 +46,7 @@ def test_start_and_end_bound_the_ticks(sync_app, sql):
     assert [job.run_at for job in handler.jobs] == [start, start + timedelta(seconds=1)]
 
 
+@pytest.mark.slow
 def test_each_tick_fires_once_while_five_workers_restart_and_every_run_fails(sync_app, sql):
     queue, rng = sync_app.queue(), random.Random(1)
     workers = [sync_app.worker(lambda job: 1 / 0, store=sync_app.new_store()) for _ in range(5)]

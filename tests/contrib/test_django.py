@@ -68,14 +68,17 @@ def working(url, *arguments):
         kill(process)
 
 
+@pytest.mark.slow
 def test_the_examples_tests_pass_in_parallel(django_tests):
     django_tests("--parallel", "2")
 
 
+@pytest.mark.slow
 def test_connections_stores_and_handlers(django_tests):
     django_tests("tests.contrib.django_cases", settings=EXTENDED)
 
 
+@pytest.mark.slow
 def test_djangos_pool_and_server_side_binding(django_tests):
     cases = "-k", "test_jobs_", "-k", "test_a_transaction_left_open", "-k", "InATestsTransaction"
     django_tests(
@@ -88,6 +91,7 @@ def test_tests_without_a_test_database_cannot_reach_the_real_one(django_tests):
 
 
 @needs_tasks
+@pytest.mark.slow
 def test_the_tasks_backend(django_tests):
     django_tests("tests.contrib.django_task_cases", settings=EXTENDED)
 
@@ -98,6 +102,7 @@ def test_a_store_cannot_be_used_while_apps_load(url):
     assert "until Django has loaded its apps" in done.stderr
 
 
+@pytest.mark.slow
 def test_outside_tests_the_real_database_is_used_and_a_flush_keeps_its_jobs(url, sql):
     script = """if True:
         import django.test
@@ -111,6 +116,7 @@ def test_outside_tests_the_real_database_is_used_and_a_flush_keeps_its_jobs(url,
     assert sql("select name from conveyor.jobs") == [("ship",)]
 
 
+@pytest.mark.slow
 def test_the_example_from_migrate_to_shipping(empty_url):
     manage(empty_url, "migrate")
     place = (
@@ -127,6 +133,7 @@ def test_the_example_from_migrate_to_shipping(empty_url):
                 wait_for(lambda: sql.value("select has_receipt from shop_order"))
 
 
+@pytest.mark.slow
 def test_migrate_upgrades_the_last_releases_tables(empty_url, sql):
     migrate(empty_url, revision="0001")
     manage(empty_url, "migrate")
@@ -135,6 +142,7 @@ def test_migrate_upgrades_the_last_releases_tables(empty_url, sql):
         assert upgraded(version) == sql(version)
 
 
+@pytest.mark.slow
 def test_migrate_makes_the_tables_as_the_assumed_role(new_role, empty_url):
     owner, database = new_role(), conninfo_to_dict(empty_url)["dbname"]
     with Sql.connect(empty_url, autocommit=True) as sql:
@@ -144,6 +152,7 @@ def test_migrate_makes_the_tables_as_the_assumed_role(new_role, empty_url):
     assert owners == [(owner,)]
 
 
+@pytest.mark.slow
 def test_commands_use_djangos_database_and_keep_their_exit_codes(url, sql):
     manage(url, "conveyor", "pause", "orders", "--job-name", "ship")
     assert sql("select queue_name, job_name from paused_job_names") == [("orders", "ship")]

@@ -229,6 +229,7 @@ def test_the_alerts_and_the_manual_name_only_what_is_exported(sync_app):
     }
 
 
+@pytest.mark.slow
 def test_the_metrics_command_prints_once_and_exits_3_without_a_database(sync_app, cli, url):
     sync_app.queue().add('é "quoted"')
     done = cli("metrics")
@@ -238,6 +239,7 @@ def test_the_metrics_command_prints_once_and_exits_3_without_a_database(sync_app
     assert (done.returncode, Scrape(done.stdout)("up")) == (3, 0)
 
 
+@pytest.mark.slow
 def test_the_metrics_command_serves_until_it_is_terminated(sync_app, url):
     command = [*CLI, "metrics", "--port", "0"]
     with subprocess.Popen(command, env=environment(url), stderr=subprocess.PIPE, text=True) as it:
@@ -259,6 +261,7 @@ GATED = """
 """
 
 
+@pytest.mark.slow
 def test_a_blocked_loop_fails_liveness_but_start_up_an_outage_and_shutdown_do_not(
     sync_app, spawn, tmp_path, url, server_url
 ):
@@ -309,6 +312,7 @@ def test_a_worker_that_stays_stopped_fails_liveness(sync_app):
         wait_for(lambda: probe("/live", [shared]) == (503, "stopped\n"))
 
 
+@pytest.mark.slow
 def test_several_processes_share_one_port_and_counts_outlive_a_process(
     sync_app, spawn, tmp_path, monkeypatch
 ):
@@ -344,6 +348,7 @@ def test_several_processes_share_one_port_and_counts_outlive_a_process(
     assert supervisor.wait(20) == 0 and list(temporary.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_refused_before_the_application_loads(cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -357,6 +362,7 @@ def test_an_empty_host_does_not_mean_every_interface(cli):
     assert done.returncode == 2 and "--host is empty" in done.stderr
 
 
+@pytest.mark.slow
 def test_without_the_extras_probes_work_and_the_rest_says_what_to_install(url):
     hide = "import sys; sys.modules.update(prometheus_client=None, opentelemetry=None)\n"
     imports = """

@@ -20,6 +20,9 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 expect.set_options(timeout=20_000)
 
+# These share one process, so that only one browser is started.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
+
 
 @pytest.fixture(scope="module")
 def browser():

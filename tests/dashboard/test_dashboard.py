@@ -91,6 +91,7 @@ def test_nothing_is_served_to_someone_whom_the_hook_does_not_name(mount, sync_ap
     assert sync_app.store.get_pauses() == []
 
 
+@pytest.mark.slow
 def test_the_command_prints_a_link_that_signs_in_on_loopback(url, sync_app):
     command = [*CLI, "dashboard", "--port", "0", "--name", "night shift"]
     with subprocess.Popen(
@@ -117,6 +118,7 @@ def test_the_command_prints_a_link_that_signs_in_on_loopback(url, sync_app):
     assert sync_app.store.get_pauses()[0].paused_by == "night shift"
 
 
+@pytest.mark.slow
 def test_the_command_names_a_missing_extra(url):
     script = "import sys; sys.modules['starlette'] = None; from conveyor_pg.cli import main; main()"
     done = run([sys.executable, "-c", script, "dashboard"], url)
@@ -260,6 +262,7 @@ def manual():
     return (ROOT / "docs/dashboard.md").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_the_fastapi_example(url, sync_app, sql, monkeypatch):
     monkeypatch.setenv("DATABASE_URL", engine_url(url, "psycopg").render_as_string(False))
     monkeypatch.setenv("ADMIN_PASSWORD", "open sesame")

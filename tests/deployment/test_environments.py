@@ -84,6 +84,7 @@ def exercise(app, caplog):
         "client_encoding = 'LATIN1'",
     ],
 )
+@pytest.mark.slow
 def test_a_database_with_unusual_defaults(empty_url, caplog, psql, setting):
     psql(f"alter database {conninfo_to_dict(empty_url)['dbname']} set {setting}")
     migrate(empty_url)
@@ -128,6 +129,7 @@ def pgbouncer(url, public_folder):
 
 @pytest.mark.parametrize("flavour", ["sync", "async"])
 @pytest.mark.parametrize("isolation", ["read committed", "serializable"])
+@pytest.mark.slow
 def test_pgbouncer_in_transaction_mode(pgbouncer, sql, caplog, flavour, isolation):
     sql(f"alter database {sql.info.dbname} set default_transaction_isolation = '{isolation}'")
     pooled = pgbouncer(
@@ -180,6 +182,7 @@ def test_the_doctor_sees_a_pooler(pgbouncer, url):
     assert problems(pooled, listen_url=url) == {}
 
 
+@pytest.mark.slow
 def test_the_doctor_names_problems_and_remedies(
     sync_app, url, empty_url, sql, console, cli, monkeypatch
 ):

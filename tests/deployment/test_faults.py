@@ -12,6 +12,8 @@ from conveyor_pg import DatabaseUnavailable, NewJob
 from tests.cluster import TERMINATE, Cluster
 from tests.support import PROMPTLY, App, Recorder, kill, stays, wait_for, wait_for_state
 
+pytestmark = pytest.mark.slow
+
 SLEEP_LOCKS = "select 1 from pg_locks where objsubid = 2 and mode = 'ExclusiveLock'"
 
 
@@ -143,7 +145,7 @@ def test_a_silent_listener_is_noticed_and_catches_up(scene, proxied, cluster):
     queue.pause("missed", duration=0.01)
     wait_for(lambda: [event.type for event in heard] == ["queue:paused", "queue:resumed"], 8)
     time.sleep(3.5)  # the old session has timed out, and its sleep lock with it
-    wait_for_state(queue, queue.add("a"), "completed", 2 + PROMPTLY)
+    wait_for_state(queue, queue.add("a"), "completed", PROMPTLY)
 
 
 def test_with_default_settings_a_silent_network_and_a_killed_worker_heal(scene, proxied, spawn):

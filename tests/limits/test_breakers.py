@@ -5,6 +5,8 @@ import sys
 from datetime import timedelta
 from itertools import pairwise
 
+import pytest
+
 from conveyor_pg import NewJob, PauseJobName, Snooze
 from tests.support import PROMPTLY, Recorder, run, stays, wait_for, wait_for_state
 
@@ -43,6 +45,7 @@ class Vendor:
             raise ConnectionError(f"refused {job.name}")
 
 
+@pytest.mark.slow
 def test_a_breaker_trips_waits_longer_after_each_bad_canary_and_ramps_back(app, queue):
     vendor, heard = Vendor(), []
     app.store.subscribe("q", lambda event: heard.append(event.type))
@@ -94,6 +97,7 @@ def test_a_breaker_never_lifts_or_passes_a_persons_pause(sync_app):
     wait_for(lambda: not queue.get_pauses())
 
 
+@pytest.mark.slow
 def test_a_person_can_lift_or_clear_a_breaker(sync_app, cli):
     queue = sync_app.queue(max_attempts=1)
     settings = ["--failures", 2, "--cooldown", "1h", "--json"]
@@ -112,6 +116,7 @@ def test_a_person_can_lift_or_clear_a_breaker(sync_app, cli):
     assert queue.get_breakers() == [] and "cleared" in cli("history").stdout
 
 
+@pytest.mark.slow
 def test_the_outage_example_recovers_with_a_breaker_and_not_without(url, tmp_path):
     done = run([sys.executable, "examples/safe_recovery.py", tmp_path / "chart.svg"], url)
     with_breaker, without = (json.loads(line) for line in done.stdout.splitlines())

@@ -33,6 +33,7 @@ def most_at_once(spans):
     return peak
 
 
+@pytest.mark.slow
 def test_four_processes_never_pass_a_concurrency_limit_and_do_reach_it(
     sync_app, four_processes, tmp_path
 ):
@@ -47,6 +48,7 @@ def test_four_processes_never_pass_a_concurrency_limit_and_do_reach_it(
 
 
 @pytest.mark.parametrize("rate, count, seconds", [("500/s", 500, 1), ("20/2s", 20, 2)])
+@pytest.mark.slow
 def test_four_processes_never_pass_a_rate_and_use_it(
     sync_app, four_processes, sql, rate, count, seconds
 ):
@@ -68,6 +70,7 @@ def test_four_processes_never_pass_a_rate_and_use_it(
     assert any(share_used() >= 0.9 for _ in range(8))
 
 
+@pytest.mark.slow
 def test_a_limited_backlog_holds_up_no_other_name_and_its_worker_sleeps(sync_app, sql):
     queue, handler = sync_app.queue(), Recorder()
     queue.set_limit("slow", rate="1/h")
@@ -235,6 +238,7 @@ def test_an_unused_pass_dies_with_its_pause(sync_app):
 
 
 @pytest.mark.parametrize("by", ["python", "psql", "cli"])
+@pytest.mark.slow
 def test_a_ramp_starts_slowly_survives_a_restart_and_ends(sync_app, sql, psql, cli, by):
     queue, handler = sync_app.queue(), Recorder()
     queue.pause("a")

@@ -47,6 +47,7 @@ def start_busy_workers(sync_app, spawn):
 
 
 @pytest.mark.parametrize("by", ["api", "sql"])
+@pytest.mark.slow
 def test_200_pauses_against_busy_workers_let_nothing_through(sync_app, sql, start_busy_workers, by):
     queue = sync_app.queue()
     start_busy_workers()
@@ -66,6 +67,7 @@ def test_200_pauses_against_busy_workers_let_nothing_through(sync_app, sql, star
 
 
 @pytest.mark.parametrize("isolation", ["repeatable read", "serializable"])
+@pytest.mark.slow
 def test_the_barrier_holds_under_a_stricter_default_isolation(
     sync_app, sql, start_busy_workers, isolation
 ):
@@ -74,6 +76,7 @@ def test_the_barrier_holds_under_a_stricter_default_isolation(
     assert count_leaks(sql, [lambda: sync_app.queue().pause("held")], 60) == 0
 
 
+@pytest.mark.slow
 def test_the_count_of_leaks_sees_a_missing_barrier(sync_app, sql, start_busy_workers):
     sql("alter table conveyor.pause_history disable trigger cross_barrier")
     sql("alter table conveyor.pause_history alter still_held set default false")
@@ -126,7 +129,7 @@ def test_no_console_transaction_deadlocks_with_a_worker_or_blocks_its_results(
     handler.gate.set()
     wait_for_state(queue, jobs[2], "completed", PROMPTLY)
     console.commit()
-    wait_for(lambda: queue.get_job_counts()["completed"] == 4, 2)
+    wait_for(lambda: queue.get_job_counts()["completed"] == 4, PROMPTLY)
     assert errors == []
 
 

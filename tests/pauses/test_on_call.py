@@ -135,6 +135,7 @@ def test_pause_all_covers_future_queues_and_outranks_their_resume(app, psql, by)
     wait_for(lambda: handler.names == ["b", "a"], PROMPTLY)
 
 
+@pytest.mark.slow
 def test_a_console_that_holds_the_same_key_gets_a_clear_error_not_a_hang(sync_app, console):
     console("insert into paused_job_names (queue_name) values ('q')")
     with pytest.raises(DatabaseError, match=r"nothing was paused.*another hold"):
@@ -305,6 +306,7 @@ def test_explain_names_every_obstacle(app, queue, psql):
 
 
 @pytest.mark.parametrize("by", ["python", "psql", "cli"])
+@pytest.mark.slow
 def test_a_worker_is_listed_and_can_be_paused_from_outside(app, queue, psql, cli, by):
     def set_paused(paused):
         if by == "python":
@@ -351,6 +353,7 @@ def role_url(url, role):
     return changed(url, user=role, password="secret")
 
 
+@pytest.mark.slow
 def test_an_operator_can_pause_and_look_but_not_read_payloads_or_edit_history(
     new_role, sync_app, url, psql, cli
 ):

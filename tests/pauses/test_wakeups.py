@@ -7,10 +7,17 @@ import time
 import pytest
 
 from conveyor_pg import NewJob
+from conveyor_pg._notify import sleep_locks
 from tests.conftest import Sql
-from tests.support import PROMPTLY, Recorder, stays, wait_for, wait_until_asleep
+from tests.support import PROMPTLY, Recorder, count_sleep_locks, stays, wait_for, wait_until_asleep
 
 INSERT_JOB = "insert into conveyor.jobs (queue_name, name) values ('q', 'a')"
+
+
+@pytest.fixture(autouse=True)
+def no_second_try_at_a_sleep_lock(monkeypatch):
+    """Trying again every few seconds would hide a lost handover."""
+    monkeypatch.setattr(sleep_locks, "_RECHECK", 60)
 
 
 def test_an_add_wakes_a_worker(app, queue, sql):
@@ -79,13 +86,7 @@ def test_producers_notify_only_while_a_worker_sleeps(sync_app, sql, url):
     sync_app.worker(handler)
     wait_until_asleep(sql)
     assert notified_by(lambda: queue.add_bulk([NewJob("a")] * 50)) == ["jobs:q"]
-    wait_for(
-        lambda: (
-            not sql.value(
-                "select count(*) from pg_locks where objsubid = 2 and mode = 'ExclusiveLock'"
-            )
-        )
-    )
+    wait_for(lambda: not count_sleep_locks(sql))
     assert notified_by(lambda: queue.add("a")) == []
 
 
@@ -101,6 +102,7 @@ def test_another_producers_fate_loses_no_wakeup(sync_app, sql, console, ending):
     wait_for(lambda: handler.jobs, PROMPTLY)
 
 
+@pytest.mark.slow
 def test_a_producer_that_skipped_its_notify_and_commits_late_is_seen(sync_app, console):
     handler = Recorder()
     console(f"set constraints all immediate; {INSERT_JOB}")
@@ -135,6 +137,7 @@ def test_the_sleep_lock_is_handed_over(sync_app, sql, holder_then):
         time.sleep(0.1)
 
 
+@pytest.mark.slow
 def test_no_wakeup_is_lost_while_workers_toggle_and_producers_abort(sync_app, url):
     queue, handler, rng = sync_app.queue(), Recorder(), random.Random(1)
     queue.pause("held")

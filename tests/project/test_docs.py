@@ -51,6 +51,7 @@ def test_sql_blocks_run_and_leave_nothing_paused(page, psql, sql):
 
 
 @pages_with("sh")
+@pytest.mark.slow
 def test_shell_blocks_run_and_leave_nothing_paused(page, cli, sql):
     for line in "".join(blocks(page, "sh")).splitlines():
         if words := shlex.split(line, comments=True):
@@ -66,6 +67,7 @@ def test_shell_blocks_run_and_leave_nothing_paused(page, cli, sql):
         ("vendor_outage", ["print-label ran on attempt 1", "call-api ran on attempt 1"]),
     ],
 )
+@pytest.mark.slow
 def test_examples(url, example, lines):
     done = run([sys.executable, f"examples/{example}.py"], url)
     printed = done.stdout.splitlines()
@@ -99,6 +101,7 @@ def test_every_command_and_option_is_in_the_manual():
     check(main, "")
 
 
+@pytest.mark.slow
 def test_the_reference_is_current_and_has_every_public_name():
     assert reference.PAGE.read_text("utf-8") == reference.page(), "run `make reference`"
     for module in (conveyor_pg, dashboard, testing):

@@ -51,6 +51,8 @@ def installed(tmp_path_factory):
     return python.parent
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("wheel")
 def test_plain_alembic_can_use_the_wheels_revisions(installed, empty_url, tmp_path):
     [ini] = re.findall(r"```ini\n(.*?)```", (ROOT / "docs/upgrading.md").read_text("utf-8"), re.S)
     (tmp_path / "alembic.ini").write_text(ini)
@@ -65,6 +67,8 @@ def test_plain_alembic_can_use_the_wheels_revisions(installed, empty_url, tmp_pa
     assert REVISION in run([python, "-m", "alembic", "current"], empty_url, cwd=tmp_path).stdout
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("wheel")
 def test_the_compose_files_commands_work_on_the_wheel(installed, empty_url):
     services = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]
     cli, folder = installed / "conveyor-pg", installed.parent.parent / "source"
@@ -98,6 +102,8 @@ def test_the_compose_files_commands_work_on_the_wheel(installed, empty_url):
 
 
 @pytest.mark.parametrize("checker", ["mypy", "pyright"])
+@pytest.mark.slow
+@pytest.mark.xdist_group("wheel")
 def test_a_users_program_type_checks_against_the_wheel(installed, tmp_path, checker):
     source = (ROOT / "tests/typing/user.py").read_text("utf-8")
     (tmp_path / "user.py").write_text(f"# pyright: strict\n{source}")
@@ -108,6 +114,8 @@ def test_a_users_program_type_checks_against_the_wheel(installed, tmp_path, chec
     assert set(map(int, re.findall(r"user.py:(\d+):.* error", report))) == wrong, report
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("wheel")
 def test_the_wheel_has_every_file_of_the_package(installed):
     [packages] = installed.parent.glob("lib/*/site-packages")
 

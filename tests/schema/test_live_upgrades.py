@@ -39,6 +39,7 @@ class Interrupted(Exception):
     pass
 
 
+@pytest.mark.slow
 def test_an_upgrade_that_is_interrupted_before_each_step_goes_on_from_there(
     old_url, old, url, before_each_step
 ):
@@ -138,6 +139,7 @@ def test_the_sql_script_waits_for_a_reader_and_can_be_run_again(old_url, old, ur
     assert_same_schema(old_url, url)
 
 
+@pytest.mark.slow
 def test_an_install_in_another_schema_upgrades_alone(old_url, old, url):
     migrate(old_url, schema=AWKWARD, revision="0001")
     migrate(old_url, schema=AWKWARD)
@@ -147,6 +149,7 @@ def test_an_install_in_another_schema_upgrades_alone(old_url, old, url):
     assert_same_schema(old_url, url)
 
 
+@pytest.mark.slow
 def test_a_superusers_upgrade_leaves_everything_with_its_owner(new_role, server_url):
     role = new_role()
     with (
@@ -168,6 +171,7 @@ def test_a_downgrade_keeps_jobs_and_loses_data_only_when_forced(url, sql):
     assert revision_of(sql) == "0001" and sql("select name from conveyor.jobs") == [("a",)]
 
 
+@pytest.mark.slow
 def test_a_downgrade_that_a_later_revision_refuses_changes_nothing(url, sql):
     sql("insert into conveyor.jobs (queue_name, name) values ('q', 'a')")
     before = dump(url)

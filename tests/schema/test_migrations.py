@@ -27,6 +27,7 @@ ALEMBIC = [sys.executable, "-m", "alembic"]
 AWKWARD = "Odd \"schema\" $$ 'x' 100% %(s)s :p é;"
 
 
+@pytest.mark.slow
 def test_alembic_its_sql_script_and_migrate_make_the_same_schema(server_url, url, empty_url, psql):
     assert run([*ALEMBIC, "upgrade", "head"], empty_url).returncode == 0
     assert run([*ALEMBIC, "current"], empty_url).stdout == f"{REVISION} (head)\n"
@@ -36,6 +37,7 @@ def test_alembic_its_sql_script_and_migrate_make_the_same_schema(server_url, url
         assert dump(url) == dump(empty_url) == dump(scripted)
 
 
+@pytest.mark.slow
 def test_downgrade_refuses_to_destroy_jobs_unless_told_then_leaves_nothing(url, sql):
     sql("insert into conveyor.jobs (queue_name, name) values ('q', 'a')")
     refused = run([*ALEMBIC, "downgrade", "base"], url)
@@ -49,12 +51,14 @@ def test_downgrade_refuses_to_destroy_jobs_unless_told_then_leaves_nothing(url, 
     assert run([*ALEMBIC, "downgrade", "base"], url).returncode == 0
 
 
+@pytest.mark.slow
 def test_alembic_with_no_url_says_how_to_give_one():
     done = run([*ALEMBIC, "upgrade", "head"])
     assert done.returncode and "CONVEYOR_DATABASE_URL" in done.stdout + done.stderr
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_eight_processes_migrate_at_once(empty_url):
     with Sql.connect(empty_url, autocommit=True) as sql:
         sql(f"alter database {sql.info.dbname} set default_transaction_isolation = serializable")
@@ -75,6 +79,7 @@ def test_a_database_that_cannot_hold_unicode_is_refused(server_url):
         migrate(url)
 
 
+@pytest.mark.slow
 def test_two_installs_share_a_database_and_nothing_else(app, url, console):
     migrate(url, schema=AWKWARD)
     odd_store, heard = app.new_store(schema=AWKWARD), []
@@ -116,6 +121,7 @@ def test_an_owner_need_not_be_a_superuser(new_role, empty_url, may_create_in_pub
         wait_for_state(app.queue(), job, "completed", 3)
 
 
+@pytest.mark.slow
 def test_an_applications_own_tables_of_the_same_names_are_left_alone(new_role, empty_url, caplog):
     role = new_role()
     with Sql.connect(empty_url, autocommit=True) as sql:
@@ -128,6 +134,7 @@ def test_an_applications_own_tables_of_the_same_names_are_left_alone(new_role, e
         assert sql("select * from jobs, paused_job_names") == []
 
 
+@pytest.mark.slow
 def test_dump_and_restore_keep_jobs_pauses_and_history(sync_app, url, empty_url, psql):
     queue = sync_app.queue()
     with sync_app.worker(lambda job: 1 / job.data, start=False):
@@ -222,6 +229,7 @@ def app_alembic(tmp_path):
 
 
 @pytest.mark.parametrize("driver", ["psycopg", "psycopg2", "asyncpg"])
+@pytest.mark.slow
 def test_life_inside_an_applications_alembic_history(app_alembic, url, empty_url, driver):
     assert app_alembic(empty_url, driver, "upgrade", "head").stderr == ""
     assert dump(empty_url, "-n", "conveyor") == dump(url, "-n", "conveyor")
@@ -260,6 +268,7 @@ def test_a_transaction_of_the_applications_own_can_install_but_not_upgrade(app_a
     assert upgrade().stderr == ""
 
 
+@pytest.mark.slow
 def test_an_applications_offline_script_includes_ours(app_alembic, url, empty_url, psql):
     script = app_alembic(empty_url, "psycopg", "upgrade", "head", "--sql").stdout
     assert (
@@ -268,6 +277,7 @@ def test_an_applications_offline_script_includes_ours(app_alembic, url, empty_ur
     assert dump(empty_url, "-n", "conveyor") == dump(url, "-n", "conveyor")
 
 
+@pytest.mark.slow
 def test_autogenerate_spares_our_tables_when_the_login_is_named_like_our_schema(
     new_role, app_alembic, empty_url, tmp_path
 ):

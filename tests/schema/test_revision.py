@@ -30,6 +30,7 @@ def test_a_fresh_load_of_todays_schema_equals_the_migrated_one(url, empty_url):
     assert_same_schema(url, empty_url, ADVICE)
 
 
+@pytest.mark.slow
 def test_a_downgrade_gives_back_the_last_release(url, empty_url):
     migrate(empty_url, revision="0001")
     done = downgrade(url)
@@ -37,6 +38,7 @@ def test_a_downgrade_gives_back_the_last_release(url, empty_url):
     assert_same_schema(url, empty_url, ADVICE)
 
 
+@pytest.mark.slow
 def test_roles_of_the_last_release_get_what_their_parts_get_today(new_role, url, empty_url):
     roles = {new_role(): parts for parts in [*([part] for part in PARTS), PARTS, []]}
     migrate(empty_url, revision="0001")

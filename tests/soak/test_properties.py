@@ -43,6 +43,7 @@ class ModelJob:
     owner: tuple | None = None  # the worker, and the claim's number
 
 
+@pytest.mark.slow
 def test_the_database_behaves_like_the_model(sync_app, sql):
     store = sync_app.store
     run = store._database.run
@@ -184,6 +185,7 @@ def canonical(value):
     return [canonical(item) for item in value] if isinstance(value, list) else (type(value), value)
 
 
+@pytest.mark.slow
 def test_a_payload_comes_back_equal_or_postgresql_could_not_have_held_it(sync_app, sql):
     queue = sync_app.queue()
 

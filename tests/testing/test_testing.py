@@ -126,6 +126,7 @@ def test_a_drain_waits_for_a_quick_rate_limit_but_not_a_slow_one(sync_app):
     assert sorted(job.name for job in run_due_jobs(worker)) == ["quick"] * 5 + ["slow"]
 
 
+@pytest.mark.slow
 def test_a_drain_gives_up_on_a_database_that_stays_away(app, sql):
     app.queue().add("a")
     hide = "alter procedure conveyor.fetch_next_jobs rename to hidden"
@@ -198,6 +199,7 @@ def test_so_can_an_async_one_across_event_loops(url):
         queue.sync.add("a")
 
 
+@pytest.mark.slow
 def test_the_manuals_tests_pass_with_the_fixtures_each_on_its_own_database(tmp_path, server_url):
     manual = (ROOT / "docs/testing.md").read_text("utf-8")
     for name, source in re.findall(r"```py\n# (\w+\.py)\n(.*?)```", manual, re.S):

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -18,6 +19,7 @@ from conveyor_pg import (
     Unrecoverable,
     WaitTimeout,
 )
+from conveyor_pg._ops import Wait
 from tests.conftest import Sql
 from tests.support import PROMPTLY, Blocking, Recorder, stays, wait_for, wait_for_state
 
@@ -110,13 +112,29 @@ def test_custom_backoff_and_its_fallback(sync_app):
         assert job.run_at - job.errors[0].at == timedelta(minutes=minutes)
 
 
-def test_wait_until_finished_is_prompt_for_a_long_job_in_another_process(app, queue, spawn, sql):
-    spawn("worker = Worker('q', lambda job: time.sleep(1.2) or 'done', store=Store())")
+def test_wait_until_finished_hears_of_a_long_job_in_another_process(
+    app, queue, spawn, sql, tmp_path, monkeypatch
+):
+    spawn("""
+        def handler(job):
+            while not os.path.exists("finish"):
+                time.sleep(0.01)
+            return "done"
+        worker = Worker("q", handler, store=Store())
+    """)
     job = wait_for_state(queue, queue.add("a"), "active")
     with pytest.raises(WaitTimeout, match="still active"):
-        queue.wait_until_finished(job.id, timeout=0.01)
-    assert queue.wait_until_finished(job.id) == "done"
-    assert sql.value("select now() - finished_at from conveyor.jobs") < timedelta(seconds=0.6)
+        queue.wait_until_finished(job.id, timeout=0)
+    # Once it is watching it hardly polls, so only a notification can end its wait in time.
+    monkeypatch.setattr(
+        "conveyor_pg._ops.jobs.Wait",
+        lambda seconds, changed: Wait(30 if seconds > 0.01 else seconds, changed),
+    )
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(queue.wait_until_finished, job.id, 60)
+        wait_for(lambda: sql("select * from conveyor.watchers"))
+        (tmp_path / "finish").touch()
+        assert waiting.result(20) == "done"
     wait_for(lambda: sql("select * from conveyor.watchers") == [])
     with pytest.raises(NotFound):
         app.queue("other").wait_until_finished(job.id)
@@ -181,6 +199,7 @@ def test_watching_a_queue_or_a_job(app, queue):
     assert (every[0].type, every[0].job_id) == ("cancelled", cancelled.id)
 
 
+@pytest.mark.slow
 def test_with_no_watcher_no_notify_is_spent(sync_app, sql, url):
     queue = sync_app.queue()
     sync_app.worker(Recorder())

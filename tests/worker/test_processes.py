@@ -21,6 +21,7 @@ RECORDING = """
 """
 
 
+@pytest.mark.slow
 def test_after_sigkill_every_job_completes_and_only_its_jobs_run_twice(
     sync_app, spawn, sql, tmp_path
 ):
@@ -43,6 +44,7 @@ def test_after_sigkill_every_job_completes_and_only_its_jobs_run_twice(
     assert sql("select distinct attempt from conveyor.jobs") == [(1,)]
 
 
+@pytest.mark.slow
 def test_a_job_that_kills_its_worker_fails_and_its_neighbours_complete(sync_app, spawn):
     queue = sync_app.queue()
     *innocent, poison = queue.add_bulk([NewJob("innocent")] * 3 + [NewJob("poison")])
@@ -71,6 +73,7 @@ def test_a_job_that_kills_its_worker_fails_and_its_neighbours_complete(sync_app,
 
 @pytest.mark.parametrize("api", ["", "Async"])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_a_signal_finishes_short_jobs_and_releases_long_ones(sync_app, spawn, api, number):
     queue = sync_app.queue()
     handler = "lambda job: job.log('begun') or time.sleep(job.data)"
@@ -85,6 +88,7 @@ def test_a_signal_finishes_short_jobs_and_releases_long_ones(sync_app, spawn, ap
     assert "Traceback" not in process.log()
 
 
+@pytest.mark.slow
 def test_a_second_signal_ends_the_wait(sync_app, spawn):
     queue = sync_app.queue()
     process = spawn("worker = Worker('q', lambda job: time.sleep(600), store=Store())")
@@ -122,6 +126,7 @@ def test_a_second_signal_ends_the_wait(sync_app, spawn):
     ],
     ids=["sync", "async"],
 )
+@pytest.mark.slow
 def test_the_target_may_be_a_context_manager(sync_app, spawn, tmp_path, source):
     queue, process = sync_app.queue(), spawn(source)
     assert wait_for_state(queue, queue.add("a"), "completed").result == "shared"
@@ -130,6 +135,7 @@ def test_the_target_may_be_a_context_manager(sync_app, spawn, tmp_path, source):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_processes_are_restarted_and_end_with_their_supervisor(sync_app, spawn, ending):
     def pids():
         return {worker.pid for worker in sync_app.store.get_workers()}
@@ -144,6 +150,7 @@ def test_processes_are_restarted_and_end_with_their_supervisor(sync_app, spawn, 
 
 
 @pytest.mark.parametrize("processes", ["1", "2"])
+@pytest.mark.slow
 def test_a_worker_that_cannot_start_says_why(spawn, empty_url, processes):
     for source, as_url, status, message in [
         ("worker = 7", None, 2, "must be a worker"),
@@ -155,6 +162,7 @@ def test_a_worker_that_cannot_start_says_why(spawn, empty_url, processes):
         assert process.wait(30) == status and message in process.log()
 
 
+@pytest.mark.slow
 def test_a_started_worker_touches_no_signal_and_does_not_outlive_its_program(url, sql):
     script = """
 import asyncio, signal, time
@@ -182,6 +190,7 @@ asyncio.run(never_closed())
     assert sql("select * from conveyor.worker_leases") == []
 
 
+@pytest.mark.slow
 def test_parent_and_children_all_work_after_a_fork(url, sql):
     script = """
 import asyncio, gc, os, sys, time
@@ -220,6 +229,7 @@ assert len(heard) == 1 and not errors
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_the_demo_pauses_resumes_and_leaves_nothing_behind(local_binaries, public_folder):
     done = run([*CLI, "demo", "--seconds", "0.3"], TMPDIR=str(public_folder))
     assert (done.returncode, done.stderr) == (0, "")
@@ -229,6 +239,7 @@ def test_the_demo_pauses_resumes_and_leaves_nothing_behind(local_binaries, publi
     assert list(public_folder.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_dev_prints_a_url_and_keeps_its_data(local_binaries, public_folder):
     command, urls = [*CLI, "dev", "--data-dir", public_folder / "a folder"], []
     for count in (1, 2):
@@ -245,6 +256,7 @@ def test_dev_prints_a_url_and_keeps_its_data(local_binaries, public_folder):
     assert urls[0] == urls[1] and run([*CLI, "status"], urls[0]).returncode == 3
 
 
+@pytest.mark.slow
 def test_one_claim_of_more_payload_than_a_reply_can_hold(sync_app, spawn, sql):
     sql("""insert into conveyor.jobs (queue_name, name, data)
            select 'q', 'a', to_jsonb(repeat('x', 16 * 1024 * 1024 - 2)) from generate_series(1, 70)""")

@@ -306,6 +306,7 @@ def test_bad_handlers_and_options_are_refused_at_once(app):
             app.worker(print, **{option: 0})
 
 
+@pytest.mark.slow
 def test_large_payloads_and_results_travel_whole(sync_app):
     queue = sync_app.queue()
     jobs = queue.add_bulk([NewJob("a", "é" * size) for size in (1, 5000, 3_000_000, 2**23 - 1)])
@@ -329,6 +330,7 @@ def test_one_odd_sql_row_fails_alone(sync_app, sql):
     assert queue.get_job(1).name == "deep" and sync_app.store.get_status().backlog
 
 
+@pytest.mark.slow
 def test_a_locked_row_delays_only_its_own_outcome(sync_app, console):
     queue, handler = sync_app.queue(), Recorder(is_open=False)
     locked, free = queue.add_bulk([NewJob("a")] * 2)
@@ -460,6 +462,7 @@ def test_sql_can_postpone_a_waiting_job(sync_app, sql):
     assert queue.get_job(job.id).state == "delayed"
 
 
+@pytest.mark.slow
 def test_a_large_batch_on_two_connections_keeps_order_and_its_cap(sync_app, sql):
     queue, ran, most_active = sync_app.queue(), [], 0
 
@@ -484,6 +487,7 @@ def test_a_large_batch_on_two_connections_keeps_order_and_its_cap(sync_app, sql)
     assert most_active == 100 and sql.value(callers) == 5  # two lanes, listener, heartbeat, pool
 
 
+@pytest.mark.slow
 def test_closing_in_the_middle_of_upkeep_is_not_a_fault(app, sql, caplog):
     sql("""create function dawdle() returns trigger language plpgsql as
            'begin perform pg_sleep(3); return null; end';
@@ -498,6 +502,7 @@ def test_closing_in_the_middle_of_upkeep_is_not_a_fault(app, sql, caplog):
     assert faults == [] and "will retry" not in caplog.text
 
 
+@pytest.mark.slow
 def test_health_tells_a_blocked_loop_from_a_missing_database(sync_app, sql):
     gate = threading.Event()
 
@@ -520,6 +525,7 @@ def test_health_tells_a_blocked_loop_from_a_missing_database(sync_app, sql):
 
 
 @pytest.mark.parametrize("setting", ["plain", "a paused name", "a limit", "named handlers"])
+@pytest.mark.slow
 def test_a_job_that_needs_a_later_release_is_left_for_its_workers(sync_app, sql, setting):
     queue, handler = sync_app.queue(), Recorder()
     sql("""insert into conveyor.jobs (queue_name, name, min_revision)
@@ -532,6 +538,7 @@ def test_a_job_that_needs_a_later_release_is_left_for_its_workers(sync_app, sql,
     assert handler.ids == list(range(2, 401, 2))
 
 
+@pytest.mark.slow
 def test_a_worker_ignores_what_a_later_schema_adds_to_a_claim(sync_app, sql):
     source = sql.value("select pg_get_functiondef('conveyor.claim_jobs'::regproc)")
     extended = source.replace(" as fields", """ || ',{"colour":"red"},7' as fields""")
