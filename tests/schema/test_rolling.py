@@ -1,13 +1,14 @@
 """The real release 0.1 works before, during and after the upgrade to today's schema."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from conveyor_pg import migrate
+from conveyor_pg import Store, Worker, migrate
 from tests.conftest import Sql
 from tests.releases.rolling import Fleet, migrate_with, open_reader
-from tests.support import dump
+from tests.support import dump, run
 
 pytestmark = pytest.mark.slow
 
@@ -52,6 +53,41 @@ def test_the_last_release_runs_after_each_step_and_its_migrate_changes_nothing(
     migrate_with(release_tree, empty_url)
     fleet.wait_for("tours", 1)
     assert dump(empty_url, "--schema-only", "--no-acl") == dump(url, "--schema-only", "--no-acl")
+
+
+DRAIN = """
+from conveyor_pg import Queue, Store, Worker
+
+store = Store()
+queue = Queue("q", store=store)
+handlers = handle = lambda job: print(job.data)
+{}
+Worker("q", handlers, store=store, concurrency=1).drain()
+"""
+WAYS_TO_CLAIM = {
+    "plain": "",
+    "by name": "handlers = {'a': handle}",
+    "beside a pause": "queue.pause('other')",
+    "under a queue's limit": "queue.set_limit(concurrency=1)",
+    "under a name's limit": "queue.set_limit('a', concurrency=1)",
+    "on a ramp": "queue.pause('a'); queue.resume('a', ramp=1)",
+    "as canaries": "queue.pause('a'); queue.canary(6, 'a')",
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_CLAIM)
+def test_the_last_release_leaves_a_job_with_newer_options_to_a_new_worker(
+    release_tree, url, sql, way
+):
+    sql("""insert into conveyor.jobs (queue_name, name, data, min_revision)
+           select 'q', 'a', to_jsonb(n), case when n % 2 = 1 then 2 end from generate_series(1, 6) n""")
+    done = run([sys.executable, "-c", DRAIN.format(WAYS_TO_CLAIM[way])], url, cwd=release_tree)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split() == ["2", "4", "6"]
+    ran = []
+    with Store(url) as store:
+        Worker("q", lambda job: ran.append(job.data), store=store, concurrency=1).drain()
+    assert ran == [1, 3, 5]
 
 
 def rewrite(url, routine, *replacements):
