@@ -10,15 +10,11 @@ import sqlalchemy
 
 from conveyor_pg._db.endpoint import connection_params, log_notice, translate
 from conveyor_pg._sql import Schema
+from conveyor_pg.schema.install import LIFT_TIMEOUTS
 
 logger = logging.getLogger("conveyor_pg.schema")
 
 _REPORT_INTERVAL = 2.0
-# A pooler makes up the pid that it gives a client, and behind one a session setting would reach
-# other clients.
-_LIFT_TIMEOUTS = """
-select set_config(name, '0', false) from pg_settings
-where name in ('statement_timeout', 'lock_timeout', 'transaction_timeout') and pg_backend_pid() = %s"""
 _BUILD_PROGRESS = """
 select concat(coalesce(phase, 'another role is building an index'),
   ', ' || 100 * blocks_done / nullif(blocks_total, 0) || '%',
@@ -34,7 +30,7 @@ def connect(url: str | None) -> Iterator[sqlalchemy.Connection]:
     """A connection that is in no transaction yet, so that Alembic can begin and commit them."""
     try:
         raw = psycopg.connect(**connection_params(url), prepare_threshold=None)
-        raw.execute(_LIFT_TIMEOUTS, [raw.info.backend_pid])
+        raw.execute(LIFT_TIMEOUTS.format(pid=raw.info.backend_pid))
         raw.commit()
     except psycopg.Error as error:
         raise translate(error, Schema(), connected=False) from None

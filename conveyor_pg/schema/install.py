@@ -34,6 +34,19 @@ select exists (select from pg_locks where pid = pg_backend_pid() and mode = 'Acc
 _FORGET_PROGRESS = "comment on column conveyor.conveyor_pg_version.version_num is null"
 _COULD_NOT_LOCK = ("40P01", "55P03")
 
+# Behind a pooler, a session's setting would reach other clients. A pooler makes up the pid that it
+# gives a client, so there these two do nothing.
+LIFT_TIMEOUTS = """do $$ begin if pg_backend_pid() = {pid} then
+  perform set_config('conveyor_pg.timeouts', json_object_agg(name, setting)::text, false) from pg_settings
+  where name in ('statement_timeout', 'lock_timeout', 'transaction_timeout',
+                 'idle_in_transaction_session_timeout', 'idle_session_timeout');
+  perform set_config(key, '0', false) from json_each_text(current_setting('conveyor_pg.timeouts')::json);
+end if; end $$"""
+_RESTORE_TIMEOUTS = """do $$ begin if pg_backend_pid() = {pid} then
+  perform set_config(key, value, false)
+  from json_each_text(nullif(current_setting('conveyor_pg.timeouts', true), '')::json);
+end if; end $$"""
+
 # Reports on an index build, which keeps the migration's own connection busy.
 BuildWatcher = Callable[[str, str], AbstractContextManager[object]]
 
@@ -86,7 +99,7 @@ class Install:
                 for statement in step.statements:
                     self.execute(statement)
             return
-        with self._outside_a_transaction():
+        with self._outside_a_transaction(), self._without_timeouts():
             for step in steps:
                 logger.info("%s", step.name)
                 if isinstance(step, CreateIndex):
@@ -140,6 +153,26 @@ class Install:
                 with suppress(sqlalchemy.exc.SQLAlchemyError):
                     stack.close()
                 raise
+
+    @contextmanager
+    def _without_timeouts(self) -> Iterator[None]:
+        """An index build that a timeout cancels starts again from nothing, and so never ends."""
+        pid = self._pid_known_to_client()
+        self.execute(LIFT_TIMEOUTS.format(pid=pid))
+        try:
+            yield
+        finally:
+            with suppress(sqlalchemy.exc.SQLAlchemyError):  # The connection may have been lost.
+                self.execute(_RESTORE_TIMEOUTS.format(pid=pid))
+
+    def _pid_known_to_client(self) -> str:
+        if self._context.as_sql:  # A script cannot tell, and is meant for a direct connection.
+            return "pg_backend_pid()"
+        assert self._context.connection is not None
+        driver: Any = self._context.connection.connection.driver_connection
+        if hasattr(driver, "get_server_pid"):  # asyncpg
+            return str(driver.get_server_pid())
+        return str(driver.info.backend_pid) if hasattr(driver, "info") else "null"
 
     def _run_block(self, start: str, step: Step) -> None:
         block = step.block(start, commits=True, returns_to_report=not self._context.as_sql)

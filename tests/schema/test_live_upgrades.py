@@ -5,8 +5,11 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sqlalchemy
+from alembic.operations import Operations
+from alembic.runtime.migration import MigrationContext
 
-from conveyor_pg import SchemaError, migrate
+from conveyor_pg import SchemaError, migrate, schema
 from conveyor_pg._sql import REVISION
 from conveyor_pg.schema.steps import MIGRATIONS
 from conveyor_pg.testing.fixtures import new_database
@@ -14,7 +17,7 @@ from tests.conftest import Sql
 from tests.releases.rolling import open_reader
 from tests.schema.test_migrations import ALEMBIC, AWKWARD
 from tests.schema.test_revision import assert_same_schema, downgrade
-from tests.support import CLI, changed, dump, environment, run, wait_for
+from tests.support import CLI, changed, dump, engine_url, environment, run, wait_for
 
 FAILED_PARENTS = """
 insert into conveyor.jobs (queue_name, name, state, finished_at, on_child_failure, claim)
@@ -140,6 +143,40 @@ def test_the_sql_script_waits_for_a_reader_and_can_be_run_again(old_url, old, ur
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["script", "host"])
+def test_an_index_build_outlasts_the_sessions_timeouts_which_are_then_put_back(
+    old_url, old, psql, way
+):
+    timeouts = "set statement_timeout = '2s'; set lock_timeout = '1s';"
+    show = "select current_setting('statement_timeout') || ' ' || current_setting('lock_timeout')"
+
+    def script():
+        upgrade = run([*ALEMBIC, "upgrade", "0001:head", "--sql"]).stdout
+        done = psql(f"{timeouts}\n{upgrade}\n{show}", old_url)
+        return done.stdout + done.stderr
+
+    def host():
+        url = engine_url(old_url, "psycopg")
+        with sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool).connect() as connection:
+            context = MigrationContext.configure(connection)
+            with context.begin_transaction():
+                context.execute(timeouts)
+                schema.upgrade(Operations(context), REVISION)
+                return connection.exec_driver_sql(show).scalar()
+
+    long_build = (
+        f"{SESSIONS} and query like 'create index%' and state = 'active'"
+        " and query_start < now() - interval '2.5 s'"
+    )
+    with ThreadPoolExecutor() as threads, Sql.connect(old_url) as reader:
+        reader("set transaction isolation level repeatable read; select 1")
+        upgrade = threads.submit({"script": script, "host": host}[way])
+        wait_for(lambda: upgrade.done() or old(long_build), 60, 0.1)
+    assert "2s 1s" in upgrade.result()
+    assert revision_of(old) == REVISION
+
+
 def test_an_install_in_another_schema_upgrades_alone(old_url, old, url):
     migrate(old_url, schema=AWKWARD, revision="0001")
     migrate(old_url, schema=AWKWARD)
