@@ -53,6 +53,7 @@ def _examine_tables() -> Op[list[Finding]]:
         _oldest_transaction(*oldest),
         _dead_rows(live, dead),
         *(_unserved(status) or [Finding("workers", "every runnable job has a worker")]),
+        *(_abandoned(status) or [Finding("abandoned", "no dead worker has active jobs")]),
         *(_old_pauses(status) or [Finding("pauses", "none is older than a day")]),
     ]
 
@@ -90,7 +91,8 @@ def _unserved(status: Status) -> list[Finding]:
     return [
         Finding(
             "workers",
-            f"{row.runnable:,} waiting {row.name!r} in queue {row.queue_name!r}, and no worker takes them",
+            f"{row.runnable:,} waiting {row.name!r} in queue {row.queue_name!r}, and no worker takes them"
+            + (f"; {row.due_schedules:,} are schedules that are due" if row.due_schedules else ""),
             "start or resume a worker for that queue and name: see `conveyor-pg workers`",
         )
         for row in status.backlog
@@ -101,6 +103,18 @@ def _unserved(status: Status) -> list[Finding]:
             and (worker.job_names is None or row.name in worker.job_names)
             for worker in status.workers
         )
+    ]
+
+
+def _abandoned(status: Status) -> list[Finding]:
+    return [
+        Finding(
+            "abandoned",
+            f"{row.abandoned:,} active {row.name!r} in queue {row.queue_name!r} belong to a dead worker",
+            "start a worker for that queue, or drain it: either puts them back",
+        )
+        for row in status.backlog
+        if row.abandoned
     ]
 
 

@@ -40,10 +40,14 @@ def _pauses(pauses: list[PauseStatus]) -> RenderableType:
 def _backlog(backlog: list[Backlog]) -> RenderableType:
     rows = (
         (b.queue_name, b.name, Text("PAUSED", "bold yellow") if b.paused else None,
-         b.runnable, b.held, b.delayed, b.running, b.failed, b.oldest_runnable_age)
+         b.runnable, b.held, b.delayed, b.running, b.failed, b.oldest_runnable_age,
+         b.abandoned or None, b.due_schedules or None)
         for b in backlog
     )  # fmt: skip
-    headers = "queue, job name, state, runnable, held, delayed, running, failed, oldest runnable"
+    headers = (
+        "queue, job name, state, runnable, held, delayed, running, failed, oldest runnable, "
+        "abandoned, due schedules"
+    )
     return table("Jobs", headers, rows, "No job is unfinished or failed.")
 
 

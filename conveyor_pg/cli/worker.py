@@ -30,6 +30,11 @@ from conveyor_pg.cli.endpoints import Reply, address_options, serving
 from conveyor_pg.worker.own_loop import OwnLoop
 from conveyor_pg.worker.supervisor.probes import PASSING, HealthReporter, SharedHealth, probe
 from conveyor_pg.worker.supervisor.processes import Serve, Supervisor
+from conveyor_pg.worker.supervisor.watchdog import (
+    HungHandlers,
+    closing_if_hung,
+    restart_this_program,
+)
 
 _SYNC, _ASYNC = (Worker, WorkerGroup), (AsyncWorker, AsyncWorkerGroup)
 _LOG_LAYOUT = "%(asctime)s %(levelname)s [%(process)d] %(message)s"
@@ -57,6 +62,15 @@ def worker(
     function that returns any of those.
     """
     serve = partial(_serve, target, seconds("--shutdown-timeout", shutdown_timeout), log_level)
+    try:
+        _run_processes(serve, processes, log_level, host, port)
+    except HungHandlers:
+        restart_this_program()
+
+
+def _run_processes(
+    serve: Serve, processes: int, log_level: str, host: str, port: int | None
+) -> None:
     with ExitStack() as stack:
         healths = [None if port is None else SharedHealth() for _ in range(processes)]
         if port is not None:
@@ -110,7 +124,8 @@ def _serve(target: str, grace: float, log_level: str, shared: SharedHealth | Non
             found = stack.enter_context(found)
         if isinstance(found, _SYNC):
             _monitor(found, reporter)
-            found.run(grace)
+            with closing_if_hung(found, grace):
+                found.run(grace)
         else:
             OwnLoop().run(_serve_async(target, found, grace, reporter))
 
@@ -129,7 +144,8 @@ async def _serve_async(
                 "context manager that yields one; an async context manager must yield an async one"
             )
         _monitor(found, reporter)
-        await found.run(grace)
+        with closing_if_hung(found, grace):
+            await found.run(grace)
 
 
 def _monitor(

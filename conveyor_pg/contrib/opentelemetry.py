@@ -102,7 +102,7 @@ class Tracing(Middleware):
 
 
 def _conclude(span: Span, job: Job[Any], error: BaseException | None) -> None:
-    # The worker discards whatever a stopped handler returns or raises.
+    # The worker discards whatever a handler returns or raises once it has been told to stop.
     if job.stop_reason == "timeout":
         if error is not None:
             span.record_exception(error)  # its traceback shows where the handler was

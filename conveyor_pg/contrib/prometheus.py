@@ -17,6 +17,7 @@ from conveyor_pg import (
     AsyncWorker,
     AsyncWorkerGroup,
     Duration,
+    ErrorEvent,
     Job,
     JobEvent,
     Middleware,
@@ -188,6 +189,7 @@ class _Series:
         self.retried = meter.attempts.labels(queue, name, "retried")
         self.failed = meter.attempts.labels(queue, name, "failed")
         self.stalls = meter.stalls.labels(queue, name)
+        self.overdue = meter.overdue.labels(queue, name)
         self.durations = meter.durations.labels(queue, name)
 
 
@@ -204,6 +206,12 @@ class _Meter(Middleware):
         self.stalls = Counter(
             "conveyor_stalls",
             "Jobs that this worker rescued from a dead one, or lost while it ran them.",
+            _NAME,
+            registry=registry,
+        )
+        self.overdue = Counter(
+            "conveyor_overdue_handlers",
+            "Handlers that ran on past their timeout.",
             _NAME,
             registry=registry,
         )
@@ -227,6 +235,7 @@ class _Meter(Middleware):
         worker.events.on("completed", self._on_completed)
         worker.events.on("failed", self._on_failed)
         worker.events.on("stalled", self._on_stalled)
+        worker.events.on("error", self._on_error)
 
     def around_handler(self, job: Job[Any]) -> AbstractContextManager[object]:
         return self._series_of(job).durations.time()
@@ -240,6 +249,10 @@ class _Meter(Middleware):
 
     def _on_stalled(self, event: JobEvent) -> None:
         self._series_of(event.job).stalls.inc()
+
+    def _on_error(self, event: ErrorEvent) -> None:
+        if event.job is not None:
+            self._series_of(event.job).overdue.inc()
 
     def _series_of(self, job: Job[Any]) -> _Series:
         key = job.queue_name, job.name

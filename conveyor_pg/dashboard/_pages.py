@@ -14,7 +14,7 @@ Period = Literal["15m", "1h", "6h", "24h"]
 
 _PAGE = 50
 _OVERVIEW_ROWS = 1000  # shared equally between the queues
-_COUNTS = ("runnable", "held", "delayed", "running", "failed")
+_COUNTS = ("runnable", "held", "delayed", "running", "failed", "abandoned", "due_schedules")
 
 
 class QueueRows(NamedTuple):

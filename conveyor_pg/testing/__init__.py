@@ -11,6 +11,7 @@ import msgspec
 
 from conveyor_pg import AsyncQueue, AsyncWorker, Job, JobEvent, Queue, Worker, _payloads
 from conveyor_pg.values.job import StopReason, build_job
+from conveyor_pg.values.options import DEFAULT_MAX_ATTEMPTS
 
 __all__ = ["assert_enqueued", "get_enqueued", "make_job", "run_due_jobs"]
 
@@ -22,12 +23,17 @@ _ids = itertools.count(1)
 class _Channel:
     """The `WorkerChannel` of a job that has no worker."""
 
+    worker_id = "test"
+
     def __init__(self, should_stop: bool) -> None:
         self._should_stop = should_stop
         self.logs: list[str] = []
 
     def check_stop(self) -> StopReason | None:
         return "release" if self._should_stop else None
+
+    def on_handler_return(self) -> None:
+        """No worker is waiting for it."""
 
     def send_progress(self, encoded: bytes) -> None:
         """The job keeps its own progress."""
@@ -43,7 +49,9 @@ def make_job(data: T, *, should_stop: bool = False, **fields: Any) -> Job[T]:
     """
     _payloads.encode("data", data)  # refuses what `add` would
     now, channel = datetime.now(UTC), _Channel(should_stop)
-    job = build_job(next(_ids), "test", "test", data, "active", 0, 1, 10, now, now, now, None)
+    job = build_job(
+        next(_ids), "test", "test", data, "active", 0, 1, DEFAULT_MAX_ATTEMPTS, now, now, now, None
+    )
     job._channel, job.logs = channel, channel.logs
     return msgspec.structs.replace(job, **fields)
 

@@ -65,6 +65,8 @@ class ErrorEvent(msgspec.Struct, frozen=True):
 
     type: Literal["error"]
     error: Exception
+    job: Job[Any] | None = None
+    """Set if the fault is a handler that runs on past its timeout."""
 
 
 class Events:

@@ -43,7 +43,13 @@ class WorkerChannel(Protocol):
     Only text and bytes cross it, so the worker may be in another thread or another process.
     """
 
-    def check_stop(self) -> StopReason | None: ...
+    worker_id: str
+
+    def check_stop(self) -> StopReason | None:
+        """Any reason to stop. A handler that has been given one may have stopped halfway."""
+
+    def on_handler_return(self) -> None:
+        """From now on, `check_stop` answers only with a reason that the handler was given."""
 
     def send_progress(self, encoded: bytes) -> None: ...
 
@@ -112,7 +118,8 @@ class Job(msgspec.Struct, Generic[Data]):
     def should_stop(self) -> bool:
         """In a handler: whether a timeout, a cancel or a shutdown has asked it to stop.
 
-        A long `def` handler checks this and returns; an `async def` handler is cancelled.
+        A long `def` handler checks this and returns; an `async def` handler is cancelled. One that
+        ends without having been told has done its work, so its result stands.
         """
         return self.stop_reason is not None
 

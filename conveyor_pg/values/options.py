@@ -7,6 +7,10 @@ from typing import Any, Literal, TypedDict, Unpack
 Duration = timedelta | float | str
 """A timedelta, a number of seconds, or text such as "90s" or "in 5 minutes"."""
 
+DEFAULT_MAX_ATTEMPTS = (
+    10  # As the schema has it. An add returns its jobs without reading them back.
+)
+
 
 class JobOptions(TypedDict, total=False):
     """The keyword options of `Queue.add` and `NewJob`. None means the default."""

@@ -22,6 +22,10 @@ class Backlog(msgspec.Struct, frozen=True):
     failed: int
     oldest_runnable_age: timedelta | None
     """How long the oldest runnable job has been due."""
+    abandoned: int = 0
+    """Of the runnable or held: active jobs whose worker has died, which another must put back."""
+    due_schedules: int = 0
+    """Of the runnable or held: schedules that are due, which a worker must turn into jobs."""
 
 
 class Activity(msgspec.Struct, frozen=True):

@@ -17,8 +17,12 @@ class Attempt(msgspec.Struct, eq=False):
 
     claim: Claim
     job: Job[Any]
+    worker_id: str
     report: Report
     stop_reason: StopReason | None = None
+    is_told: bool = False
+    """Its handler has learnt of `stop_reason`, and so may not have done all of its work."""
+    has_returned: bool = False
     outcome: Outcome | None = None
     error: BaseException | None = None
     is_lost: bool = False
@@ -27,7 +31,13 @@ class Attempt(msgspec.Struct, eq=False):
     """The database has recorded its outcome, or has refused it for good."""
 
     def check_stop(self) -> StopReason | None:
-        return self.stop_reason
+        reason = self.stop_reason
+        if reason is not None and not self.has_returned:
+            self.is_told = True
+        return reason if self.is_told else None
+
+    def on_handler_return(self) -> None:
+        self.has_returned = True
 
     def send_progress(self, encoded: bytes) -> None:
         self.report(self, encoded, None)

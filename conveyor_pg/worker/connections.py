@@ -6,6 +6,7 @@ from time import monotonic
 from conveyor_pg._db.dedicated import DedicatedConnection
 from conveyor_pg._ops.claim import Claim, Fetched, Outcome, fetch_next_jobs
 from conveyor_pg._ops.workers import Lease
+from conveyor_pg.worker import last_stall
 
 _SLOTS_WORTH_SPLITTING = 32  # Below this, a second call costs more than it gains.
 _REST_AFTER_A_FAULT = 30.0  # The server may have no connection to spare.
@@ -21,14 +22,14 @@ class ClaimConnections:
 
     async def fetch(self, outcomes: list[Outcome], slots: int, cursor: Claim | None) -> Fetched:
         """Acts as one `fetch_next_jobs`. A cursor means that the last claim filled every slot."""
-        lease, turnover = self._lease, min(slots, len(outcomes))
+        lease, skips, turnover = self._lease, last_stall.is_taken(), min(slots, len(outcomes))
         if turnover < _SLOTS_WORTH_SPLITTING or cursor is None or monotonic() < self._may_split_at:
-            return await self.main.run(fetch_next_jobs(lease, outcomes, slots, cursor))
+            return await self.main.run(fetch_next_jobs(lease, outcomes, slots, cursor, skips))
         # The second call claims no more than it records, so the worker never has too many active.
         share = turnover // 2
         first, second = await asyncio.gather(
-            self.main.run(fetch_next_jobs(lease, outcomes[share:], slots - share, cursor)),
-            self._second.run(fetch_next_jobs(lease, outcomes[:share], share, cursor)),
+            self.main.run(fetch_next_jobs(lease, outcomes[share:], slots - share, cursor, skips)),
+            self._second.run(fetch_next_jobs(lease, outcomes[:share], share, cursor, skips)),
             return_exceptions=True,
         )
         if isinstance(first, BaseException) or isinstance(second, BaseException):

@@ -24,6 +24,7 @@ from conveyor_pg._ops.workers import Lease, retire_worker
 from conveyor_pg.errors import ConveyorError
 from conveyor_pg.values.events import Events
 from conveyor_pg.values.job import current_job
+from conveyor_pg.worker import last_stall
 from conveyor_pg.worker.completer import Completer
 from conveyor_pg.worker.connections import ClaimConnections
 from conveyor_pg.worker.fetcher import DrainingFetcher, Fetcher
@@ -64,6 +65,7 @@ class Engine:
             os.getpid(),
             settings.concurrency,
             settings.lease,
+            job_options=handlers.job_options or None,
         )
         self.started: Future[None] = Future()
         self.stopped: Future[None] = Future()
@@ -71,7 +73,7 @@ class Engine:
         self._maintenance = database.shared(Maintenance, lambda: database.params)
         self._renewal = Renewal(self.lease, settings.heartbeat_interval)
         self._slots = Slots(settings.concurrency)
-        self._monitor = HealthMonitor(self.lease.id, settings.lease, events)
+        self._monitor = HealthMonitor(self.lease.id, settings, self._slots, events)
         self._fetcher_wakeup, self._shutdown_wakeup = Wakeup(), Wakeup()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._release_at = math.inf
@@ -81,6 +83,10 @@ class Engine:
         return (
             self._monitor.health if self.started.done() and not self.stopped.done() else "stopped"
         )
+
+    @property
+    def has_hung_handlers(self) -> bool:
+        return self._monitor.has_hung_handlers
 
     @property
     def is_closing(self) -> bool:
@@ -158,7 +164,14 @@ class Engine:
         self._completer = completer = Completer(lease.id, events, self._fetcher_wakeup.set)
         progress = ProgressWriter(lease.id, self._fetcher_wakeup.set)
         self._runner = runner = Runner(
-            self._handlers, slots, completer, progress.report, events, self._monitor, inline_loop
+            lease.id,
+            self._handlers,
+            slots,
+            completer,
+            progress.report,
+            events,
+            self._monitor,
+            inline_loop,
         )
         self._sleeper = Sleeper(
             settings.queue_name,
@@ -200,6 +213,8 @@ class Engine:
 
     def _seconds_in_touch(self) -> float:
         heartbeat = self._heartbeat.current
+        if heartbeat and isinstance(self._fetcher, DrainingFetcher):
+            heartbeat.poke()  # A drain is waiting on the answer, which grows only with each beat.
         return heartbeat.seconds_in_touch() if heartbeat else 0
 
     async def _register(self) -> None:
@@ -208,6 +223,7 @@ class Engine:
         heartbeat = self._heartbeat.join(self._renewal)
         listener = self._database.listener.join(self._sleeper)
         self._sleeper.on_change = listener.poke
+        last_stall.on_free.add(self._sleeper.on_wake)
         for first_round in (heartbeat.next_round(), listener.next_round()):
             if error := await asyncio.shield(asyncio.wrap_future(first_round)):
                 raise error
@@ -218,7 +234,7 @@ class Engine:
         fetching = asyncio.create_task(self._fetcher.run())
         fetching.add_done_callback(lambda _: self._shutdown_wakeup.set())
         try:
-            while not fetching.done() and (time_left := self._release_at - monotonic()) > 0:
+            while not fetching.done() and (time_left := self._time_before_release()) > 0:
                 self._monitor.on_loop_turn()
                 await self._shutdown_wakeup.wait(min(self._settings.heartbeat_interval, time_left))
         finally:
@@ -236,8 +252,14 @@ class Engine:
             await asyncio.wait([fetching], timeout=_LAST_WRITE_SECONDS)
             await self._connections.stop(fetching)
 
+    def _time_before_release(self) -> float:
+        """A shutdown that has a time limit does not wait for handlers that have hung."""
+        is_all_hung = 0 < len(self._slots.calls) == self._monitor.count_hung_calls()
+        return 0 if is_all_hung and self._release_at < math.inf else self._release_at - monotonic()
+
     async def _unregister(self) -> None:
         self._sleeper.stay_awake()
+        last_stall.on_free.discard(self._sleeper.on_wake)
         leaving: list[Future[Any]] = [
             self._database.listener.leave(self._sleeper),
             self._heartbeat.leave(self._renewal),

@@ -7,6 +7,7 @@ from time import monotonic
 from conveyor_pg._db.waiting import Wakeup, retry_delay
 from conveyor_pg._notify.sleep_locks import Sleeper
 from conveyor_pg._ops.claim import Claim, Fetched, Outcome, load_payloads
+from conveyor_pg._ops.workers import has_abandoned_jobs
 from conveyor_pg.worker.completer import Completer
 from conveyor_pg.worker.connections import ClaimConnections
 from conveyor_pg.worker.health import HealthMonitor
@@ -18,6 +19,7 @@ from conveyor_pg.worker.runner import Runner
 from conveyor_pg.worker.slots import Slots
 
 _WAIT_FOR_A_BREAKER = 0.1
+_RESCUE_RETRY = 0.25
 
 
 class Fetcher:
@@ -144,9 +146,18 @@ class DrainingFetcher(Fetcher):
             return await super()._after_fetch(outcomes, slots, fetched)
         has_acted = fetched.chores_due and await self._chores.request()
         # An outcome or a chore may have made another job ready.
-        if not (outcomes or has_acted or fetched.next_due == 0):
+        if outcomes or has_acted or (fetched.next_due == 0):
+            return monotonic()
+        return await self._tidy_up_and_close()
+
+    async def _tidy_up_and_close(self) -> float:
+        """Rescues and prunes. A rescue must wait until a worker that is alive would have spoken."""
+        connection = self._connections.main
+        has_abandoned = await connection.run(has_abandoned_jobs(self._sleeper.queue_name))
+        await self._chores.run_periodic_now(connection)
+        if not has_abandoned:
             self._slots.is_closing = True
-        return monotonic()
+        return monotonic() + _RESCUE_RETRY
 
     def _on_failure(self, error: Exception) -> float:
         rest_until = super()._on_failure(error)

@@ -18,6 +18,9 @@ from conveyor_pg.worker.wrapping import wrap
 HandlerFunction = Callable[[Job[Any]], object]
 Handlers = HandlerFunction | Mapping[str, HandlerFunction] | Sequence[BaseDefinition[Any]]
 
+# The options that matter once a job has been claimed, and so can still come from its worker.
+_ATTEMPT_OPTIONS = ("max_attempts", "max_stalls", "timeout", "backoff", "max_backoff")
+
 
 class Handler(NamedTuple):
     function: Callable[[Job[Any]], Any]
@@ -33,6 +36,7 @@ class HandlerTable:
         self.queue_name = queue_name
         self.by_name: dict[str, Handler] = {}
         self.default: Handler | None = None
+        self.job_options: dict[str, dict[str, float]] = {}
         if isinstance(handlers, Mapping):
             for name, handler in handlers.items():
                 self.by_name[_checks.name("a handler's job name", name)] = _describe(
@@ -64,6 +68,9 @@ class HandlerTable:
             raise InvalidValue(f"{definition!r} has no handler: decorate one with its .handler")
         if definition.name in self.by_name:
             raise InvalidValue(f"two definitions have the name {definition.name!r}")
+        options = definition._queue._defaults | definition._options
+        if for_attempts := {key: options[key] for key in _ATTEMPT_OPTIONS if key in options}:
+            self.job_options[definition.name] = for_attempts
         self.by_name[definition.name] = _describe(
             definition._function, definition._retry_delay or retry_delay, definition._decode
         )

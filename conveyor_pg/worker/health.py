@@ -3,28 +3,44 @@
 import logging
 import math
 from time import monotonic
-from typing import Literal
+from typing import Any, Literal
 
 from conveyor_pg.errors import ConveyorError
 from conveyor_pg.values.events import ErrorEvent, Events
+from conveyor_pg.values.job import Job
+from conveyor_pg.worker.settings import Settings
+from conveyor_pg.worker.slots import Slots
 
 logger = logging.getLogger("conveyor_pg.worker")
 
 Health = Literal["ok", "no-database", "stuck", "stopped"]
 
 
+_LEASES_TO_HANG = 10
+
+
 class HealthMonitor:
-    def __init__(self, worker_id: str, lease: float, events: Events) -> None:
-        self._worker_id, self._lease, self._events = worker_id, lease, events
+    def __init__(self, worker_id: str, settings: Settings, slots: Slots, events: Events) -> None:
+        self._worker_id, self._events, self._slots = worker_id, events, slots
+        self._settings, self._lease = settings, settings.lease
         self._loop_ran_at = monotonic()
         self._failing_since: float | None = None
         self._last_logged = ""
 
     @property
     def health(self) -> Health:
-        if monotonic() - self._loop_ran_at > self._lease:
+        if monotonic() - self._loop_ran_at > self._lease or self.has_hung_handlers:
             return "stuck"
         return "ok" if self._failing_since is None else "no-database"
+
+    @property
+    def has_hung_handlers(self) -> bool:
+        """Whether handlers that ignore their timeouts fill every slot, or one has for very long."""
+        is_full = self.count_hung_calls() == self._settings.concurrency
+        return is_full or self._slots.count_overdue(monotonic() - _LEASES_TO_HANG * self._lease) > 0
+
+    def count_hung_calls(self) -> int:
+        return self._slots.count_overdue(monotonic() - self._settings.heartbeat_interval)
 
     @property
     def has_failed_for_a_lease(self) -> bool:
@@ -44,6 +60,10 @@ class HealthMonitor:
     def on_fetch_recovered(self) -> None:
         self._failing_since, self._last_logged = None, ""
         logger.info("worker %s has reached the database again", self._worker_id)
+
+    def report_overdue(self, job: Job[Any], fault: Exception) -> None:
+        logger.warning("worker %s: %s", self._worker_id, fault)
+        self._events._emit(ErrorEvent("error", fault, job))
 
     def report(self, fault: Exception) -> None:
         """Emits a fault that the worker will retry, and logs it unless it repeats the last."""

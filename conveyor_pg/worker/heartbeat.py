@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 from conveyor_pg._db.dedicated import DedicatedConnection
 from conveyor_pg._db.service import Service
+from conveyor_pg._ops import statement
 from conveyor_pg._ops.workers import Lease, renew_leases
 from conveyor_pg._sql import Schema
+from conveyor_pg.worker.standby import Standby
 
 
 class Renewal(NamedTuple):
@@ -19,6 +21,7 @@ class Heartbeat(Service[Renewal]):
 
     def __init__(self, params: dict[str, Any], schema: Schema) -> None:
         super().__init__(DedicatedConnection(params, schema, deadline=5))
+        self._params, self._schema, self._standby = params, schema, Standby()
         self._interval = 5.0
         self._unbroken = (0.0, 0.0)  # The first and the last of the beats since one was missed.
 
@@ -31,6 +34,9 @@ class Heartbeat(Service[Renewal]):
         renewals = self.members
         self._interval = min((each.interval for each in renewals), default=self._interval)
         self.connection.deadline = max(self._interval, 1)
+        extension = statement("workers/extend_leases", ids=[each.lease.id for each in renewals])
+        extension = extension._replace(sql=self._schema.render(extension.sql))
+        self._standby.beat(self._params, extension, self._interval)
         await self.connection.run(renew_leases([each.lease for each in renewals]))
         now = time.monotonic()
         first, last = self._unbroken
@@ -39,3 +45,6 @@ class Heartbeat(Service[Renewal]):
 
     def on_failure(self, error: Exception) -> None:
         self._unbroken = (0, 0)
+
+    def on_stop(self) -> None:
+        self._standby.close()

@@ -25,9 +25,10 @@ class Member(Protocol):
     def _launch(self) -> Engine: ...
 
 
-class _BaseLifecycle:
+class BaseLifecycle:
     _members: Sequence[Member]
     _is_blocking: bool
+    _was_told_to_exit = False
 
     def _engines(self) -> list[Engine]:
         return [member._engine for member in self._members if member._engine is not None]
@@ -68,6 +69,7 @@ class _BaseLifecycle:
             if not received:
                 logger.info("finishing active jobs; signal again to release them now")
             received.append(number)
+            self._was_told_to_exit = True
 
         is_main = threading.current_thread() is threading.main_thread()
         previous = {number: signal.signal(number, on_signal) for number in numbers if is_main}
@@ -86,7 +88,7 @@ async def _no_sql_async(step: Statement) -> Rows:
     return _no_sql(step)
 
 
-class Lifecycle(_BaseLifecycle):
+class Lifecycle(BaseLifecycle):
     _is_blocking = True
 
     def start(self) -> None:
@@ -109,7 +111,7 @@ class Lifecycle(_BaseLifecycle):
         self.close()
 
 
-class AsyncLifecycle(_BaseLifecycle):
+class AsyncLifecycle(BaseLifecycle):
     _is_blocking = False
 
     async def start(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from conveyor_pg import _payloads
 from conveyor_pg._checks import optional_seconds
 from conveyor_pg._ops.claim import Claim, Outcome
-from conveyor_pg.errors import JobTimeout
+from conveyor_pg.errors import JobTimeout, PayloadError
 from conveyor_pg.values.directives import PauseJobName, Snooze, Unrecoverable
 from conveyor_pg.worker.attempt import Attempt
 from conveyor_pg.worker.handlers import Handler
@@ -25,8 +25,8 @@ def decide(
     attempt: Attempt, handler: Handler, result: Any, error: BaseException | None
 ) -> Decision:
     claim = attempt.claim
-    # Whatever a stopped handler returns, it may have stopped halfway.
-    if attempt.stop_reason is not None:
+    # A handler that was told to stop may have stopped halfway, whatever it returns.
+    if attempt.is_told:
         if attempt.stop_reason == "release":
             return given_back(claim), None
         if attempt.stop_reason == "cancel":
@@ -46,9 +46,13 @@ def decide(
 
 
 def failed(claim: Claim, error: BaseException, *, is_final: bool) -> Decision:
+    """`is_final` is for an error that no retry would mend."""
+    is_own_fault = is_final or isinstance(error, PayloadError)
     is_final = is_final or claim.attempt >= claim.max_attempts
     record = _describe(error) | {"attempt": claim.attempt}
-    return Outcome(claim.id, claim.claim, "failed" if is_final else "delayed", error=record), error
+    outcome = Outcome(claim.id, claim.claim, "failed" if is_final else "delayed", error=record)
+    outcome.is_own_fault = is_own_fault
+    return outcome, error
 
 
 def given_back(claim: Claim, delay: float = 0) -> Outcome:

@@ -10,6 +10,8 @@ from conveyor_pg._ops.claim import Claim, Fetched
 
 # An older job that comes back lies behind the cursor, and is passed over for at most this long.
 CURSOR_LIFETIME = 0.1
+# Where a fetch from the head is slow, the cursor lasts longer, so that those take a tenth of the time.
+_LIFETIME_PER_COST, _LONGEST_LIFETIME = 9, 1.0
 # After a claim of several jobs, more are likely. Polling for this long spares producers a NOTIFY.
 BUSY_PERIOD = 0.02
 CHORE_RECHECK = 0.25
@@ -32,6 +34,8 @@ class Pacing:
         self._next_due = math.inf
         self._busy_until = 0.0
         self._last_poll = 0.0
+        self._began_at = 0.0
+        self._cost_with_cursor = math.inf
 
     def drop_cursor(self) -> None:
         """Something has changed, so the next fetch starts at the head of the queue."""
@@ -44,11 +48,15 @@ class Pacing:
         """
         if now >= self._cursor_expires_at or now >= self._next_due:
             self._cursor, self._cursor_expires_at = None, math.inf
+        self._began_at = now
         return self._cursor
 
     def after_fetch(self, now: float, slots: int, fetched: Fetched) -> Rest:
-        # The lifetime counts from the end of the scan, which an old transaction can make slow.
-        self._cursor_expires_at = min(self._cursor_expires_at, now + CURSOR_LIFETIME)
+        cost = now - self._began_at
+        if self._cursor is not None:
+            self._cost_with_cursor = cost
+        lifetime = min(_LIFETIME_PER_COST * (cost - self._cost_with_cursor), _LONGEST_LIFETIME)
+        self._cursor_expires_at = min(self._cursor_expires_at, now + max(CURSOR_LIFETIME, lifetime))
         if fetched.next_due is not None:
             self._next_due = now + fetched.next_due
         if (

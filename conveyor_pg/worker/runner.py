@@ -4,15 +4,14 @@ Every attempt that it starts goes to the completer exactly once.
 """
 
 import asyncio
-import random
-import threading
+from time import monotonic
 from typing import Any
 
 from conveyor_pg._ops.claim import Claim, job_from_claim
-from conveyor_pg.errors import PayloadError
+from conveyor_pg.errors import JobTimeout, PayloadError
 from conveyor_pg.values.events import Events
 from conveyor_pg.values.job import StopReason
-from conveyor_pg.worker import outcomes
+from conveyor_pg.worker import last_stall, outcomes
 from conveyor_pg.worker.attempt import Attempt, Report
 from conveyor_pg.worker.completer import Completer
 from conveyor_pg.worker.executors import Call, Executor
@@ -24,14 +23,14 @@ from conveyor_pg.worker.health import HealthMonitor
 from conveyor_pg.worker.own_loop import OwnLoop
 from conveyor_pg.worker.slots import Slots
 
-# A job that kills its process stalls every job beside it too. So that only the culprit uses up its
-# last stall, a process runs one job at a time of those that are on their last.
-_last_stall_lock = threading.Lock()
+# A handler that is past its timeout is reported after this long, which is time enough to stop.
+_TIME_TO_STOP = 0.25
 
 
 class Runner:
     def __init__(
         self,
+        worker_id: str,
         handlers: HandlerTable,
         slots: Slots,
         completer: Completer,
@@ -43,11 +42,14 @@ class Runner:
         """With `inline_loop`, handlers run in the thread that runs that loop."""
         self._handlers, self._slots, self._completer = handlers, slots, completer
         self._report, self._events, self._monitor = report, events, monitor
+        self._worker_id = worker_id
         self._loop = asyncio.get_running_loop()
         self._on_last_stall: Call | None = None
         self.is_interpreter_exiting = False
 
-        on_loop = EventLoopExecutor(self._on_return, is_inline=inline_loop is not None)
+        on_loop = EventLoopExecutor(
+            self._on_return, self._mark_told, is_inline=inline_loop is not None
+        )
         blocking = (
             ThreadExecutor(self._on_return, on_loop)
             if inline_loop is None
@@ -59,7 +61,7 @@ class Runner:
         slots, handlers = self._slots, self._handlers
         for claim in claims:
             job = job_from_claim(handlers.queue_name, claim)
-            attempt = job._channel = Attempt(claim, job, self._report)
+            attempt = job._channel = Attempt(claim, job, self._worker_id, self._report)
             call = Call(handlers.default or handlers.by_name[claim.name], [job])
             slots.calls[call] = [attempt]
             if not slots.is_accepting or claim.data is None:
@@ -84,47 +86,71 @@ class Runner:
         if tasks := [call.task for call in calls if call.task is not None]:
             await asyncio.wait(tasks, timeout=cleanup_seconds)
         for call in list(calls):
-            self._on_return(call, None, None)
+            self._abandon(call)
 
     def close(self) -> None:
         for executor in self._executors.values():
             executor.close()
 
     def _begin_on_last_stall(self, call: Call) -> None:
-        if _last_stall_lock.acquire(blocking=False):
+        if last_stall.try_to_take():
             self._on_last_stall = call
             # Others on their last stall must have been given back before this one can crash.
             self._loop.call_later(0.25, self._begin, call)
         else:
-            self._give_back(call, delay=random.uniform(0.3, 1.5))
+            self._give_back(call)
 
     def _begin(self, call: Call) -> None:
         if call.is_interrupted:
-            return self._on_return(call, None, None)
+            return self._abandon(call)
         [attempt] = self._slots.calls[call]
         claim = attempt.claim
         try:
             attempt.job.data = call.handler.decode(claim.data or "")
         except Exception as problem:
+            # It is retried, because in a rolling deploy a newer worker may be able to read it.
             error = PayloadError(f"the job's data does not fit its handler: {problem}")
             self._free_slot(call)
-            return self._completer.add(attempt, *outcomes.failed(claim, error, is_final=True))
+            return self._completer.add(attempt, *outcomes.failed(claim, error, is_final=False))
         claim.data = None
         self._events._emit_job("active", attempt.job)
         if claim.timeout:
-            call.timer = self._loop.call_later(claim.timeout, self.stop, call, "timeout")
+            call.timer = self._loop.call_later(claim.timeout, self._time_out, call)
         try:
             return self._executors[call.handler.is_async].start(call)
         except RuntimeError as error:  # The system has no more threads.
             self._monitor.report(error)
             return self._give_back(call, delay=1)
 
+    def _time_out(self, call: Call) -> None:
+        self.stop(call, "timeout")
+        call.timer = self._loop.call_later(_TIME_TO_STOP, self._report_overdue, call)
+
+    def _report_overdue(self, call: Call) -> None:
+        self._slots.overdue_since[call] = monotonic()
+        for attempt in self._slots.calls[call]:
+            job, timeout = attempt.job, attempt.claim.timeout
+            fault = JobTimeout(
+                f"job {job.id} {job.name!r} is past its timeout of {timeout:g} s and has not "
+                "stopped, so it keeps its slot. A `def` handler should check job.should_stop"
+            )
+            self._monitor.report_overdue(job, fault)
+
+    def _mark_told(self, call: Call) -> None:
+        for attempt in self._slots.calls.get(call, ()):
+            attempt.is_told = True
+
+    def _abandon(self, call: Call) -> None:
+        """Ends a call that has been stopped, though its handler has not returned or never began."""
+        self._mark_told(call)
+        self._on_return(call, None, None)
+
     def _on_return(self, call: Call, result: Any, error: BaseException | None) -> None:
         if call not in self._slots.calls:  # It was released at shutdown.
             return
         for attempt in self._free_slot(call):
             if error is not None and self.is_interpreter_exiting:  # That is not the job's fault.
-                attempt.stop_reason = attempt.stop_reason or "release"
+                attempt.stop_reason, attempt.is_told = attempt.stop_reason or "release", True
             self._completer.add(attempt, *outcomes.decide(attempt, call.handler, result, error))
 
     def _give_back(self, call: Call, delay: float = 0) -> None:
@@ -135,7 +161,8 @@ class Runner:
         call.task = None
         if call.timer is not None:
             call.timer.cancel()
+            self._slots.overdue_since.pop(call, None)
         if call is self._on_last_stall:
             self._on_last_stall = None
-            _last_stall_lock.release()
+            last_stall.release()
         return self._slots.calls.pop(call)

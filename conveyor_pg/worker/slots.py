@@ -10,6 +10,7 @@ class Slots:
     def __init__(self, concurrency: int) -> None:
         self._concurrency = concurrency
         self.calls: dict[Call, list[Attempt]] = {}
+        self.overdue_since: dict[Call, float] = {}  # calls that are past their timeout
         # The engine sets these two, from any thread.
         self.is_paused = False
         self.is_closing = False
@@ -21,6 +22,10 @@ class Slots:
     def count_free(self, unrecorded: int) -> int:
         """A finished job is active until its outcome is recorded, so it keeps a slot that long."""
         return max(0, self._concurrency - len(self.calls) - unrecorded) if self.is_accepting else 0
+
+    def count_overdue(self, since: float) -> int:
+        """How many calls were already past their timeout at that time."""
+        return sum(moment <= since for moment in list(self.overdue_since.values()))
 
     def running(self) -> list[tuple[Call, Attempt]]:
         return [

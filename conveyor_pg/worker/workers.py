@@ -86,7 +86,7 @@ class _BaseWorker(Generic[_Store]):
 
     @property
     def health(self) -> Health:
-        """One of "ok", "no-database", "stopped", and "stuck" if its loop is blocked for `lease`."""
+        """One of "ok", "no-database", "stopped", and "stuck" if its loop is blocked or its handlers hang."""
         return self._engine.health if self._engine else "stopped"
 
     def pause(self) -> None:

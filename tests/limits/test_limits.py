@@ -299,3 +299,37 @@ def test_room_under_a_queues_limit_passes_between_workers_of_different_names(syn
     wait_until_asleep(sql)
     first.gate.set()
     wait_for(lambda: second.jobs, PROMPTLY)
+
+
+@pytest.mark.parametrize("limit", [{"concurrency": 2}, {"rate": "200/s"}], ids=str)
+@pytest.mark.parametrize("priority", [-10, 10])
+def test_order_holds_across_workers_that_share_a_queues_limit(sync_app, limit, priority):
+    """The second worker's job is either more urgent than the backlog, or older than most of it."""
+    queue, bulk, other = sync_app.queue(), Recorder(), Recorder()
+    queue.set_limit(**limit)
+    queue.pause()
+    queue.add_bulk([NewJob("bulk", priority=10)] * 20)
+    if priority == 10:
+        queue.add("other", priority=priority)
+    queue.add_bulk([NewJob("bulk", priority=10)] * 20_000)
+    sync_app.worker({"bulk": lambda job: bulk(job) or time.sleep(0.005)}, concurrency=10)
+    sync_app.worker({"other": other}, store=sync_app.new_store(), concurrency=10)
+    queue.resume()
+    wait_for(lambda: bulk.jobs)
+    if priority == -10:
+        queue.add("other", priority=priority)
+    wait_for(lambda: other.jobs)
+    passed = len(bulk.jobs)
+    wait_for(lambda: len(bulk.jobs) > passed + 20)  # The first worker gets the room back.
+    assert passed < 2000
+
+
+def test_many_names_that_reach_their_limits_at_once_fill_every_slot_in_order(sync_app, sql):
+    queue, handler = sync_app.queue(), Recorder(is_open=False)
+    names = [f"tenant-{n:02}" for n in range(30)]
+    jobs = queue.add_bulk([NewJob(name) for name in names for _ in range(50)])
+    sql("insert into conveyor.limits select 'q', unnest(%s::text[]), 2", names)
+    sync_app.worker(handler, concurrency=20)
+    wait_for(lambda: len(handler.jobs) == 20)
+    assert sorted(handler.ids) == [job.id for n in range(10) for job in jobs[50 * n : 50 * n + 2]]
+    assert sql.value("select count(distinct started_at) from conveyor.jobs") == 1

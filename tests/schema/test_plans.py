@@ -80,12 +80,43 @@ def test_a_claim_does_not_walk_what_is_ahead(sql, statistics, ahead):
     assert max(cycle(sql), cycle(sql, from_head=True)) < PAGES
 
 
-def test_the_cursor_spares_a_claim_the_walk_of_many_names(sql, statistics):
-    fill(sql, 20_000, "'job-' || n % 1000")
-    sql("insert into paused_job_names values ('q', 'job-7')")
+@pytest.mark.parametrize("priority", [0, -1])
+@pytest.mark.parametrize("held", [1, 5000])
+def test_held_jobs_do_not_make_a_claim_walk_many_names(sql, statistics, held, priority):
+    fill(sql, held, "'held'", priority=priority)
+    fill(sql, 20_000, "'job-' || n % 2000")
+    sql("insert into paused_job_names values ('q', 'held')")
     statistics()
     cycle(sql), cycle(sql)
-    assert cycle(sql) < PAGES < cycle(sql, from_head=True)
+    assert cycle(sql) < PAGES
+    assert held > 1 or cycle(sql, from_head=True) < PAGES
+    fill(sql, 1, "'urgent'", priority=-1)
+    cycle(sql)
+    assert sql.value("select state from conveyor.jobs where name = 'urgent'") == "active"
+
+
+@pytest.mark.parametrize("limit", ["100, null", "null, '1000000/s'"])
+def test_limits_that_are_not_reached_cost_only_the_names_that_are_claimed(sql, statistics, limit):
+    fill(sql, 20_000, "'job-' || n % 2000")
+    sql(
+        f"insert into conveyor.limits select 'q', 'job-' || n, {limit} from generate_series(0, 1999) n"
+    )
+    statistics()
+    cycle(sql), cycle(sql), cycle(sql)
+    assert max(cycle(sql), cycle(sql, from_head=True)) < 1.5 * PAGES
+
+
+def test_held_jobs_that_fall_due_together_hold_up_no_other(sql, statistics):
+    due = """insert into conveyor.jobs (queue_name, name, state, run_at)
+             select 'q', %s, 'delayed', now() - %s::interval from generate_series(1, %s)"""
+    sql(due, "held", "3 s", MANY // 2)
+    sql(due, "job", "2 s", 10)
+    sql(due, "held", "1 s", MANY // 2)
+    sql("insert into paused_job_names values ('q', 'held')")
+    statistics()
+    cycle(sql, from_head=True)  # which claims the ten in the middle
+    promoted = sql.value("select count(*) from conveyor.jobs where state = 'waiting'")
+    assert 0 < promoted <= 500
 
 
 def test_the_cursor_skips_what_an_old_transaction_keeps_alive(sql, statistics, console):

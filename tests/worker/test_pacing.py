@@ -66,3 +66,11 @@ def test_it_comes_back_for_a_delay_a_rate_or_a_chore(pacing, reply, wait):
 
 def test_it_asks_again_soon_when_the_database_cannot_tell(pacing):
     assert fetch(pacing, 1, 10, None) == (1.001, None)
+
+
+def test_where_a_fetch_from_the_head_is_slow_the_cursor_lasts_longer(pacing):
+    fetch(pacing, 1, 1, ["a"])
+    fetch(pacing, 1.01, 1, ["b"])
+    assert pacing.before_fetch(2) is None
+    pacing.after_fetch(2.05, 1, Fetched(["c"], [], None, False, None))
+    assert pacing.before_fetch(2.45) == "c" and pacing.before_fetch(2.55) is None

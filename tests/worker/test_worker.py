@@ -250,7 +250,7 @@ class AsTypedDict(TypedDict):
 
 
 @pytest.mark.parametrize("kind", [AsDataclass, AsStruct, AsModel, AsTypedDict])
-def test_typed_payloads_arrive_as_their_type_or_fail_at_once(app, queue, kind):
+def test_typed_payloads_arrive_as_their_type_or_fail_the_attempt(app, queue, kind):
     seen = []
 
     def handler(job: Job[kind]):
@@ -260,7 +260,7 @@ def test_typed_payloads_arrive_as_their_type_or_fail_at_once(app, queue, kind):
     data = kind(at=fields["at"]) if kind is AsTypedDict else kind(**fields)
     app.worker(handler)
     wait_for_state(queue, queue.add("a", data), "completed")
-    wrong = wait_for_state(queue, queue.add("a", {"at": "never"}), "failed")
+    wrong = wait_for_state(queue, queue.add("a", {"at": "never"}, max_attempts=1), "failed")
     assert seen == [data]
     assert (wrong.attempt, wrong.errors[0].type) == (1, "PayloadError")
     assert "at" in wrong.errors[0].message
@@ -323,6 +323,7 @@ def test_one_odd_sql_row_fails_alone(sync_app, sql):
            ('q', 'huge number', '1e5000', 0, null),
            ('q', 'odd columns', '1', 2147483647, '"text"'),
            ('q', 'fine', '1', 0, null)""")
+    sql("update conveyor.jobs set max_attempts = 1")
     sync_app.worker(Recorder(), concurrency=4)
     wait_for(lambda: sql.value("select count(finished_at) from conveyor.jobs") == 4)
     states = [queue.get_job(n).state for n in (2, 3, 4)]

@@ -43,6 +43,7 @@ class Outcome(msgspec.Struct, omit_defaults=True, order=True, gc=False):
     result: bytes | None = None
     error: dict[str, Any] | None = None
     delay: float | None = None  # None: the job's own backoff
+    is_own_fault: bool = False  # The error says nothing of other jobs, so no breaker counts it.
 
 
 class Fetched(msgspec.Struct, array_like=True, gc=False):
@@ -64,7 +65,11 @@ def _array(numbers: list[int]) -> str | None:
 
 
 def fetch_next_jobs(
-    lease: Lease, outcomes: list[Outcome], slots: int, cursor: Claim | None
+    lease: Lease,
+    outcomes: list[Outcome],
+    slots: int,
+    cursor: Claim | None,
+    skips_last_stalls: bool = False,
 ) -> Op[Fetched]:
     """Records `outcomes` and claims up to `slots` jobs, in one commit."""
     completed = sorted([outcome for outcome in outcomes if outcome.state == "completed"])
@@ -83,6 +88,7 @@ def fetch_next_jobs(
         "claims": _array([outcome.claim for outcome in completed]),
         "results": results,
         "returned": returned,
+        "skips_last_stalls": "t" if skips_last_stalls else "f",
     }
     [(reply,)] = yield Statement(load_sql("claim/fetch_next_jobs"), params, is_prepared=True)
     fetched = _decode_fetched(reply)

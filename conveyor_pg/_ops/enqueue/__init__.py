@@ -17,7 +17,7 @@ from conveyor_pg._ops.jobs.rows import job_from_row, select_jobs
 from conveyor_pg.errors import InvalidType, InvalidValue
 from conveyor_pg.values.job import Job, JobState, build_job
 from conveyor_pg.values.middleware import Middleware
-from conveyor_pg.values.options import NewJob
+from conveyor_pg.values.options import DEFAULT_MAX_ATTEMPTS, NewJob
 
 _decode_reply = msgspec.json.Decoder(tuple[int, list[int]]).decode
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -123,7 +123,8 @@ def _as_added(queue_name: str, news: list[NewJob], batch: Batch, reply: str) -> 
         start = len(jobs)
         first = build_job(
             ids[start], run.queue_name or queue_name, run.name, news[start].data, state,
-            run.priority, 0, run.max_attempts, now, run_at, None, run.meta and {"meta": run.meta},
+            run.priority, 0, run.max_attempts or DEFAULT_MAX_ATTEMPTS, now, run_at, None,
+            run.meta and {"meta": run.meta},
         )  # fmt: skip
         jobs.append(first)
         rest = range(start + 1, start + len(run.data))

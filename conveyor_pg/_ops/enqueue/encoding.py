@@ -89,11 +89,11 @@ class Run(msgspec.Struct, omit_defaults=True, gc=False):
     priority: int = 0
     delay: float | None = None
     run_at: datetime | None = None
-    max_attempts: int = 10
+    max_attempts: int | None = None
     backoff: float | None = None
     max_backoff: float | None = None
     timeout: float | None = None
-    max_stalls: int = 3
+    max_stalls: int | None = None
     dedup_key: Any = None
     dedup_window: float | None = None
     dedup_replace: bool = False

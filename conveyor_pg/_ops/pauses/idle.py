@@ -36,7 +36,8 @@ def wait_until_idle(
         running = [RunningJob(*row) for row in rows]
         if caller is not None:
             waiting = (yield from _jobs_waiting_for(window, caller)) if window else set()
-            running = [job for job in running if job.id != caller.id and str(job.id) not in waiting]
+            waiting.add(_name_of(caller))
+            running = [job for job in running if f"{job.id}-{job.worker_id}" not in waiting]
         if on_progress is not None:
             on_progress(running)
         if not running:
@@ -56,13 +57,18 @@ def _still_running(running: list[RunningJob], limit: float) -> str:
     return f"after {limit:g} s, {len(running):,} still running: {named}{more}"
 
 
+def _name_of(caller: Job[Any]) -> str:
+    """A job's id is not enough, as the handler may be waiting on another database than its own."""
+    return f"{caller.id}-{caller._channel and caller._channel.worker_id}"
+
+
 def _jobs_waiting_for(window: Pause, caller: Job[Any]) -> Op[set[str]]:
-    """The ids of the jobs that opened a later window, and are now waiting for the caller to end.
+    """The jobs that opened a later window, and are now waiting for the caller to end.
 
     Two handlers that each waited for the other would deadlock, so the earlier window goes first.
     """
     return {
-        other.hold.removeprefix(_JOB_HOLD).partition("-")[0]
+        other.hold.removeprefix(_JOB_HOLD).rpartition("-")[0]
         for other in (yield from get_pauses(Target.of_job(caller)))
         if other.hold.startswith(_JOB_HOLD)
         and (other.paused_at, other.hold) > (window.paused_at, window.hold)
@@ -76,7 +82,7 @@ class MaintenanceWindow:
         self._target = target
         self._with_events = with_events
         caller = current_job.get()
-        prefix = "maintenance-" if caller is None else f"{_JOB_HOLD}{caller.id}-"
+        prefix = "maintenance-" if caller is None else f"{_JOB_HOLD}{_name_of(caller)}-"
         self._hold = prefix + secrets.token_hex(4)
 
     def open(self, reason: str | None, timeout: Duration | None) -> Op[Pause]:

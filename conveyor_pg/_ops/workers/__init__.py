@@ -19,6 +19,8 @@ class Lease(msgspec.Struct):
     concurrency: int
     lease: float
     paused_locally: bool = False
+    job_options: dict[str, dict[str, float]] | None = None
+    """For each name, what its definition gives a job that was added without those options."""
 
 
 def renew_leases(leases: list[Lease]) -> Op[None]:
@@ -39,7 +41,11 @@ def rescue_jobs(queue_name: str, observed: float) -> Op[list[int]]:
     rows = yield statement(
         "workers/rescue_jobs", queue=queue_name, observed=observed, batch=MAINTENANCE_BATCH
     )
-    return [job_id for (job_id,) in rows]
+    return [job_id for job_id, _ in rows]
+
+
+def has_abandoned_jobs(queue_name: str) -> Op[bool]:
+    return (yield statement("workers/has_abandoned_jobs", queue=queue_name)) == [(True,)]
 
 
 def prune_jobs(queue_name: str, state: str, seconds: float) -> Op[int]:

@@ -1,5 +1,6 @@
 -- Puts back the jobs of dead workers. A stall spends no attempt. Rows are never waited for, and
--- the claim is checked again under the lock. It reads the index jobs_by_state.
+-- the claim is checked again under the lock. Even a job that fails wakes the workers, as it makes room
+-- under a limit. It reads the index jobs_by_state.
 with abandoned as materialized (
   select id, claim from conveyor.jobs
   where state = 'active' and queue_name = %(queue)s
@@ -21,4 +22,4 @@ from abandoned a, lateral (
   where id = a.id and (state = 'active' and claim = a.claim) is true
   for no key update skip locked) locked
 where j.id = locked.id
-returning j.id
+returning j.id, conveyor.wake(j.queue_name)

@@ -9,6 +9,7 @@ queues import every app's module of that name, on any version of Django.
 import asyncio
 import json
 import re
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from traceback import format_exception
@@ -216,8 +217,10 @@ def _run(task: Task, call: _Call, job: Job[Any], worker_id: str) -> Any:
     job.update_progress(msgspec.to_builtins(record))
     result, sender = _build_result(task, job, call), type(task.get_backend())
 
+    was_stopped = threading.Event()
+
     def finish(status: TaskResultStatus, value: object = None) -> None:
-        if not job.should_stop:  # A stopped job's outcome is the worker's to decide.
+        if not was_stopped.is_set():  # A stopped job's outcome is the worker's to decide.
             _set(result, status=status, finished_at=timezone.now())
             _internals.set_return_value(result, value)
             task_finished.send_robust(sender, task_result=result)
@@ -226,7 +229,9 @@ def _run(task: Task, call: _Call, job: Job[Any], worker_id: str) -> Any:
     args = [TaskContext(task_result=result), *call.args] if task.takes_context else call.args
     try:
         if iscoroutinefunction(task.func):
-            value = async_to_sync(_until_stopped)(job, lambda: task.acall(*args, **call.kwargs))
+            value = async_to_sync(_until_stopped)(
+                job, was_stopped, lambda: task.acall(*args, **call.kwargs)
+            )
         else:
             value = task.call(*args, **call.kwargs)
         value = _as_json(value)
@@ -246,12 +251,15 @@ def _run(task: Task, call: _Call, job: Job[Any], worker_id: str) -> Any:
     return value
 
 
-async def _until_stopped(job: Job[Any], call: Callable[[], Any]) -> Any:
+async def _until_stopped(
+    job: Job[Any], was_stopped: threading.Event, call: Callable[[], Any]
+) -> Any:
     """Cancels an async task at a timeout, a cancel or a shutdown, as a worker does a handler."""
 
     async def watch(running: asyncio.Task[Any] | None) -> None:
         while not job.should_stop:
             await asyncio.sleep(0.1)
+        was_stopped.set()
         if running is not None:
             running.cancel()
 

@@ -1,117 +1,186 @@
 -- Admission: the one mechanism under limits, ramps and canaries. A queue that has none of them never
 -- comes here. One that does claims under a lock of its own, so that counts and tokens are exact.
+--
+-- A limit that is not reached costs a claim nothing but a look at the names that it takes. A name
+-- that has run out of room is remembered as throttled. Its backlog is then stepped over like a paused
+-- one, and each claim looks at its gate.
 
--- Only a claim writes here, so no console transaction can block one.
-create table conveyor.buckets (
-  queue_name text collate "C",
-  job_name   text collate "C",
-  tokens     float8 not null,
-  counted_at timestamptz not null,
-  primary key (queue_name, job_name)
+-- Only a claim that holds the admission lock writes these two tables.
+create table conveyor.throttled_names (
+  queue_name text collate "C" primary key,
+  names      text[] collate "C" not null
 ) with (fillfactor = 20);
-comment on table conveyor.buckets is 'conveyor-pg: private; the state of each rate limit';
+comment on table conveyor.throttled_names is 'conveyor-pg: private; the names whose limits are reached';
 
--- A gate is a job name, or '__all__', with how many of its jobs may start now.
-create type conveyor.gate as (job_name text collate "C", allowance integer, tokens float8, refill float8);
+-- A worker that a queue's limit has turned away, with the best job that it could not take and how
+-- many it had slots for. Workers that cannot run that job leave room for it.
+create table conveyor.limit_waiters (
+  queue_name text collate "C",
+  worker_id  text collate "C",
+  priority   integer not null,
+  job_id     bigint not null,
+  job_name   text collate "C" not null,
+  wanted     integer not null,
+  expires_at timestamptz not null,
+  primary key (queue_name, worker_id)
+) with (fillfactor = 20);
+comment on table conveyor.limit_waiters is 'conveyor-pg: private; workers that wait for room under a limit';
 
--- A rate of N a period is a bucket that holds 1 + 4% of N and refills at 96% of the rate. So no
--- window of one period ever sees more than N starts, and a worker that is a little late loses nothing.
-create function conveyor.gates(queue text, moment timestamptz) returns conveyor.gate[] language plpgsql as $$
+create type conveyor.candidate as (priority integer, id bigint, name text collate "C", location tid);
+
+-- Starts the clock of each ramp whose jobs are no longer paused, and removes those that are over.
+create function conveyor.advance_ramps(who conveyor.claimant, moment timestamptz) returns void language plpgsql as $$
 begin
-  return array(
-    select (job_name, greatest(0, least(floor(available), concurrency - running, 1000000)),
-            available, 0.96 * pace)::conveyor.gate
-    from (select job_name, max(concurrency) as concurrency, min(per_second) as pace, min(period) as period
-          from (select job_name, concurrency, per_second, period from conveyor.limits where queue_name = queue
-                union all
-                select job_name, null, per_second, 1 from conveyor.ramp_status where queue_name = queue) rules
-          group by job_name) rule,
-    lateral (select case when concurrency is null then null
-                         when job_name = '__all__' then (select count(*) from conveyor.jobs
-                                                         where state = 'active' and queue_name = queue)
-                         else (select count(*) from conveyor.jobs
-                               where state = 'active' and queue_name = queue and name = job_name) end
-            ) counted (running),
-    lateral (select case when pace is not null then least(1 + 0.04 * pace * period, coalesce((
-               select tokens + 0.96 * pace * greatest(0, date_part('epoch', moment - counted_at))
-               from conveyor.buckets b where (b.queue_name, b.job_name) = (queue, rule.job_name)), 1)) end
-            ) bucket (available));
+  with due as (
+    select ctid, started_at from conveyor.ramps
+    where queue_name = who.queue
+      and coalesce(started_at + duration < moment, '__all__' <> all (who.held) and job_name <> all (who.held))
+    for update skip locked
+  ), begun as (
+    update conveyor.ramps set started_at = moment
+    where ctid = any (array(select ctid from due where started_at is null)))
+  delete from conveyor.ramps where ctid = any (array(select ctid from due where started_at is not null));
 end $$;
 
--- Like lock_next_jobs. `taken` is null if another worker is admitting; `wait` is the seconds until
--- a rate that is used up allows more.
+-- Locks the jobs that could start, and returns them best first: the next of the names that have no
+-- gate here, as many of each gated name as it has room for, and the canaries.
+create function conveyor.lock_candidates(
+  who conveyor.claimant, gates conveyor.gate[], wanted integer, last_priority integer, last_id bigint
+) returns conveyor.candidate[] language plpgsql as $$
+declare
+  locked tid[] := '{}';
+begin
+  if '__all__' <> all (who.held) then
+    locked := conveyor.lock_next_jobs(who, array(select job_name from unnest(gates)), wanted, last_priority, last_id);
+    if gates <> '{}' then
+      locked := locked || conveyor.lock_by_name(who, array(
+        select (priority, id, job_name, allowance)::conveyor.head from unnest(gates), lateral (
+          select priority, id from conveyor.jobs
+          where queue_name = who.queue and state = 'waiting' and name >= job_name and name <= job_name
+          order by name, priority, id limit 1) first
+        where allowance > 0 order by priority, id limit wanted + 100), wanted, '{}');
+    end if;
+  end if;
+  if who.held <> '{}' then
+    locked := locked || array(
+      select canary.ctid from conveyor.canaries pass, lateral (
+        select ctid from conveyor.jobs j
+        where id = pass.job_id
+          and (state = 'waiting' and conveyor.may_take(who, j) and (who.handled is null or name = any (who.handled))
+               and conveyor.is_held_only_by(who.queue, name, pause_queue, pause_name, pause_hold)) is true
+        for update skip locked) canary
+      where pass.queue_name = who.queue);
+  end if;
+  return array(
+    select (priority, id, name, ctid)::conveyor.candidate from conveyor.jobs where ctid = any (locked) order by 1);
+end $$;
+
+-- Of the jobs that a worker is ready to start, returns how many the queue's limit has room for, once
+-- room is left for better jobs that only other workers can run. It notes what this worker must wait for.
+create function conveyor.share_room(who conveyor.claimant, ready conveyor.candidate[], room integer) returns integer
+language plpgsql as $$
+declare
+  share constant integer := (
+    select count(*) from unnest(ready) with ordinality job
+    where ordinality + (
+      select coalesce(sum(wanted), 0) from conveyor.limit_waiters w
+      where queue_name = who.queue and expires_at > clock_timestamp() and job_name <> all (who.handled)
+        and (w.priority, w.job_id) < (job.priority, job.id)) <= room);
+  refused constant conveyor.candidate := ready[share + 1];
+begin
+  delete from conveyor.limit_waiters
+  where queue_name = who.queue and (expires_at < clock_timestamp() or worker_id = who.worker and refused.id is null);
+  -- The note lapses soon, so that a worker which has frozen or closed keeps no room for long.
+  insert into conveyor.limit_waiters
+  select who.queue, who.worker, refused.priority, refused.id, refused.name, cardinality(ready) - share,
+         clock_timestamp() + '1.5 s'
+  where refused.id is not null
+  on conflict (queue_name, worker_id) do update set (priority, job_id, job_name, wanted, expires_at) = (
+    excluded.priority, excluded.job_id, excluded.job_name, excluded.wanted, excluded.expires_at);
+  return share;
+end $$;
+
+-- Like lock_next_jobs. `taken` is null if another worker is admitting, and `wait` is the seconds
+-- until it is worth asking again, if that is known.
 create function conveyor.admit_jobs(
   who conveyor.claimant, slots integer, last_priority integer, last_id bigint,
   out taken tid[], out started timestamptz, out wait float8
 ) language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
   queue constant text := who.queue;
-  handled constant text[] := who.handled;
-  held constant text[] := who.held;
-  is_open constant boolean := '__all__' <> all (held);
-  gates conveyor.gate[];
-  candidates tid[] := '{}';
+  queue_gate conveyor.gate[];
+  room integer;
+  is_shared boolean;
+  throttled text[];
+  watched text[];  -- the names whose gates are looked at before any job is chosen
+  watched_gates conveyor.gate[];
+  gates conveyor.gate[] := '{}';
+  candidates conveyor.candidate[];
+  ready conveyor.candidate[] := '{}';
+  overflowing text[];
+  share integer;
+  full_names text[];
 begin
   if not pg_try_advisory_xact_lock(conveyor.admission_lock_key(queue)) then
     return;
   end if;
   started := clock_timestamp();
-  with due as (
-    select ctid, started_at from conveyor.ramps
-    where queue_name = queue
-      and coalesce(started_at + duration < started, is_open and job_name <> all (held))
-    for update skip locked
-  ), begun as (
-    update conveyor.ramps set started_at = started
-    where ctid = any (array(select ctid from due where started_at is null)))
-  delete from conveyor.ramps where ctid = any (array(select ctid from due where started_at is not null));
+  perform conveyor.advance_ramps(who, started) where exists (select from conveyor.ramps where queue_name = queue);
+  queue_gate := conveyor.gates(queue, '{__all__}', started);
+  room := (queue_gate[1]).allowance;
+  is_shared := room is not null and exists (
+    select from conveyor.worker_leases
+    where queue_name = queue and job_names is not null and seen_at + lease > started);
+  -- A worker that shares the room must know what it would take, even if it may take nothing now.
+  slots := case when is_shared then slots else least(slots, room) end;
+  throttled := coalesce((select names from conveyor.throttled_names where queue_name = queue), '{}');
+  watched := array(select name from unnest(throttled) name where conveyor.takes_name(who, name) and slots > 0);
 
-  gates := conveyor.gates(queue, started);
-  slots := least(slots, (select allowance from unnest(gates) where job_name = '__all__'));
+  -- A name that turns out to have too little room is watched in the next round. In the last, every
+  -- limited name is, so nothing can overflow.
+  for round in 1 .. case when slots > 0 then 3 else 0 end loop
+    watched_gates := conveyor.gates(queue, watched, started);
+    candidates := conveyor.lock_candidates(who, watched_gates, slots, last_priority, last_id);
+    gates := watched_gates || conveyor.gates(
+      queue, array(select name from unnest(candidates) except select unnest(watched)), started);
+    select coalesce(array_agg(job order by job) filter (where fits), '{}'),
+           array_agg((job).name) filter (where not fits and (job).name <> all (who.held) and '__all__' <> all (who.held))
+    into ready, overflowing
+    from (select job, (row_number() over of_name - 1 <= max(allowance) over (partition by name)) is not false as fits
+          from (select null::conveyor.candidate, job_name, allowance from unnest(gates)
+                union all select job, job.name, null from unnest(candidates) job) listed (job, name, allowance)
+          window of_name as (partition by name order by job nulls first)) judged
+    where (job).id is not null;
+    exit when overflowing is null;
+    watched := array(
+      select unnest(watched || overflowing)
+      union
+      select job_name from (select job_name from conveyor.limits where queue_name = queue
+                            union all select job_name from conveyor.ramps where queue_name = queue) limited
+      where round = 2 and job_name <> '__all__' and conveyor.takes_name(who, job_name));
+  end loop;
+  ready := ready[:slots];
 
-  -- Candidates: the best of the free names, by the fast path; of each gated name, what it is
-  -- allowed; and canaries. A gated name's backlog is stepped over like a paused one.
-  if slots > 0 and is_open then
-    candidates := conveyor.lock_next_jobs(
-      who, array(select job_name from unnest(gates) where job_name <> '__all__'), slots, last_priority, last_id);
-    candidates := candidates || array(
-      select locked.ctid from unnest(gates) gate, lateral (
-        select ctid from (
-          select ctid, name from conveyor.jobs j
-          where queue_name = queue and state = 'waiting' and name >= gate.job_name and name <= gate.job_name
-            and conveyor.may_take(who, j)
-          order by name, priority, id limit least(gate.allowance, slots) for update skip locked) head) locked
-      where gate.job_name <> all (held) and (handled is null or gate.job_name = any (handled)));
-  end if;
-  if slots > 0 and held <> '{}' then
-    candidates := candidates || array(
-      select locked.ctid from conveyor.canaries pass, lateral (
-        select ctid from conveyor.jobs j
-        where id = pass.job_id
-          and (state = 'waiting' and conveyor.may_take(who, j) and (handled is null or name = any (handled))
-               and conveyor.is_held_only_by(queue, name, pause_queue, pause_name, pause_hold)) is true
-        for update skip locked) locked
-      where pass.queue_name = queue);
-  end if;
-
-  with ranked as (
-    select ctid, id, priority, name, row_number() over (partition by name order by priority, id) as place
-    from conveyor.jobs where ctid = any (candidates)
-  ), admitted as (
-    select ctid, id, name from ranked left join unnest(gates) gate on gate.job_name = ranked.name
-    where place <= coalesce(gate.allowance, slots) order by priority, id limit slots
-  ), passes_used as (
+  share := case when is_shared then conveyor.share_room(who, ready, room) else cardinality(ready) end;
+  taken := array(select location from unnest(ready[:share]));
+  if who.held <> '{}' then
     delete from conveyor.canaries where ctid = any (array(
-      select ctid from conveyor.canaries where job_id = any (array(select id from admitted)) for update skip locked))
-  ), charged as (
-    select job_name, refill, tokens, (select count(*) from admitted where job_name in (name, '__all__')) as spent
-    from unnest(gates) where tokens is not null
-  ), saved as (
-    insert into conveyor.buckets select queue, job_name, tokens - spent, started from charged where spent > 0
-    on conflict (queue_name, job_name) do update set tokens = excluded.tokens, counted_at = started)
-  -- At least 10 ms, for a batch; at most a second, as a ramp's rate may have risen by then.
-  select array(select ctid from admitted),
-         (select min(least(1, greatest(0.01, (1 - tokens + spent) / refill))) from charged where tokens - spent < 1)
-  into taken, wait;
+      select ctid from conveyor.canaries
+      where job_id = any (array(select id from unnest(ready[:share]))) for update skip locked));
+  end if;
+  select * into full_names, wait
+  from conveyor.charge_gates(queue, queue_gate || gates, array(select name from unnest(ready[:share])), started);
+
+  full_names := array(select unnest(throttled) except select unnest(watched) union select unnest(full_names) order by 1);
+  if full_names <> throttled then
+    insert into conveyor.throttled_names values (queue, full_names)
+    on conflict (queue_name) do update set names = excluded.names;
+  end if;
+  if share < least(room, cardinality(ready)) then  -- It has left room for another worker, which may not use it all.
+    perform conveyor.wake(queue);
+    wait := least(wait, 0.05);
+  elsif share < cardinality(ready) then  -- It must renew its note.
+    wait := least(wait, 1);
+  end if;
 end $$;
 revoke execute on function conveyor.admit_jobs from public;

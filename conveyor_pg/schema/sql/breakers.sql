@@ -82,11 +82,12 @@ begin
       where b.queue_name = queue and b.canary_id is null)))
   insert into conveyor.breaker_failures (queue_name, job_name, job_id, error)
   select queue, j.name, o.id, concat(o.error ->> 'type', ': ', o.error ->> 'message')
-  from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, error jsonb),
+  from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, error jsonb, is_own_fault boolean),
   lateral (select name from conveyor.jobs  -- recorded by this very call, so counted once
            where id = o.id and (claim = o.claim and worker_id = worker and state <> 'cancelled'
                                 and (errors -> -1 ->> 'at')::timestamptz = statement_timestamp()) is true) j
-  where o.error is not null and j.name in (select job_name from conveyor.breakers where queue_name = queue);
+  where o.error is not null and o.is_own_fault is not true
+    and j.name in (select job_name from conveyor.breakers where queue_name = queue);
 end $$;
 
 create function conveyor.tend_breakers(queue text) returns boolean language plpgsql

@@ -8,17 +8,23 @@ create type conveyor.claimant as (
   queue    text collate "C",
   handled  text[] collate "C",  -- the names that it has handlers for; null means every name
   held     text[] collate "C",  -- the names that are paused
-  revision smallint
+  revision smallint,
+  skips_last_stalls boolean     -- its process is already running a job that is on its last stall
 );
 
 -- Whether a worker may take a job, its name apart. A worker of an earlier release steps over jobs
 -- with options that it would not honour, and leaves them for a newer one.
 create function conveyor.may_take(who conveyor.claimant, job conveyor.jobs) returns boolean language sql immutable as $$
   select (job.min_revision > who.revision) is not true
+     and not (who.skips_last_stalls and job.stalls > 0 and job.stalls >= job.max_stalls - 1)
 $$;
 
--- A name's head is its first waiting job.
-create type conveyor.head as (priority integer, id bigint, name text collate "C");
+create function conveyor.takes_name(who conveyor.claimant, name text) returns boolean language sql immutable as $$
+  select name <> all (who.held) and (who.handled is null or name = any (who.handled))
+$$;
+
+-- A name's head is its first waiting job. `room` is how many of that name may start, if it is limited.
+create type conveyor.head as (priority integer, id bigint, name text collate "C", room integer);
 
 -- Finds every head, with one probe of jobs_waiting_by_name for each name.
 create function conveyor.waiting_heads(queue text) returns setof conveyor.head language sql stable as $$
@@ -30,7 +36,7 @@ create function conveyor.waiting_heads(queue text) returns setof conveyor.head l
       select priority, id, name::text from conveyor.jobs j
       where queue_name = queue and state = 'waiting' and j.name > heads.name
       order by j.name, priority, id limit 1) following)
-  select * from heads
+  select *, null::integer from heads
 $$;
 
 -- The heads that may run, best first. The anti-join with the pause table runs over names, and never
@@ -41,7 +47,7 @@ begin
   return array(
     select h from conveyor.waiting_heads(queue) h
     where h.name not in (select * from conveyor.held_names(queue))
-      and h.name <> all (gated) and (handled is null or h.name = any (handled))
+      and h.name not in (select unnest(gated)) and (handled is null or h.name in (select unnest(handled)))
     order by h.priority, h.id);
 end $$;
 
@@ -51,22 +57,46 @@ create function conveyor.lock_by_name(who conveyor.claimant, heads conveyor.head
 returns tid[] language plpgsql as $$
 begin
   return array(
-    with recursive merged (rest) as (
-      select heads
+    with recursive merged (rest, last_locked) as (
+      select heads, null::tid
       union all
       select coalesce((
         select rest[2:width_bucket(successor, rest)] || successor || rest[width_bucket(successor, rest) + 1:]
-        from (select (priority, id, name)::conveyor.head as successor from conveyor.jobs
+        from (select (priority, id, name, (rest[1]).room - (locked.ctid is not null)::integer)::conveyor.head
+              from conveyor.jobs
               where queue_name = who.queue and state = 'waiting'
                 and (name, priority, id) > ((rest[1]).name, (rest[1]).priority, (rest[1]).id)
-              order by name, priority, id limit 1) following
-        where (successor).name = (rest[1]).name), rest[2:])
-      from merged where cardinality(rest) > 0)
-    select locked.ctid from merged, lateral (
-      select ctid from conveyor.jobs j
-      where id = (rest[1]).id and (state = 'waiting' and queue_name = who.queue and name = (rest[1]).name
-                                   and conveyor.may_take(who, j) and ctid <> all (taken)) is true
-      for update skip locked) locked
+              order by name, priority, id limit 1) following (successor)
+        where (successor).name = (rest[1]).name and (successor).room is distinct from 0), rest[2:]), locked.ctid
+      from merged left join lateral (
+        select ctid from conveyor.jobs j
+        where id = (rest[1]).id and (state = 'waiting' and queue_name = who.queue and name = (rest[1]).name
+                                     and conveyor.may_take(who, j) and ctid <> all (taken)) is true
+        for update skip locked) locked on true
+      where cardinality(rest) > 0)
+    select last_locked from merged where last_locked is not null limit wanted);
+end $$;
+
+-- Reads a bounded stretch of jobs_waiting, from just after one key and up to a priority, and locks
+-- the jobs that the worker may take.
+create function conveyor.lock_stretch(
+  who conveyor.claimant, gated text[], after_priority integer, after_id bigint, worst_priority integer,
+  wanted integer, taken tid[]
+) returns tid[] language plpgsql as $$
+begin
+  return array(
+    select locked.ctid
+    from (select ctid, name from conveyor.jobs
+          where queue_name = who.queue and state = 'waiting'
+            and (priority, id) > (after_priority, after_id) and priority <= worst_priority
+          order by priority, id limit wanted + least(100 * wanted, 5000)) candidate,
+    lateral (select ctid from conveyor.jobs j
+             where ctid = candidate.ctid
+               and (state = 'waiting' and queue_name = who.queue and name = candidate.name
+                    and conveyor.may_take(who, j) and ctid <> all (taken)) is true
+             for update skip locked) locked
+    where candidate.name not in (select unnest(who.held || gated))
+      and (who.handled is null or candidate.name = any (who.handled))
     limit wanted);
 end $$;
 
@@ -77,64 +107,79 @@ language sql stable as $$
   order by priority, id limit 1
 $$;
 
+-- Whether the worker could take a job of a better priority. The answer is exact if there are few such
+-- jobs, or few names. With many of both it looks only at the two ends, where new jobs arrive, and
+-- leaves any that has come back in between for the next claim from the head.
+create function conveyor.can_take_better(who conveyor.claimant, gated text[], worse integer) returns boolean
+language plpgsql as $$
+declare
+  few constant integer := 32;
+  seen integer;
+  is_found boolean;
+begin
+  select count(*), bool_or(conveyor.takes_name(who, name) and name <> all (gated)) into seen, is_found
+  from (select name from conveyor.jobs where queue_name = who.queue and state = 'waiting' and priority < worse
+        order by priority, id limit few) oldest;
+  if is_found is not true and seen = few then
+    select count(*), bool_or(priority < worse and conveyor.takes_name(who, name) and name <> all (gated))
+    into seen, is_found from (select * from conveyor.waiting_heads(who.queue) limit few) heads;
+  end if;
+  if is_found is not true and seen = few then
+    select bool_or(conveyor.takes_name(who, name) and name <> all (gated)) into is_found
+    from (select name from conveyor.jobs where queue_name = who.queue and state = 'waiting' and priority < worse
+          order by priority desc, id desc limit few) newest;
+  end if;
+  return is_found is true;
+end $$;
+
 -- (last_priority, last_id) is the worker's cursor, the last key that it claimed. Starting there
 -- skips the dead index entries that an old transaction keeps alive, and any held jobs ahead. The
 -- cursor is trusted within its own priority only, so it can reorder equals and nothing else. That
 -- priority is written as a range, so that no other index fits.
+--
+-- Whatever the cursor does not supply comes from the head, so a short batch means that nothing else can run.
 create function conveyor.lock_next_jobs(
   who conveyor.claimant, gated text[], slots integer, last_priority integer, last_id bigint
 ) returns tid[] language plpgsql as $$
 declare
   queue constant text := who.queue;
-  excludes_names constant boolean := who.handled is not null or who.held <> '{}' or gated <> '{}';
   heads conveyor.head[];
   taken tid[] := '{}';
 begin
-  if last_id is not null and not excludes_names then  -- This is the usual claim.
-    taken := array(
-      select ctid from conveyor.jobs j
-      where queue_name = queue and state = 'waiting' and conveyor.may_take(who, j)
-        and (priority, id) > (last_priority, last_id) and priority <= last_priority
-        and (select priority from conveyor.first_before(queue, last_priority)) is null
-      order by priority, id limit slots for update skip locked);
-    if cardinality(taken) = slots then
-      return taken;
+  if who.handled is null and who.held = '{}' and gated = '{}' then
+    if last_id is not null then  -- This is the usual claim.
+      taken := array(
+        select ctid from conveyor.jobs j
+        where queue_name = queue and state = 'waiting' and conveyor.may_take(who, j)
+          and (priority, id) > (last_priority, last_id) and priority <= last_priority
+          and (select priority from conveyor.first_before(queue, last_priority)) is null
+        order by priority, id limit slots for update skip locked);
+      if cardinality(taken) = slots then
+        return taken;
+      end if;
     end if;
-  end if;
-  -- Whatever is still wanted comes from the true head, so a short batch means that nothing else can run.
-  if not excludes_names then
     return taken || array(
       select ctid from conveyor.jobs j
       where queue_name = queue and state = 'waiting' and (conveyor.may_take(who, j) and ctid <> all (taken)) is true
       order by priority, id limit slots - cardinality(taken) for update skip locked);
   end if;
 
-  if last_id is null or (select priority from conveyor.first_before(queue, last_priority)) is not null then
+  -- Some names must be stepped over. Each way of doing so costs more than the one before.
+  if last_id is not null and not conveyor.can_take_better(who, gated, last_priority) then
+    taken := conveyor.lock_stretch(who, gated, last_priority, last_id, last_priority, slots, taken);
+  end if;
+  if cardinality(taken) < slots then
+    taken := taken || conveyor.lock_stretch(who, gated, -2147483648, -1, 2147483647, slots - cardinality(taken), taken);
+  end if;
+  if cardinality(taken) < slots then
     heads := conveyor.runnable_heads(queue, who.handled, gated);
-    if cardinality(heads) = 0 then
-      return taken;
+  end if;
+  if cardinality(heads) > 0 then
+    taken := taken || conveyor.lock_stretch(
+      who, gated, (heads[1]).priority, (heads[1]).id - 1, 2147483647, slots - cardinality(taken), taken);
+    if cardinality(taken) < slots then
+      taken := taken || conveyor.lock_by_name(who, heads, slots - cardinality(taken), taken);
     end if;
-    last_priority := (heads[1]).priority;
-    last_id := (heads[1]).id - 1;
   end if;
-
-  -- Read a bounded stretch of jobs_waiting. Only if that falls short, merge the names.
-  taken := array(
-    select locked.ctid
-    from (select ctid, name from conveyor.jobs
-          where queue_name = queue and state = 'waiting'
-            and (priority, id) > (last_priority, last_id) and priority <= last_priority
-          order by priority, id limit slots + least(100 * slots, 5000)) candidate,
-    lateral (select ctid from conveyor.jobs j
-             where ctid = candidate.ctid
-               and (state = 'waiting' and queue_name = queue and name = candidate.name and conveyor.may_take(who, j)) is true
-             for update skip locked) locked
-    where candidate.name <> all (who.held) and candidate.name <> all (gated)
-      and (who.handled is null or candidate.name = any (who.handled))
-    limit slots);
-  if cardinality(taken) = slots then
-    return taken;
-  end if;
-  return taken || conveyor.lock_by_name(
-    who, coalesce(heads, conveyor.runnable_heads(queue, who.handled, gated)), slots - cardinality(taken), taken);
+  return taken;
 end $$;

@@ -1,7 +1,8 @@
 -- How much work there is, and how much there was. None of it shows a payload.
 
 -- It counts from the indexes, whatever the planner believes, as most rows are finished jobs. A job
--- that is due counts as waiting even if no worker is there to promote it.
+-- that is due counts as waiting even if no worker is there to promote it. An active job whose
+-- worker has gone silent is counted once more, as 'abandoned'.
 create function conveyor.count_backlog(queue text) returns table (name text, state text, jobs bigint)
 language plpgsql stable rows 10 set enable_seqscan = off set jit = off as $$
 begin
@@ -15,36 +16,57 @@ begin
     select due.name::text, moved.state, moved.sign * due.jobs
     from (select j.name, count(*) as jobs from conveyor.jobs j
           where j.state = 'delayed' and queue_name = queue and run_at <= statement_timestamp() group by 1) due,
-         (values ('waiting', 1), ('delayed', -1)) moved (state, sign);
+         (values ('waiting', 1), ('delayed', -1)) moved (state, sign)
+    union all
+    select claimed.name::text, 'abandoned', claimed.jobs
+    from (select j.name, worker_id, count(*) as jobs from conveyor.jobs j
+          where j.state = 'active' and queue_name = queue group by 1, 2 offset 0) claimed
+    where conveyor.is_silent(worker_id);
 end $$;
 
--- When the job of this name that has waited longest became due. It reads each waiting one.
-create function conveyor.waiting_since(queue text, wanted text) returns timestamptz
-language plpgsql stable set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+-- When the job of this name that has waited longest became due. It reads each waiting one. The name
+-- is written as a range and sorted on, so that only the two indexes by name fit.
+create function conveyor.waiting_since(queue text, wanted text) returns timestamptz language plpgsql stable
+set enable_seqscan = off set enable_sort = off set jit = off set plan_cache_mode = force_generic_plan as $$
 begin
-  return least(
-    (select min(greatest(created_at, run_at)) from conveyor.jobs
-     where queue_name = queue and name = wanted and state = 'waiting'),
-    (select min(greatest(created_at, run_at)) from conveyor.jobs
-     where queue_name = queue and name = wanted and state = 'delayed' and run_at <= statement_timestamp()));
+  return (
+    select min(greatest(created_at, run_at)) from (
+      (select created_at, run_at from conveyor.jobs
+       where queue_name = queue and state = 'waiting' and name >= wanted and name <= wanted
+       order by name, priority, id offset 0)
+      union all
+      (select created_at, run_at from conveyor.jobs
+       where queue_name = queue and state = 'delayed' and name >= wanted and name <= wanted
+         and run_at <= statement_timestamp()
+       order by name, run_at offset 0)) due);
 end $$;
 
--- Waiting, delayed, active and failed jobs by name. An autoscaler should read `runnable`, not `held`.
+-- The work of each name. An autoscaler should read `runnable`, which is all that a worker would
+-- start if there were one. So it includes what only a worker can make waiting: the jobs of a worker
+-- that has died, and the schedules that are due. Under a pause, all of that is `held` instead.
 create view conveyor.backlog as
-  with judged as (
-    select queue_name collate "C", name collate "C", state, jobs,
-           exists (select from conveyor.pauses_covering(q.queue_name, c.name)) as paused
-    from conveyor.known_queues() q (queue_name), conveyor.count_backlog(q.queue_name) c),
-  summed as (
-    select queue_name, name, paused,
-           coalesce(sum(jobs) filter (where state = 'waiting' and not paused), 0)::bigint as runnable,
-           coalesce(sum(jobs) filter (where state = 'waiting' and paused), 0)::bigint as held,
+  with counted as (
+    select queue_name collate "C", name collate "C", state, jobs, null::timestamptz as since
+    from conveyor.known_queues() q (queue_name), conveyor.count_backlog(q.queue_name)
+    union all
+    select queue_name, (job ->> 'name') collate "C", 'scheduled', 1, next_run_at from conveyor.schedules s
+    where next_run_at <= statement_timestamp()
+      and not exists (select from conveyor.jobs where id = last_job_id and (state = 'waiting') is true offset 0)
+  ), summed as (
+    select queue_name, name, exists (select from conveyor.pauses_covering(queue_name, name)) as paused,
+           coalesce(sum(jobs) filter (where state in ('waiting', 'abandoned', 'scheduled')), 0)::bigint as ready,
            coalesce(sum(jobs) filter (where state = 'delayed'), 0)::bigint as delayed,
-           coalesce(sum(jobs) filter (where state = 'active'), 0)::bigint as running,
-           coalesce(sum(jobs) filter (where state = 'failed'), 0)::bigint as failed
-    from judged group by queue_name, name, paused)
-  select *, case when runnable > 0 then greatest(statement_timestamp() - conveyor.waiting_since(queue_name, name), '0')
-            end as oldest_runnable_age
+           coalesce(sum(jobs) filter (where state = 'active'), 0)::bigint as active,
+           coalesce(sum(jobs) filter (where state = 'failed'), 0)::bigint as failed,
+           coalesce(sum(jobs) filter (where state = 'abandoned'), 0)::bigint as abandoned,
+           count(*) filter (where state = 'scheduled') as due_schedules, min(since) as since
+    from counted group by queue_name, name)
+  select queue_name, name, paused, case when paused then 0 else ready end as runnable,
+         case when paused then ready else 0 end as held, delayed, active - abandoned as running, failed,
+         case when ready > 0 and not paused then
+           greatest(statement_timestamp() - least(since, conveyor.waiting_since(queue_name, name)), '0')
+         end as oldest_runnable_age,
+         abandoned, due_schedules
   from summed;
 
 create view conveyor.pause_status as

@@ -48,9 +48,11 @@ begin
     job := conveyor.job_with_key(queue, run ->> 'dedup_key');
     if job.id is not null and run ? 'dedup_replace' then
       update conveyor.jobs
-      set (name, data, state, priority, run_at, max_attempts, max_stalls, timeout, backoff, max_backoff, meta) = (
+      set (name, data, state, priority, run_at, max_attempts, max_stalls, timeout, backoff, max_backoff, meta,
+           has_default_attempts, has_default_stalls) = (
         select n.name, n.data, case when n.run_at > statement_timestamp() then 'delayed' else 'waiting' end,
-               n.priority, n.run_at, n.max_attempts, n.max_stalls, n.timeout, n.backoff, n.max_backoff, n.meta
+               n.priority, n.run_at, n.max_attempts, n.max_stalls, n.timeout, n.backoff, n.max_backoff, n.meta,
+               n.has_default_attempts, n.has_default_stalls
         from conveyor.jobs_in(queue, jsonb_build_array(run)) n)
       where id = job.id and (state in ('waiting', 'delayed') and claim = 0) is true
       returning * into job;

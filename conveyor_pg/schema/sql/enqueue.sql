@@ -6,23 +6,25 @@ create function conveyor.jobs_in(queue text, runs jsonb) returns table (
   data jsonb, queue_name conveyor.label, name conveyor.label, state conveyor.job_state, priority integer,
   created_at conveyor.moment, run_at conveyor.moment, max_attempts conveyor.allowance,
   max_stalls conveyor.allowance, timeout conveyor.span, backoff conveyor.span, max_backoff conveyor.span,
-  parent_id bigint, on_child_failure text, dedup_key text, dedup_until timestamptz, meta conveyor.meta
+  parent_id bigint, on_child_failure text, dedup_key text, dedup_until timestamptz, meta conveyor.meta,
+  has_default_attempts boolean, has_default_stalls boolean
 ) language sql stable as $$
   select jsonb_array_elements(data), queue_name, name, state, priority, created_at, run_at, max_attempts,
-         max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta
+         max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta,
+         has_default_attempts, has_default_stalls
   from (
     select data, coalesce(queue_name, queue)::conveyor.label as queue_name, name::conveyor.label,
            case when on_child_failure is null then 'waiting' else 'waiting-children' end::conveyor.job_state as state,
            coalesce(priority, 0) as priority, statement_timestamp()::conveyor.moment as created_at,
            coalesce(run_at, statement_timestamp() + make_interval(secs => delay),
                     statement_timestamp())::conveyor.moment as run_at,
-           coalesce(max_attempts, 10)::conveyor.allowance as max_attempts,
-           coalesce(max_stalls, 3)::conveyor.allowance as max_stalls,
+           coalesce(max_attempts, conveyor.default_max_attempts())::conveyor.allowance as max_attempts,
+           coalesce(max_stalls, conveyor.default_max_stalls())::conveyor.allowance as max_stalls,
            make_interval(secs => timeout)::conveyor.span as timeout,
            make_interval(secs => backoff)::conveyor.span as backoff,
            make_interval(secs => max_backoff)::conveyor.span as max_backoff, parent_id, on_child_failure,
            dedup_key, statement_timestamp() + make_interval(secs => dedup_window) as dedup_until,
-           meta::conveyor.meta
+           meta::conveyor.meta, max_attempts is null as has_default_attempts, max_stalls is null as has_default_stalls
     from jsonb_to_recordset(runs) g (
       queue_name text, name text, data jsonb, priority integer, delay float8, run_at timestamptz,
       max_attempts integer, max_stalls integer, timeout float8, backoff float8, max_backoff float8,
@@ -39,7 +41,8 @@ declare
 begin
   with added as (
     insert into conveyor.jobs (data, queue_name, name, state, priority, created_at, run_at, max_attempts,
-      max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta)
+      max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta,
+      has_default_attempts, has_default_stalls)
     select * from conveyor.jobs_in(queue, runs)
     returning id)
   select array_agg(id) into ids from added;

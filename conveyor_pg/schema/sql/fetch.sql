@@ -7,15 +7,45 @@
 -- gain an element. A claimed job can gain one at its end, but its details may have only fields of
 -- 0.1's Job.
 
+-- Gives jobs that are about to be claimed the options that their add left out and that the worker's
+-- definitions have. Returns where the rows now are, for those that it changed.
+create function conveyor.apply_definitions(job_options jsonb, taken tid[]) returns tid[] language plpgsql as $$
+declare
+  moved tid[];
+begin
+  with filled as (
+    update conveyor.jobs j
+    set (max_attempts, max_stalls, timeout, backoff, max_backoff) = (
+      f.max_attempts, f.max_stalls, f.timeout, f.backoff, f.max_backoff)
+    from (select ctid as location, after.*
+          from conveyor.jobs old, lateral (
+            select coalesce(case when has_default_attempts then max_attempts end, old.max_attempts),
+                   coalesce(case when has_default_stalls then max_stalls end, old.max_stalls),
+                   coalesce(old.timeout, make_interval(secs => timeout)),
+                   coalesce(old.backoff, make_interval(secs => backoff)),
+                   coalesce(old.max_backoff, make_interval(secs => max_backoff))
+            from jsonb_to_record(job_options -> old.name) defined (
+              max_attempts integer, max_stalls integer, timeout float8, backoff float8, max_backoff float8)
+          ) after (max_attempts, max_stalls, timeout, backoff, max_backoff)
+          where ctid = any (taken)) f
+    where j.ctid = f.location
+      and (j.max_attempts, j.max_stalls, j.timeout, j.backoff, j.max_backoff)
+          is distinct from (f.max_attempts, f.max_stalls, f.timeout, f.backoff, f.max_backoff)
+    returning j.ctid)
+  select array_agg(ctid) into moved from filled;
+  return moved;
+end $$;
+
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
 create function conveyor.claim_jobs(
-  worker text, queue text, slots integer, last_priority integer, last_id bigint,
+  worker text, queue text, slots integer, last_priority integer, last_id bigint, skips_last_stalls boolean,
   out claimed text, out throttled_for float8, out may_leave_room boolean
 ) language plpgsql as $$
 declare
   who conveyor.claimant;
   worker_is_paused boolean;
   is_gated boolean;
+  defined jsonb;
   taken tid[];
   started timestamptz;
 begin
@@ -30,11 +60,12 @@ begin
   end if;
 
   -- This statement's snapshot is newer than the barrier, so it sees every committed pause.
-  select worker, queue, job_names, array(select * from conveyor.held_names(queue)), revision,
-         exists (select from conveyor.worker_pauses where worker_id = worker),
+  select worker, queue, job_names, array(select * from conveyor.held_names(queue)), revision, skips_last_stalls,
+         job_options, exists (select from conveyor.worker_pauses where worker_id = worker),
          exists (select from conveyor.limits where queue_name = queue)
            or exists (select from conveyor.ramps where queue_name = queue)
-  into who.worker, who.queue, who.handled, who.held, who.revision, worker_is_paused, is_gated
+  into who.worker, who.queue, who.handled, who.held, who.revision, who.skips_last_stalls,
+       defined, worker_is_paused, is_gated
   from conveyor.worker_leases where id = worker and seen_at + lease > statement_timestamp();
   if not found then  -- A job that was claimed with no lease would be rescued while it ran.
     return;
@@ -57,6 +88,8 @@ begin
   if taken is null or cardinality(taken) = 0 then
     claimed := case when taken is not null then '[]' end;
     return;
+  elsif defined is not null then
+    taken := taken || conveyor.apply_definitions(defined, taken);
   end if;
 
   -- A reply is one value, so it carries small payloads only. Each travels as a string, which
@@ -72,7 +105,8 @@ begin
       case when errors is null and progress is null and on_child_failure is null
             and pg_column_compression(data) is null and pg_column_size(data) <= 8192
            then to_json(data::text) else 'null' end,
-      '{"meta":' || meta::text || '}') as fields)
+      case when dedup_key is null then '{"meta":' || meta::text || '}'
+           else jsonb_strip_nulls(jsonb_build_object('meta', meta, 'dedup_key', dedup_key))::text end) as fields)
   select '[[' || string_agg(fields, '],[') || ']]' into claimed from activated;
 end $$;
 
@@ -101,7 +135,8 @@ end $$;
 
 create function conveyor.settle_and_claim(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
-  completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb
+  completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
+  skips_last_stalls boolean default false
 ) returns text language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
 set enable_memoize = off set plan_cache_mode = force_generic_plan set lock_timeout = '2s' set extra_float_digits = 1 as $$
@@ -133,7 +168,7 @@ begin
     select * into next_due, chores_due from conveyor.find_due_work(queue);
   end if;
   if slots > 0 then
-    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id);
+    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls);
     claimed := claim.claimed;
     throttled_for := claim.throttled_for;
     may_leave_room := claim.may_leave_room;
@@ -153,7 +188,7 @@ end $$;
 create procedure conveyor.fetch_next_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
   completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
-  inout reply text default null
+  inout reply text default null, skips_last_stalls boolean default false
 ) language plpgsql as $$
 begin
   if current_setting('transaction_isolation') <> 'read committed' then
@@ -161,6 +196,6 @@ begin
     set transaction isolation level read committed;
   end if;
   reply := conveyor.settle_and_claim(worker, queue, slots, last_priority, last_id,
-                                     completed_ids, completed_claims, results, returned);
+                                     completed_ids, completed_claims, results, returned, skips_last_stalls);
   commit;
 end $$;

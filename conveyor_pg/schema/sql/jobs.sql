@@ -58,9 +58,9 @@ create table conveyor.jobs (
   claim        bigint not null default 0,
   priority     integer not null default 0,
   attempt      integer not null default 0,
-  max_attempts conveyor.allowance not null default 10,
+  max_attempts conveyor.allowance not null,  -- default_options() fills this and max_stalls
   stalls       integer not null default 0,
-  max_stalls   conveyor.allowance not null default 3,
+  max_stalls   conveyor.allowance not null,
   queue_name   conveyor.label not null,
   name         conveyor.label not null,
   state        conveyor.job_state not null default 'waiting',
@@ -83,7 +83,10 @@ create table conveyor.jobs (
   -- worker's rescue failed it.
   failure_cause text,
   -- Null unless the job uses an option that workers older than this revision cannot honour.
-  min_revision smallint
+  min_revision smallint,
+  -- True if the add did not give that option, so that a worker's definition may.
+  has_default_attempts boolean,
+  has_default_stalls   boolean
 ) with (
   -- Every job leaves dead rows, so vacuum early. Truncating would lock the workers out.
   autovacuum_vacuum_scale_factor = 0.05,
@@ -122,3 +125,21 @@ end $$;
 create trigger delay before insert on conveyor.jobs for each row
   when (new.run_at > statement_timestamp() and new.state = 'waiting')
   execute function conveyor.delay_job();
+
+-- A column's default could not tell an option that was left out from one that was given that value.
+-- The Python API fills these columns itself, as a trigger would slow a bulk add.
+create function conveyor.default_max_attempts() returns integer language sql immutable return 10;
+create function conveyor.default_max_stalls() returns integer language sql immutable return 3;
+
+create function conveyor.default_options() returns trigger language plpgsql as $$
+begin
+  new.has_default_attempts := new.max_attempts is null;
+  new.has_default_stalls := new.max_stalls is null;
+  new.max_attempts := coalesce(new.max_attempts, conveyor.default_max_attempts());
+  new.max_stalls := coalesce(new.max_stalls, conveyor.default_max_stalls());
+  return new;
+end $$;
+
+create trigger default_options before insert on conveyor.jobs for each row
+  when (new.max_attempts is null or new.max_stalls is null) execute function conveyor.default_options();
+alter table conveyor.jobs enable always trigger default_options;

@@ -13,7 +13,9 @@ create table conveyor.worker_leases (
   started_at     timestamptz not null default statement_timestamp(),
   seen_at        timestamptz not null default statement_timestamp(),
   -- The schema revision that the worker's code was written for.
-  revision       smallint not null default 1
+  revision       smallint not null default 1,
+  -- For each job name, the options that the worker's definition gives a job that has none of its own.
+  job_options    jsonb
 ) with (fillfactor = 50);
 comment on table conveyor.worker_leases is 'conveyor-pg: private; read the view workers';
 
@@ -60,9 +62,14 @@ create trigger set_paused instead of update on conveyor.workers
   for each row execute function conveyor.set_worker_paused();
 
 -- After an outage every lease has lapsed, the living workers' too. So a worker is presumed dead
--- only by an observer that has itself been in touch with the database for half of that lease.
+-- only by an observer that has itself been in touch with the database for half of that lease, or
+-- for the 15 s that any living worker needs to reconnect.
 create function conveyor.is_presumed_dead(worker text, observed interval) returns boolean
 language sql stable
   return not exists (
     select from conveyor.worker_leases w
-    where w.id = worker and (w.seen_at + w.lease > clock_timestamp() or observed < w.lease / 2));
+    where w.id = worker and (w.seen_at + w.lease > clock_timestamp() or observed < least(w.lease / 2, '15 s')));
+
+-- Whether a worker's lease has lapsed. Reports go by this alone; a rescue waits to be surer.
+create function conveyor.is_silent(worker text) returns boolean language sql stable
+  return conveyor.is_presumed_dead(worker, '1 day');

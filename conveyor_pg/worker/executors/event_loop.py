@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextvars import Context
 
 from conveyor_pg.worker.executors import Call, OnReturn
@@ -15,9 +15,11 @@ def is_ctrl_c(error: BaseException) -> bool:
 
 
 class EventLoopExecutor:
-    def __init__(self, on_return: OnReturn, *, is_inline: bool) -> None:
+    def __init__(
+        self, on_return: OnReturn, on_cancel: Callable[[Call], None], *, is_inline: bool
+    ) -> None:
         """`is_inline` means that the loop runs in the caller's thread, so Ctrl-C is the caller's."""
-        self._on_return, self._is_inline = on_return, is_inline
+        self._on_return, self._on_cancel, self._is_inline = on_return, on_cancel, is_inline
         self._loop = asyncio.get_running_loop()
 
     def start(self, call: Call) -> None:
@@ -33,10 +35,15 @@ class EventLoopExecutor:
         call.is_interrupted = True
         if call.task is not None:
             # A task that is cancelled before its first step never runs, and so would never report.
-            self._loop.call_soon(call.task.cancel)
+            self._loop.call_soon(self._cancel, call)
 
     def close(self) -> None:
         """It holds nothing."""
+
+    def _cancel(self, call: Call) -> None:
+        if call.task is not None:  # It may have ended by itself since.
+            self._on_cancel(call)
+            call.task.cancel()
 
     async def _run(self, call: Call, rest: Awaitable[object] | None) -> None:
         try:

@@ -55,6 +55,11 @@ class Chores:
         if monotonic() >= self.due_at and not await self._run(self._periodic, connection):
             self.due_at = monotonic() + self._interval
 
+    async def run_periodic_now(self, connection: DedicatedConnection) -> None:
+        """For a drain, which may be over before their time comes."""
+        while await self._run(self._periodic, connection):
+            pass
+
     def _answer(self, has_acted: bool) -> None:
         if self._request is not None and not self._request.done():
             self._request.set_result(has_acted)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Sequence
 from multiprocessing.process import BaseProcess
 
 from conveyor_pg.worker.supervisor.probes import SharedHealth, State
+from conveyor_pg.worker.supervisor.watchdog import HungHandlers
 
 logger = logging.getLogger("conveyor_pg.worker")
 
@@ -26,7 +27,10 @@ def _child(serve: Serve, shared: SharedHealth | None) -> None:
     if hasattr(os, "setpgrp"):
         os.setpgrp()  # Ctrl-C comes through the supervisor only: a second signal means "now"
     threading.Thread(target=stop_with_parent, daemon=True).start()
-    serve(shared)
+    try:
+        serve(shared)
+    except HungHandlers:
+        os._exit(1)  # A normal exit could wait for threads that those handlers started.
 
 
 class Supervisor:

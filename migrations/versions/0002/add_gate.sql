@@ -22,3 +22,20 @@ begin
                                               completed_ids, completed_claims, results, returned, reply);
   end if;
 end $$;
+
+-- An add that waits for that lock goes on in this body too. So it must name the columns that it
+-- takes from jobs_in, which is about to gain more.
+create or replace function conveyor.insert_jobs(queue text, groups jsonb) returns bigint[] language plpgsql as $$
+declare
+  ids bigint[];
+begin
+  with added as (
+    insert into conveyor.jobs (data, queue_name, name, state, priority, created_at, run_at, max_attempts,
+      max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta)
+    select data, queue_name, name, state, priority, created_at, run_at, max_attempts,
+      max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta
+    from conveyor.jobs_in(queue, groups)
+    returning id)
+  select array_agg(id) into ids from added;
+  return ids;
+end $$;

@@ -4,14 +4,39 @@
 
 alter table conveyor.jobs
   add column failure_cause text,
-  add column min_revision smallint;
+  add column min_revision smallint,
+  add column has_default_attempts boolean,
+  add column has_default_stalls boolean;
 
-alter table conveyor.worker_leases add column revision smallint not null default 1;
+alter table conveyor.worker_leases
+  add column revision smallint not null default 1,
+  add column job_options jsonb;
 
 create type conveyor.claimant as (
   worker   text collate "C",
   queue    text collate "C",
   handled  text[] collate "C",
   held     text[] collate "C",
-  revision smallint
+  revision smallint,
+  skips_last_stalls boolean
 );
+
+create table conveyor.throttled_names (
+  queue_name text collate "C" primary key,
+  names      text[] collate "C" not null
+) with (fillfactor = 20);
+comment on table conveyor.throttled_names is 'conveyor-pg: private; the names whose limits are reached';
+
+create table conveyor.limit_waiters (
+  queue_name text collate "C",
+  worker_id  text collate "C",
+  priority   integer not null,
+  job_id     bigint not null,
+  job_name   text collate "C" not null,
+  wanted     integer not null,
+  expires_at timestamptz not null,
+  primary key (queue_name, worker_id)
+) with (fillfactor = 20);
+comment on table conveyor.limit_waiters is 'conveyor-pg: private; workers that wait for room under a limit';
+
+create type conveyor.candidate as (priority integer, id bigint, name text collate "C", location tid);

@@ -3,10 +3,16 @@
 
 drop index conveyor.jobs_due_by_name;
 
-drop type conveyor.claimant;
+drop table conveyor.throttled_names, conveyor.limit_waiters;
+drop type conveyor.claimant, conveyor.candidate;
+alter type conveyor.head drop attribute room;
 
-alter table conveyor.worker_leases drop column revision;
+alter table conveyor.worker_leases drop column revision, drop column job_options;
 
 alter table conveyor.jobs
   drop column failure_cause,
-  drop column min_revision;
+  drop column min_revision,
+  drop column has_default_attempts,
+  drop column has_default_stalls,
+  alter max_attempts set default 10,
+  alter max_stalls set default 3;

@@ -1,3 +1,8 @@
 -- Changes that must commit together with the new routines, such as a new primary key on a small
 -- table or a changed type. They run after the outdated routines, views and triggers are dropped,
 -- and before the new ones are created.
+
+alter type conveyor.head add attribute room integer;
+
+-- The trigger default_options takes over from these defaults.
+alter table conveyor.jobs alter max_attempts drop default, alter max_stalls drop default;

@@ -94,6 +94,14 @@ begin
   return null;
 end $$;
 
+-- After an outage every lease has lapsed, the living workers' too. So a worker is presumed dead
+-- only by an observer that has itself been in touch with the database for half of that lease.
+create or replace function conveyor.is_presumed_dead(worker text, observed interval) returns boolean
+language sql stable
+  return not exists (
+    select from conveyor.worker_leases w
+    where w.id = worker and (w.seen_at + w.lease > clock_timestamp() or observed < w.lease / 2));
+
 -- Every other ending: a retry, a final failure, or a job given back with its attempt unspent. If
 -- someone has asked to cancel the job, any of those cancels it.
 create or replace function conveyor.return_jobs(worker text, outcomes jsonb) returns boolean
@@ -118,6 +126,30 @@ begin
   where j.ctid = owned.ctid;
   get diagnostics recorded = row_count;
   return recorded = jsonb_array_length(outcomes);
+end $$;
+
+-- Makes due jobs waiting, paused or not. Returns the seconds until it should be called again.
+create or replace function conveyor.promote_due_jobs(queue text) returns float8 language plpgsql as $$
+declare
+  batch constant integer := 2000;
+  promoted integer;
+  next_due timestamptz := (select run_at from conveyor.jobs
+                           where queue_name = queue and state = 'delayed' order by run_at limit 1);
+begin
+  if next_due <= statement_timestamp() then
+    update conveyor.jobs set state = 'waiting' where ctid = any (array(
+      select ctid from conveyor.jobs
+      where queue_name = queue and state = 'delayed' and run_at <= statement_timestamp()
+      order by run_at limit batch for no key update skip locked));
+    get diagnostics promoted = row_count;
+    if promoted = batch then
+      return 0;
+    end if;
+    next_due := (select run_at from conveyor.jobs
+                 where queue_name = queue and state = 'delayed' and run_at > statement_timestamp()
+                 order by run_at limit 1);
+  end if;
+  return date_part('epoch', next_due - clock_timestamp());
 end $$;
 
 -- The casts check each value once for its group. OFFSET 0 keeps them from being repeated for each job.
@@ -351,6 +383,19 @@ begin
   return changed;
 end $$;
 
+-- The first waiting job of each name: one probe of jobs_waiting_by_name for each name.
+create or replace function conveyor.waiting_heads(queue text) returns setof conveyor.head language sql stable as $$
+  with recursive heads as (
+    (select priority, id, name::text from conveyor.jobs j
+     where queue_name = queue and state = 'waiting' order by j.name, priority, id limit 1)
+    union all
+    select following.* from heads, lateral (
+      select priority, id, name::text from conveyor.jobs j
+      where queue_name = queue and state = 'waiting' and j.name > heads.name
+      order by j.name, priority, id limit 1) following)
+  select * from heads
+$$;
+
 -- The anti-join with the pause table. It runs over names, never over a held backlog.
 create or replace function conveyor.runnable_heads(queue text, handled text[], gated text[]) returns conveyor.head[]
 language plpgsql as $$
@@ -536,6 +581,30 @@ begin
   perform conveyor.act_as(null, null);
 end $$;
 
+-- A rate of N a period is a bucket that holds 1 + 4% of N and refills at 96% of the rate. So no
+-- window of one period ever sees more than N starts, and a worker that is a little late loses nothing.
+create function conveyor.gates(queue text, moment timestamptz) returns conveyor.gate[] language plpgsql as $$
+begin
+  return array(
+    select (job_name, greatest(0, least(floor(available), concurrency - running, 1000000)),
+            available, 0.96 * pace)::conveyor.gate
+    from (select job_name, max(concurrency) as concurrency, min(per_second) as pace, min(period) as period
+          from (select job_name, concurrency, per_second, period from conveyor.limits where queue_name = queue
+                union all
+                select job_name, null, per_second, 1 from conveyor.ramp_status where queue_name = queue) rules
+          group by job_name) rule,
+    lateral (select case when concurrency is null then null
+                         when job_name = '__all__' then (select count(*) from conveyor.jobs
+                                                         where state = 'active' and queue_name = queue)
+                         else (select count(*) from conveyor.jobs
+                               where state = 'active' and queue_name = queue and name = job_name) end
+            ) counted (running),
+    lateral (select case when pace is not null then least(1 + 0.04 * pace * period, coalesce((
+               select tokens + 0.96 * pace * greatest(0, date_part('epoch', moment - counted_at))
+               from conveyor.buckets b where (b.queue_name, b.job_name) = (queue, rule.job_name)), 1)) end
+            ) bucket (available));
+end $$;
+
 -- Like lock_next_jobs. `taken` is null if another worker is admitting; `wait` is the seconds until
 -- a rate that is used up allows more.
 create function conveyor.admit_jobs(
@@ -611,6 +680,26 @@ begin
 end $$;
 revoke execute on function conveyor.admit_jobs(text,text[],text[],integer,integer,bigint) from public;
 
+-- Called with a worker's outcomes. It also forgets failures that have left the window.
+create or replace function conveyor.count_failures(queue text, worker text, outcomes jsonb) returns void language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  with forgotten as (
+    delete from conveyor.breaker_failures where ctid = any (array(
+      select old.ctid from conveyor.breakers b, lateral (
+        select ctid from conveyor.breaker_failures f
+        where (f.queue_name, f.job_name) = (queue, b.job_name) and failed_at < statement_timestamp() - b.within
+        for update skip locked) old
+      where b.queue_name = queue and b.canary_id is null)))
+  insert into conveyor.breaker_failures (queue_name, job_name, job_id, error)
+  select queue, j.name, o.id, concat(o.error ->> 'type', ': ', o.error ->> 'message')
+  from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, error jsonb),
+  lateral (select name from conveyor.jobs  -- recorded by this very call, so counted once
+           where id = o.id and (claim = o.claim and worker_id = worker and state <> 'cancelled'
+                                and (errors -> -1 ->> 'at')::timestamptz = statement_timestamp()) is true) j
+  where o.error is not null and j.name in (select job_name from conveyor.breakers where queue_name = queue);
+end $$;
+
 create or replace function conveyor.tend_breakers(queue text) returns boolean language plpgsql
 security definer set search_path = pg_catalog, pg_temp set lock_timeout = '1s' as $$
 declare
@@ -675,7 +764,7 @@ end $$;
 revoke execute on function conveyor.set_breaker(text,text,integer,interval,interval,interval,text) from public;
 
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
-create or replace function conveyor.claim_jobs(
+create function conveyor.claim_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
   out claimed text, out throttled_for float8, out may_leave_room boolean
 ) language plpgsql as $$
@@ -767,7 +856,7 @@ begin
                     conveyor.promote_due_jobs(queue), date_part('epoch', next_tick - clock_timestamp()), 86400);
 end $$;
 
-create or replace function conveyor.settle_and_claim(
+create function conveyor.settle_and_claim(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
   completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb
 ) returns text language plpgsql
@@ -813,6 +902,53 @@ begin
   return concat('[', coalesce(claimed, 'null'), ',', coalesce(unrecorded, '[]'), ',',
                 coalesce(next_due::text, 'null'), ',', coalesce(chores_due, false)::text, ',',
                 coalesce(throttled_for::text, 'null'), ']');
+end $$;
+
+-- A procedure, because it commits before it replies: a worker that freezes with the reply unread
+-- holds no lock. It can also leave a stricter default isolation, whose one snapshot would be older
+-- than the barrier.
+create procedure conveyor.fetch_next_jobs(
+  worker text, queue text, slots integer, last_priority integer, last_id bigint,
+  completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
+  inout reply text default null
+) language plpgsql as $$
+begin
+  if current_setting('transaction_isolation') <> 'read committed' then
+    commit;
+    set transaction isolation level read committed;
+  end if;
+  reply := conveyor.settle_and_claim(worker, queue, slots, last_priority, last_id,
+                                     completed_ids, completed_claims, results, returned);
+  commit;
+end $$;
+
+-- From the indexes, whatever the planner believes: most of the table is finished jobs. A job that is
+-- due counts as waiting even if no worker is there to promote it.
+create or replace function conveyor.count_backlog(queue text) returns table (name text, state text, jobs bigint)
+language plpgsql stable rows 10 set enable_seqscan = off set jit = off as $$
+begin
+  return query
+    select j.name::text, 'waiting', count(*) from conveyor.jobs j
+    where j.state = 'waiting' and queue_name = queue group by j.name
+    union all
+    select j.name::text, j.state::text, count(*) from conveyor.jobs j
+    where j.state in ('delayed', 'active', 'failed') and queue_name = queue group by j.state, j.name
+    union all
+    select due.name::text, moved.state, moved.sign * due.jobs
+    from (select j.name, count(*) as jobs from conveyor.jobs j
+          where j.state = 'delayed' and queue_name = queue and run_at <= statement_timestamp() group by 1) due,
+         (values ('waiting', 1), ('delayed', -1)) moved (state, sign);
+end $$;
+
+-- When the job of this name that has waited longest became due. It reads each waiting one.
+create or replace function conveyor.waiting_since(queue text, wanted text) returns timestamptz
+language plpgsql stable set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return least(
+    (select min(greatest(created_at, run_at)) from conveyor.jobs
+     where queue_name = queue and name = wanted and state = 'waiting'),
+    (select min(greatest(created_at, run_at)) from conveyor.jobs
+     where queue_name = queue and name = wanted and state = 'delayed' and run_at <= statement_timestamp()));
 end $$;
 
 -- Waiting, delayed, active and failed jobs by name. An autoscaler should read `runnable`, not `held`.

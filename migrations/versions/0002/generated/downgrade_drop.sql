@@ -4,11 +4,29 @@ drop view conveyor.pause_status;
 
 drop view conveyor.backlog;
 
+drop procedure conveyor.fetch_next_jobs(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,text,boolean);
+
+drop function conveyor.settle_and_claim(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,boolean);
+
 drop function conveyor.find_due_work(text);
+
+drop function conveyor.claim_jobs(text,text,integer,integer,bigint,boolean);
+
+drop function conveyor.apply_definitions(jsonb,tid[]);
 
 drop function conveyor.set_breaker(text,text,integer,interval,interval,interval,text);
 
 drop function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint);
+
+drop function conveyor.share_room(conveyor.claimant,conveyor.candidate[],integer);
+
+drop function conveyor.lock_candidates(conveyor.claimant,conveyor.gate[],integer,integer,bigint);
+
+drop function conveyor.advance_ramps(conveyor.claimant,timestamp with time zone);
+
+drop function conveyor.charge_gates(text,conveyor.gate[],text[],timestamp with time zone);
+
+drop function conveyor.gates(text,text[],timestamp with time zone);
 
 drop function conveyor.is_held_only_by(text,text,text,text,text);
 
@@ -16,11 +34,21 @@ drop view conveyor.ramp_status;
 
 drop function conveyor.lock_next_jobs(conveyor.claimant,text[],integer,integer,bigint);
 
+drop function conveyor.can_take_better(conveyor.claimant,text[],integer);
+
+drop function conveyor.lock_stretch(conveyor.claimant,text[],integer,bigint,integer,integer,tid[]);
+
 drop function conveyor.lock_by_name(conveyor.claimant,conveyor.head[],integer,tid[]);
+
+drop function conveyor.takes_name(conveyor.claimant,text);
 
 drop function conveyor.may_take(conveyor.claimant,conveyor.jobs);
 
 drop function conveyor.jobs_in(text,jsonb);
+
+drop function conveyor.due_by_name(text,text[],integer);
+
+drop function conveyor.is_silent(text);
 
 drop function conveyor.held_names(text);
 
@@ -37,3 +65,11 @@ drop function conveyor.canary_lock_key(text);
 drop function conveyor.admission_lock_key(text);
 
 drop function conveyor.barrier_lock_key();
+
+drop trigger default_options on conveyor.jobs;
+
+drop function conveyor.default_options();
+
+drop function conveyor.default_max_stalls();
+
+drop function conveyor.default_max_attempts();

@@ -1,5 +1,24 @@
 -- Written by `make revision`. To change it, or to settle a merge conflict, run that again.
 
+-- A column's default could not tell an option that was left out from one that was given that value.
+-- The Python API fills these columns itself, as a trigger would slow a bulk add.
+create function conveyor.default_max_attempts() returns integer language sql immutable return 10;
+
+create function conveyor.default_max_stalls() returns integer language sql immutable return 3;
+
+create function conveyor.default_options() returns trigger language plpgsql as $$
+begin
+  new.has_default_attempts := new.max_attempts is null;
+  new.has_default_stalls := new.max_stalls is null;
+  new.max_attempts := coalesce(new.max_attempts, conveyor.default_max_attempts());
+  new.max_stalls := coalesce(new.max_stalls, conveyor.default_max_stalls());
+  return new;
+end $$;
+
+create trigger default_options before insert on conveyor.jobs for each row
+  when (new.max_attempts is null or new.max_stalls is null) execute function conveyor.default_options();
+alter table conveyor.jobs enable always trigger default_options;
+
 -- Every claim holds it shared, and a change to a pause takes it exclusively as it commits.
 create function conveyor.barrier_lock_key() returns bigint language sql immutable
   return hashtextextended('conveyor', 0);
@@ -127,6 +146,19 @@ begin
   return null;
 end $$;
 
+-- After an outage every lease has lapsed, the living workers' too. So a worker is presumed dead
+-- only by an observer that has itself been in touch with the database for half of that lease, or
+-- for the 15 s that any living worker needs to reconnect.
+create or replace function conveyor.is_presumed_dead(worker text, observed interval) returns boolean
+language sql stable
+  return not exists (
+    select from conveyor.worker_leases w
+    where w.id = worker and (w.seen_at + w.lease > clock_timestamp() or observed < least(w.lease / 2, '15 s')));
+
+-- Whether a worker's lease has lapsed. Reports go by this alone; a rescue waits to be surer.
+create function conveyor.is_silent(worker text) returns boolean language sql stable
+  return conveyor.is_presumed_dead(worker, '1 day');
+
 -- Records every other ending: a retry, a final failure, or a job given back with its attempt unspent. If
 -- someone has asked to cancel the job, any of those cancels it.
 create or replace function conveyor.return_jobs(worker text, outcomes jsonb) returns boolean
@@ -154,28 +186,101 @@ begin
   return recorded = jsonb_array_length(outcomes);
 end $$;
 
+-- The oldest due jobs of each name that is not held, `batch` in all, found by one probe for each name.
+create function conveyor.due_by_name(queue text, held text[], batch integer) returns tid[] language plpgsql as $$
+declare
+  due_names constant text[] := array(
+    with recursive firsts (name, run_at) as (
+      select ''::text collate "C", null::timestamptz
+      union all
+      select following.* from firsts, lateral (
+        select j.name::text, j.run_at::timestamptz from conveyor.jobs j
+        where queue_name = queue and state = 'delayed' and j.name > firsts.name
+        order by j.name, j.run_at limit 1) following)
+    select name from firsts where run_at <= statement_timestamp() and name not in (select unnest(held))
+    order by run_at limit batch);
+begin
+  return array(
+    select due.ctid from unnest(due_names) wanted, lateral (
+      select ctid from conveyor.jobs
+      where queue_name = queue and state = 'delayed' and name >= wanted and name <= wanted
+        and run_at <= statement_timestamp()
+      order by name, run_at limit batch / greatest(cardinality(due_names), 1)) due);
+end $$;
+
+-- Promotes a batch of due jobs. Returns the seconds until it should be called again.
+create or replace function conveyor.promote_due_jobs(queue text) returns float8 language plpgsql as $$
+declare
+  batch constant integer := 1000;
+  began constant timestamptz := clock_timestamp();
+  next_due timestamptz := (select run_at from conveyor.jobs
+                           where queue_name = queue and state = 'delayed' order by run_at limit 1);
+  held text[];
+  chosen tid[];
+  free tid[];
+  is_backlog boolean;
+  is_urgent boolean := true;
+begin
+  if next_due is null or next_due > statement_timestamp() then
+    return date_part('epoch', next_due - began);
+  end if;
+  held := array(select * from conveyor.held_names(queue));
+  select coalesce(array_agg(ctid), '{}'), array_agg(ctid) filter (where name not in (select unnest(held)))
+  into chosen, free
+  from (select ctid, name from conveyor.jobs
+        where queue_name = queue and state = 'delayed' and run_at <= statement_timestamp()
+        order by run_at limit batch for no key update skip locked) oldest;
+  is_backlog := cardinality(chosen) = batch;
+
+  if is_backlog and coalesce(cardinality(free), 0) < batch / 2 then  -- Held jobs are in the way.
+    free := conveyor.due_by_name(queue, held, batch);
+    is_urgent := cardinality(free) >= batch / 2;
+    chosen := chosen[:batch / 10] || free;
+  end if;
+  if is_backlog then  -- A job that has only just fallen due need not wait behind the rest.
+    chosen := chosen || array(
+      select ctid from conveyor.jobs
+      where queue_name = queue and state = 'delayed' and run_at <= statement_timestamp()
+      order by run_at desc limit batch / 10);
+  end if;
+  update conveyor.jobs set state = 'waiting' where ctid = any (array(
+    select ctid from conveyor.jobs
+    where ctid = any (chosen) and (state = 'delayed' and run_at <= statement_timestamp()) is true
+    for no key update skip locked));
+
+  next_due := (select run_at from conveyor.jobs
+               where queue_name = queue and state = 'delayed' and run_at > statement_timestamp()
+               order by run_at limit 1);
+  -- A backlog gets half of the worker's time, or a twentieth if it is held and so can wait.
+  return least(date_part('epoch', next_due - clock_timestamp()),
+               case when is_backlog then date_part('epoch', clock_timestamp() - began)
+                                         * case when is_urgent then 1 else 20 end end);
+end $$;
+
 -- The casts check each value once for its run. OFFSET 0 keeps them from being repeated for each job.
 create function conveyor.jobs_in(queue text, runs jsonb) returns table (
   data jsonb, queue_name conveyor.label, name conveyor.label, state conveyor.job_state, priority integer,
   created_at conveyor.moment, run_at conveyor.moment, max_attempts conveyor.allowance,
   max_stalls conveyor.allowance, timeout conveyor.span, backoff conveyor.span, max_backoff conveyor.span,
-  parent_id bigint, on_child_failure text, dedup_key text, dedup_until timestamptz, meta conveyor.meta
+  parent_id bigint, on_child_failure text, dedup_key text, dedup_until timestamptz, meta conveyor.meta,
+  has_default_attempts boolean, has_default_stalls boolean
 ) language sql stable as $$
   select jsonb_array_elements(data), queue_name, name, state, priority, created_at, run_at, max_attempts,
-         max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta
+         max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta,
+         has_default_attempts, has_default_stalls
   from (
     select data, coalesce(queue_name, queue)::conveyor.label as queue_name, name::conveyor.label,
            case when on_child_failure is null then 'waiting' else 'waiting-children' end::conveyor.job_state as state,
            coalesce(priority, 0) as priority, statement_timestamp()::conveyor.moment as created_at,
            coalesce(run_at, statement_timestamp() + make_interval(secs => delay),
                     statement_timestamp())::conveyor.moment as run_at,
-           coalesce(max_attempts, 10)::conveyor.allowance as max_attempts,
-           coalesce(max_stalls, 3)::conveyor.allowance as max_stalls,
+           coalesce(max_attempts, conveyor.default_max_attempts())::conveyor.allowance as max_attempts,
+           coalesce(max_stalls, conveyor.default_max_stalls())::conveyor.allowance as max_stalls,
            make_interval(secs => timeout)::conveyor.span as timeout,
            make_interval(secs => backoff)::conveyor.span as backoff,
            make_interval(secs => max_backoff)::conveyor.span as max_backoff, parent_id, on_child_failure,
            dedup_key, statement_timestamp() + make_interval(secs => dedup_window) as dedup_until,
-           meta::conveyor.meta
+           meta::conveyor.meta, max_attempts is null as has_default_attempts, max_stalls is null as has_default_stalls
     from jsonb_to_recordset(runs) g (
       queue_name text, name text, data jsonb, priority integer, delay float8, run_at timestamptz,
       max_attempts integer, max_stalls integer, timeout float8, backoff float8, max_backoff float8,
@@ -192,7 +297,8 @@ declare
 begin
   with added as (
     insert into conveyor.jobs (data, queue_name, name, state, priority, created_at, run_at, max_attempts,
-      max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta)
+      max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta,
+      has_default_attempts, has_default_stalls)
     select * from conveyor.jobs_in(queue, runs)
     returning id)
   select array_agg(id) into ids from added;
@@ -252,9 +358,11 @@ begin
     job := conveyor.job_with_key(queue, run ->> 'dedup_key');
     if job.id is not null and run ? 'dedup_replace' then
       update conveyor.jobs
-      set (name, data, state, priority, run_at, max_attempts, max_stalls, timeout, backoff, max_backoff, meta) = (
+      set (name, data, state, priority, run_at, max_attempts, max_stalls, timeout, backoff, max_backoff, meta,
+           has_default_attempts, has_default_stalls) = (
         select n.name, n.data, case when n.run_at > statement_timestamp() then 'delayed' else 'waiting' end,
-               n.priority, n.run_at, n.max_attempts, n.max_stalls, n.timeout, n.backoff, n.max_backoff, n.meta
+               n.priority, n.run_at, n.max_attempts, n.max_stalls, n.timeout, n.backoff, n.max_backoff, n.meta,
+               n.has_default_attempts, n.has_default_stalls
         from conveyor.jobs_in(queue, jsonb_build_array(run)) n)
       where id = job.id and (state in ('waiting', 'delayed') and claim = 0) is true
       returning * into job;
@@ -394,6 +502,24 @@ end $$;
 -- with options that it would not honour, and leaves them for a newer one.
 create function conveyor.may_take(who conveyor.claimant, job conveyor.jobs) returns boolean language sql immutable as $$
   select (job.min_revision > who.revision) is not true
+     and not (who.skips_last_stalls and job.stalls > 0 and job.stalls >= job.max_stalls - 1)
+$$;
+
+create function conveyor.takes_name(who conveyor.claimant, name text) returns boolean language sql immutable as $$
+  select name <> all (who.held) and (who.handled is null or name = any (who.handled))
+$$;
+
+-- Finds every head, with one probe of jobs_waiting_by_name for each name.
+create or replace function conveyor.waiting_heads(queue text) returns setof conveyor.head language sql stable as $$
+  with recursive heads as (
+    (select priority, id, name::text from conveyor.jobs j
+     where queue_name = queue and state = 'waiting' order by j.name, priority, id limit 1)
+    union all
+    select following.* from heads, lateral (
+      select priority, id, name::text from conveyor.jobs j
+      where queue_name = queue and state = 'waiting' and j.name > heads.name
+      order by j.name, priority, id limit 1) following)
+  select *, null::integer from heads
 $$;
 
 -- The heads that may run, best first. The anti-join with the pause table runs over names, and never
@@ -404,7 +530,7 @@ begin
   return array(
     select h from conveyor.waiting_heads(queue) h
     where h.name not in (select * from conveyor.held_names(queue))
-      and h.name <> all (gated) and (handled is null or h.name = any (handled))
+      and h.name not in (select unnest(gated)) and (handled is null or h.name in (select unnest(handled)))
     order by h.priority, h.id);
 end $$;
 
@@ -414,85 +540,124 @@ create function conveyor.lock_by_name(who conveyor.claimant, heads conveyor.head
 returns tid[] language plpgsql as $$
 begin
   return array(
-    with recursive merged (rest) as (
-      select heads
+    with recursive merged (rest, last_locked) as (
+      select heads, null::tid
       union all
       select coalesce((
         select rest[2:width_bucket(successor, rest)] || successor || rest[width_bucket(successor, rest) + 1:]
-        from (select (priority, id, name)::conveyor.head as successor from conveyor.jobs
+        from (select (priority, id, name, (rest[1]).room - (locked.ctid is not null)::integer)::conveyor.head
+              from conveyor.jobs
               where queue_name = who.queue and state = 'waiting'
                 and (name, priority, id) > ((rest[1]).name, (rest[1]).priority, (rest[1]).id)
-              order by name, priority, id limit 1) following
-        where (successor).name = (rest[1]).name), rest[2:])
-      from merged where cardinality(rest) > 0)
-    select locked.ctid from merged, lateral (
-      select ctid from conveyor.jobs j
-      where id = (rest[1]).id and (state = 'waiting' and queue_name = who.queue and name = (rest[1]).name
-                                   and conveyor.may_take(who, j) and ctid <> all (taken)) is true
-      for update skip locked) locked
+              order by name, priority, id limit 1) following (successor)
+        where (successor).name = (rest[1]).name and (successor).room is distinct from 0), rest[2:]), locked.ctid
+      from merged left join lateral (
+        select ctid from conveyor.jobs j
+        where id = (rest[1]).id and (state = 'waiting' and queue_name = who.queue and name = (rest[1]).name
+                                     and conveyor.may_take(who, j) and ctid <> all (taken)) is true
+        for update skip locked) locked on true
+      where cardinality(rest) > 0)
+    select last_locked from merged where last_locked is not null limit wanted);
+end $$;
+
+-- Reads a bounded stretch of jobs_waiting, from just after one key and up to a priority, and locks
+-- the jobs that the worker may take.
+create function conveyor.lock_stretch(
+  who conveyor.claimant, gated text[], after_priority integer, after_id bigint, worst_priority integer,
+  wanted integer, taken tid[]
+) returns tid[] language plpgsql as $$
+begin
+  return array(
+    select locked.ctid
+    from (select ctid, name from conveyor.jobs
+          where queue_name = who.queue and state = 'waiting'
+            and (priority, id) > (after_priority, after_id) and priority <= worst_priority
+          order by priority, id limit wanted + least(100 * wanted, 5000)) candidate,
+    lateral (select ctid from conveyor.jobs j
+             where ctid = candidate.ctid
+               and (state = 'waiting' and queue_name = who.queue and name = candidate.name
+                    and conveyor.may_take(who, j) and ctid <> all (taken)) is true
+             for update skip locked) locked
+    where candidate.name not in (select unnest(who.held || gated))
+      and (who.handled is null or candidate.name = any (who.handled))
     limit wanted);
+end $$;
+
+-- Whether the worker could take a job of a better priority. The answer is exact if there are few such
+-- jobs, or few names. With many of both it looks only at the two ends, where new jobs arrive, and
+-- leaves any that has come back in between for the next claim from the head.
+create function conveyor.can_take_better(who conveyor.claimant, gated text[], worse integer) returns boolean
+language plpgsql as $$
+declare
+  few constant integer := 32;
+  seen integer;
+  is_found boolean;
+begin
+  select count(*), bool_or(conveyor.takes_name(who, name) and name <> all (gated)) into seen, is_found
+  from (select name from conveyor.jobs where queue_name = who.queue and state = 'waiting' and priority < worse
+        order by priority, id limit few) oldest;
+  if is_found is not true and seen = few then
+    select count(*), bool_or(priority < worse and conveyor.takes_name(who, name) and name <> all (gated))
+    into seen, is_found from (select * from conveyor.waiting_heads(who.queue) limit few) heads;
+  end if;
+  if is_found is not true and seen = few then
+    select bool_or(conveyor.takes_name(who, name) and name <> all (gated)) into is_found
+    from (select name from conveyor.jobs where queue_name = who.queue and state = 'waiting' and priority < worse
+          order by priority desc, id desc limit few) newest;
+  end if;
+  return is_found is true;
 end $$;
 
 -- (last_priority, last_id) is the worker's cursor, the last key that it claimed. Starting there
 -- skips the dead index entries that an old transaction keeps alive, and any held jobs ahead. The
 -- cursor is trusted within its own priority only, so it can reorder equals and nothing else. That
 -- priority is written as a range, so that no other index fits.
+--
+-- Whatever the cursor does not supply comes from the head, so a short batch means that nothing else can run.
 create function conveyor.lock_next_jobs(
   who conveyor.claimant, gated text[], slots integer, last_priority integer, last_id bigint
 ) returns tid[] language plpgsql as $$
 declare
   queue constant text := who.queue;
-  excludes_names constant boolean := who.handled is not null or who.held <> '{}' or gated <> '{}';
   heads conveyor.head[];
   taken tid[] := '{}';
 begin
-  if last_id is not null and not excludes_names then  -- This is the usual claim.
-    taken := array(
-      select ctid from conveyor.jobs j
-      where queue_name = queue and state = 'waiting' and conveyor.may_take(who, j)
-        and (priority, id) > (last_priority, last_id) and priority <= last_priority
-        and (select priority from conveyor.first_before(queue, last_priority)) is null
-      order by priority, id limit slots for update skip locked);
-    if cardinality(taken) = slots then
-      return taken;
+  if who.handled is null and who.held = '{}' and gated = '{}' then
+    if last_id is not null then  -- This is the usual claim.
+      taken := array(
+        select ctid from conveyor.jobs j
+        where queue_name = queue and state = 'waiting' and conveyor.may_take(who, j)
+          and (priority, id) > (last_priority, last_id) and priority <= last_priority
+          and (select priority from conveyor.first_before(queue, last_priority)) is null
+        order by priority, id limit slots for update skip locked);
+      if cardinality(taken) = slots then
+        return taken;
+      end if;
     end if;
-  end if;
-  -- Whatever is still wanted comes from the true head, so a short batch means that nothing else can run.
-  if not excludes_names then
     return taken || array(
       select ctid from conveyor.jobs j
       where queue_name = queue and state = 'waiting' and (conveyor.may_take(who, j) and ctid <> all (taken)) is true
       order by priority, id limit slots - cardinality(taken) for update skip locked);
   end if;
 
-  if last_id is null or (select priority from conveyor.first_before(queue, last_priority)) is not null then
+  -- Some names must be stepped over. Each way of doing so costs more than the one before.
+  if last_id is not null and not conveyor.can_take_better(who, gated, last_priority) then
+    taken := conveyor.lock_stretch(who, gated, last_priority, last_id, last_priority, slots, taken);
+  end if;
+  if cardinality(taken) < slots then
+    taken := taken || conveyor.lock_stretch(who, gated, -2147483648, -1, 2147483647, slots - cardinality(taken), taken);
+  end if;
+  if cardinality(taken) < slots then
     heads := conveyor.runnable_heads(queue, who.handled, gated);
-    if cardinality(heads) = 0 then
-      return taken;
+  end if;
+  if cardinality(heads) > 0 then
+    taken := taken || conveyor.lock_stretch(
+      who, gated, (heads[1]).priority, (heads[1]).id - 1, 2147483647, slots - cardinality(taken), taken);
+    if cardinality(taken) < slots then
+      taken := taken || conveyor.lock_by_name(who, heads, slots - cardinality(taken), taken);
     end if;
-    last_priority := (heads[1]).priority;
-    last_id := (heads[1]).id - 1;
   end if;
-
-  -- Read a bounded stretch of jobs_waiting. Only if that falls short, merge the names.
-  taken := array(
-    select locked.ctid
-    from (select ctid, name from conveyor.jobs
-          where queue_name = queue and state = 'waiting'
-            and (priority, id) > (last_priority, last_id) and priority <= last_priority
-          order by priority, id limit slots + least(100 * slots, 5000)) candidate,
-    lateral (select ctid from conveyor.jobs j
-             where ctid = candidate.ctid
-               and (state = 'waiting' and queue_name = queue and name = candidate.name and conveyor.may_take(who, j)) is true
-             for update skip locked) locked
-    where candidate.name <> all (who.held) and candidate.name <> all (gated)
-      and (who.handled is null or candidate.name = any (who.handled))
-    limit slots);
-  if cardinality(taken) = slots then
-    return taken;
-  end if;
-  return taken || conveyor.lock_by_name(
-    who, coalesce(heads, conveyor.runnable_heads(queue, who.handled, gated)), slots - cardinality(taken), taken);
+  return taken;
 end $$;
 
 -- The rate grows by the same factor every second, from at most one job a second to the standing
@@ -580,83 +745,234 @@ begin
   perform conveyor.act_as(null, null);
 end $$;
 
--- Like lock_next_jobs. `taken` is null if another worker is admitting; `wait` is the seconds until
--- a rate that is used up allows more.
+-- The gates of those of the names that have a limit or a ramp. It reads nothing of any other name.
+--
+-- A rate of N a period is a bucket that holds 1 + 4% of N and refills at 96% of the rate. So no
+-- window of one period ever sees more than N starts, and a worker that is a little late loses nothing.
+create function conveyor.gates(queue text, names text[], moment timestamptz) returns conveyor.gate[]
+language plpgsql as $$
+begin
+  return array(
+    select (gated, greatest(0, least(floor(available), concurrency - running, 1000000)),
+            available, 0.96 * pace)::conveyor.gate
+    from unnest(names) gated,
+    lateral (select max(concurrency), min(per_second), min(period)
+             from ((select concurrency, per_second, period from conveyor.limits
+                    where queue_name = queue and job_name >= gated and job_name <= gated order by job_name)
+                   union all
+                   select null, per_second, 1 from conveyor.ramp_status where (queue_name, job_name) = (queue, gated)) rules
+             having count(*) > 0) rule (concurrency, pace, period),
+    lateral (select case when concurrency is null then null
+                         when gated = '__all__' then (select count(*) from conveyor.jobs
+                                                      where state = 'active' and queue_name = queue)
+                         else (select count(*) from conveyor.jobs
+                               where state = 'active' and queue_name = queue and name = gated) end
+            ) counted (running),
+    lateral (select case when pace is not null then least(1 + 0.04 * pace * period, coalesce((
+               select tokens + 0.96 * pace * greatest(0, date_part('epoch', moment - counted_at))
+               from conveyor.buckets b where (b.queue_name, b.job_name) = (queue, gated)), 1)) end offset 0
+            ) bucket (available));
+end $$;
+
+-- Takes tokens for the jobs that start, given by their names. Returns the names that now have no
+-- room, and the seconds until a rate that is used up allows more.
+create function conveyor.charge_gates(
+  queue text, gates conveyor.gate[], starting text[], moment timestamptz, out full_names text[], out wait float8
+) language plpgsql as $$
+begin
+  with charged as (
+    select job_name, max(allowance) as allowance, max(tokens) as tokens, max(refill) as refill, sum(starts) as spent
+    from (select *, 0 as starts from unnest(gates)
+          union all select name, null, null, null, 1 from unnest(starting) name
+          union all select '__all__', null, null, null, cardinality(starting)) counted
+    group by job_name
+  ), saved as (
+    insert into conveyor.buckets
+    select queue, job_name, tokens - spent, moment from charged where spent > 0 and tokens is not null
+    on conflict (queue_name, job_name) do update set tokens = excluded.tokens, counted_at = moment)
+  -- It waits at least 10 ms, for a batch, and at most a second, as a ramp's rate may have risen by then.
+  select array_agg(job_name) filter (where spent >= allowance and job_name <> '__all__'),
+         min(least(1, greatest(0.01, (1 - tokens + spent) / refill))) filter (where tokens - spent < 1)
+  into full_names, wait from charged;
+end $$;
+
+-- Starts the clock of each ramp whose jobs are no longer paused, and removes those that are over.
+create function conveyor.advance_ramps(who conveyor.claimant, moment timestamptz) returns void language plpgsql as $$
+begin
+  with due as (
+    select ctid, started_at from conveyor.ramps
+    where queue_name = who.queue
+      and coalesce(started_at + duration < moment, '__all__' <> all (who.held) and job_name <> all (who.held))
+    for update skip locked
+  ), begun as (
+    update conveyor.ramps set started_at = moment
+    where ctid = any (array(select ctid from due where started_at is null)))
+  delete from conveyor.ramps where ctid = any (array(select ctid from due where started_at is not null));
+end $$;
+
+-- Locks the jobs that could start, and returns them best first: the next of the names that have no
+-- gate here, as many of each gated name as it has room for, and the canaries.
+create function conveyor.lock_candidates(
+  who conveyor.claimant, gates conveyor.gate[], wanted integer, last_priority integer, last_id bigint
+) returns conveyor.candidate[] language plpgsql as $$
+declare
+  locked tid[] := '{}';
+begin
+  if '__all__' <> all (who.held) then
+    locked := conveyor.lock_next_jobs(who, array(select job_name from unnest(gates)), wanted, last_priority, last_id);
+    if gates <> '{}' then
+      locked := locked || conveyor.lock_by_name(who, array(
+        select (priority, id, job_name, allowance)::conveyor.head from unnest(gates), lateral (
+          select priority, id from conveyor.jobs
+          where queue_name = who.queue and state = 'waiting' and name >= job_name and name <= job_name
+          order by name, priority, id limit 1) first
+        where allowance > 0 order by priority, id limit wanted + 100), wanted, '{}');
+    end if;
+  end if;
+  if who.held <> '{}' then
+    locked := locked || array(
+      select canary.ctid from conveyor.canaries pass, lateral (
+        select ctid from conveyor.jobs j
+        where id = pass.job_id
+          and (state = 'waiting' and conveyor.may_take(who, j) and (who.handled is null or name = any (who.handled))
+               and conveyor.is_held_only_by(who.queue, name, pause_queue, pause_name, pause_hold)) is true
+        for update skip locked) canary
+      where pass.queue_name = who.queue);
+  end if;
+  return array(
+    select (priority, id, name, ctid)::conveyor.candidate from conveyor.jobs where ctid = any (locked) order by 1);
+end $$;
+
+-- Of the jobs that a worker is ready to start, returns how many the queue's limit has room for, once
+-- room is left for better jobs that only other workers can run. It notes what this worker must wait for.
+create function conveyor.share_room(who conveyor.claimant, ready conveyor.candidate[], room integer) returns integer
+language plpgsql as $$
+declare
+  share constant integer := (
+    select count(*) from unnest(ready) with ordinality job
+    where ordinality + (
+      select coalesce(sum(wanted), 0) from conveyor.limit_waiters w
+      where queue_name = who.queue and expires_at > clock_timestamp() and job_name <> all (who.handled)
+        and (w.priority, w.job_id) < (job.priority, job.id)) <= room);
+  refused constant conveyor.candidate := ready[share + 1];
+begin
+  delete from conveyor.limit_waiters
+  where queue_name = who.queue and (expires_at < clock_timestamp() or worker_id = who.worker and refused.id is null);
+  -- The note lapses soon, so that a worker which has frozen or closed keeps no room for long.
+  insert into conveyor.limit_waiters
+  select who.queue, who.worker, refused.priority, refused.id, refused.name, cardinality(ready) - share,
+         clock_timestamp() + '1.5 s'
+  where refused.id is not null
+  on conflict (queue_name, worker_id) do update set (priority, job_id, job_name, wanted, expires_at) = (
+    excluded.priority, excluded.job_id, excluded.job_name, excluded.wanted, excluded.expires_at);
+  return share;
+end $$;
+
+-- Like lock_next_jobs. `taken` is null if another worker is admitting, and `wait` is the seconds
+-- until it is worth asking again, if that is known.
 create function conveyor.admit_jobs(
   who conveyor.claimant, slots integer, last_priority integer, last_id bigint,
   out taken tid[], out started timestamptz, out wait float8
 ) language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
   queue constant text := who.queue;
-  handled constant text[] := who.handled;
-  held constant text[] := who.held;
-  is_open constant boolean := '__all__' <> all (held);
-  gates conveyor.gate[];
-  candidates tid[] := '{}';
+  queue_gate conveyor.gate[];
+  room integer;
+  is_shared boolean;
+  throttled text[];
+  watched text[];  -- the names whose gates are looked at before any job is chosen
+  watched_gates conveyor.gate[];
+  gates conveyor.gate[] := '{}';
+  candidates conveyor.candidate[];
+  ready conveyor.candidate[] := '{}';
+  overflowing text[];
+  share integer;
+  full_names text[];
 begin
   if not pg_try_advisory_xact_lock(conveyor.admission_lock_key(queue)) then
     return;
   end if;
   started := clock_timestamp();
-  with due as (
-    select ctid, started_at from conveyor.ramps
-    where queue_name = queue
-      and coalesce(started_at + duration < started, is_open and job_name <> all (held))
-    for update skip locked
-  ), begun as (
-    update conveyor.ramps set started_at = started
-    where ctid = any (array(select ctid from due where started_at is null)))
-  delete from conveyor.ramps where ctid = any (array(select ctid from due where started_at is not null));
+  perform conveyor.advance_ramps(who, started) where exists (select from conveyor.ramps where queue_name = queue);
+  queue_gate := conveyor.gates(queue, '{__all__}', started);
+  room := (queue_gate[1]).allowance;
+  is_shared := room is not null and exists (
+    select from conveyor.worker_leases
+    where queue_name = queue and job_names is not null and seen_at + lease > started);
+  -- A worker that shares the room must know what it would take, even if it may take nothing now.
+  slots := case when is_shared then slots else least(slots, room) end;
+  throttled := coalesce((select names from conveyor.throttled_names where queue_name = queue), '{}');
+  watched := array(select name from unnest(throttled) name where conveyor.takes_name(who, name) and slots > 0);
 
-  gates := conveyor.gates(queue, started);
-  slots := least(slots, (select allowance from unnest(gates) where job_name = '__all__'));
+  -- A name that turns out to have too little room is watched in the next round. In the last, every
+  -- limited name is, so nothing can overflow.
+  for round in 1 .. case when slots > 0 then 3 else 0 end loop
+    watched_gates := conveyor.gates(queue, watched, started);
+    candidates := conveyor.lock_candidates(who, watched_gates, slots, last_priority, last_id);
+    gates := watched_gates || conveyor.gates(
+      queue, array(select name from unnest(candidates) except select unnest(watched)), started);
+    select coalesce(array_agg(job order by job) filter (where fits), '{}'),
+           array_agg((job).name) filter (where not fits and (job).name <> all (who.held) and '__all__' <> all (who.held))
+    into ready, overflowing
+    from (select job, (row_number() over of_name - 1 <= max(allowance) over (partition by name)) is not false as fits
+          from (select null::conveyor.candidate, job_name, allowance from unnest(gates)
+                union all select job, job.name, null from unnest(candidates) job) listed (job, name, allowance)
+          window of_name as (partition by name order by job nulls first)) judged
+    where (job).id is not null;
+    exit when overflowing is null;
+    watched := array(
+      select unnest(watched || overflowing)
+      union
+      select job_name from (select job_name from conveyor.limits where queue_name = queue
+                            union all select job_name from conveyor.ramps where queue_name = queue) limited
+      where round = 2 and job_name <> '__all__' and conveyor.takes_name(who, job_name));
+  end loop;
+  ready := ready[:slots];
 
-  -- Candidates: the best of the free names, by the fast path; of each gated name, what it is
-  -- allowed; and canaries. A gated name's backlog is stepped over like a paused one.
-  if slots > 0 and is_open then
-    candidates := conveyor.lock_next_jobs(
-      who, array(select job_name from unnest(gates) where job_name <> '__all__'), slots, last_priority, last_id);
-    candidates := candidates || array(
-      select locked.ctid from unnest(gates) gate, lateral (
-        select ctid from (
-          select ctid, name from conveyor.jobs j
-          where queue_name = queue and state = 'waiting' and name >= gate.job_name and name <= gate.job_name
-            and conveyor.may_take(who, j)
-          order by name, priority, id limit least(gate.allowance, slots) for update skip locked) head) locked
-      where gate.job_name <> all (held) and (handled is null or gate.job_name = any (handled)));
-  end if;
-  if slots > 0 and held <> '{}' then
-    candidates := candidates || array(
-      select locked.ctid from conveyor.canaries pass, lateral (
-        select ctid from conveyor.jobs j
-        where id = pass.job_id
-          and (state = 'waiting' and conveyor.may_take(who, j) and (handled is null or name = any (handled))
-               and conveyor.is_held_only_by(queue, name, pause_queue, pause_name, pause_hold)) is true
-        for update skip locked) locked
-      where pass.queue_name = queue);
-  end if;
-
-  with ranked as (
-    select ctid, id, priority, name, row_number() over (partition by name order by priority, id) as place
-    from conveyor.jobs where ctid = any (candidates)
-  ), admitted as (
-    select ctid, id, name from ranked left join unnest(gates) gate on gate.job_name = ranked.name
-    where place <= coalesce(gate.allowance, slots) order by priority, id limit slots
-  ), passes_used as (
+  share := case when is_shared then conveyor.share_room(who, ready, room) else cardinality(ready) end;
+  taken := array(select location from unnest(ready[:share]));
+  if who.held <> '{}' then
     delete from conveyor.canaries where ctid = any (array(
-      select ctid from conveyor.canaries where job_id = any (array(select id from admitted)) for update skip locked))
-  ), charged as (
-    select job_name, refill, tokens, (select count(*) from admitted where job_name in (name, '__all__')) as spent
-    from unnest(gates) where tokens is not null
-  ), saved as (
-    insert into conveyor.buckets select queue, job_name, tokens - spent, started from charged where spent > 0
-    on conflict (queue_name, job_name) do update set tokens = excluded.tokens, counted_at = started)
-  -- At least 10 ms, for a batch; at most a second, as a ramp's rate may have risen by then.
-  select array(select ctid from admitted),
-         (select min(least(1, greatest(0.01, (1 - tokens + spent) / refill))) from charged where tokens - spent < 1)
-  into taken, wait;
+      select ctid from conveyor.canaries
+      where job_id = any (array(select id from unnest(ready[:share]))) for update skip locked));
+  end if;
+  select * into full_names, wait
+  from conveyor.charge_gates(queue, queue_gate || gates, array(select name from unnest(ready[:share])), started);
+
+  full_names := array(select unnest(throttled) except select unnest(watched) union select unnest(full_names) order by 1);
+  if full_names <> throttled then
+    insert into conveyor.throttled_names values (queue, full_names)
+    on conflict (queue_name) do update set names = excluded.names;
+  end if;
+  if share < least(room, cardinality(ready)) then  -- It has left room for another worker, which may not use it all.
+    perform conveyor.wake(queue);
+    wait := least(wait, 0.05);
+  elsif share < cardinality(ready) then  -- It must renew its note.
+    wait := least(wait, 1);
+  end if;
 end $$;
 revoke execute on function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint) from public;
+
+-- Called with a worker's outcomes. It also forgets failures that have left the window.
+create or replace function conveyor.count_failures(queue text, worker text, outcomes jsonb) returns void language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  with forgotten as (
+    delete from conveyor.breaker_failures where ctid = any (array(
+      select old.ctid from conveyor.breakers b, lateral (
+        select ctid from conveyor.breaker_failures f
+        where (f.queue_name, f.job_name) = (queue, b.job_name) and failed_at < statement_timestamp() - b.within
+        for update skip locked) old
+      where b.queue_name = queue and b.canary_id is null)))
+  insert into conveyor.breaker_failures (queue_name, job_name, job_id, error)
+  select queue, j.name, o.id, concat(o.error ->> 'type', ': ', o.error ->> 'message')
+  from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, error jsonb, is_own_fault boolean),
+  lateral (select name from conveyor.jobs  -- recorded by this very call, so counted once
+           where id = o.id and (claim = o.claim and worker_id = worker and state <> 'cancelled'
+                                and (errors -> -1 ->> 'at')::timestamptz = statement_timestamp()) is true) j
+  where o.error is not null and o.is_own_fault is not true
+    and j.name in (select job_name from conveyor.breakers where queue_name = queue);
+end $$;
 
 create or replace function conveyor.tend_breakers(queue text) returns boolean language plpgsql
 security definer set search_path = pg_catalog, pg_temp set lock_timeout = '1s' as $$
@@ -726,15 +1042,45 @@ begin
 end $$;
 revoke execute on function conveyor.set_breaker(text,text,integer,interval,interval,interval,text) from public;
 
+-- Gives jobs that are about to be claimed the options that their add left out and that the worker's
+-- definitions have. Returns where the rows now are, for those that it changed.
+create function conveyor.apply_definitions(job_options jsonb, taken tid[]) returns tid[] language plpgsql as $$
+declare
+  moved tid[];
+begin
+  with filled as (
+    update conveyor.jobs j
+    set (max_attempts, max_stalls, timeout, backoff, max_backoff) = (
+      f.max_attempts, f.max_stalls, f.timeout, f.backoff, f.max_backoff)
+    from (select ctid as location, after.*
+          from conveyor.jobs old, lateral (
+            select coalesce(case when has_default_attempts then max_attempts end, old.max_attempts),
+                   coalesce(case when has_default_stalls then max_stalls end, old.max_stalls),
+                   coalesce(old.timeout, make_interval(secs => timeout)),
+                   coalesce(old.backoff, make_interval(secs => backoff)),
+                   coalesce(old.max_backoff, make_interval(secs => max_backoff))
+            from jsonb_to_record(job_options -> old.name) defined (
+              max_attempts integer, max_stalls integer, timeout float8, backoff float8, max_backoff float8)
+          ) after (max_attempts, max_stalls, timeout, backoff, max_backoff)
+          where ctid = any (taken)) f
+    where j.ctid = f.location
+      and (j.max_attempts, j.max_stalls, j.timeout, j.backoff, j.max_backoff)
+          is distinct from (f.max_attempts, f.max_stalls, f.timeout, f.backoff, f.max_backoff)
+    returning j.ctid)
+  select array_agg(ctid) into moved from filled;
+  return moved;
+end $$;
+
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
-create or replace function conveyor.claim_jobs(
-  worker text, queue text, slots integer, last_priority integer, last_id bigint,
+create function conveyor.claim_jobs(
+  worker text, queue text, slots integer, last_priority integer, last_id bigint, skips_last_stalls boolean,
   out claimed text, out throttled_for float8, out may_leave_room boolean
 ) language plpgsql as $$
 declare
   who conveyor.claimant;
   worker_is_paused boolean;
   is_gated boolean;
+  defined jsonb;
   taken tid[];
   started timestamptz;
 begin
@@ -749,11 +1095,12 @@ begin
   end if;
 
   -- This statement's snapshot is newer than the barrier, so it sees every committed pause.
-  select worker, queue, job_names, array(select * from conveyor.held_names(queue)), revision,
-         exists (select from conveyor.worker_pauses where worker_id = worker),
+  select worker, queue, job_names, array(select * from conveyor.held_names(queue)), revision, skips_last_stalls,
+         job_options, exists (select from conveyor.worker_pauses where worker_id = worker),
          exists (select from conveyor.limits where queue_name = queue)
            or exists (select from conveyor.ramps where queue_name = queue)
-  into who.worker, who.queue, who.handled, who.held, who.revision, worker_is_paused, is_gated
+  into who.worker, who.queue, who.handled, who.held, who.revision, who.skips_last_stalls,
+       defined, worker_is_paused, is_gated
   from conveyor.worker_leases where id = worker and seen_at + lease > statement_timestamp();
   if not found then  -- A job that was claimed with no lease would be rescued while it ran.
     return;
@@ -776,6 +1123,8 @@ begin
   if taken is null or cardinality(taken) = 0 then
     claimed := case when taken is not null then '[]' end;
     return;
+  elsif defined is not null then
+    taken := taken || conveyor.apply_definitions(defined, taken);
   end if;
 
   -- A reply is one value, so it carries small payloads only. Each travels as a string, which
@@ -791,7 +1140,8 @@ begin
       case when errors is null and progress is null and on_child_failure is null
             and pg_column_compression(data) is null and pg_column_size(data) <= 8192
            then to_json(data::text) else 'null' end,
-      '{"meta":' || meta::text || '}') as fields)
+      case when dedup_key is null then '{"meta":' || meta::text || '}'
+           else jsonb_strip_nulls(jsonb_build_object('meta', meta, 'dedup_key', dedup_key))::text end) as fields)
   select '[[' || string_agg(fields, '],[') || ']]' into claimed from activated;
 end $$;
 
@@ -818,9 +1168,10 @@ begin
                     conveyor.promote_due_jobs(queue), date_part('epoch', next_tick - clock_timestamp()), 86400);
 end $$;
 
-create or replace function conveyor.settle_and_claim(
+create function conveyor.settle_and_claim(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
-  completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb
+  completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
+  skips_last_stalls boolean default false
 ) returns text language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
 set enable_memoize = off set plan_cache_mode = force_generic_plan set lock_timeout = '2s' set extra_float_digits = 1 as $$
@@ -852,7 +1203,7 @@ begin
     select * into next_due, chores_due from conveyor.find_due_work(queue);
   end if;
   if slots > 0 then
-    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id);
+    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls);
     claimed := claim.claimed;
     throttled_for := claim.throttled_for;
     may_leave_room := claim.may_leave_room;
@@ -866,22 +1217,91 @@ begin
                 coalesce(throttled_for::text, 'null'), ']');
 end $$;
 
--- Waiting, delayed, active and failed jobs by name. An autoscaler should read `runnable`, not `held`.
+-- This is a procedure so that it commits before it replies, and a worker that freezes with the reply
+-- unread holds no lock. It can also leave a stricter default isolation, whose one snapshot would be older
+-- than the barrier.
+create procedure conveyor.fetch_next_jobs(
+  worker text, queue text, slots integer, last_priority integer, last_id bigint,
+  completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
+  inout reply text default null, skips_last_stalls boolean default false
+) language plpgsql as $$
+begin
+  if current_setting('transaction_isolation') <> 'read committed' then
+    commit;
+    set transaction isolation level read committed;
+  end if;
+  reply := conveyor.settle_and_claim(worker, queue, slots, last_priority, last_id,
+                                     completed_ids, completed_claims, results, returned, skips_last_stalls);
+  commit;
+end $$;
+
+-- It counts from the indexes, whatever the planner believes, as most rows are finished jobs. A job
+-- that is due counts as waiting even if no worker is there to promote it. An active job whose
+-- worker has gone silent is counted once more, as 'abandoned'.
+create or replace function conveyor.count_backlog(queue text) returns table (name text, state text, jobs bigint)
+language plpgsql stable rows 10 set enable_seqscan = off set jit = off as $$
+begin
+  return query
+    select j.name::text, 'waiting', count(*) from conveyor.jobs j
+    where j.state = 'waiting' and queue_name = queue group by j.name
+    union all
+    select j.name::text, j.state::text, count(*) from conveyor.jobs j
+    where j.state in ('delayed', 'active', 'failed') and queue_name = queue group by j.state, j.name
+    union all
+    select due.name::text, moved.state, moved.sign * due.jobs
+    from (select j.name, count(*) as jobs from conveyor.jobs j
+          where j.state = 'delayed' and queue_name = queue and run_at <= statement_timestamp() group by 1) due,
+         (values ('waiting', 1), ('delayed', -1)) moved (state, sign)
+    union all
+    select claimed.name::text, 'abandoned', claimed.jobs
+    from (select j.name, worker_id, count(*) as jobs from conveyor.jobs j
+          where j.state = 'active' and queue_name = queue group by 1, 2 offset 0) claimed
+    where conveyor.is_silent(worker_id);
+end $$;
+
+-- When the job of this name that has waited longest became due. It reads each waiting one. The name
+-- is written as a range and sorted on, so that only the two indexes by name fit.
+create or replace function conveyor.waiting_since(queue text, wanted text) returns timestamptz language plpgsql stable
+set enable_seqscan = off set enable_sort = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return (
+    select min(greatest(created_at, run_at)) from (
+      (select created_at, run_at from conveyor.jobs
+       where queue_name = queue and state = 'waiting' and name >= wanted and name <= wanted
+       order by name, priority, id offset 0)
+      union all
+      (select created_at, run_at from conveyor.jobs
+       where queue_name = queue and state = 'delayed' and name >= wanted and name <= wanted
+         and run_at <= statement_timestamp()
+       order by name, run_at offset 0)) due);
+end $$;
+
+-- The work of each name. An autoscaler should read `runnable`, which is all that a worker would
+-- start if there were one. So it includes what only a worker can make waiting: the jobs of a worker
+-- that has died, and the schedules that are due. Under a pause, all of that is `held` instead.
 create or replace view conveyor.backlog as
-  with judged as (
-    select queue_name collate "C", name collate "C", state, jobs,
-           exists (select from conveyor.pauses_covering(q.queue_name, c.name)) as paused
-    from conveyor.known_queues() q (queue_name), conveyor.count_backlog(q.queue_name) c),
-  summed as (
-    select queue_name, name, paused,
-           coalesce(sum(jobs) filter (where state = 'waiting' and not paused), 0)::bigint as runnable,
-           coalesce(sum(jobs) filter (where state = 'waiting' and paused), 0)::bigint as held,
+  with counted as (
+    select queue_name collate "C", name collate "C", state, jobs, null::timestamptz as since
+    from conveyor.known_queues() q (queue_name), conveyor.count_backlog(q.queue_name)
+    union all
+    select queue_name, (job ->> 'name') collate "C", 'scheduled', 1, next_run_at from conveyor.schedules s
+    where next_run_at <= statement_timestamp()
+      and not exists (select from conveyor.jobs where id = last_job_id and (state = 'waiting') is true offset 0)
+  ), summed as (
+    select queue_name, name, exists (select from conveyor.pauses_covering(queue_name, name)) as paused,
+           coalesce(sum(jobs) filter (where state in ('waiting', 'abandoned', 'scheduled')), 0)::bigint as ready,
            coalesce(sum(jobs) filter (where state = 'delayed'), 0)::bigint as delayed,
-           coalesce(sum(jobs) filter (where state = 'active'), 0)::bigint as running,
-           coalesce(sum(jobs) filter (where state = 'failed'), 0)::bigint as failed
-    from judged group by queue_name, name, paused)
-  select *, case when runnable > 0 then greatest(statement_timestamp() - conveyor.waiting_since(queue_name, name), '0')
-            end as oldest_runnable_age
+           coalesce(sum(jobs) filter (where state = 'active'), 0)::bigint as active,
+           coalesce(sum(jobs) filter (where state = 'failed'), 0)::bigint as failed,
+           coalesce(sum(jobs) filter (where state = 'abandoned'), 0)::bigint as abandoned,
+           count(*) filter (where state = 'scheduled') as due_schedules, min(since) as since
+    from counted group by queue_name, name)
+  select queue_name, name, paused, case when paused then 0 else ready end as runnable,
+         case when paused then ready else 0 end as held, delayed, active - abandoned as running, failed,
+         case when ready > 0 and not paused then
+           greatest(statement_timestamp() - least(since, conveyor.waiting_since(queue_name, name)), '0')
+         end as oldest_runnable_age,
+         abandoned, due_schedules
   from summed;
 
 create or replace view conveyor.pause_status as

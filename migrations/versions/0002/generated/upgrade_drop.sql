@@ -1,10 +1,18 @@
 -- Written by `make revision`. To change it, or to settle a merge conflict, run that again.
 
+drop procedure conveyor.fetch_next_jobs(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,text);
+
+drop function conveyor.settle_and_claim(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb);
+
 drop function conveyor.look_ahead(text);
+
+drop function conveyor.claim_jobs(text,text,integer,integer,bigint);
 
 drop function conveyor.set_breaker(text,text,integer,interval,interval,interval,text);
 
 drop function conveyor.admit_jobs(text,text[],text[],integer,integer,bigint);
+
+drop function conveyor.gates(text,timestamp with time zone);
 
 drop function conveyor.lock_next_jobs(text,text[],text[],text[],integer,integer,bigint);
 
