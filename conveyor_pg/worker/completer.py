@@ -87,11 +87,11 @@ class Completer:
     def acknowledge(self, unrecorded: list[tuple[int, int, bool]]) -> None:
         """The batch has committed, and all of it is on record except `unrecorded`."""
         batch, self._batch, self._orphans = self._batch, [], []
-        still_ours = {(job_id, claim): is_ours for job_id, claim, is_ours in unrecorded}
+        locked = {(job_id, claim) for job_id, claim, is_still_ours in unrecorded if is_still_ours}
+        lost = {(job_id, claim) for job_id, claim, _ in unrecorded} - locked
         for attempt in batch:
             claim, job, outcome = attempt.claim, attempt.job, attempt.outcome
-            is_ours = still_ours.get((claim.id, claim.claim)) if still_ours else None
-            if is_ours:
+            if locked and (claim.id, claim.claim) in locked:
                 self._locked.add(attempt)
                 asyncio.get_running_loop().call_later(_LOCKED_RETRY, self._send_again, attempt)
                 continue
@@ -99,7 +99,7 @@ class Completer:
             if attempt.stop_reason is None:  # A stopped handler may be running still.
                 job._channel = None  # This breaks a cycle, which spares the garbage collector.
             assert outcome is not None
-            if is_ours is False:
+            if lost and (claim.id, claim.claim) in lost:
                 self.mark_lost(attempt)
             elif attempt.error is not None:
                 job.state = outcome.state

@@ -9,8 +9,8 @@ from conveyor_pg._ops.workers import Lease
 from conveyor_pg.worker import last_stall
 
 _SLOTS_WORTH_SPLITTING = 32  # Below this, a second call costs more than it gains.
-_REST_AFTER_A_FAULT = 30.0  # The server may have no connection to spare.
-_REST_AFTER_A_CLASH = 1.0  # A queue with limits admits one call at a time.
+_NO_SPLIT_AFTER_A_FAULT = 30.0  # The server may have no connection to spare.
+_NO_SPLIT_AFTER_A_REFUSAL = 1.0  # A queue with limits admits one call at a time.
 
 
 class ClaimConnections:
@@ -33,10 +33,10 @@ class ClaimConnections:
             return_exceptions=True,
         )
         if isinstance(first, BaseException) or isinstance(second, BaseException):
-            self._may_split_at = monotonic() + _REST_AFTER_A_FAULT
+            self._may_split_at = monotonic() + _NO_SPLIT_AFTER_A_FAULT
             raise next(half for half in (first, second) if isinstance(half, BaseException))
         if first.claims is None or second.claims is None:
-            self._may_split_at = monotonic() + _REST_AFTER_A_CLASH
+            self._may_split_at = monotonic() + _NO_SPLIT_AFTER_A_REFUSAL
         due_times = [due for due in (first.next_due, second.next_due) if due is not None]
         return Fetched(
             sorted((first.claims or []) + (second.claims or [])),

@@ -199,7 +199,7 @@ class Engine:
         settings, queue_name = self._settings, self._settings.queue_name
         return Chores(
             periodic=[
-                Rescuer(queue_name, self._events, self._seconds_in_touch),
+                Rescuer(queue_name, self._events, self._seconds_connected),
                 partial(prune, queue_name, settings.retention),
             ],
             on_request=[
@@ -208,14 +208,15 @@ class Engine:
             ],
             interval=settings.heartbeat_interval,
             wake_worker=lambda: self._fetcher.look_from_the_head(),
-            report_fault=self._monitor.report,
+            report=self._monitor.on_chores_done,
         )
 
-    def _seconds_in_touch(self) -> float:
+    def _seconds_connected(self) -> float:
+        """For how long heartbeats have reached the database without a break."""
         heartbeat = self._heartbeat.current
         if heartbeat and isinstance(self._fetcher, DrainingFetcher):
             heartbeat.poke()  # A drain is waiting on the answer, which grows only with each beat.
-        return heartbeat.seconds_in_touch() if heartbeat else 0
+        return heartbeat.seconds_connected() if heartbeat else 0
 
     async def _register(self) -> None:
         """Joins the store's services, and returns once the lease exists and wake-ups can arrive."""
@@ -224,10 +225,14 @@ class Engine:
         listener = self._database.listener.join(self._sleeper)
         self._sleeper.on_change = listener.poke
         last_stall.on_free.add(self._sleeper.on_wake)
-        for first_round in (heartbeat.next_round(), listener.next_round()):
+        first_rounds = [heartbeat.next_round(), listener.next_round()]
+        if not isinstance(self._fetcher, DrainingFetcher):  # A drain does its chores itself.
+            maintenance = self._maintenance.join(self._chores)
+            self._chores.wake_service = maintenance.poke
+            first_rounds.append(maintenance.next_round())
+        for first_round in first_rounds:
             if error := await asyncio.shield(asyncio.wrap_future(first_round)):
                 raise error
-        self._chores.wake_service = self._maintenance.join(self._chores).poke
         logger.info("worker %s started on queue %r", self.lease.id, self.lease.queue_name)
 
     async def _work(self) -> None:

@@ -1,6 +1,7 @@
 """A worker's loop. Each fetch records what has finished and claims for the free slots, in one commit."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
 
@@ -11,7 +12,7 @@ from conveyor_pg._ops.workers import has_abandoned_jobs
 from conveyor_pg.worker.completer import Completer
 from conveyor_pg.worker.connections import ClaimConnections
 from conveyor_pg.worker.health import HealthMonitor
-from conveyor_pg.worker.maintenance import Chores
+from conveyor_pg.worker.maintenance import Chore, Chores
 from conveyor_pg.worker.pacing import Pacing
 from conveyor_pg.worker.progress import ProgressWriter
 from conveyor_pg.worker.reconciler import Reconciler
@@ -83,10 +84,11 @@ class Fetcher:
             self._completer.acknowledge(fetched.unrecorded)
         if fetched.claims:
             await self._start(fetched.claims)
+        rest_until = await self._after_fetch(outcomes, slots, fetched)
         if self._failures:
             self._failures = 0
             self._monitor.on_fetch_recovered()
-        return await self._after_fetch(outcomes, slots, fetched)
+        return rest_until
 
     async def _prepare_outcomes(self) -> list[Outcome]:
         """First makes the writes that need a job's claim, which recording its outcome ends."""
@@ -141,20 +143,27 @@ class DrainingFetcher(Fetcher):
 
     async def _after_fetch(self, outcomes: list[Outcome], slots: int, fetched: Fetched) -> float:
         self._pacing.drop_cursor()
+        has_acted = fetched.chores_due and await self._do(self._chores.on_request)
         is_throttled_briefly = fetched.throttled_for is not None and fetched.throttled_for < 1
         if fetched.claims != [] or not self._has_no_jobs or is_throttled_briefly:
             return await super()._after_fetch(outcomes, slots, fetched)
-        has_acted = fetched.chores_due and await self._chores.request()
-        # An outcome or a chore may have made another job ready.
-        if outcomes or has_acted or (fetched.next_due == 0):
+        if outcomes or has_acted or fetched.next_due == 0:  # That may have made another job ready.
             return monotonic()
         return await self._tidy_up_and_close()
 
+    async def _request_chores(self, outcomes: list[Outcome]) -> None:
+        """A drain has done them already, on its own connection, so that it sees them fail."""
+
+    async def _do(self, chores: Sequence[Chore]) -> bool:
+        return any([await self._connections.main.run(chore()) for chore in chores])
+
     async def _tidy_up_and_close(self) -> float:
         """Rescues and prunes. A rescue must wait until a worker that is alive would have spoken."""
-        connection = self._connections.main
-        has_abandoned = await connection.run(has_abandoned_jobs(self._sleeper.queue_name))
-        await self._chores.run_periodic_now(connection)
+        has_abandoned = await self._connections.main.run(
+            has_abandoned_jobs(self._sleeper.queue_name)
+        )
+        if await self._do(self._chores.periodic):
+            return monotonic()
         if not has_abandoned:
             self._slots.is_closing = True
         return monotonic() + _RESCUE_RETRY

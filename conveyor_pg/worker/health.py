@@ -5,7 +5,7 @@ import math
 from time import monotonic
 from typing import Any, Literal
 
-from conveyor_pg.errors import ConveyorError
+from conveyor_pg.errors import ConveyorError, DatabaseUnavailable
 from conveyor_pg.values.events import ErrorEvent, Events
 from conveyor_pg.values.job import Job
 from conveyor_pg.worker.settings import Settings
@@ -25,13 +25,14 @@ class HealthMonitor:
         self._settings, self._lease = settings, settings.lease
         self._loop_ran_at = monotonic()
         self._failing_since: float | None = None
+        self._can_do_chores = True
         self._last_logged = ""
 
     @property
     def health(self) -> Health:
         if monotonic() - self._loop_ran_at > self._lease or self.has_hung_handlers:
             return "stuck"
-        return "ok" if self._failing_since is None else "no-database"
+        return "ok" if self._failing_since is None and self._can_do_chores else "no-database"
 
     @property
     def has_hung_handlers(self) -> bool:
@@ -58,8 +59,13 @@ class HealthMonitor:
         self.report(fault)
 
     def on_fetch_recovered(self) -> None:
-        self._failing_since, self._last_logged = None, ""
+        self._failing_since, self._can_do_chores, self._last_logged = None, True, ""
         logger.info("worker %s has reached the database again", self._worker_id)
+
+    def on_chores_done(self, fault: Exception | None) -> None:
+        self._can_do_chores = not isinstance(fault, DatabaseUnavailable)
+        if fault is not None:
+            self.report(fault)
 
     def report_overdue(self, job: Job[Any], fault: Exception) -> None:
         logger.warning("worker %s: %s", self._worker_id, fault)

@@ -25,7 +25,7 @@ class Heartbeat(Service[Renewal]):
         self._interval = 5.0
         self._unbroken = (0.0, 0.0)  # The first and the last of the beats since one was missed.
 
-    def seconds_in_touch(self) -> float:
+    def seconds_connected(self) -> float:
         """For how long this process has reached the database without a break."""
         first, last = self._unbroken
         return last - first if time.monotonic() - last < 3 * self._interval else 0

@@ -59,9 +59,8 @@ class Pacing:
         self._cursor_expires_at = min(self._cursor_expires_at, now + max(CURSOR_LIFETIME, lifetime))
         if fetched.next_due is not None:
             self._next_due = now + fetched.next_due
-        if (
-            fetched.chores_due
-        ):  # If another worker does them, nobody tells us when they are next due.
+        if fetched.chores_due:
+            # If another worker does them, nobody tells us when they are next due.
             self._next_due = min(self._next_due, now + CHORE_RECHECK)
         until, wants_notify = self._choose_rest(now, slots, fetched)
         return Rest(min(until, self._next_due), wants_notify)

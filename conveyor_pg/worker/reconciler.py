@@ -29,11 +29,10 @@ class Reconciler:
         self.due_at = monotonic() + self._interval
         on_record = yield from get_claims(self._lease)
         for call, attempt in self._slots.running():
-            is_cancelled = on_record.pop((attempt.claim.id, attempt.claim.claim), None)
-            if is_cancelled is None:
+            if (key := (attempt.claim.id, attempt.claim.claim)) not in on_record:
                 self._completer.mark_lost(attempt)
                 self._runner.stop(call, "release")
-            elif is_cancelled:
+            elif on_record.pop(key):  # Someone has asked to cancel it.
                 self._runner.stop(call, "cancel")
         finished = {(each.claim.id, each.claim.claim) for each in self._completer.pending()}
         self._completer.give_back_orphans(on_record.keys() - finished)

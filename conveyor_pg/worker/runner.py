@@ -55,7 +55,8 @@ class Runner:
             if inline_loop is None
             else InlineExecutor(self._on_return, on_loop, inline_loop)
         )
-        self._executors: dict[bool, Executor] = {True: on_loop, False: blocking}  # by is_async
+        self._for_async_def: Executor = on_loop
+        self._for_def: Executor = blocking
 
     def start(self, claims: list[Claim]) -> None:
         slots, handlers = self._slots, self._handlers
@@ -76,7 +77,7 @@ class Runner:
         for attempt in self._slots.calls[call]:
             attempt.stop_reason = attempt.stop_reason or reason
         if not call.is_interrupted:
-            self._executors[call.handler.is_async].interrupt(call)
+            self._executor_of(call).interrupt(call)
 
     async def release_all(self, cleanup_seconds: float) -> None:
         """Stops every handler and gives its jobs back, whether or not it has returned."""
@@ -89,8 +90,11 @@ class Runner:
             self._abandon(call)
 
     def close(self) -> None:
-        for executor in self._executors.values():
-            executor.close()
+        self._for_async_def.close()
+        self._for_def.close()
+
+    def _executor_of(self, call: Call) -> Executor:
+        return self._for_async_def if call.handler.is_async else self._for_def
 
     def _begin_on_last_stall(self, call: Call) -> None:
         if last_stall.try_to_take():
@@ -117,7 +121,7 @@ class Runner:
         if claim.timeout:
             call.timer = self._loop.call_later(claim.timeout, self._time_out, call)
         try:
-            return self._executors[call.handler.is_async].start(call)
+            return self._executor_of(call).start(call)
         except RuntimeError as error:  # The system has no more threads.
             self._monitor.report(error)
             return self._give_back(call, delay=1)

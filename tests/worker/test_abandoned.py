@@ -2,10 +2,10 @@
 
 import pytest
 
-from conveyor_pg import NewJob, Stalled, migrate
+from conveyor_pg import DatabaseUnavailable, NewJob, Stalled, migrate
 from conveyor_pg.doctor import examine
 from conveyor_pg.testing.fixtures import new_database
-from tests.support import Recorder, stays, wait_for, wait_for_state, wait_until_asleep
+from tests.support import Recorder, changed, stays, wait_for, wait_for_state, wait_until_asleep
 
 
 def abandon(sql, job, lease="1 s", silent_for="1 hour"):
@@ -101,3 +101,20 @@ def test_a_handler_waits_for_another_databases_job_of_the_same_id(sync_app, serv
         assert wait_for_state(here, here.add("a", max_attempts=1), "completed").id == theirs.id
         running.gate.set()
         other_store.close()
+
+
+def test_a_worker_that_has_no_connection_for_its_chores_does_not_start(new_role, sync_app, sql):
+    role = new_role()
+    sync_app.store.grant(role, "worker")
+    sql(f"alter role {role} connection limit 3")
+    store = sync_app.new_store(changed(sync_app.url, user=role, password="secret"))
+    with pytest.raises(DatabaseUnavailable, match="too many connections"):
+        sync_app.worker(Recorder(), store=store)
+
+
+def test_a_drain_raises_if_it_cannot_do_a_chore_that_is_due(sync_app, sql):
+    sync_app.queue().every(0.01, "tick")
+    wait_for(lambda: sync_app.queue().get_backlog())
+    sql("alter table conveyor.jobs add constraint no_ticks check (name <> 'tick')")
+    with pytest.raises(ValueError, match="no_ticks"):
+        sync_app.worker(Recorder(), start=False, lease=0.5).drain()

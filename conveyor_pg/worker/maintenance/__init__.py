@@ -5,7 +5,9 @@ no leader to elect or to lose. None of them runs on a connection that claims.
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from time import monotonic
 from typing import Any
 
@@ -14,6 +16,7 @@ from conveyor_pg._db.service import Service
 from conveyor_pg._event_loop import call_on
 from conveyor_pg._ops import Op
 from conveyor_pg._sql import Schema
+from conveyor_pg.errors import DatabaseUnavailable
 
 Chore = Callable[[], Op[bool]]
 """Does one batch of work, and returns whether it is worth looking again at once."""
@@ -28,51 +31,50 @@ class Chores:
         on_request: Sequence[Chore],
         interval: float,
         wake_worker: Callable[[], None],
-        report_fault: Callable[[Exception], None],
+        report: Callable[[Exception | None], None],
     ) -> None:
-        self._periodic, self._on_request = periodic, on_request
-        self._interval, self._wake_worker, self._report_fault = interval, wake_worker, report_fault
+        """After each run, `report` gets its fault or None. Both callbacks run on this event loop."""
+        self.periodic, self.on_request = periodic, on_request
+        self._interval, self._wake_worker, self._report = interval, wake_worker, report
         self._loop = asyncio.get_running_loop()
-        self._request: asyncio.Future[bool] | None = None
-        self._is_requested = False
+        self._request: asyncio.Future[None] | None = None
+        self.is_requested = False
         self.due_at = monotonic() + interval
         self.wake_service: Callable[[], None] = lambda: None
 
-    def request(self) -> asyncio.Future[bool]:
-        """Resolves to whether a chore did anything. It joins a request that is under way."""
+    def request(self) -> asyncio.Future[None]:
+        """Resolves after a run that begins after this call."""
         if self._request is None or self._request.done():
             self._request = self._loop.create_future()
-            self._is_requested = True
-            self.wake_service()
+        self.is_requested = True
+        self.wake_service()
         return self._request
 
     async def run_requested(self, connection: DedicatedConnection) -> None:
-        if self._is_requested:
-            self._is_requested = False
-            call_on(self._loop, self._answer, await self._run(self._on_request, connection))
+        self.is_requested = False
+        call_on(self._loop, self._answer, await self._try(self.on_request, connection))
 
     async def run_periodic(self, connection: DedicatedConnection) -> None:
-        if monotonic() >= self.due_at and not await self._run(self._periodic, connection):
+        if not await self._try(self.periodic, connection):
             self.due_at = monotonic() + self._interval
 
-    async def run_periodic_now(self, connection: DedicatedConnection) -> None:
-        """For a drain, which may be over before their time comes."""
-        while await self._run(self._periodic, connection):
-            pass
-
     def _answer(self, has_acted: bool) -> None:
-        if self._request is not None and not self._request.done():
-            self._request.set_result(has_acted)
+        if not self.is_requested and self._request is not None and not self._request.done():
+            self._request.set_result(None)
         if has_acted:
             self._wake_worker()
 
-    async def _run(self, chores: Sequence[Chore], connection: DedicatedConnection) -> bool:
-        has_acted = False
+    async def _try(self, chores: Sequence[Chore], connection: DedicatedConnection) -> bool:
+        """A chore that the server refuses does not keep the others from running."""
+        has_acted, fault = False, None
         for chore in chores:
             try:
                 has_acted |= await connection.run(chore())
             except Exception as error:
-                call_on(self._loop, self._report_fault, error)
+                fault = error
+                if isinstance(error, DatabaseUnavailable):
+                    break
+        call_on(self._loop, self._report, fault)
         return has_acted
 
 
@@ -83,8 +85,16 @@ class Maintenance(Service[Chores]):
         super().__init__(DedicatedConnection(params, schema, deadline=10))
 
     async def do_round(self, is_awaited: bool) -> float:
+        """Runs one worker's periodic chores at most, so that no request waits for long."""
+        if is_awaited and self.members and self.connection.raw is None:
+            await self.connection.connect()  # A worker is starting, and must learn if this fails.
         for chores in self.members:
-            for each in self.members:  # A schedule or a breaker does not wait for a whole round.
-                await each.run_requested(self.connection)
-            await chores.run_periodic(self.connection)
-        return min((chores.due_at - monotonic() for chores in self.members), default=3600)
+            if chores.is_requested:
+                await chores.run_requested(self.connection)
+        if self.members and (first := min(self.members, key=_due_at)).due_at <= monotonic():
+            await first.run_periodic(self.connection)
+        due_at: float = min(map(_due_at, self.members), default=math.inf)
+        return due_at - monotonic()
+
+
+_due_at = attrgetter("due_at")

@@ -16,13 +16,13 @@ logger = logging.getLogger("conveyor_pg.worker")
 
 
 class Rescuer:
-    def __init__(self, queue_name: str, events: Events, in_touch: Callable[[], float]) -> None:
-        """`in_touch` gives the seconds for which this process has reached the database."""
-        self._queue_name, self._events, self._in_touch = queue_name, events, in_touch
+    def __init__(self, queue_name: str, events: Events, connected_for: Callable[[], float]) -> None:
+        """`connected_for` gives the seconds for which this process has reached the database."""
+        self._queue_name, self._events, self._connected_for = queue_name, events, connected_for
         self._loop = asyncio.get_running_loop()
 
     def __call__(self) -> Op[bool]:
-        ids = yield from workers.rescue_jobs(self._queue_name, self._in_touch())
+        ids = yield from workers.rescue_jobs(self._queue_name, self._connected_for())
         if ids:
             logger.warning("rescued %d jobs of a dead worker in %r", len(ids), self._queue_name)
         if self._events._listeners["stalled"] or self._events._listeners["failed"]:
