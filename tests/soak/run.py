@@ -19,6 +19,7 @@ from tests.support import CLI, ROOT, environment, kill, wait_for
 
 LEASE = 4
 WORKERS = 3
+MAX_CONNECTIONS = 5 * WORKERS  # two that claim, the listener, the heartbeat and maintenance
 NAMES = ["alpha", "beta", "gamma"]
 FAULTS = ["kill", "freeze", "partition", "lose_reply", "terminate", "restart", "crash", "fail_over"]
 ACTIVE = "select id, started_at from conveyor.jobs where state = 'active'"
@@ -229,7 +230,7 @@ class Soak:
         self.queue.store.close()
         connections = "select count(*) from pg_stat_activity where application_name = 'conveyor-pg'"
         with suppress(AssertionError):
-            wait_for(lambda: self.cluster.sql(connections)[0][0] <= 4 * WORKERS, 15, 0.2)
+            wait_for(lambda: self.cluster.sql(connections)[0][0] <= MAX_CONNECTIONS, 15, 0.2)
         [(open_now,)] = self.cluster.sql(connections)
         stored = {
             row[0]: row[1:]
@@ -238,7 +239,7 @@ class Soak:
         record = self.record
         record.read_workers(self.folder)
         violations = check.violations(record, stored)
-        if open_now > 4 * WORKERS:
+        if open_now > MAX_CONNECTIONS:
             violations["leaked connections"] = [open_now]
         samples = max(record.resources.values(), key=len)
         figures = {

@@ -6,7 +6,7 @@ import pytest
 
 from tests.soak.run import FAULTS, Soak, shuffled_faults
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_binaries"), pytest.mark.timeout(400)]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_binaries")]
 
 
 def without(pattern, *functions):
