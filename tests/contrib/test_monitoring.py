@@ -164,7 +164,9 @@ def test_outcomes_are_what_committed_and_durations_are_of_handlers(app):
     registry, queue = CollectorRegistry(), app.queue()
     for _ in range(2):
         instrument(getattr(worker, "target", worker), registry=registry)
-    queue.add_bulk([NewJob("snooze"), NewJob("flaky", backoff=0), NewJob("typed", "no number")])
+    queue.add_bulk(
+        [NewJob("snooze"), NewJob("flaky", backoff=0), NewJob("typed", "no number", max_attempts=1)]
+    )
     queue.add("slow", timeout=0.05, max_attempts=1)
     worker.start()
 

@@ -421,11 +421,11 @@ def test_a_handler_or_a_listener_can_close_its_own_worker(sync_app):
     assert queue.get_job_counts()["completed"] == 2
 
 
-def test_a_group_shares_one_listener_and_heartbeat(app, sql):
+def test_a_group_shares_its_connections_for_listening_heartbeats_and_chores(app, sql):
     workers = [app.worker(Recorder(), name, start=False) for name in "abc"]
     with app.make("WorkerGroup", *workers):
         connections = "select count(*) from pg_stat_activity where application_name = 'conveyor-pg' and datname = current_database()"  # noqa: E501
-        assert sql.value(connections) == 3 + 2
+        assert sql.value(connections) == 3 + 3
         for name in "abc":
             wait_for_state(app.queue(name), app.queue(name).add("x"), "completed")
     assert app.store.get_workers() == []
