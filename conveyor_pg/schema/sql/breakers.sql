@@ -27,6 +27,7 @@ create table conveyor.breaker_failures (
   error      text not null
 );
 create index breaker_failures_recent on conveyor.breaker_failures (queue_name, job_name, failed_at);
+alter table conveyor.breaker_failures replica identity full;
 comment on table conveyor.breaker_failures is 'conveyor-pg: private; failures that a breaker counts';
 
 create view conveyor.breaker_status as

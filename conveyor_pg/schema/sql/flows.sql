@@ -6,6 +6,7 @@
 create table conveyor.flow_checks (parent_id bigint not null)
   with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = off);
 create index flow_checks_by_parent on conveyor.flow_checks (parent_id);
+alter table conveyor.flow_checks replica identity full;
 comment on table conveyor.flow_checks is 'conveyor-pg: private; parents whose children have changed';
 
 create function conveyor.recheck_parent(parent bigint) returns void language plpgsql as $$

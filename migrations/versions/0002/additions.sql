@@ -12,6 +12,10 @@ alter table conveyor.worker_leases
   add column revision smallint not null default 1,
   add column job_options jsonb;
 
+-- Under a publication, the server refuses to delete from a table that has no replica identity.
+alter table conveyor.flow_checks replica identity full;
+alter table conveyor.breaker_failures replica identity full;
+
 create type conveyor.claimant as (
   worker   text collate "C",
   queue    text collate "C",

@@ -3,6 +3,9 @@
 
 drop index conveyor.jobs_due_by_name;
 
+alter table conveyor.flow_checks replica identity default;
+alter table conveyor.breaker_failures replica identity default;
+
 drop table conveyor.throttled_names, conveyor.limit_waiters;
 drop type conveyor.claimant, conveyor.candidate;
 alter type conveyor.head drop attribute room;
