@@ -5,7 +5,9 @@ Each takes the argument's name for its message, and returns the value in the for
 
 import re
 import reprlib
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 from conveyor_pg.errors import InvalidType, InvalidValue
 
@@ -20,6 +22,7 @@ _LIKE_ALL = frozenset({ALL, "_all_", "__all", "all__", "__all_", "_all__", "*", 
 _UNITS = {
     spelling: seconds
     for spellings, seconds in {
+        "us usec usecs microsecond microseconds": 0.000001,
         "ms msec msecs millisecond milliseconds": 0.001,
         "s sec secs second seconds": 1,
         "m min mins minute minutes": 60,
@@ -31,7 +34,12 @@ _UNITS = {
 }
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)"
 _TERM = re.compile(rf"({_NUMBER}) *([a-z]+)")
-_DURATION = re.compile(rf"(?:in +)?(?:{_NUMBER} *[a-z]+,? *)+")
+_TERMS = re.compile(rf"(?:in +|@ *)?(?:{_NUMBER} *[a-z]+,? *)*")
+# "1 day 02:30:00" is how PostgreSQL prints an interval, and "1 2:30:00" is its sql_standard style.
+_CLOCK = re.compile(r"(?:^([0-9]+) +|^|(?<= ))([0-9]+):([0-5][0-9]):([0-5][0-9](?:\.[0-9]+)?)$")
+_ISO_DURATION = re.compile(rf"p((?:{_NUMBER}[wd])*)(?:t((?:{_NUMBER}[hms])+))?")
+_CAPITAL_M = re.compile(r"^[^HhTt]*[0-9] *M(?![A-Za-z])")  # After hours, it can only be minutes.
+_NAMED_ZONE = re.compile(r"(.*[0-9]) *([A-Za-z][A-Za-z0-9_/+-]*)")
 
 
 def wrong_type(what: str, expected: str, value: object) -> InvalidType:
@@ -118,16 +126,49 @@ def optional_seconds(what: str, value: object, at_least: float = 0) -> float | N
 
 
 def _parse_duration(what: str, value: str) -> float:
-    spelt = value.strip().lower()
-    if len(spelt) <= 100:
-        if re.fullmatch(_NUMBER, spelt):
-            return float(spelt)
-        terms = _TERM.findall(spelt)
-        if _DURATION.fullmatch(spelt) and all(unit in _UNITS for _, unit in terms):
-            return sum(float(number) * _UNITS[unit] for number, unit in terms)
+    spelt = " ".join(value.lower().split()) if len(value) <= 100 else ""
+    if re.fullmatch(_NUMBER, spelt):
+        return float(spelt)
+    if iso := _ISO_DURATION.fullmatch(spelt):
+        spelt = iso[1] + (iso[2] or "")
+    spelt = _CLOCK.sub(lambda clock: "{}d {}h {}m {}s".format(*clock.groups("0")), spelt)
+    terms = _TERM.findall(spelt)
+    if not (terms and _TERMS.fullmatch(spelt) and all(unit in _UNITS for _, unit in terms)):
+        raise InvalidValue(
+            f"{what} {reprlib.repr(value)} is not a duration: write it like '90s', '1h 30m', "
+            "'01:30:00' or 'in 5 minutes'; the units are ms, s, m, h, d and w"
+        )
+    if _CAPITAL_M.match(value):
+        raise InvalidValue(
+            f"{what} {value!r} is ambiguous, as M may mean months: "
+            "write minutes as 'm', and a month as days, such as '30d'"
+        )
+    return sum(float(number) * _UNITS[unit] for number, unit in terms)
+
+
+def parse_moment(what: str, value: str) -> datetime:
+    """ISO 8601, or as in PostgreSQL, with UTC or the full name of a zone in place of the offset."""
+    local, zone = value.strip(), None
+    if (named := _NAMED_ZONE.fullmatch(local[:100])) and ":" in named[1]:
+        local, zone = named.groups()
+    try:
+        parsed = datetime.fromisoformat(re.sub(" +(?=[+-])", "", local.upper()))
+    except ValueError:
+        raise InvalidValue(
+            f"{what} {reprlib.repr(value)} is not a time: write it like '2030-01-31 09:00:00+01'"
+        ) from None
+    if zone is None:
+        return parsed
+    if parsed.tzinfo is None and zone.upper() in ("Z", "UTC", "GMT"):
+        return parsed.replace(tzinfo=UTC)
+    with suppress(KeyError, ValueError, OSError):
+        if parsed.tzinfo is None and "/" in zone:
+            parsed = parsed.replace(tzinfo=ZoneInfo(zone))
+            if parsed.utcoffset() == parsed.replace(fold=1).utcoffset():  # No clock changes then.
+                return parsed
     raise InvalidValue(
-        f"{what} {reprlib.repr(value)} is not a duration: write it like '90s', '1h 30m' or "
-        "'in 5 minutes'; the units are ms, s, m, h, d and w"
+        f"{what} {reprlib.repr(value)} is ambiguous in the zone {zone!r}: "
+        "give an offset in its place, such as +01:00"
     )
 
 

@@ -12,10 +12,15 @@ from conveyor_pg._display import span
 from conveyor_pg.cli.app import Command, Exit, json_option, main, with_store
 from conveyor_pg.cli.output import cell, console, print_json, say, table
 from conveyor_pg.client.job_actions import CANCEL, REMOVE, RETRY, JobAction, LeftAlone, find_job
-from conveyor_pg.values.job import FINISHED, STATES
+from conveyor_pg.values.job import FINISHED, STATES, parse_state
 
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 name_option = click.option("--job-name", metavar="NAME", help="Only jobs of this name.")
+
+
+class StateChoice(click.Choice[str]):
+    def normalize_choice(self, choice: object, ctx: click.Context | None) -> str:
+        return str(parse_state(choice)).lower()
 
 
 @main.group()
@@ -25,7 +30,7 @@ def jobs() -> None:
 
 @jobs.command("list")
 @click.argument("queue")
-@click.option("--state", type=click.Choice(STATES))
+@click.option("--state", type=StateChoice(STATES))
 @name_option
 @click.option("--limit", default=50, show_default=True)
 @click.option("--after", type=int, metavar="ID", help="The last id of the page before.")
@@ -159,7 +164,7 @@ def cancel(store: Store, job_ids: tuple[int, ...], yes: bool, as_json: bool) -> 
 
 @jobs.command()
 @click.option(
-    "--state", type=click.Choice([*FINISHED, "unstarted"]), help="With --queue: which jobs."
+    "--state", type=StateChoice([*FINISHED, "unstarted"]), help="With --queue: which jobs."
 )
 @click.option("--older-than", metavar="7d", help="With a finished --state.")
 @_selection

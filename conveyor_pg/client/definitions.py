@@ -1,15 +1,14 @@
 """A job's name, type and policy, written once and shared by producers and workers."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar, Unpack, is_typeddict
+from typing import Any, Generic, TypeVar, Unpack
 
-import msgspec
-
-from conveyor_pg import _checks, _payloads
-from conveyor_pg._ops.enqueue.encoding import check_options
+from conveyor_pg import _checks
+from conveyor_pg._ops.enqueue.encoding import check_options, is_stream
+from conveyor_pg._payloads.round_trip import DataType
 from conveyor_pg.errors import InvalidType, InvalidValue
 from conveyor_pg.values.job import Job
-from conveyor_pg.values.options import Duration, JobOptions, NewJob
+from conveyor_pg.values.options import Duration, JobOptions, NewJob, Origin
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -27,13 +26,14 @@ class BaseDefinition(Generic[T]):
     ) -> None:
         self.name = _checks.name("the job's name", name)
         self.queue_name: str = queue.name
-        self._queue, self._data_type, self._options = queue, data_type, check_options(options)
+        self._queue, self._options = queue, check_options(options)
         self._retry_delay = check_backoff(retry_delay)
         self._function: Callable[[Job[T]], object] | None = None
         try:
-            self._decode = _payloads.decoder(data_type)
-        except TypeError as error:
+            self._data_type = DataType(self.name, data_type)
+        except (NameError, TypeError) as error:
             raise InvalidType(f"{name!r} cannot have that type of data: {error}") from None
+        self._origin = Origin(self._data_type.encode, queue._defaults)
 
     def handler(self, function: Callable[[Job[T]], R]) -> Callable[[Job[T]], R]:
         """Decorates the function that runs this job."""
@@ -44,17 +44,21 @@ class BaseDefinition(Generic[T]):
 
     def new(self, data: T, **options: Unpack[JobOptions]) -> NewJob:
         """This job as a `NewJob`, for a flow or a mixed batch."""
-        kind = self._data_type
-        if not (isinstance(kind, type) and not is_typeddict(kind) and type(data) is kind):
-            encoded = _payloads.encode("data", data).decode()
-            try:
-                self._decode(encoded)
-            except (ValueError, msgspec.DecodeError) as error:
-                raise InvalidType(
-                    f"this data does not fit the job {self.name!r}: {error}"
-                ) from None
-        merged = check_options(options, self._options) if options else self._options
-        return NewJob(self.name, data, queue_name=self.queue_name, **merged)
+        self._data_type.encode(data)  # so that the error is raised where the mistake is
+        [new] = self._news([data], options)
+        return new
+
+    def _news(self, items: Iterable[T], options: JobOptions) -> Iterable[NewJob]:
+        if not isinstance(items, Iterable) or isinstance(items, str | bytes | dict):
+            raise _checks.wrong_type("data", "a list of payloads", items)
+        merged: Any = check_options(options, self._options) if options else self._options
+
+        def new(data: T) -> NewJob:
+            job = NewJob(self.name, data, queue_name=self.queue_name)
+            job.options, job._origin = merged.copy(), self._origin
+            return job
+
+        return map(new, items) if is_stream(items) else list(map(new, items))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} in {self.queue_name!r}>"
@@ -86,7 +90,7 @@ class Definition(BaseDefinition[T]):
         self, data: Iterable[T], *, connection: Any = None, **options: Unpack[JobOptions]
     ) -> list[Job[T]]:
         """One job for each item, or none at all."""
-        news = [self.new(item, **options) for item in data]
+        news = self._news(data, options)
         return list(self._queue.add_bulk(news, connection=connection))
 
 
@@ -103,5 +107,5 @@ class AsyncDefinition(BaseDefinition[T]):
         self, data: Iterable[T], *, connection: Any = None, **options: Unpack[JobOptions]
     ) -> list[Job[T]]:
         """One job for each item, or none at all."""
-        news = [self.new(item, **options) for item in data]
+        news = self._news(data, options)
         return list(await self._queue.add_bulk(news, connection=connection))

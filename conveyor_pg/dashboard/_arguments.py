@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from conveyor_pg import InvalidValue
+from conveyor_pg.values.job import parse_state
 
 _MAX_BODY_BYTES = 64 * 1024
 
@@ -28,7 +29,9 @@ def _arguments_type(function: Callable[..., object]) -> type[msgspec.Struct]:
 def from_query(function: Callable[..., object], request: Request) -> dict[str, Any]:
     """A filter that is blank or "__all__" counts as left out."""
     given = {
-        key: value for key, value in request.query_params.items() if value not in ("", "__all__")
+        key: parse_state(value) if key == "state" else value
+        for key, value in request.query_params.items()
+        if value not in ("", "__all__")
     }
     try:
         return msgspec.structs.asdict(

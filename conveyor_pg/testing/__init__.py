@@ -10,6 +10,7 @@ from typing import Any, TypeVar, overload
 import msgspec
 
 from conveyor_pg import AsyncQueue, AsyncWorker, Job, JobEvent, Queue, Worker, _payloads
+from conveyor_pg._payloads.round_trip import write_instance
 from conveyor_pg.values.job import StopReason, build_job
 from conveyor_pg.values.options import DEFAULT_MAX_ATTEMPTS
 
@@ -47,7 +48,7 @@ def make_job(data: T, *, should_stop: bool = False, **fields: Any) -> Job[T]:
 
     `fields` are any of a job's. What the handler reports ends up in `job.progress` and `job.logs`.
     """
-    _payloads.encode("data", data)  # refuses what `add` would
+    _payloads.encode("data", data, write_instance)  # refuses what `add` would
     now, channel = datetime.now(UTC), _Channel(should_stop)
     job = build_job(
         next(_ids), "test", "test", data, "active", 0, 1, DEFAULT_MAX_ATTEMPTS, now, now, now, None

@@ -27,6 +27,12 @@ STATES: tuple[JobState, ...] = get_args(JobState)
 FINISHED = ("completed", "failed", "cancelled")
 
 
+def parse_state(text: object) -> object:
+    """The state that someone means by "FAILED" or "canceled". Anything else is returned as it is."""
+    spelt = isinstance(text, str) and text.strip().lower().replace("_", "-").replace(" ", "-")
+    return "cancelled" if spelt == "canceled" else spelt if spelt in STATES else text
+
+
 class JobError(msgspec.Struct, frozen=True):
     """Why one attempt failed."""
 

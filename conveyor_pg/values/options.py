@@ -1,8 +1,8 @@
 """What can be said about a job when it is added."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
 Duration = timedelta | float | str
 """A timedelta, a number of seconds, or text such as "90s" or "in 5 minutes"."""
@@ -41,6 +41,13 @@ class JobOptions(TypedDict, total=False):
     """Strings that travel beside the data, such as a tenant or a trace. Up to 8 KiB."""
 
 
+class Origin(NamedTuple):
+    """What a definition gives each of its jobs, whichever way that job is then added."""
+
+    encode: Callable[[object], bytes]
+    queue_defaults: Mapping[str, Any]
+
+
 class NewJob:
     """A job to add: `NewJob("send-email", {"to": "bo@example.com"}, priority=1)`.
 
@@ -49,7 +56,7 @@ class NewJob:
     `on_child_failure` is "ignore".
     """
 
-    __slots__ = ("children", "data", "name", "on_child_failure", "options", "queue_name")
+    __slots__ = ("_origin", "children", "data", "name", "on_child_failure", "options", "queue_name")
 
     def __init__(
         self,
@@ -67,6 +74,7 @@ class NewJob:
         self.queue_name = queue_name
         self.children = children
         self.on_child_failure = on_child_failure
+        self._origin: Origin | None = None
 
     def __repr__(self) -> str:
         options = "".join(f", {key}={value!r}" for key, value in self.options.items())

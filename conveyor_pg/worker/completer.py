@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from datetime import UTC, datetime
 
 from conveyor_pg._ops import Op
 from conveyor_pg._ops.claim import Outcome, pause_from_handler
 from conveyor_pg.values.directives import PauseJobName
 from conveyor_pg.values.events import Events
+from conveyor_pg.values.job import JobError
 from conveyor_pg.worker.attempt import Attempt
 from conveyor_pg.worker.outcomes import given_back
 
@@ -89,6 +91,7 @@ class Completer:
         batch, self._batch, self._orphans = self._batch, [], []
         locked = {(job_id, claim) for job_id, claim, is_still_ours in unrecorded if is_still_ours}
         lost = {(job_id, claim) for job_id, claim, _ in unrecorded} - locked
+        now = datetime.now(UTC)  # The reply does not say when, and asking would cost a round trip.
         for attempt in batch:
             claim, job, outcome = attempt.claim, attempt.job, attempt.outcome
             if locked and (claim.id, claim.claim) in locked:
@@ -103,10 +106,12 @@ class Completer:
                 self.mark_lost(attempt)
             elif attempt.error is not None:
                 job.state = outcome.state
+                job.errors = [*job.errors[-49:], JobError(at=now, **outcome.error or {})]
+                job.finished_at = now if job.state == "failed" else None
                 _log_failure(attempt)
                 self._events._emit_job("failed", job, attempt.error)
             elif outcome.state == "completed":
-                job.state = "completed"
+                job.state, job.finished_at = "completed", now
                 self._events._emit_job("completed", job)
 
     def mark_lost(self, attempt: Attempt) -> None:

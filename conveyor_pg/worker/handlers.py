@@ -3,16 +3,16 @@
 import copy
 import functools
 import inspect
-import typing
 from collections.abc import Callable, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from conveyor_pg import _checks, _payloads
+from conveyor_pg import _checks
+from conveyor_pg._payloads.reading import decoder
 from conveyor_pg.client.definitions import Backoff, BaseDefinition
 from conveyor_pg.errors import InvalidType, InvalidValue
 from conveyor_pg.values.job import Job
 from conveyor_pg.values.middleware import Middleware
+from conveyor_pg.worker.signatures import check_takes_job, data_type_of
 from conveyor_pg.worker.wrapping import wrap
 
 HandlerFunction = Callable[[Job[Any]], object]
@@ -72,7 +72,9 @@ class HandlerTable:
         if for_attempts := {key: options[key] for key in _ATTEMPT_OPTIONS if key in options}:
             self.job_options[definition.name] = for_attempts
         self.by_name[definition.name] = _describe(
-            definition._function, definition._retry_delay or retry_delay, definition._decode
+            definition._function,
+            definition._retry_delay or retry_delay,
+            definition._data_type.decode,
         )
 
 
@@ -89,32 +91,8 @@ def _describe(
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise InvalidType(f"the handler {handler!r} is a generator, so its body would never run")
     try:
-        decode = decode or _payloads.decoder(_data_type(handler, inspect.unwrap(function)))
+        check_takes_job(handler)
+        decode = decode or decoder(data_type_of(handler))
     except (NameError, TypeError) as error:
         raise InvalidType(f"the handler {handler!r} cannot be used: {error}") from None
     return Handler(handler, inspect.iscoroutinefunction(function), decode, retry_delay)
-
-
-def _data_type(handler: Callable[..., object], function: Any) -> Any:
-    """The T of a handler whose argument is annotated Job[T]."""
-    try:
-        signature = inspect.signature(handler)
-    except ValueError:  # a builtin that does not say
-        return Any
-    try:
-        argument = next(iter(signature.bind(None).arguments))
-    except TypeError:
-        raise TypeError("it must take one argument, the job") from None
-    annotation = signature.parameters[argument].annotation
-    if isinstance(annotation, str) and "[" not in annotation:
-        try:
-            annotation = eval(annotation, getattr(function, "__globals__", {}))
-        except (NameError, AttributeError):  # `Job`, imported for type checkers only
-            return Any
-    # Only this annotation is resolved: the others may name what exists only for type checkers.
-    hints = typing.get_type_hints(
-        SimpleNamespace(__annotations__={"job": annotation}),
-        {"Job": Job} | getattr(function, "__globals__", {}),
-        include_extras=True,
-    )
-    return typing.get_args(hints["job"])[0] if typing.get_origin(hints["job"]) is Job else Any

@@ -66,6 +66,15 @@ def post(web, operation, status=200, **body):
     return response.json()
 
 
+def test_a_state_may_be_in_capitals_or_spelt_canceled(web, sync_app):
+    queue = sync_app.queue()
+    queue.add("waits")
+    queue.cancel(queue.add("unwanted").id)
+    for path in ("api/jobs", "jobs"):
+        text = web.get(path, params={"state": "CANCELED"}).text
+        assert "unwanted" in text and "waits" not in text
+
+
 def test_it_refuses_to_start_without_a_decision_on_who_gets_in(sync_app):
     for options in ({}, {"authenticate": "ada"}, {"allow_anyone": "false"}):
         with pytest.raises(InvalidValue, match="authenticate="):

@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from conveyor_pg import _checks
+from conveyor_pg import _checks, _payloads
 from conveyor_pg._ops import Op, Statement, T, load_sql
-from conveyor_pg._ops.enqueue.encoding import Batch, check_meta
+from conveyor_pg._ops.enqueue import encoding
+from conveyor_pg._ops.enqueue.encoding import Batch, check_meta, is_stream
 from conveyor_pg._ops.jobs.rows import job_from_row, select_jobs
 from conveyor_pg.errors import InvalidType, InvalidValue
 from conveyor_pg.values.job import Job, JobState, build_job
@@ -35,7 +37,7 @@ def _add_job(
 ) -> Op[list[Job[Any]]]:
     batch = Batch(defaults, meta)
     batch.append(_for_queue(queue_name, new))
-    return _insert(queue_name, [new], batch)
+    return _insert(queue_name, batch)
 
 
 def add_jobs(
@@ -44,23 +46,49 @@ def add_jobs(
     defaults: Mapping[str, Any],
     middleware: Sequence[Middleware],
 ) -> Op[list[Job[Any]]]:
-    news = _as_list("jobs", jobs)
+    _check_iterable("jobs", jobs)
+    if not middleware:
+        return (yield from _add_jobs(queue_name, jobs, defaults, None))
+    news = _read_stream(jobs) if is_stream(jobs) else list(jobs)
     add = partial(_add_jobs, queue_name, news, defaults)
     return (yield from _around(middleware, queue_name, news, add)) if news else []
 
 
 def _add_jobs(
-    queue_name: str, news: list[NewJob], defaults: Mapping[str, Any], meta: Mapping[str, str]
+    queue_name: str,
+    jobs: Iterable[NewJob],
+    defaults: Mapping[str, Any],
+    meta: Mapping[str, str] | None,
 ) -> Op[list[Job[Any]]]:
-    batch, index = Batch(defaults, meta), 0
-    try:
-        for index, new in enumerate(news):  # noqa: B007
+    batch = Batch(defaults, meta)
+    batch.has_stream = is_stream(jobs)
+    for index, new in enumerate(jobs):
+        try:
             batch.append(_for_queue(queue_name, new))
-    except (InvalidType, InvalidValue) as error:
-        located = type(error)(f"jobs[{index}]: {error}")
-        located.index = index
-        raise located from None
-    return _insert(queue_name, news, batch)
+        except (InvalidType, InvalidValue) as error:
+            raise _located(error, index) from None
+    return (yield from _insert(queue_name, batch)) if batch.runs else []
+
+
+def _read_stream(jobs: Iterable[NewJob]) -> list[NewJob]:
+    """Middleware is shown every job before any is encoded, so the limits need a pass of their own."""
+    news, size = [], 0
+    for index, new in enumerate(jobs):
+        try:
+            _check_new(new)
+            size += _payloads.least_size("data", new.data)
+            if size > encoding.MAX_STREAM_BYTES or index >= encoding.MAX_STREAM_JOBS:
+                raise encoding.stream_too_long()
+        except (InvalidType, InvalidValue) as error:
+            raise _located(error, index) from None
+        news.append(new)
+    return news
+
+
+def _located(error: InvalidType | InvalidValue, index: int) -> Exception:
+    located = type(error)(f"jobs[{index}]: {error}")
+    located.index = index
+    return located
 
 
 def _around(
@@ -75,7 +103,9 @@ def _around(
     with ExitStack() as entered:
         for each in middleware:
             given = entered.enter_context(each.around_add(queue_name, news))
-            meta |= check_meta(f"what {type(each).__name__}.around_add yields", given or {})
+            if given:
+                checked = check_meta(f"what {type(each).__name__}.around_add yields", given)
+                meta = check_meta("the middleware's meta", meta | checked) if meta else checked
         return (yield from add(meta))
     raise InvalidValue("a middleware swallowed the error of an add, so there is no job to return")
 
@@ -85,10 +115,9 @@ def _check_new(new: object) -> None:
         raise _checks.wrong_type("each job", "a NewJob", new)
 
 
-def _as_list(what: str, jobs: Iterable[NewJob]) -> list[NewJob]:
+def _check_iterable(what: str, jobs: Iterable[NewJob]) -> None:
     if not isinstance(jobs, Iterable) or isinstance(jobs, str | dict):
         raise _checks.wrong_type(what, "a list of NewJob", jobs)
-    return list(jobs)
 
 
 def _for_queue(queue_name: str, new: NewJob) -> NewJob:
@@ -98,37 +127,38 @@ def _for_queue(queue_name: str, new: NewJob) -> NewJob:
     return new
 
 
-def _insert(queue_name: str, news: list[NewJob], batch: Batch) -> Op[list[Job[Any]]]:
+def _insert(queue_name: str, batch: Batch) -> Op[list[Job[Any]]]:
     params = {"queue": queue_name, "chunks": batch.encode()}
     if not batch.has_keys:
         sql = load_sql("enqueue/add_chunks" if batch.is_chunked else "enqueue/add_jobs")
         [(reply,)] = yield Statement(sql, params, is_prepared=True)
-        return _as_added(queue_name, news, batch, reply)
+        return _as_added(queue_name, batch, reply)
     jobs = []
     rows = yield select_jobs("enqueue/add_deduplicated_jobs", **params)
-    for new, (is_duplicate, *row) in zip(news, rows, strict=True):
+    for data, (is_duplicate, *row) in zip(batch.data, rows, strict=True):
         jobs.append(job := job_from_row(row))
-        job.is_duplicate, job.data = is_duplicate, job.data if is_duplicate else new.data
+        job.is_duplicate, job.data = is_duplicate, job.data if is_duplicate else data
     return jobs
 
 
-def _as_added(queue_name: str, news: list[NewJob], batch: Batch, reply: str) -> list[Job[Any]]:
+def _as_added(queue_name: str, batch: Batch, reply: str) -> list[Job[Any]]:
     """The jobs as the database made them, from their ids and its clock."""
     microseconds, ids = _decode_reply(reply)
     now = _EPOCH + timedelta(microseconds=microseconds)
     jobs: list[Job[Any]] = []
+    data = batch.data
     for run in batch.runs:
         run_at = now + timedelta(seconds=run.delay) if run.delay else run.run_at or now
         state: JobState = "delayed" if run_at > now else "waiting"
         start = len(jobs)
         first = build_job(
-            ids[start], run.queue_name or queue_name, run.name, news[start].data, state,
+            ids[start], run.queue_name or queue_name, run.name, data[start], state,
             run.priority, 0, run.max_attempts or DEFAULT_MAX_ATTEMPTS, now, run_at, None,
             run.meta and {"meta": run.meta},
         )  # fmt: skip
         jobs.append(first)
         rest = range(start + 1, start + len(run.data))
-        jobs += [replace(first, id=ids[n], data=news[n].data) for n in rest]
+        jobs += [replace(first, id=ids[n], data=data[n]) for n in rest]
         for job in jobs[start + 1 :] if run.meta else ():
             job.meta = dict(job.meta)
     return jobs
@@ -141,31 +171,33 @@ def add_flow(root: NewJob, middleware: Sequence[Middleware]) -> Op[Job[Any]]:
 
 def _add_flow(root: NewJob, meta: Mapping[str, str]) -> Op[Job[Any]]:
     """Breadth first, so that siblings share a run and no depth is too deep."""
-    news: list[NewJob] = []
     parents: list[int | None] = []
-    with_children: set[int] = set()
+    seen: dict[int, NewJob] = {}  # the jobs that have children, by identity
     batch = Batch({}, meta)
-    todo: deque[tuple[NewJob, int | None, str | None]] = deque([(root, None, None)])
+    todo: deque[tuple[Iterable[NewJob], int | None, str | None]] = deque([([root], None, None)])
     while todo:
-        new, parent, inherited = todo.popleft()
-        _check_new(new)
-        children = _as_list("children", new.children)
-        if children and id(new) in with_children:
-            raise InvalidValue(f"the job {new.name!r} is in the flow twice, and a flow is a tree")
-        with_children.add(id(new))
-        queue_name = inherited if new.queue_name is None else new.queue_name
-        try:
-            batch.append(new, _place(new, queue_name, parent, bool(children)))
-            if batch.has_keys:
-                raise InvalidValue("a job in a flow cannot have a dedup_key")
-        except (InvalidType, InvalidValue) as error:
-            raise type(error)(f"in the flow's job {new.name!r:.80}: {error}") from None
-        news.append(new)
-        parents.append(parent)
-        todo.extend((child, len(news), queue_name) for child in children)
+        siblings, parent, inherited = todo.popleft()
+        for new in siblings:
+            _check_new(new)
+            children = _children_of(new, batch)
+            if children and id(new) in seen:
+                raise InvalidValue(
+                    f"the job {new.name!r} is in the flow twice, and a flow is a tree"
+                )
+            queue_name = inherited if new.queue_name is None else new.queue_name
+            try:
+                batch.append(new, _place(new, queue_name, parent, bool(children)))
+                if batch.has_keys:
+                    raise InvalidValue("a job in a flow cannot have a dedup_key")
+            except (InvalidType, InvalidValue) as error:
+                raise type(error)(f"in the flow's job {new.name!r:.80}: {error}") from None
+            parents.append(parent)
+            if children:
+                seen[id(new)] = new
+                todo.append((children, len(parents), queue_name))
 
     [(reply,)] = yield Statement(load_sql("enqueue/add_flow"), {"chunks": batch.encode()})
-    jobs = _as_added("", news, batch, reply)
+    jobs = _as_added("", batch, reply)
     families: dict[int, list[Job[Any]]] = {}
     for job, position in zip(jobs, parents, strict=True):
         if position is not None:
@@ -174,6 +206,17 @@ def _add_flow(root: NewJob, meta: Mapping[str, str]) -> Op[Job[Any]]:
             families[position].append(job)
             job.parent_id = above.id
     return jobs[0]
+
+
+def _children_of(new: NewJob, batch: Batch) -> Iterable[NewJob]:
+    """False if there are none. Of an iterator, it reads only the first."""
+    _check_iterable("children", new.children)
+    if not is_stream(new.children):
+        return new.children
+    batch.has_stream = True
+    rest = iter(new.children)
+    first = list(islice(rest, 1))
+    return first and chain(first, rest)
 
 
 def _place(

@@ -1,7 +1,7 @@
 """Jobs to add, checked and put in the form that the schema's `jobs_in` reads."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -9,10 +9,15 @@ from typing import Any
 import msgspec
 
 from conveyor_pg import _checks, _payloads
+from conveyor_pg._payloads.canonical import canonical
+from conveyor_pg._payloads.round_trip import write_instance
 from conveyor_pg.errors import InvalidType, InvalidValue
 from conveyor_pg.values.options import NewJob
 
 MAX_BATCH_BYTES = 512 * 1024 * 1024  # half of what one message to the server can hold
+# An iterator may never end, and each job that it makes takes several times its JSON in memory.
+MAX_STREAM_JOBS = 1_000_000
+MAX_STREAM_BYTES = 256 * 1024 * 1024
 _CHUNK_BYTES = 4 * 1024 * 1024  # each chunk becomes one jsonb value, and those end at 256 MB
 _RUN_BYTES = 200  # about what a run takes besides its payloads
 _META_BYTES = 8192
@@ -106,43 +111,87 @@ class Run(msgspec.Struct, omit_defaults=True, gc=False):
 _encode = msgspec.json.Encoder().encode
 
 
+def _copy(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A generator may change its options, or their meta, before it yields them again."""
+    meta = options.get("meta")
+    return dict(options) if meta is None else {**options, "meta": dict(meta)}
+
+
+def _differ(options: Mapping[str, Any], equal: Mapping[str, Any]) -> bool:
+    """To Python, True equals 1, and the two 01:30s of the night that clocks go back are equal."""
+    for option, value in options.items():
+        other = equal[option]
+        if value is not other and (
+            type(value) is not type(other) or (option == "run_at" and value.fold != other.fold)
+        ):
+            return True
+    return False
+
+
+def is_stream(jobs: Iterable[object]) -> bool:
+    return not isinstance(jobs, list | tuple)
+
+
+def stream_too_long() -> InvalidValue:
+    return InvalidValue(
+        "a call reads at most 1,000,000 jobs, or 256 MiB, from an iterator or a file. Split it; "
+        "with connection=, the parts can share one transaction"
+    )
+
+
 class Batch:
     def __init__(self, defaults: Mapping[str, Any], meta: Mapping[str, str] | None = None) -> None:
-        """`meta` is from middleware, and goes under each job's own."""
-        self._defaults, self._meta = defaults, meta and check_meta("the middleware's meta", meta)
+        """`meta` is from middleware, has been checked, and goes under each job's own."""
+        self._defaults, self._meta = defaults, meta
         self.runs: list[Run] = []
+        self.data: list[Any] = []  # each job's, as it was given
         self.has_keys = False
+        self.has_stream = False
         self._cuts = [0]  # where each chunk's runs begin
         self._size = self._chunk_size = 0
-        self._last: tuple[object, ...] | None = None  # what the open run was made from
+        self._last: tuple[Any, ...] | None = None  # what the open run was made from
 
     def append(self, new: NewJob, place: dict[str, Any] | None = None) -> None:
         """`place` is a job's position in a flow."""
-        data = _payloads.encode("data", new.data)
-        shape = (new.name, new.options, place)
+        origin, options, last = new._origin, new.options, self._last
+        if origin is None:
+            data = _payloads.encode("data", new.data, write_instance)
+        else:
+            data = origin.encode(new.data)
         if self._chunk_size > _CHUNK_BYTES:
             self._size += self._chunk_size
             self._cuts.append(len(self.runs))
-            self._chunk_size, self._last = 0, None
-        if shape != self._last:
+            self._chunk_size, last = 0, None
+        if (new.name, options, place, origin) != last or (options and _differ(options, last[1])):
             run = self._open_run(new, data, place)
-            self._last = None if run.dedup_key else shape
+            self._last = None if run.dedup_key else (new.name, _copy(options), place, origin)
         self.runs[-1].data.append(msgspec.Raw(data))
+        self.data.append(new.data)
         self._chunk_size += len(data) + 1
-        if self._size + self._chunk_size > MAX_BATCH_BYTES:
+        size = self._size + self._chunk_size
+        if self.has_stream and (size > MAX_STREAM_BYTES or len(self.data) > MAX_STREAM_JOBS):
+            raise stream_too_long()
+        if size > MAX_BATCH_BYTES:
             raise InvalidValue(
                 "the batch passes the limit of 512 MiB here. Split it; with connection=, "
                 "the parts can share one transaction"
             )
 
+    def _defaults_for(self, new: NewJob, is_in_flow: bool) -> Mapping[str, Any]:
+        own = new._origin and new._origin.queue_defaults
+        if not own or own is self._defaults:
+            return self._defaults
+        if is_in_flow:
+            return {key: value for key, value in own.items() if not key.startswith("dedup_")}
+        return check_options(own, self._defaults)
+
     def _open_run(self, new: NewJob, data: bytes, place: dict[str, Any] | None) -> Run:
-        options = check_options(new.options, self._defaults)
+        options = check_options(new.options, self._defaults_for(new, place is not None))
         run = Run(_checks.name("the job's name", new.name), [], **options, **place or {})
         if self._meta:
             run.meta = {**self._meta, **(run.meta or {})}
         if run.dedup_key is True:
-            canonical = msgspec.json.encode([run.name, msgspec.json.decode(data)], order="sorted")
-            run.dedup_key = hashlib.sha256(canonical).hexdigest()
+            run.dedup_key = hashlib.sha256(canonical(run.name, new.data, data)).hexdigest()
         if run.dedup_key is not None:
             self.has_keys = True
             if run.dedup_replace and run.dedup_window is not None:

@@ -11,7 +11,7 @@ from conveyor_pg import _checks
 from conveyor_pg._ops import Op, Wait, statement
 from conveyor_pg._ops.jobs.rows import job_from_row, select_jobs
 from conveyor_pg.errors import InvalidValue, JobCancelled, JobFailed, NotFound, WaitTimeout
-from conveyor_pg.values.job import FINISHED, STATES, Job, JobState
+from conveyor_pg.values.job import FINISHED, STATES, Job, JobState, parse_state
 from conveyor_pg.values.options import Duration
 
 PAYLOADS_AT_ONCE = 32  # so that a reply is at most 512 MiB
@@ -21,7 +21,7 @@ Watch = Callable[[str, Callable[[Any], object], int], AbstractContextManager[obj
 
 def check_state(state: object, allowed: Sequence[str] = STATES) -> JobState:
     for known in STATES:
-        if state == known and known in allowed:
+        if parse_state(state) == known and known in allowed:
             return known
     raise InvalidValue(f"state must be one of {list(allowed)}, not {state!r}")
 

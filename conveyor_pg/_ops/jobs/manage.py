@@ -87,7 +87,8 @@ def retry_jobs(target: Target, state: JobState, dry_run: bool) -> Op[int]:
 
 def clean(target: Target, state: JobState, older_than: Duration, dry_run: bool) -> Op[int]:
     age = _checks.seconds("older_than", older_than)
-    ids = yield from _find(target, check_state(state, FINISHED), age)
+    state = check_state(state, FINISHED)
+    ids = yield from _find(target, state, age)
     return (
         len(ids)
         if dry_run
