@@ -161,7 +161,8 @@ def _is_equal(given: Any, arrived: Any) -> bool:
         )
     if isinstance(given, Decimal):
         return given.as_tuple() == Decimal(arrived).as_tuple()
-    if type(given).__eq__ is object.__eq__ and not isinstance(given, Enum):  # It has no ==.
+    kind: Any = type(given)
+    if kind.__eq__ is object.__eq__ and not isinstance(given, Enum):  # It has no ==.
         return given is arrived or given.__getstate__() == arrived.__getstate__()
     is_equal = given == arrived
     return bool(is_equal.all() if hasattr(is_equal, "all") else is_equal)  # as for a NumPy array

@@ -70,9 +70,9 @@ def test_a_state_may_be_in_capitals_or_spelt_canceled(web, sync_app):
     queue = sync_app.queue()
     queue.add("waits")
     queue.cancel(queue.add("unwanted").id)
-    for path in ("api/jobs", "jobs"):
-        text = web.get(path, params={"state": "CANCELED"}).text
-        assert "unwanted" in text and "waits" not in text
+    found = web.get("api/jobs", params={"state": "CANCELED"}).text
+    assert "unwanted" in found and "waits" not in found
+    assert "<option selected>cancelled" in web.get("jobs", params={"state": "CANCELED"}).text
 
 
 def test_it_refuses_to_start_without_a_decision_on_who_gets_in(sync_app):
