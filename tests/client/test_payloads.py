@@ -114,7 +114,7 @@ CHANGED = {
     "validation alias": model(bool, Field(False, validation_alias="X"))(X=True),
     "excluded": model(int, Field(0, exclude=True))(x=1),
     "private": Private().with_token(),
-    "serializer": model(Annotated[float, pydantic.PlainSerializer(round)])(x=1.5),
+    "serializer": model(Annotated[float, pydantic.PlainSerializer(lambda x: x // 1)])(x=1.5),
     "validator": model(Annotated[int, pydantic.AfterValidator(lambda x: x * 100)])(x=1),
     "__post_init__": Doubling(1),
     "subclass of a model": model(Base)(x=Derived(b=1)),

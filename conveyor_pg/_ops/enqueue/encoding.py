@@ -17,7 +17,7 @@ from conveyor_pg.values.options import NewJob
 MAX_BATCH_BYTES = 512 * 1024 * 1024  # half of what one message to the server can hold
 # An iterator may never end, and each job that it makes takes several times its JSON in memory.
 MAX_STREAM_JOBS = 1_000_000
-MAX_STREAM_BYTES = 256 * 1024 * 1024
+MAX_STREAM_BYTES = 128 * 1024 * 1024
 _CHUNK_BYTES = 4 * 1024 * 1024  # each chunk becomes one jsonb value, and those end at 256 MB
 _RUN_BYTES = 200  # about what a run takes besides its payloads
 _META_BYTES = 8192
@@ -134,7 +134,7 @@ def is_stream(jobs: Iterable[object]) -> bool:
 
 def stream_too_long() -> InvalidValue:
     return InvalidValue(
-        "a call reads at most 1,000,000 jobs, or 256 MiB, from an iterator or a file. Split it; "
+        "a call reads at most 1,000,000 jobs, or 128 MiB, from an iterator or a file. Split it; "
         "with connection=, the parts can share one transaction"
     )
 
