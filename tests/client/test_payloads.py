@@ -138,7 +138,7 @@ KEPT = [
     model(bool, Field(False, alias="X"))(X=True),
     model(int, Field(0, exclude=True))(),
     model(int, __config__={"extra": "allow"})(x=1, more=[2]),
-    model(Base | Derived)(x=Derived(b=1)),
+    model(Derived | Base)(x=Derived(b=1)),
     model(pydantic.Json[list[int]])(x="[1]"),
     pydantic.RootModel[list[Base]]([Base(a=1)]),
     Computed(x=1),
