@@ -12,6 +12,7 @@ from conveyor_pg._db.dedicated import DedicatedConnection
 from conveyor_pg._notify.listener import has_own_session
 from conveyor_pg._ops import Op, Statement, statement
 from conveyor_pg._ops.reports import get_status
+from conveyor_pg._ops.schedules import describe_unusable
 from conveyor_pg.errors import DatabaseError, SchemaError
 from conveyor_pg.values.status import Status
 from conveyor_pg.values.target import Target
@@ -55,7 +56,16 @@ def _examine_tables() -> Op[list[Finding]]:
         *(_unserved(status) or [Finding("workers", "every runnable job has a worker")]),
         *(_abandoned(status) or [Finding("abandoned", "no dead worker has active jobs")]),
         *(_old_pauses(status) or [Finding("pauses", "none is older than a day")]),
+        *_schedules((yield from describe_unusable())),
     ]
+
+
+def _schedules(problems: list[str] | None) -> list[Finding]:
+    if problems is None:
+        return [Finding("schedules", "not checked, as this role may not read them")]
+    remedy = "save it again with a timing that works, or remove it"
+    found = [Finding("schedules", problem, remedy) for problem in problems]
+    return found or [Finding("schedules", "each can fire")]
 
 
 def _durability(unsafe: list[str]) -> Finding:

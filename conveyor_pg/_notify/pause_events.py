@@ -7,10 +7,12 @@ from typing import Any
 
 from conveyor_pg._notify.subscription import Dispatcher, Subscription
 from conveyor_pg._ops import Op, Statement, statement
-from conveyor_pg._ops.pauses import get_changes
+from conveyor_pg._ops.pauses import get_changes, get_history_id_at
 from conveyor_pg.values.events import PauseEvent
 from conveyor_pg.values.pauses import PauseChange
 from conveyor_pg.values.target import Target
+
+_PAGE = 1000
 
 
 class PauseSubscription(Subscription):
@@ -43,12 +45,21 @@ class HistoryReader:
         yield from _find_start_times([s for s in subscriptions if s._since is None])
         has_changed = newest_id != self._last_id
         if has_changed and subscriptions:
-            since = min(s._since for s in subscriptions if s._since is not None)
-            for change in (yield from get_changes(self._last_id, since)):
-                if change.id <= newest_id and change.action != "changed" and not change.worker_id:
-                    self._publish(change, subscriptions)
+            yield from self._publish_up_to(newest_id, subscriptions)
         self._last_id = newest_id
         return has_changed, 0 if removed_some else next_expiry
+
+    def _publish_up_to(self, newest_id: int, subscriptions: list[PauseSubscription]) -> Op[None]:
+        if not self._last_id:
+            since = min(s._since for s in subscriptions if s._since is not None)
+            self._last_id = yield from get_history_id_at(since)
+        while self._last_id < newest_id and (
+            page := (yield from get_changes(self._last_id, _PAGE))
+        ):
+            for change in page:
+                if change.id <= newest_id and change.action != "changed" and not change.worker_id:
+                    self._publish(change, subscriptions)
+            self._last_id = min(page[-1].id, newest_id)
 
     def _publish(self, change: PauseChange, subscriptions: list[PauseSubscription]) -> None:
         event = PauseEvent(

@@ -11,10 +11,25 @@ from conveyor_pg.cli.output import console, print_json, say
 from conveyor_pg.cli.status import breakers_table, limits_table
 
 
+def _given(settings: dict[str, str | None], *, count: str) -> dict[str, Any]:
+    """The options that were given, with "none" as None, and the one named `count` as a number."""
+    given: dict[str, Any] = {
+        name: None if value.strip().lower() == "none" else value
+        for name, value in settings.items()
+        if value is not None
+    }
+    if (typed := given.get(count)) is not None:
+        try:
+            given[count] = int(typed)
+        except ValueError:
+            raise click.UsageError(f"--{count} takes a number or none, not {typed!r}") from None
+    return given
+
+
 @main.command()
 @click.argument("queue")
 @name_option
-@click.option("--concurrency", type=int, help="The most that may run at once, on all workers.")
+@click.option("--concurrency", metavar="N", help="The most that may run at once, on all workers.")
 @click.option("--rate", metavar="100/s", help="The most that may start in a period.")
 @click.option("--clear", is_flag=True, help="Remove the limit.")
 @json_option
@@ -22,9 +37,12 @@ from conveyor_pg.cli.status import breakers_table, limits_table
 def limit(
     store: Store, queue: str, job_name: str | None, clear: bool, as_json: bool, **settings: Any
 ) -> None:
-    """Set or clear a limit, and list the QUEUE's limits. A new limit replaces both parts of the old."""
+    """Set or clear a limit, and list the QUEUE's limits.
+
+    An option that is left out stays as it is, and the value "none" clears one.
+    """
     chosen = Queue(queue, store=store)
-    given = {name: value for name, value in settings.items() if value is not None}
+    given = _given(settings, count="concurrency")
     if clear and given:
         raise click.UsageError("--clear takes neither --concurrency nor --rate")
     if given:
@@ -56,7 +74,7 @@ def canary(store: Store, queue: str, count: int, job_name: str | None, as_json: 
 @main.command()
 @click.argument("queue")
 @click.argument("job_name", required=False)
-@click.option("--failures", type=int, help="This many failed attempts...")
+@click.option("--failures", metavar="N", help="This many failed attempts...")
 @click.option("--within", metavar="DURATION", help="...in this time pause the name.")
 @click.option("--cooldown", metavar="DURATION", help="The wait before a canary.")
 @click.option("--ramp", metavar="DURATION", help="The ramp after a good canary.")
@@ -66,13 +84,18 @@ def canary(store: Store, queue: str, count: int, job_name: str | None, as_json: 
 def breaker(
     store: Store, queue: str, job_name: str | None, clear: bool, as_json: bool, **settings: Any
 ) -> None:
-    """Set or clear the circuit breaker of JOB_NAME, and list the QUEUE's breakers."""
-    chosen = Queue(queue, store=store)
+    """Set or clear the circuit breaker of JOB_NAME, and list the QUEUE's breakers.
+
+    An option that is left out stays as it is, and the value "none" clears one.
+    """
+    chosen, given = Queue(queue, store=store), _given(settings, count="failures")
+    if clear and given:
+        raise click.UsageError("--clear takes no settings")
     if job_name is None:
-        if clear or any(value is not None for value in settings.values()):
+        if clear or given:
             raise click.UsageError("give the JOB_NAME")
     elif not clear:
-        chosen.set_breaker(job_name, **settings)
+        chosen.set_breaker(job_name, **given)
     elif not chosen.clear_breaker(job_name):
         raise NotFound("there is no such breaker")
     breakers = chosen.get_breakers()

@@ -12,6 +12,7 @@ from conveyor_pg._notify.subscription import Subscription
 from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules
 from conveyor_pg._ops.jobs import manage
 from conveyor_pg._ops.pauses import idle
+from conveyor_pg._ops.schedules import timing
 from conveyor_pg.client.async_store import AsyncStore
 from conveyor_pg.client.base_queue import BaseQueue
 from conveyor_pg.client.definitions import AsyncDefinition, Backoff, T
@@ -74,8 +75,8 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         **options: Unpack[JobOptions],
     ) -> Schedule:
         """Add a job at each tick: `queue.cron("0 9 * * MON", "digest", tz="Europe/Paris")`."""
-        timing, new = schedules.cron(expression, tz), NewJob(name, data, **options)
-        op = schedules.save(self.name, timing, new, self._defaults, key, start, end, max_runs)
+        new = NewJob(name, data, **options)
+        op = self._schedules.save(timing.cron(expression, tz), new, key, start, end, max_runs)
         return await self._database.run_async(op)
 
     async def every(
@@ -91,8 +92,8 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         **options: Unpack[JobOptions],
     ) -> Schedule:
         """As `cron`, at a fixed interval. The first run is at `start`, or one interval from now."""
-        timing, new = schedules.every(interval), NewJob(name, data, **options)
-        op = schedules.save(self.name, timing, new, self._defaults, key, start, end, max_runs)
+        new = NewJob(name, data, **options)
+        op = self._schedules.save(timing.every(interval), new, key, start, end, max_runs)
         return await self._database.run_async(op)
 
     async def get_schedules(self) -> list[Schedule]:
@@ -291,11 +292,11 @@ class AsyncQueue(BaseQueue[AsyncStore]):
     async def set_breaker(
         self,
         job_name: str,
-        failures: int | None = None,
-        within: Duration | None = None,
-        cooldown: Duration | None = None,
+        failures: int | UnsetType | None = UNSET,
+        within: Duration | UnsetType | None = UNSET,
+        cooldown: Duration | UnsetType | None = UNSET,
         *,
-        ramp: Duration | None = None,
+        ramp: Duration | UnsetType | None = UNSET,
         actor: str | None = None,
     ) -> None:
         """Pause a name when this many attempts fail `within` a time, on any workers."""

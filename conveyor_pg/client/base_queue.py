@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Generic, TypeVar, Unpack
 from conveyor_pg import _checks
 from conveyor_pg._notify.subscription import Subscription
 from conveyor_pg._ops.enqueue.encoding import check_options
+from conveyor_pg._ops.schedules import QueueSchedules
 from conveyor_pg.client.async_store import AsyncStore
 from conveyor_pg.client.store import Store, check_store
 from conveyor_pg.values.events import Events, Listener, PauseEvent, call_listener
@@ -64,6 +65,7 @@ class BaseQueue(Generic[_Store]):
         self.store = store
         self.events = QueueEvents(self.name, store)
         self._defaults = check_options(defaults)
+        self._schedules = QueueSchedules(self.name, self._defaults)
         self._database, self._middleware = store._database, store.middleware
 
     def _target(self, job_name: str | None = None) -> Target:

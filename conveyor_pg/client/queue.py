@@ -11,6 +11,7 @@ from conveyor_pg._notify.subscription import Subscription
 from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules
 from conveyor_pg._ops.jobs import manage
 from conveyor_pg._ops.pauses import idle
+from conveyor_pg._ops.schedules import timing
 from conveyor_pg.client.base_queue import BaseQueue
 from conveyor_pg.client.definitions import Backoff, Definition, T
 from conveyor_pg.client.store import Store
@@ -77,10 +78,11 @@ class Queue(BaseQueue[Store]):
         """Add a job at each tick: `queue.cron("0 9 * * MON", "digest", tz="Europe/Paris")`.
 
         It is stored under `key`, by default the job's name, so calling this at every start-up is
-        harmless. A tick adds nothing while the last one's job still waits.
+        harmless. A second schedule for one name needs a key of its own. A tick adds nothing while
+        the last one's job still waits.
         """
-        timing, new = schedules.cron(expression, tz), NewJob(name, data, **options)
-        op = schedules.save(self.name, timing, new, self._defaults, key, start, end, max_runs)
+        new = NewJob(name, data, **options)
+        op = self._schedules.save(timing.cron(expression, tz), new, key, start, end, max_runs)
         return self._database.run(op)
 
     def every(
@@ -96,8 +98,8 @@ class Queue(BaseQueue[Store]):
         **options: Unpack[JobOptions],
     ) -> Schedule:
         """As `cron`, at a fixed interval. The first run is at `start`, or one interval from now."""
-        timing, new = schedules.every(interval), NewJob(name, data, **options)
-        op = schedules.save(self.name, timing, new, self._defaults, key, start, end, max_runs)
+        new = NewJob(name, data, **options)
+        op = self._schedules.save(timing.every(interval), new, key, start, end, max_runs)
         return self._database.run(op)
 
     def get_schedules(self) -> list[Schedule]:
@@ -284,7 +286,10 @@ class Queue(BaseQueue[Store]):
         rate: str | UnsetType | None = UNSET,
         actor: str | None = None,
     ) -> Limit:
-        """Limit one name or the whole queue, across all workers: `set_limit("call", rate="100/s")`."""
+        """Limit one name or the whole queue, across all workers: `set_limit("call", rate="100/s")`.
+
+        A setting that is left out stays as it is, and None clears one.
+        """
         op = limits.set_limit(self._target(job_name), concurrency, rate, actor)
         return self._database.run(self._database.with_events(op))
 
@@ -308,17 +313,17 @@ class Queue(BaseQueue[Store]):
     def set_breaker(
         self,
         job_name: str,
-        failures: int | None = None,
-        within: Duration | None = None,
-        cooldown: Duration | None = None,
+        failures: int | UnsetType | None = UNSET,
+        within: Duration | UnsetType | None = UNSET,
+        cooldown: Duration | UnsetType | None = UNSET,
         *,
-        ramp: Duration | None = None,
+        ramp: Duration | UnsetType | None = UNSET,
         actor: str | None = None,
     ) -> None:
         """Pause a name when this many attempts fail `within` a time, on any workers.
 
         After `cooldown` it tries one job. Success resumes over `ramp`; failure waits twice as long.
-        A setting that is left out takes [its default](limits.md#circuit-breakers).
+        A setting that is left out stays as it is, or takes [its default](limits.md#circuit-breakers).
         """
         op = limits.set_breaker(self.name, job_name, failures, within, cooldown, ramp, actor)
         return self._database.run(self._database.with_events(op))

@@ -69,7 +69,10 @@ def set_limit(
 ) -> Done:
     queue = Queue(queue_name, store=store)
     limit = queue.set_limit(job_name, concurrency=concurrency, rate=rate, actor=actor)
-    return Done(f"Limited {Target.of(limit)}.", limit)
+    parts = [limit.concurrency and f"{limit.concurrency:,} at once", limit.rate]
+    if not (now := " and ".join(part for part in parts if part)):
+        return Done(f"There is now no limit on {Target.of(limit)}.", limit)
+    return Done(f"Limited {Target.of(limit)} to {now}.", limit)
 
 
 def clear_limit(store: Store, actor: str, *, queue_name: str, job_name: str | None = None) -> Done:
@@ -82,10 +85,10 @@ def set_breaker(
     *,
     queue_name: str,
     job_name: str,
-    failures: int | None = None,
-    within: str | float | None = None,
-    cooldown: str | float | None = None,
-    ramp: str | float | None = None,
+    failures: int | UnsetType | None = UNSET,
+    within: str | float | UnsetType | None = UNSET,
+    cooldown: str | float | UnsetType | None = UNSET,
+    ramp: str | float | UnsetType | None = UNSET,
 ) -> Done:
     queue = Queue(queue_name, store=store)
     queue.set_breaker(job_name, failures, within, cooldown, ramp=ramp, actor=actor)

@@ -64,10 +64,13 @@ class Completer:
         """Makes the pauses that handlers raised, while their claims still prove the right to."""
         while requests := sorted(self._pause_requests, key=lambda request: request[1].seconds):
             longest = {attempt.claim.name: (attempt, pause) for attempt, pause in requests}
-            for attempt, pause in longest.values():
-                claim = attempt.claim
-                if not (yield from pause_from_handler(self._worker_id, claim, pause)):
-                    attempt.outcome = given_back(claim, pause.seconds)  # At least this job waits.
+            not_paused = set()
+            for name, (attempt, pause) in longest.items():
+                if not (yield from pause_from_handler(self._worker_id, attempt.claim, pause)):
+                    not_paused.add(name)
+            for attempt, pause in requests:
+                if attempt.claim.name in not_paused:  # The job itself waits as long as it asked.
+                    attempt.outcome = given_back(attempt.claim, pause.seconds)
             del self._pause_requests[: len(requests)]
 
     def next_batch(self) -> list[Outcome]:

@@ -19,7 +19,6 @@ from conveyor_pg._event_loop import call_on, running_loop
 from conveyor_pg._notify.sleep_locks import Sleeper
 from conveyor_pg._ops import Op, Wait
 from conveyor_pg._ops.limits import tend_breakers
-from conveyor_pg._ops.schedules import fire_due_schedules
 from conveyor_pg._ops.workers import Lease, retire_worker
 from conveyor_pg.errors import ConveyorError
 from conveyor_pg.values.events import Events
@@ -32,8 +31,10 @@ from conveyor_pg.worker.handlers import HandlerTable
 from conveyor_pg.worker.health import Health, HealthMonitor
 from conveyor_pg.worker.heartbeat import Heartbeat, Renewal
 from conveyor_pg.worker.maintenance import Chores, Maintenance
+from conveyor_pg.worker.maintenance.history_pruner import HistoryPruner
 from conveyor_pg.worker.maintenance.pruner import prune
 from conveyor_pg.worker.maintenance.rescuer import Rescuer
+from conveyor_pg.worker.maintenance.scheduler import Scheduler
 from conveyor_pg.worker.own_loop import OwnLoop
 from conveyor_pg.worker.pacing import Pacing
 from conveyor_pg.worker.progress import ProgressWriter
@@ -201,10 +202,11 @@ class Engine:
             periodic=[
                 Rescuer(queue_name, self._events, self._seconds_connected),
                 partial(prune, queue_name, settings.retention),
+                HistoryPruner(),
             ],
             on_request=[
                 partial(tend_breakers, queue_name),
-                partial(fire_due_schedules, queue_name, unusable=set()),
+                Scheduler(queue_name),
             ],
             interval=settings.heartbeat_interval,
             wake_worker=lambda: self._fetcher.look_from_the_head(),

@@ -1,10 +1,23 @@
 """The schema of release 0.2. Release 0.1 runs on it, and on the state after each of its steps."""
 
 from conveyor_pg.schema.install import Install
-from conveyor_pg.schema.steps import Backfill, CreateIndex, Transaction
+from conveyor_pg.schema.steps import Backfill, CreateIndex, DropIndex, Transaction
 
 revision = "0002"
 down_revision = "0001"
+
+SMALLER_INDEXES = [
+    "schedules_next on conveyor.schedules (queue_name, next_run_at, key) where next_run_at is not null",
+    "breakers_due on conveyor.breakers (queue_name, retry_at) where retry_at is not null",
+    "breakers_by_canary on conveyor.breakers (canary_id) where canary_id is not null",
+    "canaries_by_pause on conveyor.canaries (pause_queue, pause_name, pause_hold)",
+    "pauses_by_expiry on conveyor.paused_job_names (expires_at) where expires_at is not null",
+    "history_by_queue on conveyor.pause_history (queue_name, id)",
+    "history_by_name on conveyor.pause_history (job_name, id)",
+    "history_by_target on conveyor.pause_history ((array[queue_name, job_name]), id)",
+    "history_automatic on conveyor.pause_history (id) where hold = 'handler' and actor ~ '^job [0-9]+$' "
+    "or actor = 'breaker' and (hold = 'breaker' or action in ('canary', 'ramp'))",
+]
 
 
 def upgrade(install: Install) -> None:
@@ -17,6 +30,7 @@ def upgrade(install: Install) -> None:
             "create index jobs_due_by_name on conveyor.jobs (queue_name, name, run_at) "
             "where state = 'delayed'"
         ),
+        *(CreateIndex(f"create index {definition}") for definition in SMALLER_INDEXES),
         Transaction(
             "replacing the routines",
             "0002/bypass_gate.sql",
@@ -32,6 +46,7 @@ def upgrade(install: Install) -> None:
             "failure_cause = 'child'",
             where="state = 'failed' and on_child_failure is not null and claim = 0",
         ),
+        DropIndex("schedules_due", table="schedules"),
         Transaction("cleaning up", "0002/drop_gate.sql"),
     )
 

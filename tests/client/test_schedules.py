@@ -1,13 +1,17 @@
+import asyncio
 import random
+import sys
 import time
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, timezone
 from itertools import pairwise
 from zoneinfo import ZoneInfo
 
 import pytest
 
-from conveyor_pg._ops.schedules import next_cron_tick
-from tests.support import PROMPTLY, Recorder, stays, wait_for, wait_until_asleep
+from conveyor_pg import AsyncQueue, AsyncStore, InvalidValue, NewJob
+from conveyor_pg._ops.schedules.timing import next_cron_tick
+from conveyor_pg.doctor import examine
+from tests.support import PROMPTLY, Recorder, run, stays, wait_for, wait_until_asleep
 
 
 def test_a_new_schedule_wakes_a_worker_and_stops_at_max_runs(app, queue, sql):
@@ -24,11 +28,11 @@ def test_a_new_schedule_wakes_a_worker_and_stops_at_max_runs(app, queue, sql):
     assert (schedule.key, schedule.runs, schedule.next_run_at) == ("tick", 3, None)
 
 
-def test_registering_again_keeps_its_place_and_new_timing_resets_it(queue):
+def test_registering_again_keeps_its_place_and_new_timing_resets_it(app, queue):
     first = queue.every("1h", "a", 1)
-    again = queue.every("1h", "a", 2)
+    again = app.queue().every("1h", "a", 2)
     assert (again.next_run_at, again.data) == (first.next_run_at, 2)
-    assert queue.every("2h", "a").next_run_at > first.next_run_at + timedelta(minutes=59)
+    assert queue.every("2h", "a", key="a").next_run_at > first.next_run_at + timedelta(minutes=59)
     daily = queue.cron("@daily", "a", key="nightly", tz=ZoneInfo("Asia/Tokyo"))
     assert daily.next_run_at.astimezone(UTC).strftime("%H:%M") == "15:00"
     assert queue.cron("@daily", "b").next_run_at.astimezone(UTC).hour == 0
@@ -108,6 +112,10 @@ def test_a_bad_schedule_is_refused(queue):
         (lambda: queue.cron("@sometimes", "a"), "not a cron expression"),
         (lambda: queue.cron("0 0 30 2 *", "a"), "day-of-month"),
         (lambda: queue.cron("@daily", "a", tz="Mars/Base"), "not a time zone"),
+        (lambda: queue.cron("@daily", "a", tz="../etc/passwd"), "not a time zone"),
+        (lambda: queue.cron("0 0 * * 9-2", "a"), "Bad day-of-week"),
+        (lambda: queue.cron("0 0 * * MONTH", "a"), "Bad day-of-week"),
+        (lambda: queue.every(1, "a", children=[NewJob("b")]), "no children"),
         (lambda: queue.every(0, "a"), "interval"),
         (lambda: queue.every(1, "a", delay=1), "cannot take the option delay"),
         (lambda: queue.every(1, "a", float("nan")), "JSON"),
@@ -118,11 +126,136 @@ def test_a_bad_schedule_is_refused(queue):
     assert queue.get_schedules() == []
 
 
-def test_a_schedule_that_a_worker_cannot_read_stops_no_other(sync_app, sql, caplog):
+def test_schedules_that_a_worker_cannot_read_stop_no_other_and_doctor_names_them(
+    sync_app, sql, url, caplog
+):
     queue, handler = sync_app.queue(), Recorder()
     queue.cron("* * * * * *", "broken")
-    sql("update conveyor.schedules set tz = 'Mars/Base', next_run_at = now()")
+    sql("update conveyor.schedules set tz = 'Mars/Base', next_run_at = now() - interval '1 h'")
+    sql("""insert into conveyor.schedules (queue_name, key, job, cron, tz, next_run_at)
+           select queue_name, 'copy-' || n, job, cron, tz, next_run_at
+           from conveyor.schedules, generate_series(1, 2500) n""")
     queue.every(0.05, "fine", max_runs=5)
     sync_app.worker(handler)
     wait_for(lambda: handler.names == ["fine"] * 5)
     assert caplog.text.count("cannot run here") == 1
+    [finding] = [each for each in examine(url) if each.check == "schedules"]
+    assert finding.remedy and "'Mars/Base' is not a time zone" in finding.message
+    assert finding.message.startswith("'broken' in queue 'q' and 2,500 more like it cannot fire")
+
+
+def test_a_second_schedule_under_a_default_key_is_refused(queue):
+    for _ in range(2):
+        first = queue.cron("0 9 * * *", "digest", {"team": "sales", "n": 1})
+    assert queue.cron("0 9 * * *", "digest", {"n": 1, "team": "sales"}, tz="utc") == first
+    for second in [
+        lambda: queue.cron("0 17 * * *", "digest", first.data),
+        lambda: queue.cron("0 9 * * *", "digest", {"team": "support"}),
+        lambda: queue.cron("0 9 * * *", "digest", first.data, tz="Asia/Tokyo"),
+        lambda: queue.every("1h", "digest", first.data),
+    ] * 2:
+        with pytest.raises(InvalidValue, match="give each its own key="):
+            second()
+    assert queue.get_schedules() == [first]
+    queue.cron("0 17 * * *", "digest", key="evening")
+    assert queue.cron("0 8 * * *", "digest", key="digest").cron == "0 8 * * *"
+    queue.remove_schedule("digest")
+    assert queue.cron("0 7 * * *", "digest").cron == "0 7 * * *"
+
+
+def test_of_two_schedules_that_are_saved_at_once_under_a_default_key_one_is_refused(url):
+    async def save_both():
+        async with AsyncStore(url) as store:
+            queue = AsyncQueue("q", store=store)
+            saves = (queue.every(interval, "a") for interval in ("1h", "2h"))
+            return await asyncio.gather(*saves, return_exceptions=True), await queue.get_schedules()
+
+    (saved, refusal), stored = asyncio.run(save_both())
+    assert stored == [saved] and isinstance(refusal, InvalidValue)
+
+
+@pytest.mark.parametrize("max_runs", [None, 1])
+def test_a_new_name_under_an_old_key_fires_while_the_old_names_job_waits(sync_app, max_runs):
+    queue, handler = sync_app.queue(), Recorder()
+    queue.every(0.05, "cleanup", key="nightly", max_runs=max_runs)
+    sync_app.worker({"cleanup-v2": handler})
+    wait_for(lambda: queue.get_job_counts()["waiting"])
+    queue.every(0.05, "cleanup-v2", key="nightly", max_runs=max_runs)
+    wait_for(lambda: handler.jobs)
+
+
+def test_a_start_that_has_just_passed_is_the_first_run_and_an_old_one_only_sets_the_ticks(
+    sync_app, sql
+):
+    queue, handler = sync_app.queue(), Recorder()
+    start = sql.value("select date_trunc('second', now() at time zone 'UTC')").replace(tzinfo=UTC)
+    for _ in range(2):
+        queue.every("1h", "interval", start=start, end=start + timedelta(minutes=30))
+        queue.cron(f"{start:%S %M %H} * * *", "cron", start=start)
+        old = queue.every("1h", "old", start=start - timedelta(minutes=90))
+        sync_app.worker(handler, start=False).drain()
+    assert sorted((job.name, job.run_at) for job in handler.jobs) == [
+        ("cron", start),
+        ("interval", start),
+    ]
+    assert old.next_run_at == start + timedelta(minutes=30)
+
+
+def test_a_missed_tick_does_not_run_after_the_end_and_is_no_backlog(sync_app, sql):
+    queue, handler = sync_app.queue(), Recorder()
+    for name in ("ended", "open"):
+        queue.every("1m", name)
+    sql("""update conveyor.schedules set next_run_at = now() - interval '5 min',
+           end_at = now() + case key when 'ended' then interval '-1 min' else '1 h' end""")
+    assert [(row.name, row.due_schedules) for row in queue.get_backlog()] == [("open", 1)]
+    sync_app.worker(handler, start=False).drain()
+    assert handler.names == ["open"]
+    assert [(each.runs, bool(each.next_run_at)) for each in queue.get_schedules()] == [
+        (0, False),
+        (1, True),
+    ]
+
+
+def test_a_time_zone_is_read_as_people_write_it(sync_app):
+    queue = sync_app.queue()
+    for tz, stored, hour in [
+        ("utc", "UTC", "00:00"),
+        (timezone(timedelta(0), "zero"), "UTC", "00:00"),
+        (" asia/tokyo", "Asia/Tokyo", "15:00"),
+        ("Asia/Hong Kong", "Asia/Hong_Kong", "16:00"),
+        (timezone(timedelta(hours=5, minutes=30)), "UTC+05:30", "18:30"),
+        (timezone(timedelta(hours=-3), "BRT"), "UTC-03:00", "03:00"),
+        ("+0200", "UTC+02:00", "22:00"),
+        ("gmt-5", "UTC-05:00", "05:00"),
+        ("etc/gmt-5", "Etc/GMT-5", "19:00"),
+    ]:
+        saved = queue.cron("@daily", "a", key="k", tz=tz)
+        assert (saved.tz, f"{saved.next_run_at.astimezone(UTC):%H:%M}") == (stored, hour)
+
+
+def test_a_machine_with_no_time_zone_files_still_knows_every_zone(url):
+    program = """from conveyor_pg import Queue, Store
+print(Queue("q", store=Store()).cron("@daily", "a", tz="US/Eastern").tz)"""
+    assert run([sys.executable, "-c", program], url, PYTHONTZPATH="").stdout == "US/Eastern\n"
+
+
+@pytest.mark.parametrize(
+    "typed, plain",
+    [
+        ("0 9 * * SAT-SUN", "0 9 * * 6,0"),
+        ("0 9 * * fri-mon", "0 9 * * 5,6,0,1"),
+        ("0 9 * * MON-SUN", "0 9 * * *"),
+        ("0 9 * * 7-2", "0 9 * * 0,1,2"),
+        ("0 9 * * Tues, Thursday", "0 9 * * 2,4"),
+        ("0 9 1 November - feb *", "0 9 1 11,12,1,2 *"),
+        ("0 22-4/2 * * *", "0 22,0,2,4 * * *"),
+        ("0 0 9 ? * friday#2", "0 9 * * 5#2"),
+        ("0 9 L * ?", "0 9 L * *"),
+    ],
+)
+def test_a_cron_expression_is_read_as_people_write_it(typed, plain):
+    def ticks(expression):
+        moment = datetime(2027, 1, 1, tzinfo=UTC)
+        return [moment := next_cron_tick(expression, "UTC", moment) for _ in range(15)]
+
+    assert ticks(typed) == ticks(plain)

@@ -333,3 +333,50 @@ def test_many_names_that_reach_their_limits_at_once_fill_every_slot_in_order(syn
     wait_for(lambda: len(handler.jobs) == 20)
     assert sorted(handler.ids) == [job.id for n in range(10) for job in jobs[50 * n : 50 * n + 2]]
     assert sql.value("select count(distinct started_at) from conveyor.jobs") == 1
+
+
+@pytest.mark.parametrize("by", ["python", "sql", "cli"])
+def test_a_change_to_a_limit_keeps_what_is_left_out_and_none_clears(sync_app, sql, cli, by):
+    queue = sync_app.queue()
+    change = {
+        "python": lambda name, value: queue.set_limit(**{name: value}),
+        "sql": lambda name, value: sql(f"select conveyor.set_limit('q', {name} => %s)", value),
+        "cli": lambda name, value: cli("limit", "q", f"--{name}", value),
+    }[by]
+    queue.set_limit(rate="10/s")
+    for name, value, left in [
+        ("concurrency", 3, [(3, "10/s")]),
+        ("rate", None, [(3, None)]),
+        ("concurrency", None, []),
+    ]:
+        change(name, value)
+        assert [(each.concurrency, each.rate) for each in queue.get_limits()] == left
+    assert queue.set_limit(rate=None).rate is None and queue.get_limits() == []
+    assert [change.detail for change in queue.get_pause_history()][-2:] == [
+        "concurrency 3",
+        "cleared",
+    ]
+
+
+def test_a_rate_is_read_as_people_write_it_in_python_and_in_sql(sync_app, sql):
+    queue = sync_app.queue()
+    for typed, stored, per_hour in [
+        ("100/hr", "100/h", 100),
+        ("100 per minute", "100/minute", 6000),
+        (" 100/MIN\n", "100/min", 6000),
+        ("1,000 jobs an hour", "1000/hour", 1000),
+        ("10 requests\N{NO-BREAK SPACE}/ 2 hrs", "10/2h", 5),
+        ("1 every 30 seconds", "1/30seconds", 120),
+        ("168/week", "168/7d", 1),
+        ("5 rps", "5/s", 18_000),
+    ]:
+        assert queue.set_limit("a", rate=typed).rate == stored
+        assert sql(
+            """insert into conveyor.limits (queue_name, rate) values ('q', %s)
+               on conflict (queue_name, job_name) do update set rate = excluded.rate
+               returning rate, round(per_second * 3600)""",
+            typed,
+        ) == [(stored, per_hour)]
+    for unclear in ("100/M", "1,5/s", "1.000/s", "100 per", "100 per month", "5 MB/s", ""):
+        with pytest.raises(ValueError, match="is not a rate"):
+            queue.set_limit("a", rate=unclear)

@@ -195,8 +195,12 @@ def limiting(queue):
         result(queue, job)
     assert [limit.concurrency for limit in queue.get_limits()] == [1] and queue.clear_limit("echo")
 
-    job = queue.add("trip", delay="1h", backoff=0.01)
+    job = queue.add("trip", delay="1h", backoff="1h")
     queue.set_breaker("trip", failures=1, cooldown=0.1, ramp=1)
+    queue.promote(job.id)
+    until(
+        lambda: queue.is_paused("trip")
+    )  # A quick retry could beat the trip, and leave no canary.
     queue.promote(job.id)
     result(queue, job)
     until(lambda: [breaker.state for breaker in queue.get_breakers()] == ["closed"])

@@ -9,7 +9,9 @@ from conveyor_pg import migrate
 from conveyor_pg.values.job import STATES
 from tests.conftest import Sql
 from tests.releases import FOLDER, read_everything
-from tests.support import App, changed, dump, wait_for
+from tests.support import ROOT, App, changed, dump, wait_for
+
+CHANGELOG = (ROOT / "CHANGELOG.md").read_text("utf-8")
 
 
 @pytest.fixture(params=sorted(FOLDER.glob("*.sql")), ids=lambda path: path.stem)
@@ -75,3 +77,15 @@ def test_work_goes_on_from_where_it_stood(old):
     emails.resume("held")
     wait_for(lambda: ran[3:] == [2, None])  # the flow's last child, and then its parent
     assert [job.data for job in frozen.get_jobs("waiting")] == ["held"]
+
+
+def test_the_changelogs_statements_erase_the_error_text_that_a_breaker_stored(old):
+    migrate(old.url)
+    calls = old.queue("calls")
+    calls.resume("breaks", hold="breaker")
+    calls.pause("breaks", hold="breaker", reason="note: by hand")
+    assert "it broke" in repr(calls.get_pause_history())
+    with Sql.connect(old.url, autocommit=True) as sql:
+        sql(re.search(r"(?s)UPDATE conveyor.pause_history.*?```", CHANGELOG)[0].rstrip("`"))
+    reasons = {change.reason for change in calls.get_pause_history("breaks")}
+    assert reasons >= {"RuntimeError", "note: by hand"} and "it broke" not in repr(reasons)

@@ -136,7 +136,7 @@ def get_claims(lease: Lease) -> Op[dict[tuple[int, int], bool]]:
 
 
 def pause_from_handler(worker_id: str, claim: Claim, pause: PauseJobName) -> Op[bool]:
-    """False if someone else is writing that pause just now."""
+    """False if the name's pause may end sooner than was asked."""
     rows = yield statement(
         "claim/pause_from_handler",
         worker=worker_id,

@@ -9,6 +9,19 @@ from conveyor_pg.values.options import Duration
 from conveyor_pg.values.status import Breaker, Limit, Ramp
 from conveyor_pg.values.target import Target, from_row
 
+# What `conveyor.set_limit` and `conveyor.set_breaker` take for a setting that is left out.
+_SAME_NUMBER, _SAME_RATE = -(2**31), "(unchanged)"
+
+
+def _count(what: str, value: int | UnsetType | None, highest: int) -> int | None:
+    if value is UNSET:
+        return _SAME_NUMBER
+    return None if value is None else _checks.integer(what, value, 1, highest)
+
+
+def _seconds(what: str, value: Duration | UnsetType | None, at_least: float) -> float | None:
+    return _SAME_NUMBER if value is UNSET else _checks.optional_seconds(what, value, at_least)
+
 
 def set_limit(
     target: Target,
@@ -16,17 +29,14 @@ def set_limit(
     rate: str | UnsetType | None,
     actor: str | None,
 ) -> Op[Limit]:
-    # A new limit replaces both parts of the old, so a part that was left out is cleared.
-    concurrency = None if concurrency is UNSET else concurrency
-    rate = None if rate is UNSET else rate
+    if rate is not None:
+        rate = _SAME_RATE if rate is UNSET else _checks.text("rate", rate, 100)
     [row] = yield statement(
         "limits/set_limit",
         **target.params,
         **who_and_why(actor, None),
-        concurrency=None
-        if concurrency is None
-        else _checks.integer("concurrency", concurrency, 1, 10**9),
-        rate=None if rate is None else _checks.text("rate", rate, 100).strip().lower(),
+        concurrency=_count("concurrency", concurrency, 10**9),
+        rate=rate,
     )
     return from_row(Limit, row)
 
@@ -59,22 +69,21 @@ def canary(target: Target, count: int, actor: str | None) -> Op[list[int]]:
 def set_breaker(
     queue_name: str,
     job_name: str,
-    failures: int | None,
-    within: Duration | None,
-    cooldown: Duration | None,
-    ramp: Duration | None,
+    failures: int | UnsetType | None,
+    within: Duration | UnsetType | None,
+    cooldown: Duration | UnsetType | None,
+    ramp: Duration | UnsetType | None,
     actor: str | None,
 ) -> Op[None]:
-    """None means that a setting was left out. `conveyor.set_breaker` has the defaults."""
     yield statement(
         "limits/set_breaker",
         **who_and_why(actor, None),
         queue=queue_name,
         name=_checks.name("job_name", job_name),
-        failures=None if failures is None else _checks.integer("failures", failures, 1, 100_000),
-        within=_checks.optional_seconds("within", within, at_least=0.001),
-        cooldown=_checks.optional_seconds("cooldown", cooldown, at_least=0.01),
-        ramp=_checks.optional_seconds("ramp", ramp),
+        failures=_count("failures", failures, 100_000),
+        within=_seconds("within", within, at_least=0.001),
+        cooldown=_seconds("cooldown", cooldown, at_least=0.01),
+        ramp=_seconds("ramp", ramp, at_least=0),
     )
 
 
@@ -92,5 +101,5 @@ def get_breakers(target: Target) -> Op[list[Breaker]]:
 
 
 def tend_breakers(queue_name: str) -> Op[bool]:
-    """Moves each of the queue's breakers on to its next state, and returns whether any changed."""
+    """Moves a batch of the breakers that need a look on, and returns whether there were any."""
     return (yield statement("limits/tend_breakers", queue=queue_name)) == [(True,)]

@@ -84,15 +84,23 @@ def get_history(target: Target, limit: int) -> Op[list[PauseChange]]:
     rows = yield statement(
         "pauses/get_pause_history",
         **target.params,
-        after=0,
-        since=None,
         limit=_checks.integer("limit", limit, 1, 1_000_000),
     )
     return [from_row(PauseChange, row) for row in reversed(rows)]
 
 
-def get_changes(after_id: int, since: datetime | None) -> Op[list[PauseChange]]:
-    rows = yield statement(
-        "pauses/get_pause_history", **Target().params, after=after_id, since=since, limit=None
-    )
-    return [from_row(PauseChange, row) for row in reversed(rows)]
+def get_changes(after_id: int, limit: int) -> Op[list[PauseChange]]:
+    """The changes that follow an id, oldest first."""
+    rows = yield statement("pauses/get_changes", after=after_id, limit=limit)
+    return [from_row(PauseChange, row) for row in rows]
+
+
+def get_history_id_at(moment: datetime) -> Op[int]:
+    [(last_id,)] = yield statement("pauses/get_history_id_at", moment=moment)
+    return int(last_id)
+
+
+def prune_history(after_id: int) -> Op[int]:
+    """Prunes one batch of the entries that follow an id, and returns the id to go on from."""
+    [(last_id,)] = yield statement("pauses/prune_history", after=after_id)
+    return int(last_id)

@@ -1,119 +1,120 @@
 """Schedules: saving them, and working out their ticks on the database's clock."""
 
-import logging
+from collections import Counter
 from collections.abc import Mapping
-from datetime import UTC, datetime, timedelta, tzinfo
-from typing import Any
-from zoneinfo import ZoneInfo
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
 
 import msgspec
-from cronsim import CronSim, CronSimError
 
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, Statement, statement
 from conveyor_pg._ops.enqueue.encoding import Batch
 from conveyor_pg._ops.jobs.rows import decode
+from conveyor_pg._ops.schedules.timing import Timing
 from conveyor_pg.errors import InvalidValue
-from conveyor_pg.values.options import Duration, NewJob
+from conveyor_pg.values.options import NewJob
 from conveyor_pg.values.status import Schedule
 from conveyor_pg.values.target import Target
 
-logger = logging.getLogger("conveyor_pg.worker")
-
-_NICKNAMES = {
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-    "@monthly": "0 0 1 * *",
-    "@weekly": "0 0 * * 0",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@hourly": "0 * * * *",
-}
 _NOT_FOR_SCHEDULES = ("delay", "run_at", "dedup_key", "dedup_window", "dedup_replace")
+# A `start` this recent was meant as "now". An older one only says where the ticks fall.
+_JUST_PASSED = timedelta(minutes=1)
 
 
-def next_cron_tick(expression: str, tz: str, after: datetime) -> datetime | None:
-    try:
-        zone = UTC if tz == "UTC" else ZoneInfo(tz)
-    except (KeyError, ValueError, OSError):
-        raise InvalidValue(
-            f"{tz!r} is not a time zone that this machine knows, such as 'Europe/Paris'"
-        ) from None
-    try:
-        ticks = CronSim(
-            _NICKNAMES.get(expression.strip().lower(), expression), after.astimezone(zone)
-        )
-    except CronSimError as error:
-        raise InvalidValue(f"{expression!r} is not a cron expression: {error}") from None
-    # When the clocks go back, an hour repeats, and cronsim can offer a time that has already
-    # passed. Comparing in UTC skips those.
-    return next((tick for local in ticks if (tick := local.astimezone(UTC)) > after), None)
+class QueueSchedules:
+    """Saves a `Queue`'s schedules, and keeps one from replacing another that shares its job name."""
+
+    def __init__(self, queue_name: str, defaults: Mapping[str, Any]) -> None:
+        self._queue_name = queue_name
+        self._defaults = {k: value for k, value in defaults.items() if k not in _NOT_FOR_SCHEDULES}
+        self._saved: dict[str, object] = {}  # what was last saved under each job name as a key
+        self._saving: Counter[str] = Counter()
+
+    def save(
+        self,
+        timing: Timing,
+        new: NewJob,
+        key: str | None,
+        start: datetime | None,
+        end: datetime | None,
+        max_runs: int | None,
+    ) -> Op[Schedule]:
+        start = None if start is None else _checks.moment("start", start)
+        end = None if end is None else _checks.moment("end", end)
+        if start and end and end < start:
+            raise InvalidValue(f"end, {end}, is before start, {start}")
+        if max_runs is not None:
+            max_runs = _checks.integer("max_runs", max_runs, 1, 10**9)
+        job = self._encode(new)
+        stored_key = _checks.name("key", new.name if key is None else key)
+        params = {"queue": self._queue_name, "key": stored_key, "job": job, "max_runs": max_runs}
+        content = (timing, start, decode(job))
+        # The first may have been removed since, so only the database can tell if there is a clash.
+        is_second = key is None and self._saved.get(stored_key) not in (None, content)
+        if is_second and self._saving.get(stored_key):
+            raise _second_schedule(stored_key)
+        if stored_key != new.name and stored_key not in self._saved:
+            return (yield from _save(timing, start, end, params, may_replace=True))
+        before = self._saved.get(stored_key)
+        self._saved[stored_key] = content
+        self._saving[stored_key] += 1
+        try:
+            return (yield from _save(timing, start, end, params, may_replace=not is_second))
+        except BaseException:
+            self._saved[stored_key] = before
+            raise
+        finally:
+            self._saving[stored_key] -= 1
+
+    def _encode(self, new: NewJob) -> str:
+        for option in new.options.keys() & _NOT_FOR_SCHEDULES:
+            raise InvalidValue(f"a schedule cannot take the option {option}")
+        if new.children or new.queue_name not in (None, self._queue_name):
+            raise InvalidValue("a schedule adds one job, with no children, to its own queue")
+        batch = Batch(self._defaults)
+        batch.append(new)
+        return msgspec.json.encode(batch.runs[0]).decode()
 
 
-def _next_interval_tick(every: timedelta, anchor: datetime, after: datetime) -> datetime:
-    """Counts whole intervals from the anchor, so that ticks do not drift."""
-    anchor = anchor.astimezone(UTC)
-    return anchor if anchor > after else anchor + ((after - anchor) // every + 1) * every
+def _second_schedule(key: str) -> InvalidValue:
+    return InvalidValue(
+        f"this queue has already saved a different schedule under the key {key!r}. "
+        f"To keep both, give each its own key=. To replace it, pass key={key!r}"
+    )
 
 
-def cron(expression: str, tz: str | tzinfo) -> dict[str, Any]:
-    zone = "UTC" if tz is UTC else getattr(tz, "key", tz)
-    return {
-        "cron": _checks.text("expression", expression, 500),
-        "tz": _checks.text("tz", zone, 100),
-        "every": None,
-    }
-
-
-def every(interval: Duration) -> dict[str, Any]:
-    return {"cron": None, "tz": None, "every": _checks.seconds("interval", interval, at_least=0.01)}
-
-
-def save(
-    queue_name: str,
-    timing: dict[str, Any],
-    new: NewJob,
-    defaults: Mapping[str, Any],
-    key: str | None,
+def _save(
+    timing: Timing,
     start: datetime | None,
     end: datetime | None,
-    max_runs: int | None,
+    params: dict[str, Any],
+    *,
+    may_replace: bool,
 ) -> Op[Schedule]:
-    for option in new.options.keys() & _NOT_FOR_SCHEDULES:
-        raise InvalidValue(f"a schedule cannot take the option {option}")
-    batch = Batch({k: value for k, value in defaults.items() if k not in _NOT_FOR_SCHEDULES})
-    batch.append(new)
-    start = None if start is None else _checks.moment("start", start)
-    end = None if end is None else _checks.moment("end", end)
-    if start and end and end < start:
-        raise InvalidValue(f"end, {end}, is before start, {start}")
-    params = {
-        "key": _checks.name("key", new.name if key is None else key),
-        "job": msgspec.json.encode(batch.runs[0]).decode(),
-        "max_runs": None if max_runs is None else _checks.integer("max_runs", max_runs, 1, 10**9),
-    }
     [(now,)] = yield Statement("select statement_timestamp()", {})
     now = now.astimezone(UTC)
-    if timing["cron"] is None:
-        first: datetime | None = _next_interval_tick(
-            timedelta(seconds=timing["every"]), start or now, now
-        )
-    else:
-        after = now if start is None else max(now, start - timedelta(microseconds=1))
-        first = next_cron_tick(timing["cron"], timing["tz"], after)
-        if first is None:
-            raise InvalidValue(f"{timing['cron']!r} never comes round")
-    first = None if first and end and first > end else first
-    [row] = yield statement(
+    before_start = now if start is None else start - timedelta(microseconds=1)
+    first = upcoming = timing.next_tick(start or now, max(now, before_start))
+    if upcoming is None:
+        raise InvalidValue(f"{timing.cron!r} never comes round")
+    if now - _JUST_PASSED < before_start < now:
+        first = timing.next_tick(start or now, before_start)
+    rows = yield statement(
         "schedules/save_schedule",
-        queue=queue_name,
+        cron=timing.cron,
+        tz=timing.tz,
+        every=timing.every and timing.every.total_seconds(),
         start=start,
         end=end,
-        next_run_at=first,
-        **timing,
+        first=None if first and end and first > end else first,
+        upcoming=upcoming,
+        may_replace=may_replace,
         **params,
     )
-    return _from_row(row)
+    if not rows:
+        raise _second_schedule(params["key"])
+    return _from_row(rows[0])
 
 
 def _from_row(row: tuple[Any, ...]) -> Schedule:
@@ -134,29 +135,43 @@ def remove_schedule(queue_name: str, key: str) -> Op[bool]:
     return bool(rows)
 
 
-def fire_due_schedules(queue_name: str, unusable: set[str]) -> Op[bool]:
-    """Adds the job of each due schedule, and returns whether it fired any.
+class Tick(NamedTuple):
+    """A schedule that is due, as it was seen at `now`."""
 
-    `unusable` collects the keys of the schedules that cannot be read, so that each is logged once.
-    """
-    ticks = []
-    for key, expression, tz, interval, due_at, now in (
-        yield statement("schedules/get_due_schedules", queue=queue_name)
-    ):
-        try:
-            after = now.astimezone(UTC)
-            if expression is None:
-                following: datetime | None = _next_interval_tick(interval, due_at, after)
-            else:
-                following = next_cron_tick(expression, tz, after)
-        except (InvalidValue, ZeroDivisionError) as error:
-            # It stays due, because another worker may know its time zone or its syntax.
-            if key not in unusable:
-                unusable.add(key)
-                logger.error("the schedule %r in %r cannot run here: %s", key, queue_name, error)
-        else:
-            ticks.append({"key": key, "due_at": due_at, "next_run_at": following})
-    if not ticks:
-        return False
-    encoded = msgspec.json.encode(ticks).decode()
+    key: str
+    timing: Timing
+    due_at: datetime
+    now: datetime
+
+
+def get_due_ticks(queue_name: str, after: Tick | None, limit: int) -> Op[list[Tick]]:
+    rows = yield statement(
+        "schedules/get_due_schedules",
+        queue=queue_name,
+        after_time=after.due_at if after else None,
+        after_key=after.key if after else None,
+        limit=limit,
+    )
+    return [Tick(key, Timing(*timing), due_at, now) for key, *timing, due_at, now in rows]
+
+
+def fire(queue_name: str, ticks: list[tuple[Tick, datetime | None]]) -> Op[bool]:
+    """Takes each tick with the time of the next, and returns whether any schedule moved on."""
+    encoded = msgspec.json.encode(
+        [{"key": t.key, "due_at": t.due_at, "next_run_at": following} for t, following in ticks]
+    ).decode()
     return (yield statement("schedules/fire_schedules", queue=queue_name, ticks=encoded)) != [(0,)]
+
+
+def describe_unusable() -> Op[list[str] | None]:
+    """Says which schedules cannot fire, and why. None if this role may not read schedules."""
+    if (yield statement("schedules/can_read_schedules")) != [(True,)]:
+        return None
+    problems, now = [], datetime.now(UTC)
+    for *timing, (queue_name, key), count in (yield statement("schedules/get_timings")):
+        try:
+            Timing(*timing).next_tick(now, now)
+        except InvalidValue as error:
+            others = f" and {count - 1:,} more like it" if count > 1 else ""
+            problems.append(f"{key!r} in queue {queue_name!r}{others} cannot fire: {error}")
+    return problems

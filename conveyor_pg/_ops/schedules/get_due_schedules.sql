@@ -1,2 +1,2 @@
-select key, cron, tz, every, next_run_at, statement_timestamp() from conveyor.schedules
-where queue_name = %(queue)s and next_run_at <= statement_timestamp() order by next_run_at limit 1000
+select key, cron, tz, every, next_run_at, statement_timestamp()
+from conveyor.due_schedules(%(queue)s, %(after_time)s, %(after_key)s, %(limit)s)

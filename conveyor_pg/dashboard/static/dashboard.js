@@ -106,7 +106,8 @@ function openDialog(button) {
   const form = $("form", dialog);
   form.reset();
   form.fixed = JSON.parse(button.dataset.fixed);
-  for (const [name, value] of Object.entries(JSON.parse(button.dataset.fill))) {
+  form.filled = JSON.parse(button.dataset.fill);
+  for (const [name, value] of Object.entries(form.filled)) {
     form.elements[name].value = value ?? "";
   }
   $("[data-about]", form).textContent = button.dataset.about;
@@ -115,7 +116,10 @@ function openDialog(button) {
 }
 
 async function submit(form) {
-  const typed = [...new FormData(form)].filter(([, value]) => value !== "");
+  // A blank field is left out. One that was filled in for the user and then emptied clears its setting.
+  const typed = [...new FormData(form)]
+    .filter(([name, value]) => value !== "" || (form.filled[name] ?? "") !== "")
+    .map(([name, value]) => [name, value || null]);
   const body = JSON.stringify({ ...Object.fromEntries(typed), ...form.fixed });
   let answer;
   form.setAttribute("aria-busy", "true");

@@ -34,11 +34,11 @@ begin
     when 'worker' then producing || array[
       'update, delete on conveyor.jobs',
       'select, insert, update, delete on conveyor.worker_leases',
-      'select, insert on conveyor.flow_checks',
+      'select, insert on conveyor.flow_checks, conveyor.breaker_checks',
       'select, delete on conveyor.worker_pauses',
       'select on conveyor.paused_job_names, conveyor.ramps, conveyor.breakers, conveyor.breaker_failures',
       'execute on function conveyor.admit_jobs, conveyor.count_failures, conveyor.tend_breakers, '
-        'conveyor.pause_from_handler']
+        'conveyor.pause_from_handler, conveyor.prune_history']
   end;
   if privileges is null then
     raise check_violation using message = format(

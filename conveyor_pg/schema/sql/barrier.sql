@@ -6,7 +6,7 @@
 -- SET CONSTRAINTS ALL IMMEDIATE would fire a deferred trigger early, and the barrier would then
 -- stop every claim until that transaction ended. So the first trigger only arms a second one.
 create function conveyor.defer_barrier() returns trigger language plpgsql
-security definer set search_path = pg_catalog, pg_temp as $$
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 begin
   set constraints conveyor.cross_barrier deferred;
   update conveyor.pause_history set id = -id where id = new.id;
@@ -14,7 +14,7 @@ begin
 end $$;
 
 create function conveyor.cross_barrier() returns trigger language plpgsql
-security definer set search_path = pg_catalog, pg_temp as $$
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 begin
   perform pg_advisory_xact_lock(conveyor.barrier_lock_key());
   update conveyor.pause_history

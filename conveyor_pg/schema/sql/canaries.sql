@@ -8,6 +8,7 @@ create table conveyor.canaries (
   pause_name  text collate "C" not null,
   pause_hold  text collate "C" not null
 );
+create index canaries_by_pause on conveyor.canaries (pause_queue, pause_name, pause_hold);
 comment on table conveyor.canaries is 'conveyor-pg: private; held jobs that may pass one pause';
 
 -- Whether no pause but the given one holds a job of this name.
@@ -20,7 +21,7 @@ returns boolean language sql stable
 -- Gives passes to waiting jobs near the head, and returns their ids. It prefers those that have
 -- failed least, so that one bad job does not speak for all.
 create function conveyor.issue_canaries(queue text, wanted_name text, count integer, pause conveyor.paused_job_names)
-returns bigint[] language plpgsql as $$
+returns bigint[] language plpgsql set enable_seqscan = off set enable_sort = off set jit = off as $$
 declare
   issued bigint[];
 begin
@@ -28,13 +29,13 @@ begin
   with passes as (
     insert into conveyor.canaries
     select near.id, queue, pause.queue_name, pause.job_name, pause.hold
-    from conveyor.waiting_heads(queue) head, lateral (
+    from unnest(case wanted_name when '__all__' then array(select name from conveyor.waiting_heads(queue))
+                else array[wanted_name] end) head (name), lateral (
       select id, priority, attempt from conveyor.jobs j
-      where queue_name = queue and state = 'waiting' and name = head.name
-        and not exists (select from conveyor.canaries where job_id = j.id)
-      order by priority, id limit count + 100) near
-    where wanted_name in (head.name, '__all__')
-      and conveyor.is_held_only_by(queue, head.name, pause.queue_name, pause.job_name, pause.hold)
+      where queue_name = queue and state = 'waiting' and name >= head.name and name <= head.name
+        and not exists (select from conveyor.canaries where job_id = j.id offset 0)
+      order by name, priority, id limit count + 100) near
+    where conveyor.is_held_only_by(queue, head.name, pause.queue_name, pause.job_name, pause.hold)
     order by near.attempt, near.priority, near.id limit count
     on conflict do nothing returning job_id)
   select array_agg(job_id) into issued from passes;

@@ -50,8 +50,7 @@ create view conveyor.backlog as
     from conveyor.known_queues() q (queue_name), conveyor.count_backlog(q.queue_name)
     union all
     select queue_name, (job ->> 'name') collate "C", 'scheduled', 1, next_run_at from conveyor.schedules s
-    where next_run_at <= statement_timestamp()
-      and not exists (select from conveyor.jobs where id = last_job_id and (state = 'waiting') is true offset 0)
+    where next_run_at <= statement_timestamp() and conveyor.tick_adds_job(s)
   ), summed as (
     select queue_name, name, exists (select from conveyor.pauses_covering(queue_name, name)) as paused,
            coalesce(sum(jobs) filter (where state in ('waiting', 'abandoned', 'scheduled')), 0)::bigint as ready,

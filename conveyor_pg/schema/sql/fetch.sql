@@ -118,16 +118,19 @@ declare
   next_tick timestamptz;
   has_flow_checks boolean;
   has_breakers boolean;
+  next_look timestamptz;
 begin
-  select (select min(next_run_at) from conveyor.schedules where queue_name = queue) <= statement_timestamp(),
-         (select min(next_run_at) from conveyor.schedules
-          where queue_name = queue and next_run_at > statement_timestamp()),
+  select (select next_run_at from conveyor.schedules where queue_name = queue and next_run_at is not null
+          order by next_run_at limit 1) <= statement_timestamp(),
+         (select next_run_at from conveyor.schedules where queue_name = queue and next_run_at > statement_timestamp()
+          order by next_run_at limit 1),
          (select min(parent_id) from conveyor.flow_checks) is not null,
          exists (select from conveyor.breakers where queue_name = queue)
   into chores_due, next_tick, has_flow_checks, has_breakers;
   if has_breakers then
-    select chores_due or count(step) > 0, least(next_tick, min(retry_at) filter (where step is null))
-    into chores_due, next_tick from conveyor.breaker_steps(queue);
+    next_look := conveyor.next_breaker_look(queue);
+    chores_due := chores_due or next_look <= statement_timestamp();
+    next_tick := least(next_tick, case when next_look > statement_timestamp() then next_look end);
   end if;
   next_due := least(case when has_flow_checks then conveyor.advance_flows() end,
                     conveyor.promote_due_jobs(queue), date_part('epoch', next_tick - clock_timestamp()), 86400);
@@ -142,6 +145,7 @@ set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set j
 set enable_memoize = off set plan_cache_mode = force_generic_plan set lock_timeout = '2s' set extra_float_digits = 1 as $$
 declare
   all_recorded boolean := true;
+  has_canary_completed boolean := false;
   unrecorded json;
   next_due float8;
   chores_due boolean;
@@ -154,6 +158,9 @@ begin
     select from conveyor.watchers where queue_name = queue and expires_at > statement_timestamp());
   if completed_ids is not null then
     all_recorded := conveyor.complete_jobs(worker, completed_ids, completed_claims, results);
+    perform conveyor.check_breaker(queue, job_name) from conveyor.breakers
+    where canary_id = any (completed_ids) and exists (select from conveyor.breakers where queue_name = queue);
+    has_canary_completed := found;
   end if;
   if returned is not null then
     all_recorded := conveyor.return_jobs(worker, returned) and all_recorded;
@@ -164,7 +171,7 @@ begin
     unrecorded := conveyor.unrecorded_outcomes(worker, completed_ids, completed_claims, returned);
   end if;
   -- A worker sends no cursor when something is due, and at least every 100 ms.
-  if last_id is null or returned is not null then
+  if last_id is null or returned is not null or has_canary_completed then
     select * into next_due, chores_due from conveyor.find_due_work(queue);
   end if;
   if slots > 0 then

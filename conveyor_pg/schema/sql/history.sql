@@ -39,7 +39,7 @@ begin
 end $$;
 
 create function conveyor.record_pause_change() returns trigger language plpgsql
-security definer set search_path = pg_catalog, pg_temp as $$
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 declare
   is_same_pause boolean;
 begin

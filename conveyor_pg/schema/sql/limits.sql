@@ -8,6 +8,25 @@ create function conveyor.rate_period(rate text) returns float8 language sql immu
     when rate ~ '[^a-z](h|hours?)$' then 3600
     when rate ~ '[^a-z](d|days?)$' then 86400 end;
 
+-- Rewrites a rate such as '1,000 jobs per hr' as one that rate_period() reads. Null if it is no rate.
+create function conveyor.plain_rate(typed text) returns text language plpgsql immutable as $$
+declare
+  spelt constant text := btrim(regexp_replace(lower(typed collate "C"), E'(\\s|\xc2\xa0)+', ' ', 'g'));
+  part constant text[] := regexp_match(
+    regexp_replace(spelt, ' ?(?:r|req|q|t|j)p([smhd])$', '/\1'),
+    '^([1-9][0-9]*|[1-9][0-9]{0,2}(?:[,_][0-9]{3})+)(?: ?(?:jobs?|calls?|requests?|reqs?|starts?|times?|x))?'
+    '(?: ?/ ?| (?:per|an?|each|every|in) )([1-9][0-9]{0,4})? ?([a-z]+)$');
+  count constant text := translate(part[1], ',_', '');
+  plain constant text := count || '/' || case
+    when part[3] ~ '^(w|wks?|weeks?)$' then 7 * coalesce(part[2], '1')::integer || 'd'
+    when part[3] ~ '^hrs?$' then concat(part[2], 'h')
+    else concat(part[2], part[3]) end;
+begin
+  return case when typed collate "C" ~ '[^A-Za-z]M\s*$' then null  -- a minute, or a month?
+              when conveyor.rate_period(spelt) is not null then spelt
+              when conveyor.rate_period(plain) is not null then plain end;
+end $$;
+
 create table conveyor.limits (
   queue_name  text collate "C",
   job_name    text collate "C" default '__all__',
@@ -34,11 +53,12 @@ begin
     perform conveyor.check_one_queue(new.queue_name, new.job_name);
     if new.concurrency is null and new.rate is null then
       raise check_violation using message = 'a limit needs a concurrency, a rate, or both';
-    elsif new.rate is not null and conveyor.rate_period(new.rate) is null then
+    elsif new.rate is not null and conveyor.plain_rate(new.rate) is null then
       raise check_violation using message = format(
-        'rate %s is not a rate: write it like "100/s", "600/m", "10/5s", "500/h" or "9000/d"',
+        'rate %s is not a rate: write a whole number and a period, like "100/s", "600/min", "1/5s" or "500 per hour"',
         to_json(left(new.rate, 60)));
     end if;
+    new.rate := conveyor.plain_rate(new.rate);
     return new;
   elsif tg_op = 'TRUNCATE' then
     perform conveyor.record('limit', queue_name, job_name, 'cleared') from conveyor.limits;
@@ -60,3 +80,38 @@ create trigger prepare before insert or update on conveyor.limits
 create trigger record after insert or update or delete on conveyor.limits
   for each row execute function conveyor.record_limit();
 create trigger record_truncate before truncate on conveyor.limits execute function conveyor.record_limit();
+
+-- A setting that is left out stays as it is, and null clears one. The defaults stand for "left out".
+-- A limit with nothing left in it is removed. Returns the settings as they now are.
+create function conveyor.set_limit(
+  queue_name text, job_name text default '__all__', concurrency integer default -2147483648,
+  rate text default '(unchanged)', actor text default null
+) returns conveyor.limits language plpgsql set enable_seqscan = off set jit = off as $$
+declare
+  keeps_concurrency constant boolean := concurrency is not distinct from -2147483648;
+  keeps_rate constant boolean := rate is not distinct from '(unchanged)';
+  result conveyor.limits;
+begin
+  perform conveyor.check_one_queue(queue_name, job_name);
+  if keeps_concurrency and keeps_rate then
+    raise check_violation using message = 'a limit needs a concurrency, a rate, or both';
+  end if;
+  perform conveyor.act_as(actor, null);
+  select * into result from conveyor.limits l
+  where (l.queue_name, l.job_name) = (set_limit.queue_name, set_limit.job_name) for update;
+  concurrency := case when keeps_concurrency then result.concurrency else concurrency end;
+  rate := case when keeps_rate then result.rate else rate end;
+  if concurrency is null and rate is null then
+    delete from conveyor.limits l where (l.queue_name, l.job_name) = (result.queue_name, result.job_name);
+    select queue_name, job_name into result;
+  else
+    -- Someone else may have made this limit since the look above.
+    insert into conveyor.limits as l values (queue_name, job_name, concurrency, rate)
+    on conflict on constraint limits_pkey do update
+    set concurrency = case when keeps_concurrency then l.concurrency else excluded.concurrency end,
+        rate = case when keeps_rate then l.rate else excluded.rate end
+    returning * into result;
+  end if;
+  perform conveyor.act_as(null, null);
+  return result;
+end $$;

@@ -18,6 +18,7 @@ create table conveyor.paused_job_names (
   constraint reason_must_be_at_most_4096_bytes check (octet_length(reason) <= 4096),
   constraint paused_by_must_be_at_most_255_bytes check (octet_length(paused_by) <= 255)
 );
+create index pauses_by_expiry on conveyor.paused_job_names (expires_at) where expires_at is not null;
 comment on table conveyor.paused_job_names is 'conveyor-pg: INSERT to pause, DELETE to resume';
 
 create view conveyor.active_pauses as
@@ -30,14 +31,18 @@ language sql immutable
   return pause_queue collate "C" in (queue, '__all__') and pause_name collate "C" in (name, '__all__');
 
 -- Whether two targets, either of which may say '__all__', have any job in common.
+-- With the second as constants, it becomes a lookup of the first.
 create function conveyor.intersects(queue text, name text, other_queue text, other_name text) returns boolean
 language sql immutable
-  return (queue = other_queue or '__all__' in (queue, other_queue))
-     and (name = other_name or '__all__' in (name, other_name));
+  return (other_queue = '__all__' or queue collate "C" in (other_queue, '__all__'))
+     and (other_name = '__all__' or name collate "C" in (other_name, '__all__'));
 
+-- This is covers() as four lookups, since PostgreSQL 15 may read a whole queue's pauses for an IN list.
 create function conveyor.pauses_covering(queue text, name text) returns setof conveyor.active_pauses
 language sql stable as $$
-  select * from conveyor.active_pauses where conveyor.covers(queue_name, job_name, queue, name)
+  select p.* from (values (nullif(queue, '__all__')), ('__all__')) q (wanted),
+    (values (nullif(name, '__all__')), ('__all__')) n (wanted),
+    lateral (select * from conveyor.active_pauses where queue_name = q.wanted and job_name = n.wanted offset 0) p
 $$;
 
 -- The names that are paused in a queue. '__all__' is among them if the whole queue is.
@@ -76,7 +81,7 @@ create function conveyor.try_lock_pause(queue text, name text, wanted_hold text)
 $$;
 
 create function conveyor.prepare_pause() returns trigger language plpgsql
-security definer set search_path = pg_catalog, pg_temp as $$
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 declare
   existing conveyor.paused_job_names;
   target text := conveyor.describe_target(new.queue_name, new.job_name);
@@ -101,7 +106,7 @@ begin
   perform pg_advisory_xact_lock(conveyor.pause_lock_key(new.queue_name, new.job_name, new.hold));
   delete from conveyor.paused_job_names
   where (queue_name, job_name, hold) = (new.queue_name, new.job_name, new.hold)
-    and expires_at <= clock_timestamp();
+    and (expires_at <= clock_timestamp()) is true;
   perform conveyor.warn_if_unknown('pause', new.queue_name, new.job_name);
   if tg_op = 'UPDATE' then
     return new;
@@ -134,7 +139,8 @@ $$;
 create function conveyor.pause(
   queue_name text, job_name text default '__all__', reason text default null,
   expires_at timestamptz default null, hold text default 'default', actor text default null
-) returns setof conveyor.paused_job_names language plpgsql set lock_timeout = '5s' as $$
+) returns setof conveyor.paused_job_names language plpgsql set lock_timeout = '5s'
+set enable_seqscan = off set jit = off as $$
 begin
   if expires_at <= statement_timestamp() then
     raise check_violation using message = format(
@@ -159,7 +165,8 @@ create function conveyor.resume(
   queue_name text, job_name text default '__all__', reason text default null,
   hold text default 'default', force boolean default false, actor text default null,
   ramp interval default null
-) returns setof conveyor.paused_job_names language plpgsql set lock_timeout = '5s' as $$
+) returns setof conveyor.paused_job_names language plpgsql set lock_timeout = '5s'
+set enable_seqscan = off set jit = off as $$
 begin
   perform conveyor.check_pause_name('queue_name', queue_name),
           conveyor.check_pause_name('job_name', job_name);
@@ -183,11 +190,47 @@ end $$;
 
 -- An expired row already holds nothing. Removing it records the expiry and wakes the workers.
 create function conveyor.remove_expired_pauses() returns boolean language plpgsql
-security definer set search_path = pg_catalog, pg_temp as $$
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set enable_sort = off set jit = off as $$
 begin
   perform set_config('lock_timeout', '2s', true);  -- lasts through the barrier at commit
   delete from conveyor.paused_job_names where ctid = any (array(
     select ctid from conveyor.paused_job_names where expires_at <= statement_timestamp()
-    for update skip locked));
+    order by expires_at limit 500 for update skip locked));
   return found;
 end $$;
+
+create function conveyor.next_pause_expiry() returns timestamptz language plpgsql
+set enable_seqscan = off set enable_sort = off set jit = off as $$
+begin
+  return (select expires_at from conveyor.active_pauses where expires_at > statement_timestamp()
+          order by expires_at limit 1);
+end $$;
+
+-- For `raise PauseJobName`: the only pause that a worker's role can make, and only for a job that it
+-- owns. Returns whether the name is now paused for the whole `length`. If not, the worker delays the job.
+--
+-- Jobs that are running when one of them pauses their name tend to ask for the same, a moment later.
+-- Each extension would be an entry in the history, a barrier and a wake-up, so a small one is not made.
+create function conveyor.pause_from_handler(worker text, job_id bigint, job_claim bigint, length interval, why text)
+returns boolean language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
+declare
+  job record;
+  shortfall interval;
+begin
+  select queue_name, name into job from conveyor.jobs
+  where id = job_id and (state = 'active' and claim = job_claim and worker_id = worker) is true;
+  if not found then
+    return false;
+  end if;
+  select coalesce(statement_timestamp() + length - expires_at, '0') into shortfall from conveyor.paused_job_names
+  where (queue_name, job_name, hold) = (job.queue_name, job.name, 'handler');
+  if shortfall <= least(length / 4, '5 s') then
+    return shortfall <= '0';
+  elsif not conveyor.try_lock_pause(job.queue_name, job.name, 'handler') then
+    return false;
+  end if;
+  perform conveyor.pause(job.queue_name, job.name, why, statement_timestamp() + length, 'handler', 'job ' || job_id);
+  return true;
+end $$;
+revoke execute on function conveyor.pause_from_handler from public;

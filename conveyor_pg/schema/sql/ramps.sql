@@ -23,16 +23,24 @@ create view conveyor.ramp_status as
 
 -- A new pause stops the ramps that it covers. A handler's pause ends by itself, with nobody to ask
 -- for a ramp again, so after one of those they start over.
-create function conveyor.stop_ramps(pause conveyor.paused_job_names) returns void language sql as $$
-  with covered as (
+create function conveyor.stop_ramps(pause conveyor.paused_job_names) returns void language plpgsql
+set enable_seqscan = off set jit = off set plan_cache_mode = force_custom_plan as $$
+declare
+  -- This is covers(), in a form that a plan made for this one pause can look up.
+  covered constant tid[] := array(
     select ctid from conveyor.ramps
-    where conveyor.covers(pause.queue_name, pause.job_name, queue_name, job_name)
-    for update skip locked
-  ), rewound as (
-    update conveyor.ramps set started_at = null
-    where pause.hold = 'handler' and ctid = any (array(select ctid from covered)))
-  delete from conveyor.ramps where pause.hold <> 'handler' and ctid = any (array(select ctid from covered))
-$$;
+    where (pause.queue_name = '__all__' or queue_name = pause.queue_name)
+      and (pause.job_name = '__all__' or job_name = pause.job_name)
+    for update skip locked);
+begin
+  if covered = '{}' then
+    return;
+  elsif pause.hold = 'handler' then
+    update conveyor.ramps set started_at = null where ctid = any (covered);
+  else
+    delete from conveyor.ramps where ctid = any (covered);
+  end if;
+end $$;
 
 create function conveyor.start_ramp(queue text, name text, length interval) returns void language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$

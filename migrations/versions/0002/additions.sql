@@ -44,3 +44,14 @@ create table conveyor.limit_waiters (
 comment on table conveyor.limit_waiters is 'conveyor-pg: private; workers that wait for room under a limit';
 
 create type conveyor.candidate as (priority integer, id bigint, name text collate "C", location tid);
+
+alter table conveyor.breakers add column cooldowns smallint;
+
+create table conveyor.breaker_checks (
+  queue_name text collate "C" not null,
+  job_name   text collate "C" not null,
+  due_at     timestamptz not null default statement_timestamp()
+);
+alter table conveyor.breaker_checks replica identity full;
+create index breaker_checks_due on conveyor.breaker_checks (queue_name, due_at);
+comment on table conveyor.breaker_checks is 'conveyor-pg: private; breakers that need a look';

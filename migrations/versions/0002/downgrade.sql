@@ -19,3 +19,12 @@ alter table conveyor.jobs
   drop column has_default_stalls,
   alter max_attempts set default 10,
   alter max_stalls set default 3;
+
+drop table conveyor.breaker_checks;
+drop index conveyor.breakers_due, conveyor.breakers_by_canary, conveyor.canaries_by_pause, conveyor.pauses_by_expiry,
+  conveyor.history_by_queue, conveyor.history_by_name, conveyor.history_by_target, conveyor.history_automatic,
+  conveyor.schedules_next;
+create index schedules_due on conveyor.schedules (queue_name, next_run_at);
+alter table conveyor.breakers drop column cooldowns;
+-- 0001 takes a retry_at that has passed for work that is due, even while a canary is out.
+update conveyor.breakers set retry_at = null where canary_id is not null;

@@ -6,3 +6,6 @@ alter type conveyor.head add attribute room integer;
 
 -- The trigger default_options takes over from these defaults.
 alter table conveyor.jobs alter max_attempts drop default, alter max_stalls drop default;
+
+-- The routines of 0001 looked at every breaker each time, and so left no checks.
+insert into conveyor.breaker_checks (queue_name, job_name) select queue_name, job_name from conveyor.breakers;

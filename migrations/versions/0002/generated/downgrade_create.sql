@@ -79,6 +79,109 @@ begin
   return null;
 end $$;
 
+create or replace function conveyor.pause(
+  queue_name text, job_name text default '__all__', reason text default null,
+  expires_at timestamptz default null, hold text default 'default', actor text default null
+) returns setof conveyor.paused_job_names language plpgsql set lock_timeout = '5s' as $$
+begin
+  if expires_at <= statement_timestamp() then
+    raise check_violation using message = format(
+      'the pause would end at %s, which has passed: it is now %s', expires_at, statement_timestamp());
+  end if;
+  perform conveyor.act_as(actor, null);
+  -- ON CONFLICT makes a race at REPEATABLE READ a serialization failure, which clients retry.
+  insert into conveyor.paused_job_names (queue_name, job_name, hold, reason, expires_at)
+  values (queue_name, job_name, hold, reason, expires_at) on conflict do nothing;
+  perform conveyor.act_as(null, null);
+  return query select * from conveyor.paused_job_names p
+    where (p.queue_name, p.job_name, p.hold) = (pause.queue_name, pause.job_name, pause.hold);
+exception when lock_not_available then
+  raise lock_not_available using message = format(
+    'nothing was paused: an open transaction is changing the pause of %s under hold %s. '
+    'End that transaction, or pause under another hold',
+    conveyor.describe_target(queue_name, job_name), to_json(hold));
+end $$;
+
+-- Returns the pauses that it lifted.
+create or replace function conveyor.resume(
+  queue_name text, job_name text default '__all__', reason text default null,
+  hold text default 'default', force boolean default false, actor text default null,
+  ramp interval default null
+) returns setof conveyor.paused_job_names language plpgsql set lock_timeout = '5s' as $$
+begin
+  perform conveyor.check_pause_name('queue_name', queue_name),
+          conveyor.check_pause_name('job_name', job_name);
+  perform conveyor.act_as(actor, reason);
+  return query
+    with lifted as (
+      delete from conveyor.paused_job_names p
+      where (p.queue_name, p.job_name) = (resume.queue_name, resume.job_name)
+        and (force or p.hold = resume.hold)
+      returning p.*)
+    select * from lifted l where l.expires_at is null or l.expires_at > statement_timestamp();
+  if found and ramp is not null then
+    perform conveyor.start_ramp(queue_name, job_name, ramp);
+  end if;
+  perform conveyor.act_as(null, null);
+exception when lock_not_available then
+  raise lock_not_available using message = format(
+    'nothing was resumed: an open transaction is changing the pause of %s. End that transaction first',
+    conveyor.describe_target(queue_name, job_name));
+end $$;
+
+-- An expired row already holds nothing. Removing it records the expiry and wakes the workers.
+create or replace function conveyor.remove_expired_pauses() returns boolean language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  perform set_config('lock_timeout', '2s', true);  -- lasts through the barrier at commit
+  delete from conveyor.paused_job_names where ctid = any (array(
+    select ctid from conveyor.paused_job_names where expires_at <= statement_timestamp()
+    for update skip locked));
+  return found;
+end $$;
+
+create or replace function conveyor.record_pause_change() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  is_same_pause boolean;
+begin
+  if tg_op = 'TRUNCATE' then
+    perform conveyor.record_pause_end(p) from conveyor.paused_job_names p;
+    return null;
+  elsif tg_op = 'UPDATE' and new is not distinct from old then
+    return null;
+  end if;
+
+  -- An UPDATE that moves a pause, or revives an expired one, ends one pause and starts another.
+  is_same_pause := tg_op = 'UPDATE'
+    and (new.queue_name, new.job_name, new.hold) = (old.queue_name, old.job_name, old.hold)
+    and (old.expires_at is null or old.expires_at > clock_timestamp()
+         or new.expires_at is not distinct from old.expires_at);
+  if tg_op <> 'INSERT' and not is_same_pause then
+    perform conveyor.record_pause_end(old);
+  end if;
+  if tg_op <> 'DELETE' and not is_same_pause then
+    perform conveyor.stop_ramps(new);
+  end if;
+  if tg_op <> 'DELETE' then
+    insert into conveyor.pause_history (action, actor, queue_name, job_name, hold, reason, expires_at)
+    values (case when is_same_pause then 'changed' else 'paused' end,
+            case tg_op when 'INSERT' then new.paused_by else conveyor.actor() end,
+            new.queue_name, new.job_name, new.hold, new.reason, new.expires_at);
+  end if;
+  return null;
+end $$;
+
+-- SET CONSTRAINTS ALL IMMEDIATE would fire a deferred trigger early, and the barrier would then
+-- stop every claim until that transaction ended. So the first trigger only arms a second one.
+create or replace function conveyor.defer_barrier() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  set constraints conveyor.cross_barrier deferred;
+  update conveyor.pause_history set id = -id where id = new.id;
+  return null;
+end $$;
+
 create or replace function conveyor.cross_barrier() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
 begin
@@ -383,6 +486,37 @@ begin
   return changed;
 end $$;
 
+-- `ticks` is [{key, due_at, next_run_at}]. A tick adds nothing while the last one's job still
+-- waits, so a pause or an outage leaves one run waiting. Returns how many schedules moved on.
+create or replace function conveyor.fire_schedules(queue text, ticks jsonb) returns integer language plpgsql as $$
+declare
+  due record;
+  added bigint;
+  moved integer := 0;
+begin
+  for due in
+    select s.*, tick.next_run_at as following
+    from jsonb_to_recordset(ticks) tick (key text, due_at timestamptz, next_run_at timestamptz),
+    lateral (select * from conveyor.schedules
+             where (queue_name, key) = (queue, tick.key) and (next_run_at = tick.due_at) is true
+             for no key update skip locked) s
+  loop
+    added := null;
+    if not exists (select from conveyor.jobs where id = due.last_job_id and (state = 'waiting') is true) then
+      added := (conveyor.insert_jobs(
+        queue, jsonb_build_array(due.job || jsonb_build_object('run_at', due.next_run_at))))[1];
+      due.runs := due.runs + 1;
+    end if;
+    update conveyor.schedules
+    set runs = due.runs, last_job_id = coalesce(added, last_job_id),
+        next_run_at = case when (due.runs >= max_runs or due.following > end_at) is not true
+                           then due.following end
+    where (queue_name, key) = (queue, due.key);
+    moved := moved + 1;
+  end loop;
+  return moved;
+end $$;
+
 -- The first waiting job of each name: one probe of jobs_waiting_by_name for each name.
 create or replace function conveyor.waiting_heads(queue text) returns setof conveyor.head language sql stable as $$
   with recursive heads as (
@@ -493,6 +627,34 @@ begin
   end if;
   return taken || conveyor.lock_by_name(
     queue, coalesce(heads, conveyor.runnable_heads(queue, handled, gated)), slots - cardinality(taken), taken);
+end $$;
+
+create or replace function conveyor.record_limit() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  if tg_when = 'BEFORE' and tg_op <> 'TRUNCATE' then
+    perform conveyor.check_one_queue(new.queue_name, new.job_name);
+    if new.concurrency is null and new.rate is null then
+      raise check_violation using message = 'a limit needs a concurrency, a rate, or both';
+    elsif new.rate is not null and conveyor.rate_period(new.rate) is null then
+      raise check_violation using message = format(
+        'rate %s is not a rate: write it like "100/s", "600/m", "10/5s", "500/h" or "9000/d"',
+        to_json(left(new.rate, 60)));
+    end if;
+    return new;
+  elsif tg_op = 'TRUNCATE' then
+    perform conveyor.record('limit', queue_name, job_name, 'cleared') from conveyor.limits;
+  elsif new is distinct from old then
+    if tg_op <> 'INSERT' and (old.queue_name, old.job_name) is distinct from (new.queue_name, new.job_name) then
+      perform conveyor.record('limit', old.queue_name, old.job_name, 'cleared');
+    end if;
+    if tg_op <> 'DELETE' then
+      perform conveyor.warn_if_unknown('limit', new.queue_name, new.job_name),
+              conveyor.record('limit', new.queue_name, new.job_name,
+                              concat_ws(', ', 'concurrency ' || new.concurrency, 'rate ' || new.rate));
+    end if;
+  end if;
+  return null;
 end $$;
 
 -- The rate grows by the same factor every second, from at most one job a second to the standing
@@ -680,6 +842,43 @@ begin
 end $$;
 revoke execute on function conveyor.admit_jobs(text,text[],text[],integer,integer,bigint) from public;
 
+create or replace view conveyor.breaker_status as
+  select b.queue_name::text, b.job_name::text, failures::integer, within::interval, cooldown::interval, ramp::interval,
+         case when p.hold is null then 'closed' when canary_id is null then 'open' else 'testing' end as state,
+         trips, case when p.hold is not null then retry_at end as retry_at, canary_id
+  from conveyor.breakers b left join (select * from conveyor.paused_job_names where hold = 'breaker') p
+  using (queue_name, job_name);
+
+-- What each breaker of a queue should do next, if anything.
+create or replace function conveyor.breaker_steps(queue text) returns table (job_name text, step text, retry_at timestamptz)
+language sql stable as $$
+  select b.job_name, case
+    when b.state = 'closed' then case when b.failures <= (
+      select count(*) from conveyor.breaker_failures f
+      where (f.queue_name, f.job_name) = (queue, b.job_name) and failed_at > statement_timestamp() - b.within)
+      then 'trip' end
+    when b.state = 'open' then case when (b.retry_at > statement_timestamp()) is not true then 'test' end
+    when canary.state = 'completed' then 'close'
+    when exists (select from conveyor.breaker_failures f
+                 where (f.queue_name, f.job_name, f.job_id) = (queue, b.job_name, b.canary_id)) then 'trip'
+    when canary.state = 'active' then null
+    when canary.state = 'waiting' and exists (select from conveyor.canaries where job_id = b.canary_id) then null
+    else 'wait' end, b.retry_at
+  from conveyor.breaker_status b
+  left join lateral (select state from conveyor.jobs where id = b.canary_id) canary on true
+  where b.queue_name = queue
+$$;
+
+-- However its pause ends, a person's resume included, a breaker starts afresh.
+create or replace function conveyor.on_breaker_closed() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  update conveyor.breakers set closed_at = clock_timestamp(), retry_at = null, canary_id = null
+  where (queue_name, job_name) = (old.queue_name, old.job_name);
+  delete from conveyor.breaker_failures where (queue_name, job_name) = (old.queue_name, old.job_name);
+  return null;
+end $$;
+
 -- Called with a worker's outcomes. It also forgets failures that have left the window.
 create or replace function conveyor.count_failures(queue text, worker text, outcomes jsonb) returns void language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
@@ -762,6 +961,37 @@ begin
   end if;
 end $$;
 revoke execute on function conveyor.set_breaker(text,text,integer,interval,interval,interval,text) from public;
+
+-- Nothing else would lift its pause, so this does.
+create or replace function conveyor.clear_breaker(queue_name text, job_name text, actor text default null) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  delete from conveyor.breakers b where (b.queue_name, b.job_name) = (clear_breaker.queue_name, clear_breaker.job_name);
+  if not found then
+    return false;
+  end if;
+  delete from conveyor.breaker_failures f
+  where (f.queue_name, f.job_name) = (clear_breaker.queue_name, clear_breaker.job_name);
+  perform conveyor.act_as(actor, null);
+  perform conveyor.record('breaker', queue_name, job_name, 'cleared');
+  perform conveyor.resume(queue_name, job_name, 'the breaker was cleared', 'breaker', actor => actor);
+  return true;
+end $$;
+
+-- For `raise PauseJobName`: the only pause that a worker's role can make, and only for a job that it owns.
+create or replace function conveyor.pause_from_handler(worker text, job_id bigint, job_claim bigint, length interval, why text)
+returns boolean language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  job record;
+begin
+  select queue_name, name into job from conveyor.jobs
+  where id = job_id and (state = 'active' and claim = job_claim and worker_id = worker) is true;
+  if not found or not conveyor.try_lock_pause(job.queue_name, job.name, 'handler') then
+    return false;
+  end if;
+  perform conveyor.pause(job.queue_name, job.name, why, statement_timestamp() + length, 'handler', 'job ' || job_id);
+  return true;
+end $$;
 
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
 create function conveyor.claim_jobs(
@@ -1099,4 +1329,59 @@ begin
       'It is waiting its turn: %s%s ahead of it, and %s of %s slots busy.',
       ahead, case ahead when most then ' or more' end, able.busy, able.slots);
   end if;
+end $$;
+
+-- Gives a role the least that its part needs. Only the owner of the tables can call it to effect.
+create or replace function conveyor.grant_access(grantee text, part text) returns void language plpgsql as $$
+declare
+  privileges text[];
+  privilege text;
+  -- Enough to count and explain jobs. Data, results and errors are not among them.
+  public_columns constant text := 'id, queue_name, name, state, priority, attempt, max_attempts, '
+    'stalls, max_stalls, worker_id, created_at, run_at, started_at, finished_at, parent_id';
+  producing constant text[] := array[
+    'select, insert on conveyor.jobs',
+    'select, insert, update, delete on conveyor.schedules, conveyor.watchers',
+    'execute on function conveyor.add_deduplicated_jobs'];
+  -- An application's own table may have the name of our view.
+  console_view constant text := (
+    select ', public.paused_job_names' from pg_depend d
+    join pg_rewrite r on r.oid = d.objid and d.classid = 'pg_rewrite'::regclass
+    where r.ev_class = to_regclass('public.paused_job_names')
+      and d.refobjid = to_regclass(format('%I.paused_job_names', 'conveyor')) limit 1);
+begin
+  if not exists (select from pg_roles where rolname = grantee) then
+    raise check_violation using message = format('there is no role %s: create it first', to_json(grantee));
+  elsif not has_table_privilege(format('%I.jobs', 'conveyor'), 'select with grant option') then
+    raise insufficient_privilege using message = 'only the role that ran the migration can grant access';
+  end if;
+  privileges := case part
+    when 'operator' then array[
+      concat('select, insert, update, delete on conveyor.paused_job_names', console_view),
+      format('select (%s) on conveyor.jobs', public_columns),
+      'select on conveyor.pause_status, conveyor.backlog, conveyor.workers, conveyor.worker_leases',
+      'update (paused) on conveyor.workers',
+      'select, insert, update, delete on conveyor.limits',
+      'execute on function conveyor.start_ramp, conveyor.canary, conveyor.set_breaker, conveyor.clear_breaker']
+    when 'producer' then producing
+    when 'worker' then producing || array[
+      'update, delete on conveyor.jobs',
+      'select, insert, update, delete on conveyor.worker_leases',
+      'select, insert on conveyor.flow_checks',
+      'select, delete on conveyor.worker_pauses',
+      'select on conveyor.paused_job_names, conveyor.ramps, conveyor.breakers, conveyor.breaker_failures',
+      'execute on function conveyor.admit_jobs, conveyor.count_failures, conveyor.tend_breakers, '
+        'conveyor.pause_from_handler']
+  end;
+  if privileges is null then
+    raise check_violation using message = format(
+      '%s is not a part: choose operator, producer or worker', to_json(part));
+  end if;
+  foreach privilege in array privileges || array[
+    'usage on schema conveyor',
+    'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
+    'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries']
+  loop
+    execute format('grant %s to %I', privilege, grantee);
+  end loop;
 end $$;

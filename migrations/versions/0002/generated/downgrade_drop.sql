@@ -16,6 +16,18 @@ drop function conveyor.apply_definitions(jsonb,tid[]);
 
 drop function conveyor.set_breaker(text,text,integer,interval,interval,interval,text);
 
+drop function conveyor.tend_breaker(conveyor.breakers);
+
+drop trigger breaker_opened on conveyor.paused_job_names;
+
+drop function conveyor.on_breaker_opened();
+
+drop function conveyor.check_breaker(text,text,timestamp with time zone);
+
+drop function conveyor.next_breaker_look(text);
+
+drop function conveyor.has_failed_enough(text,text,integer,interval);
+
 drop function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint);
 
 drop function conveyor.share_room(conveyor.claimant,conveyor.candidate[],integer);
@@ -32,6 +44,10 @@ drop function conveyor.is_held_only_by(text,text,text,text,text);
 
 drop view conveyor.ramp_status;
 
+drop function conveyor.set_limit(text,text,integer,text,text);
+
+drop function conveyor.plain_rate(text);
+
 drop function conveyor.lock_next_jobs(conveyor.claimant,text[],integer,integer,bigint);
 
 drop function conveyor.can_take_better(conveyor.claimant,text[],integer);
@@ -44,11 +60,25 @@ drop function conveyor.takes_name(conveyor.claimant,text);
 
 drop function conveyor.may_take(conveyor.claimant,conveyor.jobs);
 
+drop function conveyor.due_schedules(text,timestamp with time zone,text,integer);
+
+drop function conveyor.tick_adds_job(conveyor.schedules);
+
 drop function conveyor.jobs_in(text,jsonb);
 
 drop function conveyor.due_by_name(text,text[],integer);
 
 drop function conveyor.is_silent(text);
+
+drop function conveyor.prune_history(bigint);
+
+drop function conveyor.history_after(bigint,integer);
+
+drop function conveyor.history_id_at(timestamp with time zone);
+
+drop function conveyor.latest_history(text,text,integer);
+
+drop function conveyor.next_pause_expiry();
 
 drop function conveyor.held_names(text);
 

@@ -71,14 +71,18 @@ language sql immutable
   return pause_queue collate "C" in (queue, '__all__') and pause_name collate "C" in (name, '__all__');
 
 -- Whether two targets, either of which may say '__all__', have any job in common.
+-- With the second as constants, it becomes a lookup of the first.
 create function conveyor.intersects(queue text, name text, other_queue text, other_name text) returns boolean
 language sql immutable
-  return (queue = other_queue or '__all__' in (queue, other_queue))
-     and (name = other_name or '__all__' in (name, other_name));
+  return (other_queue = '__all__' or queue collate "C" in (other_queue, '__all__'))
+     and (other_name = '__all__' or name collate "C" in (other_name, '__all__'));
 
+-- This is covers() as four lookups, since PostgreSQL 15 may read a whole queue's pauses for an IN list.
 create function conveyor.pauses_covering(queue text, name text) returns setof conveyor.active_pauses
 language sql stable as $$
-  select * from conveyor.active_pauses where conveyor.covers(queue_name, job_name, queue, name)
+  select p.* from (values (nullif(queue, '__all__')), ('__all__')) q (wanted),
+    (values (nullif(name, '__all__')), ('__all__')) n (wanted),
+    lateral (select * from conveyor.active_pauses where queue_name = q.wanted and job_name = n.wanted offset 0) p
 $$;
 
 -- The names that are paused in a queue. '__all__' is among them if the whole queue is.
@@ -87,7 +91,7 @@ create function conveyor.held_names(queue text) returns setof text language sql 
 $$;
 
 create or replace function conveyor.prepare_pause() returns trigger language plpgsql
-security definer set search_path = pg_catalog, pg_temp as $$
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 declare
   existing conveyor.paused_job_names;
   target text := conveyor.describe_target(new.queue_name, new.job_name);
@@ -112,7 +116,7 @@ begin
   perform pg_advisory_xact_lock(conveyor.pause_lock_key(new.queue_name, new.job_name, new.hold));
   delete from conveyor.paused_job_names
   where (queue_name, job_name, hold) = (new.queue_name, new.job_name, new.hold)
-    and expires_at <= clock_timestamp();
+    and (expires_at <= clock_timestamp()) is true;
   perform conveyor.warn_if_unknown('pause', new.queue_name, new.job_name);
   if tg_op = 'UPDATE' then
     return new;
@@ -133,8 +137,228 @@ begin
   return null;
 end $$;
 
+create or replace function conveyor.pause(
+  queue_name text, job_name text default '__all__', reason text default null,
+  expires_at timestamptz default null, hold text default 'default', actor text default null
+) returns setof conveyor.paused_job_names language plpgsql set lock_timeout = '5s'
+set enable_seqscan = off set jit = off as $$
+begin
+  if expires_at <= statement_timestamp() then
+    raise check_violation using message = format(
+      'the pause would end at %s, which has passed: it is now %s', expires_at, statement_timestamp());
+  end if;
+  perform conveyor.act_as(actor, null);
+  -- ON CONFLICT makes a race at REPEATABLE READ a serialization failure, which clients retry.
+  insert into conveyor.paused_job_names (queue_name, job_name, hold, reason, expires_at)
+  values (queue_name, job_name, hold, reason, expires_at) on conflict do nothing;
+  perform conveyor.act_as(null, null);
+  return query select * from conveyor.paused_job_names p
+    where (p.queue_name, p.job_name, p.hold) = (pause.queue_name, pause.job_name, pause.hold);
+exception when lock_not_available then
+  raise lock_not_available using message = format(
+    'nothing was paused: an open transaction is changing the pause of %s under hold %s. '
+    'End that transaction, or pause under another hold',
+    conveyor.describe_target(queue_name, job_name), to_json(hold));
+end $$;
+
+-- Returns the pauses that it lifted.
+create or replace function conveyor.resume(
+  queue_name text, job_name text default '__all__', reason text default null,
+  hold text default 'default', force boolean default false, actor text default null,
+  ramp interval default null
+) returns setof conveyor.paused_job_names language plpgsql set lock_timeout = '5s'
+set enable_seqscan = off set jit = off as $$
+begin
+  perform conveyor.check_pause_name('queue_name', queue_name),
+          conveyor.check_pause_name('job_name', job_name);
+  perform conveyor.act_as(actor, reason);
+  return query
+    with lifted as (
+      delete from conveyor.paused_job_names p
+      where (p.queue_name, p.job_name) = (resume.queue_name, resume.job_name)
+        and (force or p.hold = resume.hold)
+      returning p.*)
+    select * from lifted l where l.expires_at is null or l.expires_at > statement_timestamp();
+  if found and ramp is not null then
+    perform conveyor.start_ramp(queue_name, job_name, ramp);
+  end if;
+  perform conveyor.act_as(null, null);
+exception when lock_not_available then
+  raise lock_not_available using message = format(
+    'nothing was resumed: an open transaction is changing the pause of %s. End that transaction first',
+    conveyor.describe_target(queue_name, job_name));
+end $$;
+
+-- An expired row already holds nothing. Removing it records the expiry and wakes the workers.
+create or replace function conveyor.remove_expired_pauses() returns boolean language plpgsql
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set enable_sort = off set jit = off as $$
+begin
+  perform set_config('lock_timeout', '2s', true);  -- lasts through the barrier at commit
+  delete from conveyor.paused_job_names where ctid = any (array(
+    select ctid from conveyor.paused_job_names where expires_at <= statement_timestamp()
+    order by expires_at limit 500 for update skip locked));
+  return found;
+end $$;
+
+create function conveyor.next_pause_expiry() returns timestamptz language plpgsql
+set enable_seqscan = off set enable_sort = off set jit = off as $$
+begin
+  return (select expires_at from conveyor.active_pauses where expires_at > statement_timestamp()
+          order by expires_at limit 1);
+end $$;
+
+-- For `raise PauseJobName`: the only pause that a worker's role can make, and only for a job that it
+-- owns. Returns whether the name is now paused for the whole `length`. If not, the worker delays the job.
+--
+-- Jobs that are running when one of them pauses their name tend to ask for the same, a moment later.
+-- Each extension would be an entry in the history, a barrier and a wake-up, so a small one is not made.
+create or replace function conveyor.pause_from_handler(worker text, job_id bigint, job_claim bigint, length interval, why text)
+returns boolean language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
+declare
+  job record;
+  shortfall interval;
+begin
+  select queue_name, name into job from conveyor.jobs
+  where id = job_id and (state = 'active' and claim = job_claim and worker_id = worker) is true;
+  if not found then
+    return false;
+  end if;
+  select coalesce(statement_timestamp() + length - expires_at, '0') into shortfall from conveyor.paused_job_names
+  where (queue_name, job_name, hold) = (job.queue_name, job.name, 'handler');
+  if shortfall <= least(length / 4, '5 s') then
+    return shortfall <= '0';
+  elsif not conveyor.try_lock_pause(job.queue_name, job.name, 'handler') then
+    return false;
+  end if;
+  perform conveyor.pause(job.queue_name, job.name, why, statement_timestamp() + length, 'handler', 'job ' || job_id);
+  return true;
+end $$;
+
+create or replace function conveyor.record_pause_change() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+declare
+  is_same_pause boolean;
+begin
+  if tg_op = 'TRUNCATE' then
+    perform conveyor.record_pause_end(p) from conveyor.paused_job_names p;
+    return null;
+  elsif tg_op = 'UPDATE' and new is not distinct from old then
+    return null;
+  end if;
+
+  -- An UPDATE that moves a pause, or revives an expired one, ends one pause and starts another.
+  is_same_pause := tg_op = 'UPDATE'
+    and (new.queue_name, new.job_name, new.hold) = (old.queue_name, old.job_name, old.hold)
+    and (old.expires_at is null or old.expires_at > clock_timestamp()
+         or new.expires_at is not distinct from old.expires_at);
+  if tg_op <> 'INSERT' and not is_same_pause then
+    perform conveyor.record_pause_end(old);
+  end if;
+  if tg_op <> 'DELETE' and not is_same_pause then
+    perform conveyor.stop_ramps(new);
+  end if;
+  if tg_op <> 'DELETE' then
+    insert into conveyor.pause_history (action, actor, queue_name, job_name, hold, reason, expires_at)
+    values (case when is_same_pause then 'changed' else 'paused' end,
+            case tg_op when 'INSERT' then new.paused_by else conveyor.actor() end,
+            new.queue_name, new.job_name, new.hold, new.reason, new.expires_at);
+  end if;
+  return null;
+end $$;
+
+-- The latest entries that reach any of a target's jobs, newest first.
+create function conveyor.latest_history(queue text, name text, most integer) returns setof conveyor.pause_history
+language plpgsql stable set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
+begin
+  if queue = '__all__' and name = '__all__' then
+    return query select * from conveyor.pause_history order by id desc limit most;
+  elsif name = '__all__' then
+    return query select h.* from unnest(array[queue, '__all__']) q, lateral (
+      select * from conveyor.pause_history where queue_name >= q and queue_name <= q
+      order by queue_name desc, id desc limit most) h
+    order by id desc limit most;
+  elsif queue = '__all__' then
+    return query select h.* from unnest(array[name, '__all__']) n, lateral (
+      select * from conveyor.pause_history where job_name >= n and job_name <= n
+      order by job_name desc, id desc limit most) h
+    order by id desc limit most;
+  else
+    return query select h.* from unnest(array[queue, '__all__']) q, unnest(array[name, '__all__']) n, lateral (
+      select * from conveyor.pause_history where array[queue_name, job_name] between array[q, n] and array[q, n]
+      order by array[queue_name, job_name] desc, id desc limit most) h
+    order by id desc limit most;
+  end if;
+end $$;
+
+-- The id of the last entry that was written before a moment, or 0. An expiry cannot tell, as it bears
+-- the time when its pause ended.
+create function conveyor.history_id_at(moment timestamptz) returns bigint
+language plpgsql stable set enable_seqscan = off set enable_sort = off set jit = off as $$
+begin
+  return coalesce((select id from conveyor.pause_history where happened_at < moment and action <> 'expired'
+                   order by id desc limit 1), 0);
+end $$;
+
+-- The entries that follow an id, oldest first.
+create function conveyor.history_after(last_id bigint, most integer) returns setof conveyor.pause_history
+language plpgsql stable set enable_seqscan = off set enable_sort = off set jit = off as $$
+begin
+  return query select * from conveyor.pause_history where id > last_id order by id limit most;
+end $$;
+
+-- Reads a batch of the automatic entries after `last_id`, and deletes those that are 30 days old, or an
+-- hour old and 200,000 ids behind. Returns the id to go on from, which is `last_id` if none was that old.
+--
+-- The entry that last began or ended each hold stays. So a reader that has been away, for however
+-- long, still ends up knowing what is paused. So does the newest entry, whose id tells of changes.
+create function conveyor.prune_history(last_id bigint) returns bigint language plpgsql
+security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
+declare
+  newest constant bigint := (select id from conveyor.pause_history order by id desc limit 1);
+  entry conveyor.pause_history;
+  target text[] collate "C";
+  doomed bigint[] := '{}';
+begin
+  for entry in
+    select * from conveyor.pause_history
+    where id > last_id and id < newest
+      and (hold = 'handler' and actor ~ '^job [0-9]+$'
+           or actor = 'breaker' and (hold = 'breaker' or action in ('canary', 'ramp')))
+    order by id limit 1000
+  loop
+    exit when entry.happened_at
+      > statement_timestamp() - case when entry.id < newest - 200000 then interval '1 hour' else '30 days' end;
+    last_id := entry.id;
+    target := array[entry.queue_name, entry.job_name];
+    if entry.action not in ('paused', 'resumed', 'expired') or (
+      select true from conveyor.pause_history
+      where array[queue_name, job_name] <= target and (array[queue_name, job_name], id) > (target, entry.id)
+        and hold = entry.hold and action in ('paused', 'resumed', 'expired')
+      order by array[queue_name, job_name], id limit 1)
+    then
+      doomed := doomed || entry.id;
+    end if;
+  end loop;
+  delete from conveyor.pause_history where ctid = any (array(
+    select ctid from conveyor.pause_history where id = any (doomed) for update skip locked));
+  return last_id;
+end $$;
+revoke execute on function conveyor.prune_history(bigint) from public;
+
+-- SET CONSTRAINTS ALL IMMEDIATE would fire a deferred trigger early, and the barrier would then
+-- stop every claim until that transaction ended. So the first trigger only arms a second one.
+create or replace function conveyor.defer_barrier() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+begin
+  set constraints conveyor.cross_barrier deferred;
+  update conveyor.pause_history set id = -id where id = new.id;
+  return null;
+end $$;
+
 create or replace function conveyor.cross_barrier() returns trigger language plpgsql
-security definer set search_path = pg_catalog, pg_temp as $$
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 begin
   perform pg_advisory_xact_lock(conveyor.barrier_lock_key());
   update conveyor.pause_history
@@ -498,6 +722,57 @@ begin
   return changed;
 end $$;
 
+-- Whether a schedule's due tick would add a job now. It adds none while the last tick's job still
+-- waits under the same name, so a pause or an outage leaves one run waiting. After the schedule's end
+-- it adds none either, unless it is on time, as a tick at the very end is.
+create function conveyor.tick_adds_job(s conveyor.schedules) returns boolean
+language plpgsql stable set enable_seqscan = off set jit = off as $$
+begin
+  return (s.end_at is null or statement_timestamp() <= greatest(s.end_at, s.next_run_at + least('1 s', s.every)))
+    and not exists (select from conveyor.jobs
+                    where id = s.last_job_id and (state = 'waiting' and name = s.job ->> 'name') is true);
+end $$;
+
+-- A page of a queue's due schedules, oldest first, from just after the given one.
+create function conveyor.due_schedules(queue text, after_time timestamptz, after_key text, most integer)
+returns setof conveyor.schedules language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
+begin
+  return query
+    select * from conveyor.schedules
+    where queue_name = queue and next_run_at <= statement_timestamp()
+      and (next_run_at, key) > (coalesce(after_time, '-infinity'), coalesce(after_key, ''))
+    order by next_run_at, key limit most;
+end $$;
+
+-- `ticks` is [{key, due_at, next_run_at}]. Returns how many schedules moved on.
+create or replace function conveyor.fire_schedules(queue text, ticks jsonb) returns integer
+language plpgsql set enable_seqscan = off set jit = off as $$
+declare
+  tick record;
+  due conveyor.schedules;
+  moved integer := 0;
+begin
+  for tick in select * from jsonb_to_recordset(ticks) t (key text, due_at timestamptz, next_run_at timestamptz) loop
+    select * into due from conveyor.schedules
+    where (queue_name, key) = (queue, tick.key) and (next_run_at = tick.due_at) is true
+    for no key update skip locked;
+    continue when not found;
+    if conveyor.tick_adds_job(due) then
+      due.last_job_id := (conveyor.insert_jobs(
+        queue, jsonb_build_array(due.job || jsonb_build_object('run_at', due.next_run_at))))[1];
+      due.runs := due.runs + 1;
+    end if;
+    update conveyor.schedules
+    set runs = due.runs, last_job_id = due.last_job_id,
+        next_run_at = case when (due.runs >= max_runs or tick.next_run_at > end_at) is not true
+                           then tick.next_run_at end
+    where (queue_name, key) = (queue, due.key);
+    moved := moved + 1;
+  end loop;
+  return moved;
+end $$;
+
 -- Whether a worker may take a job, its name apart. A worker of an earlier release steps over jobs
 -- with options that it would not honour, and leaves them for a newer one.
 create function conveyor.may_take(who conveyor.claimant, job conveyor.jobs) returns boolean language sql immutable as $$
@@ -660,6 +935,89 @@ begin
   return taken;
 end $$;
 
+-- Rewrites a rate such as '1,000 jobs per hr' as one that rate_period() reads. Null if it is no rate.
+create function conveyor.plain_rate(typed text) returns text language plpgsql immutable as $$
+declare
+  spelt constant text := btrim(regexp_replace(lower(typed collate "C"), E'(\\s|\xc2\xa0)+', ' ', 'g'));
+  part constant text[] := regexp_match(
+    regexp_replace(spelt, ' ?(?:r|req|q|t|j)p([smhd])$', '/\1'),
+    '^([1-9][0-9]*|[1-9][0-9]{0,2}(?:[,_][0-9]{3})+)(?: ?(?:jobs?|calls?|requests?|reqs?|starts?|times?|x))?'
+    '(?: ?/ ?| (?:per|an?|each|every|in) )([1-9][0-9]{0,4})? ?([a-z]+)$');
+  count constant text := translate(part[1], ',_', '');
+  plain constant text := count || '/' || case
+    when part[3] ~ '^(w|wks?|weeks?)$' then 7 * coalesce(part[2], '1')::integer || 'd'
+    when part[3] ~ '^hrs?$' then concat(part[2], 'h')
+    else concat(part[2], part[3]) end;
+begin
+  return case when typed collate "C" ~ '[^A-Za-z]M\s*$' then null  -- a minute, or a month?
+              when conveyor.rate_period(spelt) is not null then spelt
+              when conveyor.rate_period(plain) is not null then plain end;
+end $$;
+
+create or replace function conveyor.record_limit() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  if tg_when = 'BEFORE' and tg_op <> 'TRUNCATE' then
+    perform conveyor.check_one_queue(new.queue_name, new.job_name);
+    if new.concurrency is null and new.rate is null then
+      raise check_violation using message = 'a limit needs a concurrency, a rate, or both';
+    elsif new.rate is not null and conveyor.plain_rate(new.rate) is null then
+      raise check_violation using message = format(
+        'rate %s is not a rate: write a whole number and a period, like "100/s", "600/min", "1/5s" or "500 per hour"',
+        to_json(left(new.rate, 60)));
+    end if;
+    new.rate := conveyor.plain_rate(new.rate);
+    return new;
+  elsif tg_op = 'TRUNCATE' then
+    perform conveyor.record('limit', queue_name, job_name, 'cleared') from conveyor.limits;
+  elsif new is distinct from old then
+    if tg_op <> 'INSERT' and (old.queue_name, old.job_name) is distinct from (new.queue_name, new.job_name) then
+      perform conveyor.record('limit', old.queue_name, old.job_name, 'cleared');
+    end if;
+    if tg_op <> 'DELETE' then
+      perform conveyor.warn_if_unknown('limit', new.queue_name, new.job_name),
+              conveyor.record('limit', new.queue_name, new.job_name,
+                              concat_ws(', ', 'concurrency ' || new.concurrency, 'rate ' || new.rate));
+    end if;
+  end if;
+  return null;
+end $$;
+
+-- A setting that is left out stays as it is, and null clears one. The defaults stand for "left out".
+-- A limit with nothing left in it is removed. Returns the settings as they now are.
+create function conveyor.set_limit(
+  queue_name text, job_name text default '__all__', concurrency integer default -2147483648,
+  rate text default '(unchanged)', actor text default null
+) returns conveyor.limits language plpgsql set enable_seqscan = off set jit = off as $$
+declare
+  keeps_concurrency constant boolean := concurrency is not distinct from -2147483648;
+  keeps_rate constant boolean := rate is not distinct from '(unchanged)';
+  result conveyor.limits;
+begin
+  perform conveyor.check_one_queue(queue_name, job_name);
+  if keeps_concurrency and keeps_rate then
+    raise check_violation using message = 'a limit needs a concurrency, a rate, or both';
+  end if;
+  perform conveyor.act_as(actor, null);
+  select * into result from conveyor.limits l
+  where (l.queue_name, l.job_name) = (set_limit.queue_name, set_limit.job_name) for update;
+  concurrency := case when keeps_concurrency then result.concurrency else concurrency end;
+  rate := case when keeps_rate then result.rate else rate end;
+  if concurrency is null and rate is null then
+    delete from conveyor.limits l where (l.queue_name, l.job_name) = (result.queue_name, result.job_name);
+    select queue_name, job_name into result;
+  else
+    -- Someone else may have made this limit since the look above.
+    insert into conveyor.limits as l values (queue_name, job_name, concurrency, rate)
+    on conflict on constraint limits_pkey do update
+    set concurrency = case when keeps_concurrency then l.concurrency else excluded.concurrency end,
+        rate = case when keeps_rate then l.rate else excluded.rate end
+    returning * into result;
+  end if;
+  perform conveyor.act_as(null, null);
+  return result;
+end $$;
+
 -- The rate grows by the same factor every second, from at most one job a second to the standing
 -- rate limit, or else to 10,000 a second. Then the ramp is gone.
 create or replace view conveyor.ramp_status as
@@ -673,16 +1031,24 @@ create or replace view conveyor.ramp_status as
 
 -- A new pause stops the ramps that it covers. A handler's pause ends by itself, with nobody to ask
 -- for a ramp again, so after one of those they start over.
-create or replace function conveyor.stop_ramps(pause conveyor.paused_job_names) returns void language sql as $$
-  with covered as (
+create or replace function conveyor.stop_ramps(pause conveyor.paused_job_names) returns void language plpgsql
+set enable_seqscan = off set jit = off set plan_cache_mode = force_custom_plan as $$
+declare
+  -- This is covers(), in a form that a plan made for this one pause can look up.
+  covered constant tid[] := array(
     select ctid from conveyor.ramps
-    where conveyor.covers(pause.queue_name, pause.job_name, queue_name, job_name)
-    for update skip locked
-  ), rewound as (
-    update conveyor.ramps set started_at = null
-    where pause.hold = 'handler' and ctid = any (array(select ctid from covered)))
-  delete from conveyor.ramps where pause.hold <> 'handler' and ctid = any (array(select ctid from covered))
-$$;
+    where (pause.queue_name = '__all__' or queue_name = pause.queue_name)
+      and (pause.job_name = '__all__' or job_name = pause.job_name)
+    for update skip locked);
+begin
+  if covered = '{}' then
+    return;
+  elsif pause.hold = 'handler' then
+    update conveyor.ramps set started_at = null where ctid = any (covered);
+  else
+    delete from conveyor.ramps where ctid = any (covered);
+  end if;
+end $$;
 
 -- Whether no pause but the given one holds a job of this name.
 create or replace function conveyor.is_held_only_by(queue text, name text, pause_queue text, pause_name text, pause_hold text)
@@ -694,7 +1060,7 @@ returns boolean language sql stable
 -- Gives passes to waiting jobs near the head, and returns their ids. It prefers those that have
 -- failed least, so that one bad job does not speak for all.
 create or replace function conveyor.issue_canaries(queue text, wanted_name text, count integer, pause conveyor.paused_job_names)
-returns bigint[] language plpgsql as $$
+returns bigint[] language plpgsql set enable_seqscan = off set enable_sort = off set jit = off as $$
 declare
   issued bigint[];
 begin
@@ -702,13 +1068,13 @@ begin
   with passes as (
     insert into conveyor.canaries
     select near.id, queue, pause.queue_name, pause.job_name, pause.hold
-    from conveyor.waiting_heads(queue) head, lateral (
+    from unnest(case wanted_name when '__all__' then array(select name from conveyor.waiting_heads(queue))
+                else array[wanted_name] end) head (name), lateral (
       select id, priority, attempt from conveyor.jobs j
-      where queue_name = queue and state = 'waiting' and name = head.name
-        and not exists (select from conveyor.canaries where job_id = j.id)
-      order by priority, id limit count + 100) near
-    where wanted_name in (head.name, '__all__')
-      and conveyor.is_held_only_by(queue, head.name, pause.queue_name, pause.job_name, pause.hold)
+      where queue_name = queue and state = 'waiting' and name >= head.name and name <= head.name
+        and not exists (select from conveyor.canaries where job_id = j.id offset 0)
+      order by name, priority, id limit count + 100) near
+    where conveyor.is_held_only_by(queue, head.name, pause.queue_name, pause.job_name, pause.hold)
     order by near.attempt, near.priority, near.id limit count
     on conflict do nothing returning job_id)
   select array_agg(job_id) into issued from passes;
@@ -953,94 +1319,246 @@ begin
 end $$;
 revoke execute on function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint) from public;
 
--- Called with a worker's outcomes. It also forgets failures that have left the window.
-create or replace function conveyor.count_failures(queue text, worker text, outcomes jsonb) returns void language plpgsql
-security definer set search_path = pg_catalog, pg_temp as $$
+create or replace view conveyor.breaker_status as
+  select b.queue_name::text, b.job_name::text, failures::integer, within::interval, cooldown::interval, ramp::interval,
+         case when p.hold is null then 'closed' when canary_id is null then 'open' else 'testing' end as state,
+         trips, case when p.hold is not null and canary_id is null then retry_at end as retry_at, canary_id
+  from conveyor.breakers b left join (select * from conveyor.paused_job_names where hold = 'breaker') p
+  using (queue_name, job_name);
+
+create function conveyor.has_failed_enough(queue text, name text, failures integer, within interval) returns boolean
+language plpgsql stable as $$
 begin
-  with forgotten as (
-    delete from conveyor.breaker_failures where ctid = any (array(
-      select old.ctid from conveyor.breakers b, lateral (
-        select ctid from conveyor.breaker_failures f
-        where (f.queue_name, f.job_name) = (queue, b.job_name) and failed_at < statement_timestamp() - b.within
-        for update skip locked) old
-      where b.queue_name = queue and b.canary_id is null)))
-  insert into conveyor.breaker_failures (queue_name, job_name, job_id, error)
-  select queue, j.name, o.id, concat(o.error ->> 'type', ': ', o.error ->> 'message')
-  from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, error jsonb, is_own_fault boolean),
-  lateral (select name from conveyor.jobs  -- recorded by this very call, so counted once
-           where id = o.id and (claim = o.claim and worker_id = worker and state <> 'cancelled'
-                                and (errors -> -1 ->> 'at')::timestamptz = statement_timestamp()) is true) j
-  where o.error is not null and o.is_own_fault is not true
-    and j.name in (select job_name from conveyor.breakers where queue_name = queue);
+  return exists (
+    select from conveyor.breaker_failures
+    where (queue_name, job_name) = (queue, name) and failed_at > statement_timestamp() - within offset failures - 1);
 end $$;
 
-create or replace function conveyor.tend_breakers(queue text) returns boolean language plpgsql
-security definer set search_path = pg_catalog, pg_temp set lock_timeout = '1s' as $$
-declare
-  b conveyor.breakers;
-  next_step text;
-  has_acted boolean := false;
+-- What each breaker of a queue should do next, if anything. It is inlined, so a caller pays only for
+-- the names that it asks for.
+create or replace function conveyor.breaker_steps(queue text) returns table (job_name text, step text, retry_at timestamptz)
+language sql stable as $$
+  select b.job_name, case
+    when b.state = 'closed' then case when conveyor.has_failed_enough(queue, b.job_name, b.failures, b.within)
+      then 'trip' end
+    when b.state = 'open' then case when (b.retry_at > statement_timestamp()) is not true then 'test' end
+    when canary.state = 'completed' then 'close'
+    when b.canary_id = any (array(select job_id from conveyor.breaker_failures f
+                                  where (f.queue_name, f.job_name) = (queue, b.job_name))) then 'trip'
+    when canary.state = 'active' then null
+    when canary.state = 'waiting' and (select true from conveyor.canaries where job_id = b.canary_id) then null
+    else 'wait' end, b.retry_at
+  from conveyor.breaker_status b
+  left join lateral (select state from conveyor.jobs where id = b.canary_id offset 0) canary on true
+  where b.queue_name = queue
+$$;
+
+-- When a breaker of this queue next needs a look.
+create function conveyor.next_breaker_look(queue text) returns timestamptz language plpgsql as $$
 begin
-  for b in select * from conveyor.breakers where queue_name = queue order by job_name for update skip locked loop
-    select step into next_step from conveyor.breaker_steps(queue) where job_name = b.job_name;
-    continue when next_step is null or not conveyor.try_lock_pause(queue, b.job_name, 'breaker')
-      or next_step = 'test' and not pg_try_advisory_xact_lock(conveyor.canary_lock_key(queue));
-    has_acted := true;
+  return least(
+    (select due_at from conveyor.breaker_checks where queue_name = queue order by due_at limit 1),
+    (select retry_at from conveyor.breakers where queue_name = queue and retry_at is not null order by retry_at limit 1));
+end $$;
+
+create function conveyor.check_breaker(queue text, name text, due_at timestamptz default statement_timestamp())
+returns void language plpgsql as $$
+begin
+  insert into conveyor.breaker_checks values (queue, name, due_at);
+end $$;
+
+-- A person may open a breaker too, by pausing under its hold.
+create function conveyor.on_breaker_opened() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+begin
+  perform conveyor.check_breaker(queue_name, job_name) from conveyor.breakers
+  where (queue_name, job_name) = (new.queue_name, new.job_name);
+  return null;
+end $$;
+
+create trigger breaker_opened after insert on conveyor.paused_job_names
+  for each row when (new.hold = 'breaker') execute function conveyor.on_breaker_opened();
+
+-- However its pause ends, a person's resume included, a breaker starts afresh.
+create or replace function conveyor.on_breaker_closed() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+begin
+  update conveyor.breakers set closed_at = clock_timestamp(), retry_at = null, canary_id = null
+  where (queue_name, job_name) = (old.queue_name, old.job_name);
+  delete from conveyor.breaker_failures where (queue_name, job_name) = (old.queue_name, old.job_name);
+  return null;
+end $$;
+
+-- Called with a worker's outcomes. For the names among them, it also forgets failures that have left
+-- the window. An error that is the job's own fault says nothing of the name, and is not counted.
+create or replace function conveyor.count_failures(queue text, worker text, outcomes jsonb) returns void language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  names text[];
+  b conveyor.breakers;
+begin
+  perform conveyor.check_breaker(queue, job_name) from conveyor.breakers
+  where canary_id = any (array(select id from jsonb_to_recordset(outcomes) o (id bigint)));
+  with counted as (
+    insert into conveyor.breaker_failures (queue_name, job_name, job_id, error)
+    select queue, j.name, o.id, concat(o.error ->> 'type')
+    from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, error jsonb, is_own_fault boolean),
+    lateral (select name from conveyor.jobs  -- recorded by this very call, so counted once
+             where id = o.id and (claim = o.claim and worker_id = worker and state <> 'cancelled'
+                                  and (errors -> -1 ->> 'at')::timestamptz = statement_timestamp()) is true offset 0) j,
+    lateral (select from conveyor.breakers where (queue_name, job_name) = (queue, j.name) offset 0) guarded
+    where o.error is not null and o.is_own_fault is not true
+    returning job_name)
+  select array_agg(distinct job_name) into names from counted;
+
+  for b in select one.* from unnest(names) name, lateral (
+    select * from conveyor.breakers where (queue_name, job_name) = (queue, name) and canary_id is null offset 0) one
+  loop
+    delete from conveyor.breaker_failures where ctid = any (array(
+      select ctid from conveyor.breaker_failures
+      where (queue_name, job_name) = (queue, b.job_name) and failed_at < statement_timestamp() - b.within
+      for update skip locked));
+    -- Failures that other workers are committing may complete the count, so there is a check even if
+    -- these do not. Such checks fall due together, ten times a second.
+    perform conveyor.check_breaker(queue, b.job_name, case
+      when conveyor.has_failed_enough(queue, b.job_name, b.failures, b.within) then statement_timestamp()
+      else date_bin('100 ms', statement_timestamp(), 'epoch') + '100 ms' end);
+  end loop;
+end $$;
+
+-- Takes one breaker's next step. The caller has locked its row.
+create function conveyor.tend_breaker(b conveyor.breakers) returns void language plpgsql as $$
+declare
+  queue constant text := b.queue_name;
+  next_step constant text := (select step from conveyor.breaker_steps(queue) where job_name = b.job_name);
+  its_pause constant conveyor.paused_job_names := (
+    select p from conveyor.paused_job_names p where (queue_name, job_name, hold) = (queue, b.job_name, 'breaker'));
+  -- Nothing announces that a job has come for it to try, or that its canary was cancelled or rescued.
+  -- It looks for those less often as the outage goes on.
+  next_look constant timestamptz :=
+    clock_timestamp() + least(b.cooldown, greatest('1 s', (clock_timestamp() - its_pause.paused_at) / 10));
+begin
+  if next_step is null then
+    if (b.retry_at <= statement_timestamp()) is not true then
+      return;
+    end if;
+    b.retry_at := case when its_pause.hold is not null then next_look end;
+  elsif not conveyor.try_lock_pause(queue, b.job_name, 'breaker')
+      or next_step = 'test' and not pg_try_advisory_xact_lock(conveyor.canary_lock_key(queue)) then
+    b.retry_at := clock_timestamp() + '100 ms';
+  elsif next_step = 'test' then
+    perform conveyor.act_as('breaker', null);
+    b.canary_id := (conveyor.issue_canaries(queue, b.job_name, 1, its_pause))[1];
+    b.retry_at := next_look;
+  elsif next_step = 'close' then
+    perform conveyor.resume(queue, b.job_name, format('the canary, job %s, completed', b.canary_id),
+                            'breaker', ramp => nullif(b.ramp, '0'), actor => 'breaker');
+    return;
+  else
+    b.cooldowns := 1;  -- The step 'wait': the canary was snoozed, cancelled or itself at fault, and proved nothing.
     if next_step = 'trip' then
       -- One that trips again before it has been fully back for a window is still the same outage.
       b.trips := case when b.canary_id is not null or b.closed_at + b.ramp + b.within > clock_timestamp()
                       then b.trips + 1 else 1 end;
-      perform conveyor.pause(queue, b.job_name, left(error, 1000), hold => 'breaker', actor => 'breaker')
-      from conveyor.breaker_failures where (queue_name, job_name) = (queue, b.job_name)
-      order by failed_at desc limit 1;
-      b.retry_at := clock_timestamp() + b.cooldown * 2 ^ least(b.trips - 1, 4);
-      b.canary_id := null;
-    elsif next_step = 'wait' then  -- the canary was snoozed, released or cancelled, and proved nothing
-      b.retry_at := clock_timestamp() + b.cooldown;
-      b.canary_id := null;
-    elsif next_step = 'test' then
-      perform conveyor.act_as('breaker', null);
-      b.canary_id := (
-        select (conveyor.issue_canaries(queue, b.job_name, 1, p))[1] from conveyor.paused_job_names p
-        where (queue_name, job_name, hold) = (queue, b.job_name, 'breaker'));
-      -- With no job to try, or under someone else's pause, look again in a while.
-      b.retry_at := case when b.canary_id is null then clock_timestamp() + least(b.cooldown, '1 second') end;
-    else
-      perform conveyor.resume(queue, b.job_name, format('the canary, job %s, completed', b.canary_id),
-                              'breaker', ramp => nullif(b.ramp, '0'), actor => 'breaker');
-      continue;
+      b.cooldowns := 2 ^ least(b.trips - 1, 4);
+      -- Release 0.1 stored the message after the type.
+      perform conveyor.pause(queue, b.job_name, left(split_part(error, ': ', 1), 1000), hold => 'breaker', actor => 'breaker')
+      from (select error from conveyor.breaker_failures where (queue_name, job_name) = (queue, b.job_name)
+            order by failed_at desc limit 1) latest;
     end if;
+    b.retry_at := clock_timestamp() + b.cooldown * b.cooldowns;
+    b.canary_id := null;
     delete from conveyor.breaker_failures where (queue_name, job_name) = (queue, b.job_name);
-    update conveyor.breakers set (trips, retry_at, canary_id) = (b.trips, b.retry_at, b.canary_id)
-    where (queue_name, job_name) = (queue, b.job_name);
-  end loop;
-  return has_acted;
+  end if;
+  update conveyor.breakers
+  set (trips, retry_at, canary_id, cooldowns) = (b.trips, b.retry_at, b.canary_id, b.cooldowns)
+  where (queue_name, job_name) = (queue, b.job_name);
 end $$;
 
--- A null setting is one that was left out. These are the only defaults: every client sends null.
-create function conveyor.set_breaker(
-  queue_name text, job_name text, failures integer default null, within interval default null,
-  cooldown interval default null, ramp interval default null, actor text default null
-) returns void language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+-- Looks at a batch of the breakers that need it, and returns whether there were any.
+create or replace function conveyor.tend_breakers(queue text) returns boolean language plpgsql
+security definer set search_path = pg_catalog, pg_temp set lock_timeout = '1s'
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
+declare
+  names text[] := array(
+    select job_name from conveyor.breakers where queue_name = queue and retry_at <= statement_timestamp()
+    order by retry_at limit 100 for update skip locked);
+  name text;
+  b conveyor.breakers;
+  has_looked boolean := false;
 begin
-  failures := coalesce(failures, 5);
-  within := coalesce(within, '1 min');
-  cooldown := coalesce(cooldown, '30 s');
-  ramp := coalesce(ramp, '1 min');
-  insert into conveyor.breakers as b values (queue_name, job_name, failures, within, cooldown, ramp)
-  on conflict on constraint breakers_pkey do update
-  set (failures, within, cooldown, ramp) = (excluded.failures, excluded.within, excluded.cooldown, excluded.ramp)
-  where (b.failures, b.within, b.cooldown, b.ramp)
-        <> (excluded.failures, excluded.within, excluded.cooldown, excluded.ramp);
-  if found then
-    perform conveyor.act_as(actor, null);
-    perform conveyor.warn_if_unknown('breaker', queue_name, job_name),
-            conveyor.record('breaker', queue_name, job_name, format(
-      '%s failures within %s s; cooldown %s s', failures, date_part('epoch', within), date_part('epoch', cooldown)));
-    perform conveyor.act_as(null, null);
+  with taken as (
+    delete from conveyor.breaker_checks where ctid = any (array(
+      select ctid from conveyor.breaker_checks where queue_name = queue and due_at <= statement_timestamp()
+      order by due_at limit 100 for update skip locked))
+    returning job_name)
+  select array(select job_name from taken union select unnest(names)) into names;
+  foreach name in array names loop
+    select * into b from conveyor.breakers where (queue_name, job_name) = (queue, name) for update skip locked;
+    if found then
+      perform conveyor.tend_breaker(b);
+      has_looked := true;
+    else  -- If someone has it locked, its check goes to the back of the line.
+      perform conveyor.check_breaker(queue, name) from conveyor.breakers where (queue_name, job_name) = (queue, name);
+    end if;
+  end loop;
+  return has_looked;
+end $$;
+
+-- A setting that is left out stays as it is; the arguments' defaults stand for "left out". Null clears
+-- the ramp, and gives any other setting its default. These are the only defaults that a breaker has.
+create function conveyor.set_breaker(
+  queue_name text, job_name text, failures integer default -2147483648, within interval default '-2147483648 s',
+  cooldown interval default '-2147483648 s', ramp interval default '-2147483648 s', actor text default null
+) returns void language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
+declare
+  same constant interval := '-2147483648 s';
+  fresh constant conveyor.breakers := jsonb_populate_record(null::conveyor.breakers, jsonb_build_object(
+    'queue_name', queue_name, 'job_name', job_name, 'trips', 0,
+    'failures', 5, 'within', '1 min', 'cooldown', '30 s', 'ramp', '1 min'));
+  is_new boolean;
+  old conveyor.breakers;
+begin
+  insert into conveyor.breakers values (fresh.*) on conflict do nothing;
+  is_new := found;
+  select * into old from conveyor.breakers b
+  where (b.queue_name, b.job_name) = (fresh.queue_name, fresh.job_name) for update;
+  failures := case failures when -2147483648 then old.failures else coalesce(failures, fresh.failures) end;
+  within := case within when same then old.within else coalesce(within, fresh.within) end;
+  cooldown := case cooldown when same then old.cooldown else coalesce(cooldown, fresh.cooldown) end;
+  ramp := case ramp when same then old.ramp else coalesce(ramp, '0') end;
+  if not is_new and (failures, within, cooldown, ramp) = (old.failures, old.within, old.cooldown, old.ramp) then
+    return;
   end if;
+  update conveyor.breakers b
+  set (failures, within, cooldown, ramp) = (set_breaker.failures, set_breaker.within, set_breaker.cooldown, set_breaker.ramp),
+      retry_at = case when canary_id is not null then retry_at  -- else an open breaker's wait follows the new cooldown
+        else retry_at + (set_breaker.cooldown - old.cooldown) * coalesce(cooldowns, 2 ^ least(trips - 1, 4)) end
+  where (b.queue_name, b.job_name) = (old.queue_name, old.job_name);
+  perform conveyor.check_breaker(queue_name, job_name), conveyor.act_as(actor, null);
+  perform conveyor.warn_if_unknown('breaker', queue_name, job_name),
+          conveyor.record('breaker', queue_name, job_name, format(
+    '%s failures within %s s; cooldown %s s', failures, date_part('epoch', within), date_part('epoch', cooldown)));
+  perform conveyor.act_as(null, null);
 end $$;
 revoke execute on function conveyor.set_breaker(text,text,integer,interval,interval,interval,text) from public;
+
+-- Nothing else would lift its pause, so this does.
+create or replace function conveyor.clear_breaker(queue_name text, job_name text, actor text default null) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+begin
+  delete from conveyor.breakers b where (b.queue_name, b.job_name) = (clear_breaker.queue_name, clear_breaker.job_name);
+  if not found then
+    return false;
+  end if;
+  delete from conveyor.breaker_failures f
+  where (f.queue_name, f.job_name) = (clear_breaker.queue_name, clear_breaker.job_name);
+  perform conveyor.act_as(actor, null);
+  perform conveyor.record('breaker', queue_name, job_name, 'cleared');
+  perform conveyor.resume(queue_name, job_name, 'the breaker was cleared', 'breaker', actor => actor);
+  return true;
+end $$;
 
 -- Gives jobs that are about to be claimed the options that their add left out and that the worker's
 -- definitions have. Returns where the rows now are, for those that it changed.
@@ -1153,16 +1671,19 @@ declare
   next_tick timestamptz;
   has_flow_checks boolean;
   has_breakers boolean;
+  next_look timestamptz;
 begin
-  select (select min(next_run_at) from conveyor.schedules where queue_name = queue) <= statement_timestamp(),
-         (select min(next_run_at) from conveyor.schedules
-          where queue_name = queue and next_run_at > statement_timestamp()),
+  select (select next_run_at from conveyor.schedules where queue_name = queue and next_run_at is not null
+          order by next_run_at limit 1) <= statement_timestamp(),
+         (select next_run_at from conveyor.schedules where queue_name = queue and next_run_at > statement_timestamp()
+          order by next_run_at limit 1),
          (select min(parent_id) from conveyor.flow_checks) is not null,
          exists (select from conveyor.breakers where queue_name = queue)
   into chores_due, next_tick, has_flow_checks, has_breakers;
   if has_breakers then
-    select chores_due or count(step) > 0, least(next_tick, min(retry_at) filter (where step is null))
-    into chores_due, next_tick from conveyor.breaker_steps(queue);
+    next_look := conveyor.next_breaker_look(queue);
+    chores_due := chores_due or next_look <= statement_timestamp();
+    next_tick := least(next_tick, case when next_look > statement_timestamp() then next_look end);
   end if;
   next_due := least(case when has_flow_checks then conveyor.advance_flows() end,
                     conveyor.promote_due_jobs(queue), date_part('epoch', next_tick - clock_timestamp()), 86400);
@@ -1177,6 +1698,7 @@ set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set j
 set enable_memoize = off set plan_cache_mode = force_generic_plan set lock_timeout = '2s' set extra_float_digits = 1 as $$
 declare
   all_recorded boolean := true;
+  has_canary_completed boolean := false;
   unrecorded json;
   next_due float8;
   chores_due boolean;
@@ -1189,6 +1711,9 @@ begin
     select from conveyor.watchers where queue_name = queue and expires_at > statement_timestamp());
   if completed_ids is not null then
     all_recorded := conveyor.complete_jobs(worker, completed_ids, completed_claims, results);
+    perform conveyor.check_breaker(queue, job_name) from conveyor.breakers
+    where canary_id = any (completed_ids) and exists (select from conveyor.breakers where queue_name = queue);
+    has_canary_completed := found;
   end if;
   if returned is not null then
     all_recorded := conveyor.return_jobs(worker, returned) and all_recorded;
@@ -1199,7 +1724,7 @@ begin
     unrecorded := conveyor.unrecorded_outcomes(worker, completed_ids, completed_claims, returned);
   end if;
   -- A worker sends no cursor when something is due, and at least every 100 ms.
-  if last_id is null or returned is not null then
+  if last_id is null or returned is not null or has_canary_completed then
     select * into next_due, chores_due from conveyor.find_due_work(queue);
   end if;
   if slots > 0 then
@@ -1285,8 +1810,7 @@ create or replace view conveyor.backlog as
     from conveyor.known_queues() q (queue_name), conveyor.count_backlog(q.queue_name)
     union all
     select queue_name, (job ->> 'name') collate "C", 'scheduled', 1, next_run_at from conveyor.schedules s
-    where next_run_at <= statement_timestamp()
-      and not exists (select from conveyor.jobs where id = last_job_id and (state = 'waiting') is true offset 0)
+    where next_run_at <= statement_timestamp() and conveyor.tick_adds_job(s)
   ), summed as (
     select queue_name, name, exists (select from conveyor.pauses_covering(queue_name, name)) as paused,
            coalesce(sum(jobs) filter (where state in ('waiting', 'abandoned', 'scheduled')), 0)::bigint as ready,
@@ -1432,4 +1956,59 @@ begin
       'It is waiting its turn: %s%s ahead of it, and %s of %s slots busy.',
       ahead, case ahead when most then ' or more' end, able.busy, able.slots);
   end if;
+end $$;
+
+-- Gives a role the least that its part needs. Only the owner of the tables can call it to effect.
+create or replace function conveyor.grant_access(grantee text, part text) returns void language plpgsql as $$
+declare
+  privileges text[];
+  privilege text;
+  -- Enough to count and explain jobs. Data, results and errors are not among them.
+  public_columns constant text := 'id, queue_name, name, state, priority, attempt, max_attempts, '
+    'stalls, max_stalls, worker_id, created_at, run_at, started_at, finished_at, parent_id';
+  producing constant text[] := array[
+    'select, insert on conveyor.jobs',
+    'select, insert, update, delete on conveyor.schedules, conveyor.watchers',
+    'execute on function conveyor.add_deduplicated_jobs'];
+  -- An application's own table may have the name of our view.
+  console_view constant text := (
+    select ', public.paused_job_names' from pg_depend d
+    join pg_rewrite r on r.oid = d.objid and d.classid = 'pg_rewrite'::regclass
+    where r.ev_class = to_regclass('public.paused_job_names')
+      and d.refobjid = to_regclass(format('%I.paused_job_names', 'conveyor')) limit 1);
+begin
+  if not exists (select from pg_roles where rolname = grantee) then
+    raise check_violation using message = format('there is no role %s: create it first', to_json(grantee));
+  elsif not has_table_privilege(format('%I.jobs', 'conveyor'), 'select with grant option') then
+    raise insufficient_privilege using message = 'only the role that ran the migration can grant access';
+  end if;
+  privileges := case part
+    when 'operator' then array[
+      concat('select, insert, update, delete on conveyor.paused_job_names', console_view),
+      format('select (%s) on conveyor.jobs', public_columns),
+      'select on conveyor.pause_status, conveyor.backlog, conveyor.workers, conveyor.worker_leases',
+      'update (paused) on conveyor.workers',
+      'select, insert, update, delete on conveyor.limits',
+      'execute on function conveyor.start_ramp, conveyor.canary, conveyor.set_breaker, conveyor.clear_breaker']
+    when 'producer' then producing
+    when 'worker' then producing || array[
+      'update, delete on conveyor.jobs',
+      'select, insert, update, delete on conveyor.worker_leases',
+      'select, insert on conveyor.flow_checks, conveyor.breaker_checks',
+      'select, delete on conveyor.worker_pauses',
+      'select on conveyor.paused_job_names, conveyor.ramps, conveyor.breakers, conveyor.breaker_failures',
+      'execute on function conveyor.admit_jobs, conveyor.count_failures, conveyor.tend_breakers, '
+        'conveyor.pause_from_handler, conveyor.prune_history']
+  end;
+  if privileges is null then
+    raise check_violation using message = format(
+      '%s is not a part: choose operator, producer or worker', to_json(part));
+  end if;
+  foreach privilege in array privileges || array[
+    'usage on schema conveyor',
+    'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
+    'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries']
+  loop
+    execute format('grant %s to %I', privilege, grantee);
+  end loop;
 end $$;

@@ -1,0 +1,1 @@
+select conveyor.history_id_at(%(moment)s)

@@ -1,0 +1,1 @@
+select conveyor.prune_history(%(after)s)
