@@ -3,7 +3,6 @@
 import asyncio
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from conveyor_pg import _checks
 from conveyor_pg._db import borrowed
 from conveyor_pg._db.drivers import drive, drive_async
-from conveyor_pg._db.endpoint import connection_params
+from conveyor_pg._db.endpoint import Endpoint, Url, connection_params
 from conveyor_pg._db.pools import AsyncPool, Pool
 from conveyor_pg._db.service import S, SharedService
 from conveyor_pg._event_loop import running_loop
@@ -26,40 +25,56 @@ from conveyor_pg.values.events import Listener as EventListener
 from conveyor_pg.values.events import check_listener
 from conveyor_pg.values.target import Target
 
-_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
-_inherited: list[object] = []  # what the parent process opened, kept from the garbage collector
+_inherited: list[object] = []  # what a parent process opened, kept from the garbage collector
+
+
+class _Opened:
+    """What one process has opened for a store."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.lock = threading.Lock()
+        self.endpoint: Endpoint | None = None
+        self.pool: Pool | None = None
+        self.async_pools: dict[asyncio.AbstractEventLoop, AsyncPool] = {}
+        self.services: dict[object, SharedService[Any]] = {}
+        self.running_workers: dict[object, Callable[[bool], Op[None]]] = {}
+        self.in_children: dict[int, _Opened] = {}
 
 
 class Database:
-    _params: dict[str, Any] | None
-
-    def __init__(
-        self,
-        url: str | Callable[[], str] | None,
-        schema: str | None,
-        pool_size: int,
-        listen_url: str | None,
-    ) -> None:
+    def __init__(self, url: Url, schema: str | None, pool_size: int, listen_url: Url) -> None:
         self._pool_size = _checks.integer("pool_size", pool_size, 1, 10_000)
         self._configure(url, schema, listen_url)
-        _databases.add(self)
 
-    def _configure(
-        self, url: str | Callable[[], str] | None, schema: str | None, listen_url: str | None
-    ) -> None:
+    def _configure(self, url: Url, schema: str | None, listen_url: Url) -> None:
         for given in (url, listen_url):
             if given is not None and not callable(given):
                 connection_params(given)  # A bad URL is refused now, not at first use.
         self._url, self._listen_url = url, listen_url
         self._schema = None if schema is None else Schema(schema)
-        self._reset()
+        self._last_opened = _Opened()
 
     @property
-    def params(self) -> dict[str, Any]:
-        """Read when first needed, which may be after the application has loaded its settings."""
-        if self._params is None:
-            self._params = connection_params(self._url() if callable(self._url) else self._url)
-        return self._params
+    def _opened(self) -> _Opened:
+        """A forked child starts afresh. It goes by the pid, since uWSGI forks without Python's hooks."""
+        opened, pid = self._last_opened, os.getpid()
+        if opened.pid != pid:
+            _inherited.append(opened)
+            # With setdefault, two threads that notice at once end up with the same one.
+            opened = self._last_opened = opened.in_children.setdefault(pid, _Opened())
+        return opened
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """Made when first needed, which may be after the application has loaded its settings."""
+        opened = self._opened
+        opened.endpoint = endpoint = opened.endpoint or Endpoint(self._url)
+        return endpoint
+
+    @property
+    def listen_endpoint(self) -> Endpoint:
+        return self.endpoint if self._listen_url is None else Endpoint(self._listen_url)
 
     @property
     def schema(self) -> Schema:
@@ -69,18 +84,13 @@ class Database:
         return self._schema
 
     @property
-    def listen_params(self) -> dict[str, Any]:
-        return self.params if self._listen_url is None else connection_params(self._listen_url)
+    def listener(self) -> SharedService[Listener]:
+        return self.shared(Listener, lambda: self.listen_endpoint)
 
-    def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._params = None
-        self._pool: Pool | None = None
-        self._async_pools: dict[asyncio.AbstractEventLoop, AsyncPool] = {}
-        self._services: dict[object, SharedService[Any]] = {}
-        self.listener = self.shared(Listener, lambda: self.listen_params)
-        # For each running worker, a function that starts to close it and returns the wait for that.
-        self.running_workers: dict[object, Callable[[bool], Op[None]]] = {}
+    @property
+    def running_workers(self) -> dict[object, Callable[[bool], Op[None]]]:
+        """For each running worker, a function that starts to close it and returns the wait for that."""
+        return self._opened.running_workers
 
     @contextmanager
     def redirected(self, url: str, schema: str | None) -> Iterator[None]:
@@ -94,23 +104,17 @@ class Database:
         finally:
             try:
                 self.run(self.close())
-                for loop, pool in self._async_pools.items():
+                for loop, pool in self._opened.async_pools.items():
                     pool.close_from_outside(loop)
             finally:
                 vars(self).update(before)
 
-    def _after_fork(self) -> None:
-        """Sets the inherited connections aside. Closing them would end the parent's sessions."""
-        if self._pool is not None:
-            self._pool.close.detach()
-        _inherited.append((self._pool, self._async_pools, self._services))
-        self._reset()
-
     def shared(
-        self, kind: Callable[[dict[str, Any], Schema], S], params: Callable[[], dict[str, Any]]
+        self, kind: Callable[[Endpoint, Schema], S], endpoint: Callable[[], Endpoint]
     ) -> SharedService[S]:
         """This store's one service of a kind, such as its listener or its heartbeat."""
-        return self._services.setdefault(kind, SharedService(lambda: kind(params(), self.schema)))
+        service = SharedService(lambda: kind(endpoint(), self.schema))
+        return self._opened.services.setdefault(kind, service)
 
     def run(self, op: Op[T], connection: object = None) -> T:
         if connection is None:
@@ -123,22 +127,23 @@ class Database:
         return await drive_async(op, borrowed.execute_on_async(connection, self.schema))
 
     def _execute(self, step: Statement) -> Rows:
-        with self._lock:
-            if self._pool is None or self._pool.state.failure:
-                self._pool = Pool(self.params, self.schema, self._pool_size)
-            pool = self._pool
+        opened = self._opened
+        with opened.lock:
+            if opened.pool is None or opened.pool.state.failure:
+                opened.pool = Pool(self.endpoint, self.schema, self._pool_size)
+            pool = opened.pool
         return pool.execute(step)
 
     async def _execute_async(self, step: Statement) -> Rows:
-        loop = asyncio.get_running_loop()
-        pool = self._async_pools.get(loop)
+        opened, loop = self._opened, asyncio.get_running_loop()
+        pool = opened.async_pools.get(loop)
         if pool is None or pool.state.failure:
-            pool = AsyncPool(self.params, self.schema, self._pool_size)
-            with self._lock:
+            pool = AsyncPool(self.endpoint, self.schema, self._pool_size)
+            with opened.lock:
                 open_loops = {
-                    key: old for key, old in self._async_pools.items() if not key.is_closed()
+                    key: old for key, old in opened.async_pools.items() if not key.is_closed()
                 }
-                self._async_pools = open_loops | {loop: pool}
+                opened.async_pools = open_loops | {loop: pool}
         return await pool.execute(step)
 
     def subscribe(
@@ -211,22 +216,14 @@ class Database:
                 subscription.close()
             if not listener.members:
                 yield Wait(1, listener.stopped)
-        with self._lock:
-            pool, self._pool = self._pool, None
-            self._params = self._params if self.running_workers else None
+        opened = self._opened
+        with opened.lock:
+            pool, opened.pool = opened.pool, None
+            opened.endpoint = opened.endpoint if opened.running_workers else None
         if pool is not None:
             pool.close()
 
     async def close_async(self) -> None:
         await self.run_async(self.close(is_blocking=False))
-        if pool := self._async_pools.pop(asyncio.get_running_loop(), None):
+        if pool := self._opened.async_pools.pop(asyncio.get_running_loop(), None):
             await pool.close()
-
-
-def _after_fork() -> None:
-    for database in list(_databases):
-        database._after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -1,5 +1,6 @@
 """Points SQL that is written for the schema `conveyor` at the schema of one install."""
 
+import hashlib
 import os
 import re
 
@@ -8,7 +9,11 @@ from conveyor_pg.errors import InvalidValue
 DEFAULT_SCHEMA = "conveyor"
 REVISION = "0002"  # the oldest schema revision that this code can run on
 
-_MENTION = re.compile(r"'conveyor'|\bconveyor\b(?!-)")
+# Each schema has its own channel for job events. Release 0.1 listens on one that is named after the
+# MD5 digest of the schema's name. A FIPS server cannot compute that, so it is written into the SQL.
+JOB_EVENTS_CHANNEL = "conveyor_pg_bf36d0af0da5bf9522ffaae29c4ccb24"
+
+_MENTION = re.compile(rf"'conveyor'|\bconveyor\b(?!-)|{JOB_EVENTS_CHANNEL}")
 
 
 class Schema:
@@ -32,7 +37,11 @@ class Schema:
         if self.is_default:
             return sql
         if sql not in self._rendered:
-            self._rendered[sql] = _MENTION.sub(
-                lambda mention: self._literal if "'" in mention[0] else self._identifier, sql
-            )
+            self._rendered[sql] = _MENTION.sub(self._replace, sql)
         return self._rendered[sql]
+
+    def _replace(self, mention: re.Match[str]) -> str:
+        if mention[0] == JOB_EVENTS_CHANNEL:
+            digest = hashlib.md5(self.name.encode(), usedforsecurity=False).hexdigest()
+            return f"conveyor_pg_{digest}"
+        return self._literal if "'" in mention[0] else self._identifier

@@ -3,16 +3,17 @@
 import asyncio
 import secrets
 from datetime import timedelta
-from typing import Any
 
 import msgspec
 
 from conveyor_pg._database import Database
 from conveyor_pg._db.dedicated import DedicatedConnection
+from conveyor_pg._db.endpoint import Endpoint, Url
 from conveyor_pg._notify.listener import has_own_session
-from conveyor_pg._ops import Op, Statement, statement
+from conveyor_pg._ops import Op, Rows, Statement, statement
 from conveyor_pg._ops.reports import get_status
 from conveyor_pg._ops.schedules import describe_unusable
+from conveyor_pg._sql import Schema
 from conveyor_pg.errors import DatabaseError, SchemaError
 from conveyor_pg.values.status import Status
 from conveyor_pg.values.target import Target
@@ -30,12 +31,10 @@ class Finding(msgspec.Struct, frozen=True):
     remedy: str | None = None
 
 
-def examine(
-    url: str | None = None, *, schema: str | None = None, listen_url: str | None = None
-) -> list[Finding]:
+def examine(url: Url = None, *, schema: str | None = None, listen_url: Url = None) -> list[Finding]:
     database = Database(url, schema, 1, listen_url)
     try:
-        findings = database.run(_examine_tables())
+        findings = database.run(_examine_tables(database.schema))
     except SchemaError as error:
         problem, _, remedy = str(error).rpartition(": ")
         return [Finding("schema", problem, remedy)]
@@ -45,11 +44,13 @@ def examine(
         return [*findings, runner.run(_examine_notify(database))]
 
 
-def _examine_tables() -> Op[list[Finding]]:
+def _examine_tables(schema: Schema) -> Op[list[Finding]]:
     [(revision, unsafe, live, dead, *oldest)] = yield statement("reports/examine")
+    unwanted = yield statement("access/get_unwanted_grants")
     status = yield from get_status(Target())
     return [
         Finding("schema", f"at revision {revision}"),
+        _access(unwanted, schema),
         _durability(unsafe),
         _oldest_transaction(*oldest),
         _dead_rows(live, dead),
@@ -66,6 +67,17 @@ def _schedules(problems: list[str] | None) -> list[Finding]:
     remedy = "save it again with a timing that works, or remove it"
     found = [Finding("schedules", problem, remedy) for problem in problems]
     return found or [Finding("schedules", "each can fire")]
+
+
+def _access(unwanted: Rows, schema: Schema) -> Finding:
+    if not unwanted:
+        return Finding("access", "no private function or view is open to roles without a part")
+    return Finding(
+        "access",
+        "; ".join(f"{grantee} may use {objects}" for grantee, objects in unwanted),
+        "run `conveyor-pg grant` again for each role; with no roles, run as the tables' owner: "
+        + schema.render("SELECT conveyor.revoke_unwanted_grants()"),
+    )
 
 
 def _durability(unsafe: list[str]) -> Finding:
@@ -141,15 +153,18 @@ def _old_pauses(status: Status) -> list[Finding]:
 
 
 async def _examine_notify(database: Database) -> Finding:
-    def new_connection(params: dict[str, Any]) -> DedicatedConnection:
-        return DedicatedConnection(params, database.schema, deadline=5)
+    def new_connection(endpoint: Endpoint) -> DedicatedConnection:
+        return DedicatedConnection(endpoint, database.schema, deadline=5)
 
-    listener, sender = new_connection(database.listen_params), new_connection(database.params)
+    listener, sender = new_connection(database.listen_endpoint), new_connection(database.endpoint)
     heard: list[object] = []
     channel = f"doctor_{secrets.token_hex(8)}"
     try:
         problem = "a transaction pooler is in the way"
-        if await has_own_session(listener, new_connection(database.listen_params)) and listener.raw:
+        if (
+            await has_own_session(listener, new_connection(database.listen_endpoint))
+            and listener.raw
+        ):
             problem = "it does not reach the listening connection"
             listener.raw.add_notify_handler(heard.append)
             await listener.execute(Statement(f"listen {channel}", {}))

@@ -49,7 +49,7 @@ services:
       timeout: 5s
       start_period: 10s
     restart: unless-stopped
-    stop_grace_period: 40s # past the worker's own 30 s
+    stop_grace_period: 30s # Docker's 10 s would cut the worker's own 20 s short
     depends_on:
       migrate:
         condition: service_completed_successfully

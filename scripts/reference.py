@@ -51,7 +51,7 @@ PLAINER = {
     "idle.": "",
     "_ANY": "...",
     "UNSET": "...",
-    "SHUTDOWN_TIMEOUT": "30",
+    "SHUTDOWN_TIMEOUT": "20",
 }
 
 

@@ -100,12 +100,16 @@ def run(command, url=None, *, cwd=ROOT, stdin="", **env):
     )
 
 
-def dump(url, *options):
+def dump_script(url, *options):
     done = run([pg_program("pg_dump"), url, *options])
     if "version mismatch" in done.stderr:
         pytest.skip("this machine's pg_dump is older than the server")
     assert done.returncode == 0, done.stderr
-    return [line for line in done.stdout.splitlines() if not line.startswith("\\")]
+    return done.stdout
+
+
+def dump(url, *options):
+    return [line for line in dump_script(url, *options).splitlines() if not line.startswith("\\")]
 
 
 def kill(process):

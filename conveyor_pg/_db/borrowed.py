@@ -2,11 +2,11 @@
 
 import re
 import sys
-from datetime import datetime
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import psycopg
+from psycopg.adapt import Buffer, Loader
 from psycopg.rows import tuple_row
 
 from conveyor_pg._db.drivers import AsyncExecute, Execute
@@ -33,6 +33,9 @@ _ASYNC = (
     ("sqlalchemy.ext.asyncio", "AsyncSession"),
     ("sqlalchemy.ext.asyncio", "async_scoped_session"),
 )
+_SCOPED = (("sqlalchemy.orm", "scoped_session"), ("sqlalchemy.ext.asyncio", "async_scoped_session"))
+
+_Cursor = TypeVar("_Cursor", psycopg.Cursor[Any], psycopg.AsyncCursor[Any])
 
 
 def _is_one_of(connection: object, kinds: tuple[tuple[str, str], ...]) -> bool:
@@ -60,20 +63,44 @@ def _for_sqlalchemy(sql: str) -> Any:
     return text(re.sub(r"%\((\w+)\)s", r"(:\1)", sql))
 
 
+def _routing(connection: Any) -> dict[str, Any]:
+    """Arguments for `execute` that name the engine, if this is a Session that has only `binds=`."""
+    session = connection() if _is_one_of(connection, _SCOPED) else connection
+    session = getattr(session, "sync_session", session)
+    # SQLAlchemy 2.0 has this attribute only under its private name.
+    binds = getattr(session, "binds", None) or getattr(session, "_Session__binds", None)
+    if not binds or session.bind is not None:
+        return {}
+    engines = {bind for bind in binds.values() if bind.dialect.name == "postgresql"}
+    if len(engines) != 1:
+        raise InvalidType(
+            f"connection is a Session with {len(engines)} PostgreSQL engines in its binds. Say which "
+            'holds the jobs: connection=session.connection(bind_arguments={"mapper": YourModel})'
+        )
+    return {"bind_arguments": {"bind": engines.pop()}}
+
+
+class _Utf8Loader(Loader):
+    def load(self, data: Buffer) -> str:
+        return bytes(data).decode()
+
+
+def _reading_text(cursor: _Cursor) -> _Cursor:
+    """Under SQL_ASCII, psycopg writes text as UTF-8 but would read it as bytes."""
+    if cursor.connection.info.encoding == "ascii":
+        cursor.adapters.register_loader("text", _Utf8Loader)
+    return cursor
+
+
 def _execute_on_django(connection: Any, schema: Schema) -> Execute:
     if connection.vendor != "postgresql":
         raise InvalidType(f"connection is to {connection.vendor}, but the jobs are in PostgreSQL")
-
-    def with_zone(value: object) -> object:
-        if isinstance(value, datetime) and value.tzinfo is None:  # USE_TZ is off
-            return value.replace(tzinfo=connection.connection.info.timezone)
-        return value
 
     def execute(step: Statement) -> Rows:
         try:
             with connection.cursor() as cursor:
                 cursor.execute(schema.render(step.sql), step.params)
-                return [tuple(map(with_zone, row)) for row in cursor.fetchall()]
+                return list(cursor.fetchall())
         except Exception as error:
             if type(error).__module__ != "django.db.utils":
                 raise  # Django's own errors, such as for a broken atomic(), pass through unchanged.
@@ -87,18 +114,19 @@ def execute_on(connection: Any, schema: Schema) -> Execute:
         raise _wrong_connection(connection)
     if _is_one_of(connection, _DJANGO):
         return _execute_on_django(connection, schema)
+    routing = _routing(connection)
 
     def execute(step: Statement) -> Rows:
         sql = schema.render(step.sql)
         try:
             if not isinstance(connection, psycopg.Connection):
-                return list(connection.execute(_for_sqlalchemy(sql), step.params))
+                return list(connection.execute(_for_sqlalchemy(sql), step.params, **routing))
             # We make our own cursor, because the caller's may use other rows or placeholders. A caller
             # who binds on the client may be avoiding prepared statements, so we do the same.
             on_client = issubclass(connection.cursor_factory, psycopg.ClientCursor)
             kind = psycopg.ClientCursor if on_client else psycopg.Cursor
             with kind(connection, row_factory=tuple_row) as cursor:
-                return cursor.execute(sql, step.params).fetchall()
+                return _reading_text(cursor).execute(sql, step.params).fetchall()
         except Exception as error:
             raise translate(error, schema) from error
 
@@ -108,16 +136,18 @@ def execute_on(connection: Any, schema: Schema) -> Execute:
 def execute_on_async(connection: Any, schema: Schema) -> AsyncExecute:
     if not _is_one_of(connection, _ASYNC):
         raise _wrong_connection(connection)
+    routing = _routing(connection)
 
     async def execute(step: Statement) -> Rows:
         sql = schema.render(step.sql)
         try:
             if not isinstance(connection, psycopg.AsyncConnection):
-                return list(await connection.execute(_for_sqlalchemy(sql), step.params))
+                return list(await connection.execute(_for_sqlalchemy(sql), step.params, **routing))
             on_client = issubclass(connection.cursor_factory, psycopg.AsyncClientCursor)
             kind = psycopg.AsyncClientCursor if on_client else psycopg.AsyncCursor
             async with kind(connection, row_factory=tuple_row) as cursor:
-                return await (await cursor.execute(sql, step.params)).fetchall()
+                await _reading_text(cursor).execute(sql, step.params)
+                return await cursor.fetchall()
         except Exception as error:
             raise translate(error, schema) from error
 

@@ -2,13 +2,15 @@
 
 import asyncio
 import socket
+import time
 from contextlib import suppress
 from typing import Any
 
 import psycopg
 
 from conveyor_pg._db import drivers
-from conveyor_pg._db.endpoint import finish_setup, setup_statement, translate
+from conveyor_pg._db.endpoint import Endpoint, translate
+from conveyor_pg._db.session import begin_setup, finish_setup, is_alive, split_role
 from conveyor_pg._ops import Op, Rows, Statement, T
 from conveyor_pg._sql import Schema
 from conveyor_pg.errors import DatabaseUnavailable
@@ -17,8 +19,12 @@ _TICK = 0.25
 
 
 class DedicatedConnection:
-    def __init__(self, params: dict[str, Any], schema: Schema, deadline: float) -> None:
-        self._params, self._schema, self.deadline = params, schema, deadline
+    def __init__(
+        self, endpoint: Endpoint, schema: Schema, deadline: float, *, has_state: bool = False
+    ) -> None:
+        """A session that was closed while idle is quietly replaced, unless it `has_state` to lose."""
+        self._endpoint, self._schema, self.deadline = endpoint, schema, deadline
+        self._has_state, self._used_at = has_state, 0.0
         self.raw: psycopg.AsyncConnection[Any] | None = None
         self._lock = asyncio.Lock()
         self._time_left: float | None = None  # until the deadline of the call in flight, if any
@@ -31,17 +37,16 @@ class DedicatedConnection:
             return await drivers.drive_async(op, self.execute)
 
     async def connect(self) -> psycopg.AsyncConnection[Any]:
+        params, role = split_role(await self._endpoint.params_async())
         try:
-            connection = await psycopg.AsyncConnection.connect(**self._params, autocommit=True)
+            connection = await psycopg.AsyncConnection.connect(**params, autocommit=True)
         except psycopg.Error as error:
             raise translate(error, self._schema, connected=False) from error
-        self.raw = connection
+        self.raw, self._used_at = connection, time.monotonic()
         try:
             # A backend that waits for a lock does not notice that we have disconnected, so its
             # wait must end before our deadline does.
-            reply = await self.execute(
-                setup_statement(connection, lock_timeout=0.8 * self.deadline)
-            )
+            reply = await self.execute(begin_setup(connection, role, 0.8 * self.deadline))
             finish_setup(connection, reply, self._schema)
         except BaseException:
             self.close()
@@ -52,6 +57,9 @@ class DedicatedConnection:
         """Any error drops the connection, so that the next call finds the current primary."""
         if self._is_stopping:
             raise asyncio.CancelledError
+        was_idle = time.monotonic() - self._used_at > _TICK
+        if was_idle and not self._has_state and self.raw is not None and not is_alive(self.raw):
+            self.raw = None
         connection = self.raw or await self.connect()
         factor = self._deadline_factors.get(step.sql, 1)
         self._time_left = deadline = self.deadline * factor
@@ -72,7 +80,7 @@ class DedicatedConnection:
                 raise DatabaseUnavailable(f"PostgreSQL did not answer in {deadline:g} s") from None
             raise translate(error, self._schema) from error
         finally:
-            self._time_left = None
+            self._time_left, self._used_at = None, time.monotonic()
 
     def _check_deadline(self) -> None:
         # This counts ticks and reads no clock, so that time which a handler spends blocking the

@@ -11,6 +11,7 @@ import psycopg
 
 from conveyor_pg._db import prepared
 from conveyor_pg._db.endpoint import is_retryable
+from conveyor_pg._db.session import preambles
 from conveyor_pg._event_loop import call_on
 from conveyor_pg._ops import Op, Rows, Statement, T, Wait
 from conveyor_pg._sql import Schema
@@ -77,12 +78,18 @@ async def _wait_async(step: Wait) -> Rows:
 
 
 def execute(connection: psycopg.Connection[Any], step: Statement, schema: Schema) -> Rows:
-    sql, retries = schema.render(step.sql), _RETRIES
+    sql, preamble, retries = schema.render(step.sql), preambles.get(connection), _RETRIES
     while True:
         try:
-            if step.is_prepared:
+            if preamble and (ahead := preamble.before(sql)):
+                with connection.pipeline():
+                    for each in ahead:
+                        connection.execute(each, prepare=False)
+                    cursor = connection.execute(sql, step.params, prepare=False, binary=True)
+            elif step.is_prepared:
                 return prepared.execute(connection, sql, step.params)
-            cursor = connection.execute(sql, step.params, prepare=False, binary=True)
+            else:
+                cursor = connection.execute(sql, step.params, prepare=False, binary=True)
             return cursor.fetchall() if cursor.description else []
         except psycopg.Error as error:
             if not is_retryable(error) or not (retries := retries - 1):
@@ -92,12 +99,18 @@ def execute(connection: psycopg.Connection[Any], step: Statement, schema: Schema
 async def execute_async(
     connection: psycopg.AsyncConnection[Any], step: Statement, schema: Schema
 ) -> Rows:
-    sql, retries = schema.render(step.sql), _RETRIES
+    sql, preamble, retries = schema.render(step.sql), preambles.get(connection), _RETRIES
     while True:
         try:
-            if step.is_prepared:
+            if preamble and (ahead := preamble.before(sql)):
+                async with connection.pipeline():
+                    for each in ahead:
+                        await connection.execute(each, prepare=False)
+                    cursor = await connection.execute(sql, step.params, prepare=False, binary=True)
+            elif step.is_prepared:
                 return await prepared.execute_async(connection, sql, step.params)
-            cursor = await connection.execute(sql, step.params, prepare=False, binary=True)
+            else:
+                cursor = await connection.execute(sql, step.params, prepare=False, binary=True)
             return await cursor.fetchall() if cursor.description else []
         except psycopg.Error as error:
             if not is_retryable(error) or not (retries := retries - 1):

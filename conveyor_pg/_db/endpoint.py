@@ -1,14 +1,19 @@
-"""Where the database is, how to set a connection up, and what its errors mean."""
+"""Where the database is, and what its errors mean."""
 
-import logging
+import asyncio
+import math
 import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextvars import copy_context
 from typing import Any
 
 import psycopg
 
 from conveyor_pg import _checks
-from conveyor_pg._ops import Rows, Statement, statement
-from conveyor_pg._sql import REVISION, Schema
+from conveyor_pg._sql import Schema
 from conveyor_pg._url import parse_url
 from conveyor_pg.errors import (
     ConveyorError,
@@ -18,7 +23,9 @@ from conveyor_pg.errors import (
     SchemaError,
 )
 
-logger = logging.getLogger("conveyor_pg")
+Url = str | Callable[[], str] | None
+
+_FUNCTION_SECONDS = 30
 
 # libpq's own defaults take minutes or hours to notice a server that has gone.
 _DEFAULTS = {
@@ -53,35 +60,64 @@ def connection_params(url: str | None) -> dict[str, Any]:
     return params
 
 
-def setup_statement(
-    connection: psycopg.BaseConnection[Any], lock_timeout: float | None = None
-) -> Statement:
-    """The first statement on each of our connections. Its reply goes to `finish_setup`."""
-    return statement(
-        "sessions/set_up_session",
-        pid=connection.info.backend_pid,
-        lock_timeout=None if lock_timeout is None else f"{round(1000 * lock_timeout)}ms",
-    )
+class Endpoint:
+    """Gives the parameters for each new connection. A URL that is a function is called each time."""
+
+    def __init__(self, url: Url) -> None:
+        self._function = url if callable(url) else None
+        # The function runs on our threads, but may need the caller's context, such as Flask's app.
+        self._context = copy_context()
+        self.latest = {} if callable(url) else connection_params(url)
+        self._called_at = -math.inf
+        self._refresh: Future[dict[str, Any]] | None = None
+
+    def params(self) -> dict[str, Any]:
+        if self._function is None:
+            return self.latest
+        self._called_at = time.monotonic()
+        try:
+            url = self._context.copy().run(self._function)
+        except ConveyorError:
+            raise
+        except Exception as error:
+            raise DatabaseUnavailable(
+                f"the function that gives the database URL raised {type(error).__name__}: {error}"
+            ) from error
+        self.latest = params = connection_params(url)
+        return params
+
+    async def params_async(self) -> dict[str, Any]:
+        if self._function is None:
+            return self.latest
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(self._call()), _FUNCTION_SECONDS)
+        except TimeoutError:
+            raise DatabaseUnavailable(
+                f"the function that gives the database URL did not return in {_FUNCTION_SECONDS} s"
+            ) from None
+
+    def refresh_if_older_than(self, seconds: float) -> None:
+        """Renews `latest` in the background. If that fails, it stays as it was."""
+        is_due = self._function is not None and time.monotonic() - self._called_at > seconds
+        if is_due and (self._refresh is None or self._refresh.done()):
+            self._refresh = self._call()
+
+    def _call(self) -> Future[dict[str, Any]]:
+        """Unlike an executor's thread, this one cannot hold up a loop or a program that is ending."""
+        outcome: Future[dict[str, Any]] = Future()
+        outcome.set_running_or_notify_cancel()
+
+        def call() -> None:
+            try:
+                outcome.set_result(self.params())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=call, name="conveyor-url", daemon=True).start()
+        return outcome
 
 
-def finish_setup(connection: psycopg.BaseConnection[Any], reply: Rows, schema: Schema) -> None:
-    """Refuses a schema that is missing or too old, and adapts the connection to a pooler."""
-    [(revision, is_direct)] = reply
-    if revision is None or revision < REVISION:
-        raise _schema_error(
-            schema, f"at revision {revision}, not {REVISION}" if revision else "missing"
-        )
-    if not is_direct:  # A pooler may not keep prepared statements.
-        connection.prepare_threshold = None
-    connection.add_notice_handler(log_notice)
-
-
-def log_notice(notice: psycopg.errors.Diagnostic) -> None:
-    if notice.severity_nonlocalized == "WARNING":
-        logger.warning("%s", notice.message_primary)
-
-
-def _schema_error(schema: Schema, state: str) -> SchemaError:
+def schema_error(schema: Schema, state: str) -> SchemaError:
     return SchemaError(
         f"conveyor-pg's tables in the schema {schema.name!r} are {state}: "
         "run `conveyor-pg migrate`, or migrate(url)"
@@ -103,7 +139,7 @@ def translate(error: BaseException, schema: Schema, connected: bool = True) -> C
     code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
     message = getattr(getattr(error, "diag", None), "message_primary", None) or str(error).strip()
     if code in ("42P01", "3F000"):
-        return _schema_error(schema, "missing")
+        return schema_error(schema, "missing")
     if code == "23514":  # check_violation, which the schema's own checks raise
         return InvalidValue(message)
     if code == "42501":

@@ -6,6 +6,7 @@ the next call starts afresh.
 """
 
 import asyncio
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,7 +16,8 @@ import psycopg
 from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolClosed, PoolTimeout
 
 from conveyor_pg._db import drivers
-from conveyor_pg._db.endpoint import finish_setup, setup_statement, translate
+from conveyor_pg._db.endpoint import Endpoint, translate
+from conveyor_pg._db.session import begin_setup, finish_setup, is_alive, split_role
 from conveyor_pg._event_loop import call_on
 from conveyor_pg._ops import Rows, Statement
 from conveyor_pg._sql import Schema
@@ -34,8 +36,9 @@ class _Connection(psycopg.Connection[Any]):
         state: _PoolState = kwargs["state"]
         connection = None
         try:
-            connection = super().connect(**state.params, autocommit=True)
-            reply = drivers.execute(connection, setup_statement(connection), state.schema)
+            params, role = split_role(state.endpoint.params())
+            connection = super().connect(**params, autocommit=True)
+            reply = drivers.execute(connection, begin_setup(connection, role), state.schema)
             finish_setup(connection, reply, state.schema)
         except (psycopg.Error, ConveyorError) as error:
             state.fail(error, connection)
@@ -50,9 +53,10 @@ class _AsyncConnection(psycopg.AsyncConnection[Any]):
         state: _PoolState = kwargs["state"]
         connection = None
         try:
-            connection = await super().connect(**state.params, autocommit=True)
+            params, role = split_role(await state.endpoint.params_async())
+            connection = await super().connect(**params, autocommit=True)
             reply = await drivers.execute_async(
-                connection, setup_statement(connection), state.schema
+                connection, begin_setup(connection, role), state.schema
             )
             finish_setup(connection, reply, state.schema)
         except (psycopg.Error, ConveyorError) as error:
@@ -67,8 +71,8 @@ class _PoolState:
 
     retire: Callable[[], object]
 
-    def __init__(self, params: dict[str, Any], schema: Schema, size: int) -> None:
-        self.params, self.schema, self.size = params, schema, size
+    def __init__(self, endpoint: Endpoint, schema: Schema, size: int) -> None:
+        self.endpoint, self.schema, self.size = endpoint, schema, size
         self.failure: tuple[Exception, bool] | None = None
         self.connections: weakref.WeakSet[psycopg.BaseConnection[Any]] = weakref.WeakSet()
 
@@ -108,32 +112,23 @@ class _PoolState:
         return ours
 
 
-def _is_alive(connection: psycopg.BaseConnection[Any]) -> bool:
-    """Notices a connection that the server has closed, without a round trip.
-
-    The first read takes the server's last error message, and the second meets the end of the stream.
-    """
-    try:
-        connection.pgconn.consume_input()
-        connection.pgconn.consume_input()
-    except psycopg.OperationalError:
-        connection.pgconn.finish()
-        return False
-    return True
+def _close_if_ours(pool: ConnectionPool[_Connection], owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # In a forked child, that would end the parent's sessions.
+        pool.close(1)
 
 
 class Pool:
-    def __init__(self, params: dict[str, Any], schema: Schema, size: int) -> None:
-        self.state = state = _PoolState(params, schema, size)
+    def __init__(self, endpoint: Endpoint, schema: Schema, size: int) -> None:
+        self.state = state = _PoolState(endpoint, schema, size)
         self._pool = pool = ConnectionPool(
             connection_class=_Connection, open=True, **state.pool_options()
         )
         # It closes from a new thread, because closing waits for the thread that calls `retire`.
         state.retire = lambda: threading.Thread(target=pool.close, daemon=True).start()
-        self.close = weakref.finalize(self, pool.close, 1)
+        self.close = weakref.finalize(self, _close_if_ours, pool, os.getpid())
 
     def _get_live(self) -> _Connection:
-        while not _is_alive(connection := self._pool.getconn()):
+        while not is_alive(connection := self._pool.getconn()):
             self._pool.putconn(connection)
         return connection
 
@@ -152,8 +147,8 @@ class Pool:
 class AsyncPool:
     """A pool that belongs to one event loop."""
 
-    def __init__(self, params: dict[str, Any], schema: Schema, size: int) -> None:
-        self.state = _PoolState(params, schema, size)
+    def __init__(self, endpoint: Endpoint, schema: Schema, size: int) -> None:
+        self.state = _PoolState(endpoint, schema, size)
         self._pool = AsyncConnectionPool(
             connection_class=_AsyncConnection, open=False, **self.state.pool_options()
         )
@@ -175,7 +170,7 @@ class AsyncPool:
         await self._pool.close(1)
 
     async def _get_live(self) -> _AsyncConnection:
-        while not _is_alive(connection := await self._pool.getconn()):
+        while not is_alive(connection := await self._pool.getconn()):
             await self._pool.putconn(connection)
         return connection
 

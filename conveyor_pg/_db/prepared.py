@@ -8,7 +8,6 @@ connection must be ours alone.
 import asyncio
 import re
 import select
-import sys
 import time
 from collections.abc import Generator
 from contextlib import suppress
@@ -87,7 +86,8 @@ def _run(pgconn: pq.abc.PGconn, steps: _Steps[T]) -> T:
 
 
 def _wait(socket: int, is_writing: bool) -> None:
-    if sys.platform == "win32":  # It has no poll. Elsewhere, select cannot take a large descriptor.
+    # Windows and eventlet have no poll. Elsewhere, select cannot take a large descriptor.
+    if not hasattr(select, "poll"):
         select.select([socket], [socket] if is_writing else [], [socket], _LONGEST_WAIT)
     else:
         poller = select.poll()

@@ -14,6 +14,7 @@ from typing import Generic, TypeVar
 from conveyor_pg._db.dedicated import DedicatedConnection
 from conveyor_pg._db.waiting import Wakeup, retry_delay
 from conveyor_pg._event_loop import call_on
+from conveyor_pg._greenlets import hidden_from_other_greenlets
 from conveyor_pg.errors import ConveyorError
 
 logger = logging.getLogger("conveyor_pg")
@@ -28,6 +29,7 @@ class Service(Generic[M]):
         self.connection = connection
         self.members: tuple[M, ...] = ()  # It is only ever replaced, so any thread may read it.
         self.stopped: Future[None] = Future()
+        self.failure: Exception | None = None  # that of the last round
         self._loop = asyncio.SelectorEventLoop()
         self._wakeup = Wakeup()
         self._stopping = asyncio.Event()
@@ -71,7 +73,10 @@ class Service(Generic[M]):
 
     def _run(self) -> None:
         try:
-            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            with (
+                hidden_from_other_greenlets(),
+                asyncio.Runner(loop_factory=lambda: self._loop) as runner,
+            ):
                 runner.run(self._serve())
         finally:
             self.on_stop()
@@ -100,6 +105,7 @@ class Service(Generic[M]):
                     is_ours = isinstance(error, ConveyorError)
                     logger.warning("%s will retry: %s", self.name, error, exc_info=not is_ours)
                 self.on_failure(error)
+            self.failure = failure
             for waiter in waiters:
                 waiter.set_result(failure)
             await self.rest(delay)

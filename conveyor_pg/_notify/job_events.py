@@ -1,6 +1,5 @@
 """Lifecycle events. Jobs notify only while a row in `watchers` says that someone is listening."""
 
-import hashlib
 import secrets
 import time
 from collections import defaultdict
@@ -10,7 +9,7 @@ import msgspec
 
 from conveyor_pg._notify.subscription import Subscription
 from conveyor_pg._ops import Op, Statement, statement
-from conveyor_pg._sql import Schema
+from conveyor_pg._sql import JOB_EVENTS_CHANNEL, Schema
 from conveyor_pg.values.events import JobChange
 
 _RENEW_SECONDS = 3.0  # A row in `watchers` expires after 10 s.
@@ -26,8 +25,7 @@ class Watchers:
 
     def __init__(self, schema: Schema, subscriptions: Callable[[], list[JobSubscription]]) -> None:
         # Job events have their own channel, so that only listeners that want them receive them.
-        digest = hashlib.md5(schema.name.encode(), usedforsecurity=False).hexdigest()
-        self.channel = f"conveyor_pg_{digest}"
+        self.channel = schema.render(JOB_EVENTS_CHANNEL)
         self._subscriptions = subscriptions
         self._id = secrets.token_hex(8)
         self._registered: dict[tuple[str | None, int | None], list[JobSubscription]] = {}

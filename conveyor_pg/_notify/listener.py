@@ -3,11 +3,11 @@
 import logging
 import time
 from concurrent.futures import Future
-from typing import Any
 
 import psycopg
 
 from conveyor_pg._db.dedicated import DedicatedConnection
+from conveyor_pg._db.endpoint import Endpoint
 from conveyor_pg._db.service import Service
 from conveyor_pg._notify.job_events import JobSubscription, Watchers
 from conveyor_pg._notify.pause_events import HistoryReader, PauseSubscription
@@ -33,9 +33,9 @@ _LISTEN = (
 class Listener(Service[Sleeper | Subscription]):
     name = "listener"
 
-    def __init__(self, params: dict[str, Any], schema: Schema) -> None:
-        super().__init__(DedicatedConnection(params, schema, _DEADLINE))
-        self._params, self._schema = params, schema
+    def __init__(self, endpoint: Endpoint, schema: Schema) -> None:
+        super().__init__(DedicatedConnection(endpoint, schema, _DEADLINE, has_state=True))
+        self._endpoint, self._schema = endpoint, schema
         self._dispatcher = Dispatcher()
         self._history = HistoryReader(self.pause_subscriptions, self._dispatcher)
         self._watchers = Watchers(schema, self._job_subscriptions)
@@ -89,7 +89,7 @@ class Listener(Service[Sleeper | Subscription]):
         self._locks, self._check_at = None, 0
         self._watchers = Watchers(self._schema, self._job_subscriptions)
         if await has_own_session(
-            self.connection, DedicatedConnection(self._params, self._schema, _DEADLINE)
+            self.connection, DedicatedConnection(self._endpoint, self._schema, _DEADLINE)
         ):
             connection.add_notify_handler(
                 lambda notify: self._on_notify(notify.channel, notify.payload)

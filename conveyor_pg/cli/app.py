@@ -55,12 +55,36 @@ class _Formatter(logging.Formatter):
         return printable(super().format(record), keep_lines=True)
 
 
-def configure_logging(level: str = "WARNING", layout: str = "%(levelname)s: %(message)s") -> None:
-    """Does nothing to a root logger that an application has set up."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter(layout))
-    logging.basicConfig(level=level, handlers=[handler])
+class _Fallback(logging.StreamHandler):  # type: ignore[type-arg]
+    """Prints the records that none of the application's own handlers takes."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        logger: logging.Logger | None = logging.getLogger(record.name)
+        while logger is not None:
+            for other in logger.handlers:
+                is_real = not isinstance(other, _Fallback | logging.NullHandler)
+                if is_real and record.levelno >= other.level and other.filter(record):
+                    return
+            logger = logger.parent
+        super().emit(record)
+
+
+def configure_logging(
+    level: str | None = None, default: str = "WARNING", layout: str = "%(levelname)s: %(message)s"
+) -> None:
+    """Unless the user has asked for a `level`, a root logger that is already set up is left alone."""
+    root = logging.getLogger()
     logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # We report the same failures.
+    if level is None and root.handlers:
+        return
+    root.setLevel(level or default)
+    if not any(isinstance(handler, _Fallback) for handler in root.handlers):
+        root.addHandler(fallback := _Fallback())
+        fallback.setFormatter(_Formatter(layout))
+    if level is not None:
+        for ours in map(logging.getLogger, ("conveyor_pg", "conveyor_pg.worker")):
+            ours.setLevel(level)
+            ours.disabled = False  # dictConfig() turns off the loggers that it does not name.
 
 
 def exit_on_termination() -> None:

@@ -27,6 +27,7 @@ from conveyor_pg._checks import seconds
 from conveyor_pg.cli import metrics
 from conveyor_pg.cli.app import Exit, configure_logging, main, report
 from conveyor_pg.cli.endpoints import Reply, address_options, serving
+from conveyor_pg.worker.lifecycle import SHUTDOWN_TIMEOUT
 from conveyor_pg.worker.own_loop import OwnLoop
 from conveyor_pg.worker.supervisor.probes import PASSING, HealthReporter, SharedHealth, probe
 from conveyor_pg.worker.supervisor.processes import Serve, Supervisor
@@ -37,7 +38,9 @@ from conveyor_pg.worker.supervisor.watchdog import (
 )
 
 _SYNC, _ASYNC = (Worker, WorkerGroup), (AsyncWorker, AsyncWorkerGroup)
-_LOG_LAYOUT = "%(asctime)s %(levelname)s [%(process)d] %(message)s"
+_configure_logging = partial(
+    configure_logging, default="INFO", layout="%(asctime)s %(levelname)s [%(process)d] %(message)s"
+)
 _CLOSING_SECONDS = 10  # what a shutdown may take beyond its timeout
 
 
@@ -45,16 +48,24 @@ _CLOSING_SECONDS = 10  # what a shutdown may take beyond its timeout
 @click.argument("target", metavar="MODULE:ATTRIBUTE")
 @click.option("--processes", default=1, type=click.IntRange(1, 1024), help="Restarted if they die.")
 @click.option(
-    "--shutdown-timeout", default="30s", show_default=True, help="For active jobs to end."
+    "--shutdown-timeout",
+    default=f"{SHUTDOWN_TIMEOUT}s",
+    show_default=True,
+    help="For active jobs to end.",
 )
 @click.option(
     "--log-level",
-    default="INFO",
+    help="By default INFO, or what the application has set on the root logger.",
     type=click.Choice(["DEBUG", "INFO", "WARNING", "ERROR"], case_sensitive=False),
 )
 @address_options("Serve /live, /ready and /metrics.")
 def worker(
-    target: str, processes: int, shutdown_timeout: str, log_level: str, port: int | None, host: str
+    target: str,
+    processes: int,
+    shutdown_timeout: str,
+    log_level: str | None,
+    port: int | None,
+    host: str,
 ) -> None:
     """Run workers until SIGTERM or Ctrl-C.
 
@@ -69,7 +80,7 @@ def worker(
 
 
 def _run_processes(
-    serve: Serve, processes: int, log_level: str, host: str, port: int | None
+    serve: Serve, processes: int, log_level: str | None, host: str, port: int | None
 ) -> None:
     with ExitStack() as stack:
         healths = [None if port is None else SharedHealth() for _ in range(processes)]
@@ -80,7 +91,7 @@ def _run_processes(
         if processes == 1:
             serve(healths[0])
         else:
-            configure_logging(log_level, _LOG_LAYOUT)
+            _configure_logging(log_level)
             in_child, fatal = partial(_exit_on_error, serve), (Exit.BAD_INPUT, Exit.NO_DATABASE)
             sys.exit(Supervisor(in_child, metrics.forget_process, fatal).run(healths))
 
@@ -111,7 +122,7 @@ def _load(target: str) -> object:
         raise InvalidValue(f"cannot load {target}: {type(error).__name__}: {error}") from None
 
 
-def _serve(target: str, grace: float, log_level: str, shared: SharedHealth | None) -> None:
+def _serve(target: str, grace: float, log_level: str | None, shared: SharedHealth | None) -> None:
     with ExitStack() as stack:
         reporter = (
             stack.enter_context(HealthReporter(shared, grace + _CLOSING_SECONDS))
@@ -119,19 +130,19 @@ def _serve(target: str, grace: float, log_level: str, shared: SharedHealth | Non
             else None
         )
         found = _load(target)
-        configure_logging(log_level, _LOG_LAYOUT)
+        _configure_logging(log_level)
         if isinstance(found, AbstractContextManager) and not isinstance(found, _SYNC):
             found = stack.enter_context(found)
         if isinstance(found, _SYNC):
-            _monitor(found, reporter)
+            _monitor(found, reporter, log_level)
             with closing_if_hung(found, grace):
                 found.run(grace)
         else:
-            OwnLoop().run(_serve_async(target, found, grace, reporter))
+            OwnLoop().run(_serve_async(target, found, grace, reporter, log_level))
 
 
 async def _serve_async(
-    target: str, found: object, grace: float, reporter: HealthReporter | None
+    target: str, found: object, grace: float, reporter: HealthReporter | None, log_level: str | None
 ) -> None:
     async with AsyncExitStack() as stack:
         if inspect.isawaitable(found):
@@ -143,14 +154,17 @@ async def _serve_async(
                 f"{target} gave a {type(found).__name__}. It must be a worker, a group, or a "
                 "context manager that yields one; an async context manager must yield an async one"
             )
-        _monitor(found, reporter)
+        _monitor(found, reporter, log_level)
         with closing_if_hung(found, grace):
             await found.run(grace)
 
 
 def _monitor(
-    found: Worker | AsyncWorker | WorkerGroup | AsyncWorkerGroup, reporter: HealthReporter | None
+    found: Worker | AsyncWorker | WorkerGroup | AsyncWorkerGroup,
+    reporter: HealthReporter | None,
+    log_level: str | None,
 ) -> None:
+    _configure_logging(log_level)  # again, as a context manager may have set logging up since
     if reporter is not None:
         workers = found.workers if isinstance(found, WorkerGroup | AsyncWorkerGroup) else (found,)
         reporter.follow(workers)

@@ -40,7 +40,7 @@ class BaseStore:
         *,
         schema: str | None = None,
         pool_size: int = 10,
-        listen_url: str | None = None,
+        listen_url: str | Callable[[], str] | None = None,
         middleware: Iterable[Middleware] = (),
     ) -> None:
         self._database = Database(url, schema, pool_size, listen_url)
@@ -80,7 +80,7 @@ class Store(BaseStore):
             Queue("emails", store=store).add("send-email", {"to": "ada@example.com"})
 
     With no `url`, it reads CONVEYOR_DATABASE_URL, DATABASE_URL, then libpq's PG* variables, when it
-    first connects. A function that returns the URL is called then too.
+    first connects. A function that returns the URL is called for each new connection.
     `listen_url` is a direct connection for wake-ups, for when `url` is a transaction pooler.
     """
 

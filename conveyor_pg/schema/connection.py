@@ -4,11 +4,14 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any, Self
 
 import psycopg
 import sqlalchemy
+from psycopg.sql import quote
 
-from conveyor_pg._db.endpoint import connection_params, log_notice, translate
+from conveyor_pg._db.endpoint import connection_params, translate
+from conveyor_pg._db.session import Preamble, log_notice, split_role
 from conveyor_pg._sql import Schema
 from conveyor_pg.schema.install import LIFT_TIMEOUTS
 
@@ -25,11 +28,33 @@ select concat(coalesce(phase, 'another role is building an index'),
 from """
 
 
+def _connect(url: str | None, autocommit: bool = False) -> psycopg.Connection[Any]:
+    params, role = split_role(connection_params(url))
+
+    class CursorInRole(psycopg.Cursor[Any]):
+        """Takes the role before each statement, since a pooler may give each another backend."""
+
+        def execute(self, *args: Any, **kwargs: Any) -> Self:
+            plain = psycopg.Cursor(self.connection)
+            if not self.connection.autocommit:
+                plain.execute(f"set role {quote(role)}")
+                return super().execute(*args, **kwargs)
+            with self.connection.pipeline():
+                for statement in Preamble(role).before(""):
+                    plain.execute(statement)
+                return super().execute(*args, **kwargs)
+
+    kind = CursorInRole if role else psycopg.Cursor
+    return psycopg.connect(
+        **params, autocommit=autocommit, prepare_threshold=None, cursor_factory=kind
+    )
+
+
 @contextmanager
 def connect(url: str | None) -> Iterator[sqlalchemy.Connection]:
     """A connection that is in no transaction yet, so that Alembic can begin and commit them."""
     try:
-        raw = psycopg.connect(**connection_params(url), prepare_threshold=None)
+        raw = _connect(url)
         raw.execute(LIFT_TIMEOUTS.format(pid=raw.info.backend_pid))
         raw.commit()
     except psycopg.Error as error:
@@ -54,7 +79,7 @@ def watch_build(url: str | None, step: str, builds: str) -> Iterator[None]:
         while not ended.wait(_REPORT_INTERVAL):
             with (
                 suppress(psycopg.Error),  # the build matters, and its progress does not
-                psycopg.connect(**connection_params(url), autocommit=True) as connection,
+                _connect(url, autocommit=True) as connection,
             ):
                 for [progress] in connection.execute(_BUILD_PROGRESS + builds):
                     logger.warning("%s: %s", step, progress)

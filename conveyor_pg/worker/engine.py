@@ -57,7 +57,7 @@ class Engine:
     ) -> None:
         self._database, self._settings = database, settings
         self._handlers, self._events = handlers, events
-        self._params = database.params  # With no URL, this raises in the caller of start().
+        self._endpoint = database.endpoint  # With no URL, this raises in the caller of start().
         self.lease = Lease(
             secrets.token_hex(6),
             settings.queue_name,
@@ -70,8 +70,8 @@ class Engine:
         )
         self.started: Future[None] = Future()
         self.stopped: Future[None] = Future()
-        self._heartbeat = database.shared(Heartbeat, lambda: database.params)
-        self._maintenance = database.shared(Maintenance, lambda: database.params)
+        self._heartbeat = database.shared(Heartbeat, lambda: database.endpoint)
+        self._maintenance = database.shared(Maintenance, lambda: database.endpoint)
         self._renewal = Renewal(self.lease, settings.heartbeat_interval)
         self._slots = Slots(settings.concurrency)
         self._monitor = HealthMonitor(self.lease.id, settings, self._slots, events)
@@ -81,9 +81,10 @@ class Engine:
 
     @property
     def health(self) -> Health:
-        return (
-            self._monitor.health if self.started.done() and not self.stopped.done() else "stopped"
-        )
+        if not self.started.done() or self.stopped.done():
+            return "stopped"
+        heartbeat = self._heartbeat.current
+        return self._monitor.health(heartbeat.failure if heartbeat else None)
 
     @property
     def has_hung_handlers(self) -> bool:
@@ -159,7 +160,7 @@ class Engine:
         settings, lease, events, slots = self._settings, self.lease, self._events, self._slots
         loop, interval = asyncio.get_running_loop(), settings.heartbeat_interval
         new_connection = partial(
-            DedicatedConnection, self._params, self._database.schema, max(2 * interval, 5)
+            DedicatedConnection, self._endpoint, self._database.schema, max(2 * interval, 5)
         )
         self._connections = ClaimConnections(lease, new_connection(), new_connection())
         self._completer = completer = Completer(lease.id, events, self._fetcher_wakeup.set)

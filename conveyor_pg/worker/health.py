@@ -5,7 +5,7 @@ import math
 from time import monotonic
 from typing import Any, Literal
 
-from conveyor_pg.errors import ConveyorError, DatabaseUnavailable
+from conveyor_pg.errors import ConveyorError, DatabaseError, DatabaseUnavailable
 from conveyor_pg.values.events import ErrorEvent, Events
 from conveyor_pg.values.job import Job
 from conveyor_pg.worker.settings import Settings
@@ -13,7 +13,7 @@ from conveyor_pg.worker.slots import Slots
 
 logger = logging.getLogger("conveyor_pg.worker")
 
-Health = Literal["ok", "no-database", "stuck", "stopped"]
+Health = Literal["ok", "no-database", "refused", "stuck", "stopped"]
 
 
 _LEASES_TO_HANG = 10
@@ -25,14 +25,17 @@ class HealthMonitor:
         self._settings, self._lease = settings, settings.lease
         self._loop_ran_at = monotonic()
         self._failing_since: float | None = None
-        self._can_do_chores = True
+        self._fetch_fault: Exception | None = None
+        self._chore_fault: Exception | None = None
         self._last_logged = ""
 
-    @property
-    def health(self) -> Health:
+    def health(self, heartbeat_fault: Exception | None) -> Health:
         if monotonic() - self._loop_ran_at > self._lease or self.has_hung_handlers:
             return "stuck"
-        return "ok" if self._failing_since is None and self._can_do_chores else "no-database"
+        fault = self._fetch_fault or heartbeat_fault or self._chore_fault
+        if fault is None:
+            return "ok"
+        return "no-database" if isinstance(fault, DatabaseUnavailable) else "refused"
 
     @property
     def has_hung_handlers(self) -> bool:
@@ -56,14 +59,16 @@ class HealthMonitor:
 
     def on_fetch_failed(self, fault: Exception) -> None:
         self._failing_since = self._failing_since or monotonic()
+        self._fetch_fault = fault
         self.report(fault)
 
     def on_fetch_recovered(self) -> None:
-        self._failing_since, self._can_do_chores, self._last_logged = None, True, ""
+        self._failing_since = self._fetch_fault = self._chore_fault = None
+        self._last_logged = ""
         logger.info("worker %s has reached the database again", self._worker_id)
 
     def on_chores_done(self, fault: Exception | None) -> None:
-        self._can_do_chores = not isinstance(fault, DatabaseUnavailable)
+        self._chore_fault = fault if isinstance(fault, DatabaseError) else None
         if fault is not None:
             self.report(fault)
 

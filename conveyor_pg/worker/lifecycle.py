@@ -1,10 +1,10 @@
 """Starting, running and closing, for one worker or for several together."""
 
 import logging
+import os
 import signal
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol, Self
 
 from conveyor_pg import _checks
@@ -12,11 +12,13 @@ from conveyor_pg._db.drivers import drive, drive_async
 from conveyor_pg._ops import Op, Rows, Statement, Wait
 from conveyor_pg.errors import ConveyorError
 from conveyor_pg.values.options import Duration
+from conveyor_pg.worker import forks
 from conveyor_pg.worker.engine import Engine
 
 logger = logging.getLogger("conveyor_pg.worker")
 
-SHUTDOWN_TIMEOUT = 30
+# Kubernetes kills a process 30 s after SIGTERM. This leaves ten for releasing jobs and for closing.
+SHUTDOWN_TIMEOUT = 20
 
 
 class Member(Protocol):
@@ -31,7 +33,9 @@ class BaseLifecycle:
     _was_told_to_exit = False
 
     def _engines(self) -> list[Engine]:
-        return [member._engine for member in self._members if member._engine is not None]
+        """Those of this process. One that came through a fork has no threads here."""
+        engines = [member._engine for member in self._members]
+        return [engine for engine in engines if engine and engine.lease.pid == os.getpid()]
 
     def _start(self) -> Op[None]:
         try:
@@ -59,8 +63,9 @@ class BaseLifecycle:
                 yield from self._close(seconds)
                 raise
 
-    @contextmanager
-    def _closing_on_os_signals(self, seconds: float | None, *numbers: int) -> Iterator[None]:
+    def _closing_on_os_signals(
+        self, seconds: float | None, *numbers: int
+    ) -> AbstractContextManager[None]:
         received: list[int] = []
 
         def on_signal(number: int, frame: object) -> None:
@@ -71,13 +76,7 @@ class BaseLifecycle:
             received.append(number)
             self._was_told_to_exit = True
 
-        is_main = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, on_signal) for number in numbers if is_main}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler or signal.SIG_DFL)
+        return forks.handling(numbers, on_signal)
 
 
 def _no_sql(step: Statement) -> Rows:

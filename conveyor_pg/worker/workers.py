@@ -11,6 +11,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from conveyor_pg import _checks
 from conveyor_pg._event_loop import running_loop
+from conveyor_pg._greenlets import threads_patched_by
 from conveyor_pg.client.async_store import AsyncStore
 from conveyor_pg.client.definitions import Backoff, check_backoff
 from conveyor_pg.client.store import Store, check_store
@@ -86,8 +87,9 @@ class _BaseWorker(Generic[_Store]):
 
     @property
     def health(self) -> Health:
-        """One of "ok", "no-database", "stopped", and "stuck" if its loop is blocked or its handlers hang."""
-        return self._engine.health if self._engine else "stopped"
+        """One of "ok", "no-database", "refused" by the server, "stuck" and "stopped"."""
+        is_ours = self._engine is not None and self._engine.lease.pid == os.getpid()
+        return self._engine.health if self._engine and is_ours else "stopped"
 
     def pause(self) -> None:
         """Stop this worker from taking jobs. Active jobs finish, and other workers carry on."""
@@ -117,6 +119,11 @@ class _BaseWorker(Generic[_Store]):
         return self._new_engine(concurrency=1)
 
     def _new_engine(self, concurrency: int) -> Engine:
+        if library := threads_patched_by():
+            raise InvalidValue(
+                f"a worker needs real threads, but {library} has patched them: run it in a process "
+                "that is not monkey-patched, such as `conveyor-pg worker`. Adding jobs works here"
+            )
         database = self.store._database
         settings = self._settings._replace(concurrency=concurrency)
         middleware = check_middleware([*self.store.middleware, *self.middleware])
@@ -164,12 +171,16 @@ class Worker(_BaseWorker[Store], Lifecycle):
                 OwnLoop().run(engine.run())
             finally:
                 atexit.unregister(close_at_exit)
+                _in_background.discard(engine)
 
         def close_at_exit() -> None:
-            if engine.lease.pid == os.getpid():
-                engine.on_interpreter_exit()
-                self.close()
+            # The first of these hooks stops every worker, so that their timeouts do not add up.
+            for each in [each for each in list(_in_background) if each.lease.pid == os.getpid()]:
+                each.on_interpreter_exit()
+                each.stop(SHUTDOWN_TIMEOUT)
+            self.close()
 
+        _in_background.add(engine)
         atexit.register(close_at_exit)
         threading.Thread(target=live, name="conveyor-worker", daemon=True).start()
 
@@ -188,6 +199,7 @@ class AsyncWorker(_BaseWorker[AsyncStore], AsyncLifecycle):
         task.add_done_callback(_tasks.discard)
 
 
+_in_background: set[Engine] = set()
 _tasks: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
 _Worker = TypeVar("_Worker", Worker, AsyncWorker)
 

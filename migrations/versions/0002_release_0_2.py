@@ -39,6 +39,7 @@ def upgrade(install: Install) -> None:
             "0002/tables.sql",
             "0002/generated/upgrade_create.sql",
             "0002/restore_grants.sql",
+            "0002/revoke_unwanted_grants.sql",
         ),
         # Backfills and DropIndex come last: the old routines write old rows and use old indexes.
         Backfill(

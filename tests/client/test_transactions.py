@@ -109,3 +109,49 @@ def test_a_worker_starts_at_the_commit_not_before(sync_app, sql, console):
     stays(lambda: not handler.jobs)
     console.commit()
     wait_for(lambda: handler.jobs, PROMPTLY)
+
+
+@pytest.mark.parametrize("kind", SYNC)
+def test_a_connection_with_another_date_style(sync_app, url, kind):
+    queue, connection = sync_app.queue(), SYNC[kind](url)
+    setting = "set datestyle = 'German, DMY'"
+    connection.execute(
+        setting if isinstance(connection, psycopg.Connection) else sqlalchemy.text(setting)
+    )
+    job = queue.add("a", DATA, dedup_key="k", connection=connection)
+    assert queue.get_jobs(connection=connection) == [job]
+    connection.commit()
+    connection.close()
+    assert queue.get_job(job.id).created_at == job.created_at
+
+
+@pytest.mark.parametrize("cursor", [psycopg.Cursor, psycopg.ClientCursor])
+def test_a_connection_in_sql_ascii(sync_app, url, cursor):
+    queue = sync_app.queue()
+    with psycopg.connect(url, client_encoding="SQL_ASCII", cursor_factory=cursor) as connection:
+        plain = queue.add("é", DATA, connection=connection)
+        keyed = queue.add("é", DATA, dedup_key="ü", connection=connection)
+        assert queue.get_job(plain.id, connection=connection).data == DATA
+    assert (keyed.name, keyed.state, keyed.data) == ("é", "waiting", DATA)
+
+
+def test_a_session_with_only_binds_uses_its_postgresql_engine(sync_app, url):
+    queue = sync_app.queue()
+    orders, cache = (sqlalchemy.Table(name, sqlalchemy.MetaData()) for name in ("orders", "cache"))
+    binds = {orders: engine(url, "psycopg"), cache: sqlalchemy.create_engine("sqlite://")}
+    for session in (Session(binds=binds), scoped_session(sessionmaker(binds=binds))):
+        queue.add("dropped", connection=session)
+        session.rollback()
+        queue.add("kept", connection=session)
+        session.commit()
+
+    async def scenario():
+        binds = {orders: engine(url, "asyncpg", aio.create_async_engine)}
+        async with AsyncStore(url) as store, aio.AsyncSession(binds=binds) as session:
+            await AsyncQueue("q", store=store).add("kept", connection=session)
+            await session.commit()
+
+    asyncio.run(scenario())
+    assert [job.name for job in queue.get_jobs()] == ["kept"] * 3
+    with pytest.raises(TypeError, match="2 PostgreSQL engines"):
+        queue.add("a", connection=Session(binds=binds | {cache: engine(url, "psycopg")}))

@@ -1,10 +1,6 @@
 """Default settings on our side, whatever the database's are and whatever stands in front of it."""
 
-import shutil
-import socket
-import subprocess
 import threading
-from contextlib import ExitStack, suppress
 from datetime import timedelta
 
 import pytest
@@ -12,15 +8,13 @@ from psycopg.conninfo import conninfo_to_dict
 
 from conveyor_pg import NewJob, migrate
 from conveyor_pg.doctor import examine
-from conveyor_pg.embedded import free_port, unprivileged
 from tests.conftest import Sql
+from tests.contrib.test_django import EXTENDED, manage
 from tests.support import (
     PROMPTLY,
     App,
     Recorder,
     changed,
-    kill,
-    need,
     wait_for,
     wait_for_state,
     wait_until_asleep,
@@ -76,6 +70,7 @@ def exercise(app, caplog):
         "default_transaction_isolation = 'serializable'",
         "statement_timeout = '2s'",
         "idle_in_transaction_session_timeout = '1s'",
+        "idle_session_timeout = '300ms'",
         "search_path = ''",
         "timezone = 'Asia/Kathmandu'",
         "datestyle = 'German, DMY'",
@@ -96,35 +91,6 @@ def test_a_database_with_unusual_defaults(empty_url, caplog, psql, setting):
         job = app.queue("times").add("é🙂", "é🙂")
         wait_for(lambda: seen.jobs)
         assert (seen.jobs[0].created_at, seen.jobs[0].data) == (job.created_at, job.data)
-
-
-@pytest.fixture
-def pgbouncer(url, public_folder):
-    """Starts PgBouncer in front of the test's database, and returns its URL."""
-    program = need(
-        shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin"), "PgBouncer"
-    )
-    with ExitStack() as cleanup:
-
-        def start(mode="transaction", extra=""):
-            server, port = {"password": "unchecked"} | conninfo_to_dict(url), free_port()
-            (public_folder / "users").write_text(f'"{server["user"]}" "{server["password"]}"\n')
-            (public_folder / "ini").write_text(
-                f"[databases]\n* = host={server['host']} port={server.get('port', 5432)}\n[pgbouncer]\n"
-                f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\npool_mode = {mode}\n"
-                f"auth_type = scram-sha-256\nauth_file = users\n{extra}\n"
-            )
-            command = [program, "--quiet", "ini"]
-            cleanup.callback(kill, subprocess.Popen(command, cwd=public_folder, **unprivileged()))
-
-            def is_up():
-                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                    return True
-
-            wait_for(is_up)
-            return changed(url, host="127.0.0.1", port=port, password=server["password"])
-
-        yield start
 
 
 @pytest.mark.parametrize("flavour", ["sync", "async"])
@@ -213,3 +179,98 @@ def test_the_doctor_names_problems_and_remedies(
     report = cli("doctor")
     assert report.returncode == 1 and "ok      NOTIFY" in report.stdout
     assert "PROBLEM durability" in report.stdout and "synchronous_commit on" in report.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["direct", "session", "transaction"])
+def test_a_server_that_closes_idle_sessions_still_sees_rescues(
+    pgbouncer, sync_app, url, sql, caplog, route
+):
+    queue = sync_app.queue()
+    job = queue.add("a")
+    sql("""insert into conveyor.worker_leases values
+           ('dead', 'q', null, 'host', 1, 1, false, '4 s', '2001-01-01', '2001-01-01')""")
+    sql("update conveyor.jobs set state = 'active', worker_id = 'dead', attempt = 1, claim = 1")
+    sql(f"alter database {sql.info.dbname} set idle_session_timeout = '400ms'")
+    store = sync_app.new_store(url if route == "direct" else pgbouncer(route))
+    sync_app.worker(Recorder(), store=store, lease=6, poll_interval=1)  # It beats once a second.
+    assert wait_for_state(queue, job, "completed").stalls == 1
+    assert route != "direct" or "will retry" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_long_lock_leaves_no_blocked_backends_behind_a_pooler(pgbouncer, sync_app, sql, console):
+    pooled = pgbouncer()
+    worker = sync_app.worker(Recorder(), store=sync_app.new_store(pooled), lease=3)
+    waits = """select pid, query_start from pg_stat_activity where datname = current_database()
+               and wait_event_type = 'Lock' and query like '%insert into conveyor.worker_leases%'"""
+    console("lock table conveyor.worker_leases")
+    seen = set()
+
+    def has_tried_three_times():
+        seen.update(blocked := sql(waits))
+        assert len(blocked) <= 1
+        return len(seen) >= 3
+
+    wait_for(has_tried_three_times)
+    console.rollback()
+    wait_for(lambda: worker.health == "ok")
+    worker.close()
+    with Sql.connect(pooled) as next_client:
+        assert next_client("show lock_timeout") == [("0",)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["session", "transaction"])
+def test_djangos_assume_role_works_behind_pgbouncer(new_role, pgbouncer, empty_url, mode):
+    login, owner = new_role(), new_role()
+    with Sql.connect(empty_url, autocommit=True) as sql:
+        sql(f"alter role {login} noinherit; grant {owner} to {login}")
+        sql(f"alter database {sql.info.dbname} owner to {owner}")
+        # Each transaction finds a session with no role, as it may on any pool of several backends.
+        forgetful = "server_reset_query = reset role\nserver_reset_query_always = 1"
+        pooled = pgbouncer(mode, forgetful, changed(empty_url, user=login, password="secret"))
+        script = """if True:
+            from conveyor_pg import Queue, Worker, migrate
+            from conveyor_pg.contrib.django import get_store, get_url
+            migrate(get_url(), revision="0001")
+            migrate(get_url())
+            queue = Queue("q", store=get_store())
+            with Worker("q", lambda job: job.data + 1, store=get_store()):
+                assert queue.wait_until_finished(queue.add("a", 1).id, 60) == 2
+            queue.pause()"""
+        manage(pooled, "shell", "-c", script, settings=EXTENDED, assume_role=owner)
+        owners = """select distinct relowner::regrole::text from pg_class
+                    where relnamespace = 'conveyor'::regnamespace"""
+        assert sql(owners) == [(owner,)]
+
+
+def test_django_says_that_it_has_moved_from_psycopg2(url):
+    assert "conveyor_pg.W001" in manage(url, "check")
+
+
+def test_a_server_with_no_md5_runs_cancels_and_reports_jobs(empty_url):
+    with Sql.connect(empty_url, autocommit=True) as sql:
+        channel = sql.value("select 'conveyor_pg_' || md5('other')")
+        for kind in ("text", "bytea"):
+            sql(f"alter function md5({kind}) rename to not_allowed")
+        migrate(empty_url, schema="other")
+        sql(f"listen {channel}")  # as release 0.1 does
+        app, heard = App(empty_url), []
+        with app.cleanup:
+            store = app.new_store(schema="other")
+            queue = app.queue(store=store)
+            queue.watch(lambda change: heard.append(change.type))
+            assert queue.cancel(queue.add("a").id)
+            queue.add("b")
+            app.worker(Recorder(), store=store)
+            wait_for(lambda: heard == ["cancelled", "active", "completed"])
+        assert list(sql.notifies(timeout=20, stop_after=1))
+
+
+def test_health_says_when_the_server_refuses_a_heartbeat(sync_app, sql):
+    worker = sync_app.worker(Recorder(), lease=1)
+    sql("alter table conveyor.worker_leases add constraint never check (false) not valid")
+    wait_for(lambda: worker.health == "refused")
+    sql("alter table conveyor.worker_leases drop constraint never")
+    wait_for(lambda: worker.health == "ok")

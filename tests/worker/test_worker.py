@@ -504,7 +504,7 @@ def test_closing_in_the_middle_of_upkeep_is_not_a_fault(app, sql, caplog):
 
 
 @pytest.mark.slow
-def test_health_tells_a_blocked_loop_from_a_missing_database(sync_app, sql):
+def test_health_tells_a_blocked_loop_from_a_refusal(sync_app, sql):
     gate = threading.Event()
 
     async def blocking(job):
@@ -518,7 +518,7 @@ def test_health_tells_a_blocked_loop_from_a_missing_database(sync_app, sql):
     wait_for(lambda: worker.health == "stuck")
     gate.set()
     sql("alter procedure conveyor.fetch_next_jobs rename to hidden")
-    wait_for(lambda: worker.health == "no-database")
+    wait_for(lambda: worker.health == "refused")
     sql("alter procedure conveyor.hidden rename to fetch_next_jobs")
     wait_for(lambda: worker.health == "ok")
     worker.close()

@@ -1,6 +1,7 @@
 """Jobs from the database's rows."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from functools import cache
 from typing import Any
 
@@ -18,6 +19,7 @@ _CORE = (
 _DETAILS = (
     "stalls", "finished_at", "parent_id", "dedup_key", "result", "errors", "progress", "logs", "meta"
 )  # fmt: skip
+_TIMES = {column: at for at, column in enumerate(_CORE + _DETAILS) if column.endswith("_at")}
 _JSON_DETAILS = {
     "result": (Any, None),
     "progress": (Any, None),
@@ -34,10 +36,18 @@ def select_jobs(name: str, /, **params: object) -> Statement:
 
 @cache
 def _with_columns(name: str) -> str:
-    return load_sql(name).replace("{job_columns}", ", ".join(f"f.{c}" for c in _CORE + _DETAILS))
+    # A time travels as ISO text, which a borrowed connection can read whatever its DateStyle.
+    columns = (
+        f"to_json(f.{column} at time zone 'UTC') #>> '{{}}'" if column in _TIMES else f"f.{column}"
+        for column in _CORE + _DETAILS
+    )
+    return load_sql(name).replace("{job_columns}", ", ".join(columns))
 
 
 def job_from_row(row: Sequence[Any]) -> Job[Any]:
+    row = list(row)
+    for at in _TIMES.values():
+        row[at] = row[at] and datetime.fromisoformat(f"{row[at]}Z")
     core, details = list(row[: len(_CORE)]), dict(zip(_DETAILS, row[len(_CORE) :], strict=True))
     core[3] = decode(core[3])
     return build_job(*core, decode_details(details))  # type: ignore[call-arg]

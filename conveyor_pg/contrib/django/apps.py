@@ -1,8 +1,10 @@
 """Keeps our tables in step with `migrate`, and with the flush after a TransactionTestCase."""
 
+from importlib.util import find_spec
 from typing import Any
 
 from django.apps import AppConfig
+from django.core import checks
 from django.db import connections, router
 from django.db.models.signals import post_migrate, pre_migrate
 
@@ -25,6 +27,21 @@ class ConveyorConfig(AppConfig):
             _migrate, sender=self
         )  # It goes first, so a data migration can add jobs.
         post_migrate.connect(_flush, sender=self)
+        checks.register(_check_driver, checks.Tags.compatibility)
+
+
+def _check_driver(**kwargs: Any) -> list[Any]:
+    """We depend on psycopg 3, and Django prefers that to psycopg2 without a word."""
+    if not find_spec("psycopg2") or all(each.vendor != "postgresql" for each in connections.all()):
+        return []
+    return [
+        checks.Warning(
+            "psycopg2 is installed, but Django now uses psycopg 3, which conveyor-pg depends on.",
+            hint="Port any code that imports psycopg2, catches its errors, or passes a tuple to a "
+            "raw `IN %s`. Then uninstall psycopg2, or add this id to SILENCED_SYSTEM_CHECKS.",
+            id="conveyor_pg.W001",
+        )
+    ]
 
 
 def _has_tables(alias: str) -> bool:

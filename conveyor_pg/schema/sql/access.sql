@@ -1,3 +1,63 @@
+-- Who may do what. Functions that run as the tables' owner are marked by a comment, since a restore
+-- may drop their grants, and our schema may hold an application's functions too.
+do $$
+declare
+  routine record;
+begin
+  for routine in
+    select oid::regprocedure as name,
+           prorettype <> 'trigger'::regtype and has_function_privilege('public', oid, 'execute') as is_open
+    from pg_proc where pronamespace = 'conveyor'::regnamespace and prosecdef
+  loop
+    execute format('comment on function %s is %L', routine.name,
+                   case when routine.is_open then 'conveyor-pg: anyone may run it' else 'conveyor-pg: private' end);
+    -- Whoever may execute a trigger's function can attach it to a table of their own.
+    if not routine.is_open then
+      execute format('revoke execute on function %s from public', routine.name);
+    end if;
+  end loop;
+end $$;
+
+-- Rights that nobody chose to give: they come from default privileges, or from a restore without ACLs.
+create function conveyor.unwanted_grants() returns table (grantee text, kind text, name text, object text)
+language sql stable set search_path = pg_catalog, pg_temp as $$
+  with ours as (select oid from pg_namespace where nspname = 'conveyor'),
+  found (grantee, kind, name, object) as (
+    select given.grantee, 'function', p.oid::regproc::text, p.oid::regprocedure::text
+    from pg_proc p, aclexplode(coalesce(proacl, acldefault('f', proowner))) given
+    where pronamespace = (table ours) and obj_description(p.oid, 'pg_proc') = 'conveyor-pg: private'
+      and given.grantee <> proowner
+      and (given.grantee = 0 or exists (
+        select from pg_default_acl, aclexplode(defaclacl) by_default
+        where (defaclrole, defaclobjtype, by_default.grantee) = (proowner, 'f', given.grantee)
+          and defaclnamespace in (0, pronamespace)
+          -- A role that may add jobs or pauses has a part, and needs some of these.
+          and not (has_schema_privilege(given.grantee, pronamespace, 'usage')
+                   and (has_table_privilege(given.grantee, format('%I.jobs', 'conveyor'), 'insert')
+                        or has_table_privilege(given.grantee, format('%I.paused_job_names', 'conveyor'), 'insert')))))
+    union
+    -- The console view is a short name for the table, and must not be a way around its schema.
+    select given.grantee, 'table', v.oid::regclass::text, v.oid::regclass::text
+    from pg_class v, aclexplode(relacl) given
+    where v.relname = 'paused_job_names' and v.relnamespace = to_regnamespace('public')
+      and given.grantee <> relowner
+      and not has_schema_privilege(case given.grantee when 0 then 'public' else pg_get_userbyid(given.grantee) end,
+                                   (table ours), 'usage')
+      and exists (
+        select from pg_rewrite r join pg_depend d on (d.classid, d.objid) = ('pg_rewrite'::regclass, r.oid)
+        where r.ev_class = v.oid and d.refobjid = to_regclass(format('%I.paused_job_names', 'conveyor'))))
+  select case grantee when 0 then 'PUBLIC' else grantee::regrole::text end, kind, name, object from found
+$$;
+
+create function conveyor.revoke_unwanted_grants() returns void language plpgsql as $$
+declare
+  unwanted record;
+begin
+  for unwanted in select * from conveyor.unwanted_grants() loop
+    execute format('revoke all on %s %s from %s cascade', unwanted.kind, unwanted.object, unwanted.grantee);
+  end loop;
+end $$;
+
 -- Gives a role the least that its part needs. Only the owner of the tables can call it to effect.
 create function conveyor.grant_access(grantee text, part text) returns void language plpgsql as $$
 declare
@@ -44,6 +104,14 @@ begin
     raise check_violation using message = format(
       '%s is not a part: choose operator, producer or worker', to_json(part));
   end if;
+  perform conveyor.revoke_unwanted_grants();
+  -- Everyone may run our other routines, unless default privileges have taken that away.
+  privileges := privileges || array(
+    select 'execute on routine ' || oid::regprocedure from pg_proc
+    where pronamespace = to_regnamespace(format('%I', 'conveyor'))
+      and proowner = (select relowner from pg_class where oid = to_regclass(format('%I.jobs', 'conveyor')))
+      and (not prosecdef or obj_description(oid, 'pg_proc') = 'conveyor-pg: anyone may run it')
+      and not has_function_privilege('public', oid, 'execute'));
   foreach privilege in array privileges || array[
     'usage on schema conveyor',
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',

@@ -26,12 +26,27 @@ begin
   return null;
 end $$;
 
+-- An entry that a restore or a subscription copies in keeps the id and the time that it was given.
 create constraint trigger defer_barrier after insert on conveyor.pause_history
-  deferrable initially deferred for each row execute function conveyor.defer_barrier();
+  deferrable initially deferred for each row when (new.still_held is null and not conveyor.is_replicating())
+  execute function conveyor.defer_barrier();
 create constraint trigger cross_barrier after update on conveyor.pause_history
-  deferrable initially deferred for each row when (new.id < 0)
+  deferrable initially deferred for each row when (new.id < 0 and not conveyor.is_replicating())
   execute function conveyor.cross_barrier();
+
+-- A pause that is copied in makes no entry, but it is a barrier and a wake-up all the same.
+create function conveyor.cross_barrier_unrecorded() returns trigger language plpgsql as $$
+begin
+  perform pg_advisory_xact_lock(conveyor.barrier_lock_key());
+  perform pg_notify('conveyor', 'pauses');
+  return null;
+end $$;
+
+create constraint trigger cross_barrier_unrecorded after insert or update or delete on conveyor.paused_job_names
+  deferrable initially deferred for each row when (current_setting('session_replication_role') = 'replica')
+  execute function conveyor.cross_barrier_unrecorded();
 
 -- session_replication_role = replica must not be a way around the barrier.
 alter table conveyor.pause_history
   enable always trigger defer_barrier, enable always trigger cross_barrier;
+alter table conveyor.paused_job_names enable always trigger cross_barrier_unrecorded;

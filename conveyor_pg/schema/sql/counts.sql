@@ -49,7 +49,7 @@ create view conveyor.backlog as
     select queue_name collate "C", name collate "C", state, jobs, null::timestamptz as since
     from conveyor.known_queues() q (queue_name), conveyor.count_backlog(q.queue_name)
     union all
-    select queue_name, (job ->> 'name') collate "C", 'scheduled', 1, next_run_at from conveyor.schedules s
+    select queue_name, (job ->> 'name') collate "C", 'scheduled' as state, 1, next_run_at from conveyor.schedules s
     where next_run_at <= statement_timestamp() and conveyor.tick_adds_job(s)
   ), summed as (
     select queue_name, name, exists (select from conveyor.pauses_covering(queue_name, name)) as paused,

@@ -70,14 +70,17 @@ begin
   return null;
 end $$;
 
-create trigger record after insert or update or delete on conveyor.paused_job_names
-  for each row execute function conveyor.record_pause_change();
+create trigger record after insert on conveyor.paused_job_names
+  for each row when (not conveyor.is_copy(new.paused_at)) execute function conveyor.record_pause_change();
+create trigger record_change after update or delete on conveyor.paused_job_names
+  for each row when (not conveyor.is_replicating()) execute function conveyor.record_pause_change();
 create trigger record_truncate before truncate on conveyor.paused_job_names
-  execute function conveyor.record_pause_change();
+  when (not conveyor.is_replicating()) execute function conveyor.record_pause_change();
 
 -- session_replication_role = replica must not be a way around the history, or the barrier.
 alter table conveyor.paused_job_names
-  enable always trigger prepare, enable always trigger record, enable always trigger record_truncate;
+  enable always trigger prepare, enable always trigger prepare_change, enable always trigger record,
+  enable always trigger record_change, enable always trigger record_truncate;
 
 -- Records a limit, a ramp, a canary or a breaker. Like any entry, it is a barrier and a wake-up.
 create function conveyor.record(action text, queue text, job_name text, detail text) returns void

@@ -33,7 +33,8 @@ begin
 
   if current_setting('conveyor_pg.unwatched', true) is distinct from 'on'
      and (new.state, new.progress) is distinct from (old.state, old.progress) then
-    perform pg_notify('conveyor_pg_' || md5('conveyor'), json_build_array(
+    -- The channel's name is rewritten for each schema: see JOB_EVENTS_CHANNEL in _sql.py.
+    perform pg_notify('conveyor_pg_bf36d0af0da5bf9522ffaae29c4ccb24', json_build_array(
       case new.state when old.state then 'progress' else new.state end, new.id, new.queue_name, new.name,
       new.attempt, case when octet_length(new.progress::text) <= 4000 then new.progress end)::text)
     from conveyor.watchers

@@ -127,8 +127,20 @@ begin
   return null;
 end $$;
 
-create trigger prepare before insert or update on conveyor.paused_job_names
-  for each row execute function conveyor.prepare_pause();
+-- Under session_replication_role = replica, a row may come from another database, which has checked
+-- it and has its history. These two tell such copies from what a person does under that setting.
+-- A subscription applies changes with no query, and a restore gives a pause its old paused_at.
+create function conveyor.is_replicating() returns boolean language sql stable
+  return current_setting('session_replication_role') = 'replica' and current_query() is null;
+
+create function conveyor.is_copy(paused_at timestamptz) returns boolean language sql stable
+  return current_setting('session_replication_role') = 'replica'
+     and (current_query() is null or paused_at <> statement_timestamp());
+
+create trigger prepare before insert on conveyor.paused_job_names
+  for each row when (not conveyor.is_copy(new.paused_at)) execute function conveyor.prepare_pause();
+create trigger prepare_change before update on conveyor.paused_job_names
+  for each row when (not conveyor.is_replicating()) execute function conveyor.prepare_pause();
 
 -- Tells the history's triggers who is acting and why, until the transaction ends.
 create function conveyor.act_as(actor text, reason text) returns void language sql as $$

@@ -5,6 +5,7 @@ from collections import deque
 from contextvars import Context, copy_context
 from typing import Any
 
+from conveyor_pg.worker import forks
 from conveyor_pg.worker.executors import Call, OnReturn
 from conveyor_pg.worker.executors.event_loop import EventLoopExecutor, is_ctrl_c
 
@@ -12,7 +13,7 @@ from conveyor_pg.worker.executors.event_loop import EventLoopExecutor, is_ctrl_c
 class BlockingExecutor:
     def __init__(self, on_return: OnReturn, event_loop: EventLoopExecutor) -> None:
         self._on_return, self._event_loop = on_return, event_loop
-        self._context = copy_context()
+        self._context, self._fork_depth = copy_context(), forks.depth
         self._ended: deque[tuple[Call, Any, BaseException | None, Context]] = deque()
 
     def interrupt(self, call: Call) -> None:
@@ -27,7 +28,11 @@ class BlockingExecutor:
         except BaseException as error:
             if is_ctrl_c(error):
                 raise
+            if forks.depth != self._fork_depth:
+                forks.end_child(error)
             self._ended.append((call, None, error, context))
+        if forks.depth != self._fork_depth:
+            forks.end_child(None)
 
     def _report_ended(self) -> int:
         """Runs on the event loop. Returns how many calls had ended."""

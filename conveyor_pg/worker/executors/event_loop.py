@@ -5,6 +5,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 
+from conveyor_pg.worker import forks
 from conveyor_pg.worker.executors import Call, OnReturn
 
 
@@ -20,7 +21,7 @@ class EventLoopExecutor:
     ) -> None:
         """`is_inline` means that the loop runs in the caller's thread, so Ctrl-C is the caller's."""
         self._on_return, self._on_cancel, self._is_inline = on_return, on_cancel, is_inline
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._fork_depth = asyncio.get_running_loop(), forks.depth
 
     def start(self, call: Call) -> None:
         call.task = self._loop.create_task(self._run(call, None))
@@ -54,6 +55,10 @@ class EventLoopExecutor:
         except BaseException as error:
             if self._is_inline and is_ctrl_c(error):
                 raise
+            if forks.depth != self._fork_depth:
+                forks.end_child(error)
             self._on_return(call, None, error)
         else:
+            if forks.depth != self._fork_depth:
+                forks.end_child(None)
             self._on_return(call, result, None)

@@ -9,9 +9,9 @@ import math
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from time import monotonic
-from typing import Any
 
 from conveyor_pg._db.dedicated import DedicatedConnection
+from conveyor_pg._db.endpoint import Endpoint
 from conveyor_pg._db.service import Service
 from conveyor_pg._event_loop import call_on
 from conveyor_pg._ops import Op
@@ -81,8 +81,8 @@ class Chores:
 class Maintenance(Service[Chores]):
     name = "maintenance"
 
-    def __init__(self, params: dict[str, Any], schema: Schema) -> None:
-        super().__init__(DedicatedConnection(params, schema, deadline=10))
+    def __init__(self, endpoint: Endpoint, schema: Schema) -> None:
+        super().__init__(DedicatedConnection(endpoint, schema, deadline=10))
 
     async def do_round(self, is_awaited: bool) -> float:
         """Runs one worker's periodic chores at most, so that no request waits for long."""

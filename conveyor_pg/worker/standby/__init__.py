@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from conveyor_pg._db.session import Preamble, split_role
 from conveyor_pg._ops import Statement
 
 logger = logging.getLogger("conveyor_pg.worker")
@@ -29,9 +30,11 @@ class Standby:
 
     def beat(self, params: dict[str, Any], renewal: Statement, interval: float) -> None:
         """Tells the child that the heartbeat is running, and what to do if it stops."""
+        params, role = split_role(params)
         orders = {
             "path": list(map(str, sys.path)),
             "params": params,  # They go through a pipe, where no other process can read them.
+            "preamble": Preamble(role).before(renewal.sql),
             "sql": renewal.sql,
             "arguments": renewal.params,
             "interval": interval,

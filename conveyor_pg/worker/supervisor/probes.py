@@ -9,7 +9,7 @@ from typing import Literal, Self, get_args
 
 from conveyor_pg.worker.workers import AsyncWorker, Worker
 
-State = Literal["ok", "starting", "stopping", "no-database", "stopped", "stuck"]
+State = Literal["ok", "starting", "stopping", "refused", "no-database", "stopped", "stuck"]
 _STATES: tuple[State, ...] = get_args(State)  # from best to worst
 
 _BEAT_SECONDS = 0.1
@@ -78,7 +78,7 @@ class HealthReporter:
 
 # /live fails only for what a restart would mend.
 PASSING: dict[str, tuple[State, ...]] = {
-    "/live": ("ok", "starting", "stopping", "no-database"),
+    "/live": ("ok", "starting", "stopping", "refused", "no-database"),
     "/ready": ("ok",),
 }
 

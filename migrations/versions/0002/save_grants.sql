@@ -30,6 +30,9 @@ with marks (part, needed) as (values
 rights as (
   select pg_get_userbyid(grantee) as grantee, array_agg(privilege_type || ' ' || relname::text collate "default") as held
   from pg_class c join pg_namespace n on n.oid = relnamespace, aclexplode(relacl)
-  where nspname = 'conveyor' and grantee not in (0, relowner) group by 1)
+  where nspname = 'conveyor' and grantee not in (0, relowner)
+    -- Default privileges may have given a role every table, but no way into the schema.
+    and case when grantee <> 0 then has_schema_privilege(grantee, n.oid, 'usage') end
+  group by 1)
 select set_config('conveyor_pg.parts', coalesce(jsonb_agg(array[grantee::text, part] order by grantee, part), '[]')::text, true)
 from rights join marks on held @> (needed || array['SELECT conveyor_pg_version', 'SELECT breaker_status']);

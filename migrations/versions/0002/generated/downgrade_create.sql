@@ -78,6 +78,12 @@ begin
     target, to_json(new.hold), coalesce(existing.expires_at::text, 'it is resumed');
   return null;
 end $$;
+grant execute on function conveyor.prepare_pause() to public;
+comment on function conveyor.prepare_pause() is NULL;
+
+create trigger prepare before insert or update on conveyor.paused_job_names
+  for each row execute function conveyor.prepare_pause();
+alter table conveyor.paused_job_names enable always trigger prepare;
 
 create or replace function conveyor.pause(
   queue_name text, job_name text default '__all__', reason text default null,
@@ -139,6 +145,7 @@ begin
     for update skip locked));
   return found;
 end $$;
+comment on function conveyor.remove_expired_pauses() is NULL;
 
 create or replace function conveyor.record_pause_change() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
@@ -171,6 +178,16 @@ begin
   end if;
   return null;
 end $$;
+grant execute on function conveyor.record_pause_change() to public;
+comment on function conveyor.record_pause_change() is NULL;
+
+create trigger record after insert or update or delete on conveyor.paused_job_names
+  for each row execute function conveyor.record_pause_change();
+alter table conveyor.paused_job_names enable always trigger record;
+
+create trigger record_truncate before truncate on conveyor.paused_job_names
+  execute function conveyor.record_pause_change();
+alter table conveyor.paused_job_names enable always trigger record_truncate;
 
 -- SET CONSTRAINTS ALL IMMEDIATE would fire a deferred trigger early, and the barrier would then
 -- stop every claim until that transaction ended. So the first trigger only arms a second one.
@@ -181,6 +198,8 @@ begin
   update conveyor.pause_history set id = -id where id = new.id;
   return null;
 end $$;
+grant execute on function conveyor.defer_barrier() to public;
+comment on function conveyor.defer_barrier() is NULL;
 
 create or replace function conveyor.cross_barrier() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
@@ -196,6 +215,20 @@ begin
   perform pg_notify('conveyor', 'pauses');
   return null;
 end $$;
+grant execute on function conveyor.cross_barrier() to public;
+comment on function conveyor.cross_barrier() is NULL;
+
+create constraint trigger defer_barrier after insert on conveyor.pause_history
+  deferrable initially deferred for each row execute function conveyor.defer_barrier();
+alter table conveyor.pause_history enable always trigger defer_barrier;
+
+create constraint trigger cross_barrier after update on conveyor.pause_history
+  deferrable initially deferred for each row when (new.id < 0)
+  execute function conveyor.cross_barrier();
+alter table conveyor.pause_history enable always trigger cross_barrier;
+
+grant execute on function conveyor.set_worker_paused() to public;
+comment on function conveyor.set_worker_paused() is NULL;
 
 -- After an outage every lease has lapsed, the living workers' too. So a worker is presumed dead
 -- only by an observer that has itself been in touch with the database for half of that lease.
@@ -367,6 +400,7 @@ begin
     return query select j, false from conveyor.jobs j where id = any (added) order by id;
   end loop;
 end $$;
+comment on function conveyor.add_deduplicated_jobs(text,text) is NULL;
 
 -- Judges one batch of parents, of any queue, and waits for no row. Returns the seconds until it
 -- should be called again, or null if there was nothing to do.
@@ -412,6 +446,7 @@ begin
   where p.id = judged.id and p.state <> verdict;
   return 0;
 end $$;
+comment on function conveyor.advance_flows() is NULL;
 
 create or replace function conveyor.on_job_changed() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
@@ -446,6 +481,11 @@ begin
   end if;
   return null;
 end $$;
+grant execute on function conveyor.on_job_changed() to public;
+comment on function conveyor.on_job_changed() is NULL;
+
+grant execute on function conveyor.on_job_deleted() to public;
+comment on function conveyor.on_job_deleted() is NULL;
 
 -- Failed or cancelled jobs start again with all of their attempts. For a parent that never ran,
 -- so do the descendants that stopped it.
@@ -656,6 +696,8 @@ begin
   end if;
   return null;
 end $$;
+grant execute on function conveyor.record_limit() to public;
+comment on function conveyor.record_limit() is NULL;
 
 -- The rate grows by the same factor every second, from at most one job a second to the standing
 -- rate limit, or else to 10,000 a second. Then the ramp is gone.
@@ -680,6 +722,8 @@ create or replace function conveyor.stop_ramps(pause conveyor.paused_job_names) 
     where pause.hold = 'handler' and ctid = any (array(select ctid from covered)))
   delete from conveyor.ramps where pause.hold <> 'handler' and ctid = any (array(select ctid from covered))
 $$;
+
+comment on function conveyor.start_ramp(text,text,interval) is NULL;
 
 -- Whether no pause but the given one holds a job of this name.
 create function conveyor.is_held_only_by(queue text, name text, pause_queue text, pause_name text, pause_hold text)
@@ -742,6 +786,7 @@ begin
   return query select unnest(conveyor.issue_canaries(queue_name, job_name, count, holding[1]));
   perform conveyor.act_as(null, null);
 end $$;
+comment on function conveyor.canary(text,integer,text,text) is NULL;
 
 -- A rate of N a period is a bucket that holds 1 + 4% of N and refills at 96% of the rate. So no
 -- window of one period ever sees more than N starts, and a worker that is a little late loses nothing.
@@ -878,6 +923,8 @@ begin
   delete from conveyor.breaker_failures where (queue_name, job_name) = (old.queue_name, old.job_name);
   return null;
 end $$;
+grant execute on function conveyor.on_breaker_closed() to public;
+comment on function conveyor.on_breaker_closed() is NULL;
 
 -- Called with a worker's outcomes. It also forgets failures that have left the window.
 create or replace function conveyor.count_failures(queue text, worker text, outcomes jsonb) returns void language plpgsql
@@ -898,6 +945,7 @@ begin
                                 and (errors -> -1 ->> 'at')::timestamptz = statement_timestamp()) is true) j
   where o.error is not null and j.name in (select job_name from conveyor.breakers where queue_name = queue);
 end $$;
+comment on function conveyor.count_failures(text,text,jsonb) is NULL;
 
 create or replace function conveyor.tend_breakers(queue text) returns boolean language plpgsql
 security definer set search_path = pg_catalog, pg_temp set lock_timeout = '1s' as $$
@@ -941,6 +989,7 @@ begin
   end loop;
   return has_acted;
 end $$;
+comment on function conveyor.tend_breakers(text) is NULL;
 
 create function conveyor.set_breaker(
   queue_name text, job_name text, failures integer default 5, within interval default '1 min',
@@ -977,6 +1026,7 @@ begin
   perform conveyor.resume(queue_name, job_name, 'the breaker was cleared', 'breaker', actor => actor);
   return true;
 end $$;
+comment on function conveyor.clear_breaker(text,text,text) is NULL;
 
 -- For `raise PauseJobName`: the only pause that a worker's role can make, and only for a job that it owns.
 create or replace function conveyor.pause_from_handler(worker text, job_id bigint, job_claim bigint, length interval, why text)
@@ -992,6 +1042,7 @@ begin
   perform conveyor.pause(job.queue_name, job.name, why, statement_timestamp() + length, 'handler', 'job ' || job_id);
   return true;
 end $$;
+comment on function conveyor.pause_from_handler(text,bigint,bigint,interval,text) is NULL;
 
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
 create function conveyor.claim_jobs(
@@ -1385,3 +1436,7 @@ begin
     execute format('grant %s to %I', privilege, grantee);
   end loop;
 end $$;
+
+do $console$ begin if current_setting('conveyor_pg.has_console_view')::boolean then
+create or replace view public.paused_job_names as select * from conveyor.paused_job_names;
+end if; end $console$;

@@ -1,5 +1,13 @@
 -- Written by `make revision`. To change it, or to settle a merge conflict, run that again.
 
+drop function conveyor.revoke_unwanted_grants();
+
+drop function conveyor.unwanted_grants();
+
+drop trigger skip_known on conveyor.conveyor_pg_version;
+
+drop function conveyor.skip_known_version();
+
 drop view conveyor.pause_status;
 
 drop view conveyor.backlog;
@@ -70,6 +78,14 @@ drop function conveyor.due_by_name(text,text[],integer);
 
 drop function conveyor.is_silent(text);
 
+drop trigger cross_barrier_unrecorded on conveyor.paused_job_names;
+
+drop function conveyor.cross_barrier_unrecorded();
+
+drop trigger cross_barrier on conveyor.pause_history;
+
+drop trigger defer_barrier on conveyor.pause_history;
+
 drop function conveyor.prune_history(bigint);
 
 drop function conveyor.history_after(bigint,integer);
@@ -78,7 +94,21 @@ drop function conveyor.history_id_at(timestamp with time zone);
 
 drop function conveyor.latest_history(text,text,integer);
 
+drop trigger record_truncate on conveyor.paused_job_names;
+
+drop trigger record_change on conveyor.paused_job_names;
+
+drop trigger record on conveyor.paused_job_names;
+
 drop function conveyor.next_pause_expiry();
+
+drop trigger prepare_change on conveyor.paused_job_names;
+
+drop trigger prepare on conveyor.paused_job_names;
+
+drop function conveyor.is_copy(timestamp with time zone);
+
+drop function conveyor.is_replicating();
 
 drop function conveyor.held_names(text);
 

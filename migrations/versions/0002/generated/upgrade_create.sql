@@ -136,6 +136,26 @@ begin
     target, to_json(new.hold), coalesce(existing.expires_at::text, 'it is resumed');
   return null;
 end $$;
+revoke execute on function conveyor.prepare_pause() from public;
+comment on function conveyor.prepare_pause() is 'conveyor-pg: private';
+
+-- Under session_replication_role = replica, a row may come from another database, which has checked
+-- it and has its history. These two tell such copies from what a person does under that setting.
+-- A subscription applies changes with no query, and a restore gives a pause its old paused_at.
+create function conveyor.is_replicating() returns boolean language sql stable
+  return current_setting('session_replication_role') = 'replica' and current_query() is null;
+
+create function conveyor.is_copy(paused_at timestamptz) returns boolean language sql stable
+  return current_setting('session_replication_role') = 'replica'
+     and (current_query() is null or paused_at <> statement_timestamp());
+
+create trigger prepare before insert on conveyor.paused_job_names
+  for each row when (not conveyor.is_copy(new.paused_at)) execute function conveyor.prepare_pause();
+alter table conveyor.paused_job_names enable always trigger prepare;
+
+create trigger prepare_change before update on conveyor.paused_job_names
+  for each row when (not conveyor.is_replicating()) execute function conveyor.prepare_pause();
+alter table conveyor.paused_job_names enable always trigger prepare_change;
 
 create or replace function conveyor.pause(
   queue_name text, job_name text default '__all__', reason text default null,
@@ -199,6 +219,7 @@ begin
     order by expires_at limit 500 for update skip locked));
   return found;
 end $$;
+comment on function conveyor.remove_expired_pauses() is 'conveyor-pg: anyone may run it';
 
 create function conveyor.next_pause_expiry() returns timestamptz language plpgsql
 set enable_seqscan = off set enable_sort = off set jit = off as $$
@@ -234,6 +255,7 @@ begin
   perform conveyor.pause(job.queue_name, job.name, why, statement_timestamp() + length, 'handler', 'job ' || job_id);
   return true;
 end $$;
+comment on function conveyor.pause_from_handler(text,bigint,bigint,interval,text) is 'conveyor-pg: private';
 
 create or replace function conveyor.record_pause_change() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
@@ -266,6 +288,20 @@ begin
   end if;
   return null;
 end $$;
+revoke execute on function conveyor.record_pause_change() from public;
+comment on function conveyor.record_pause_change() is 'conveyor-pg: private';
+
+create trigger record after insert on conveyor.paused_job_names
+  for each row when (not conveyor.is_copy(new.paused_at)) execute function conveyor.record_pause_change();
+alter table conveyor.paused_job_names enable always trigger record;
+
+create trigger record_change after update or delete on conveyor.paused_job_names
+  for each row when (not conveyor.is_replicating()) execute function conveyor.record_pause_change();
+alter table conveyor.paused_job_names enable always trigger record_change;
+
+create trigger record_truncate before truncate on conveyor.paused_job_names
+  when (not conveyor.is_replicating()) execute function conveyor.record_pause_change();
+alter table conveyor.paused_job_names enable always trigger record_truncate;
 
 -- The latest entries that reach any of a target's jobs, newest first.
 create function conveyor.latest_history(queue text, name text, most integer) returns setof conveyor.pause_history
@@ -346,6 +382,7 @@ begin
   return last_id;
 end $$;
 revoke execute on function conveyor.prune_history(bigint) from public;
+comment on function conveyor.prune_history(bigint) is 'conveyor-pg: private';
 
 -- SET CONSTRAINTS ALL IMMEDIATE would fire a deferred trigger early, and the barrier would then
 -- stop every claim until that transaction ended. So the first trigger only arms a second one.
@@ -356,6 +393,8 @@ begin
   update conveyor.pause_history set id = -id where id = new.id;
   return null;
 end $$;
+revoke execute on function conveyor.defer_barrier() from public;
+comment on function conveyor.defer_barrier() is 'conveyor-pg: private';
 
 create or replace function conveyor.cross_barrier() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
@@ -369,6 +408,35 @@ begin
   perform pg_notify('conveyor', 'pauses');
   return null;
 end $$;
+revoke execute on function conveyor.cross_barrier() from public;
+comment on function conveyor.cross_barrier() is 'conveyor-pg: private';
+
+-- An entry that a restore or a subscription copies in keeps the id and the time that it was given.
+create constraint trigger defer_barrier after insert on conveyor.pause_history
+  deferrable initially deferred for each row when (new.still_held is null and not conveyor.is_replicating())
+  execute function conveyor.defer_barrier();
+alter table conveyor.pause_history enable always trigger defer_barrier;
+
+create constraint trigger cross_barrier after update on conveyor.pause_history
+  deferrable initially deferred for each row when (new.id < 0 and not conveyor.is_replicating())
+  execute function conveyor.cross_barrier();
+alter table conveyor.pause_history enable always trigger cross_barrier;
+
+-- A pause that is copied in makes no entry, but it is a barrier and a wake-up all the same.
+create function conveyor.cross_barrier_unrecorded() returns trigger language plpgsql as $$
+begin
+  perform pg_advisory_xact_lock(conveyor.barrier_lock_key());
+  perform pg_notify('conveyor', 'pauses');
+  return null;
+end $$;
+
+create constraint trigger cross_barrier_unrecorded after insert or update or delete on conveyor.paused_job_names
+  deferrable initially deferred for each row when (current_setting('session_replication_role') = 'replica')
+  execute function conveyor.cross_barrier_unrecorded();
+alter table conveyor.paused_job_names enable always trigger cross_barrier_unrecorded;
+
+revoke execute on function conveyor.set_worker_paused() from public;
+comment on function conveyor.set_worker_paused() is 'conveyor-pg: private';
 
 -- After an outage every lease has lapsed, the living workers' too. So a worker is presumed dead
 -- only by an observer that has itself been in touch with the database for half of that lease, or
@@ -600,6 +668,7 @@ begin
     return query select j, false from conveyor.jobs j where id = any (added) order by id;
   end loop;
 end $$;
+comment on function conveyor.add_deduplicated_jobs(text,text) is 'conveyor-pg: private';
 
 -- Judges one batch of parents, of any queue, and waits for no row. Returns the seconds until it
 -- should be called again, or null if there was nothing to do.
@@ -647,6 +716,7 @@ begin
   where p.id = judged.id and p.state <> verdict;
   return 0;
 end $$;
+comment on function conveyor.advance_flows() is 'conveyor-pg: anyone may run it';
 
 create or replace function conveyor.on_job_changed() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
@@ -671,7 +741,8 @@ begin
 
   if current_setting('conveyor_pg.unwatched', true) is distinct from 'on'
      and (new.state, new.progress) is distinct from (old.state, old.progress) then
-    perform pg_notify('conveyor_pg_' || md5('conveyor'), json_build_array(
+    -- The channel's name is rewritten for each schema: see JOB_EVENTS_CHANNEL in _sql.py.
+    perform pg_notify('conveyor_pg_bf36d0af0da5bf9522ffaae29c4ccb24', json_build_array(
       case new.state when old.state then 'progress' else new.state end, new.id, new.queue_name, new.name,
       new.attempt, case when octet_length(new.progress::text) <= 4000 then new.progress end)::text)
     from conveyor.watchers
@@ -681,6 +752,11 @@ begin
   end if;
   return null;
 end $$;
+revoke execute on function conveyor.on_job_changed() from public;
+comment on function conveyor.on_job_changed() is 'conveyor-pg: private';
+
+revoke execute on function conveyor.on_job_deleted() from public;
+comment on function conveyor.on_job_deleted() is 'conveyor-pg: private';
 
 -- Failed or cancelled jobs start again with all of their attempts. For a parent that never ran,
 -- so do the descendants that stopped it.
@@ -982,6 +1058,8 @@ begin
   end if;
   return null;
 end $$;
+revoke execute on function conveyor.record_limit() from public;
+comment on function conveyor.record_limit() is 'conveyor-pg: private';
 
 -- A setting that is left out stays as it is, and null clears one. The defaults stand for "left out".
 -- A limit with nothing left in it is removed. Returns the settings as they now are.
@@ -1050,6 +1128,8 @@ begin
   end if;
 end $$;
 
+comment on function conveyor.start_ramp(text,text,interval) is 'conveyor-pg: private';
+
 -- Whether no pause but the given one holds a job of this name.
 create or replace function conveyor.is_held_only_by(queue text, name text, pause_queue text, pause_name text, pause_hold text)
 returns boolean language sql stable
@@ -1110,6 +1190,7 @@ begin
   return query select unnest(conveyor.issue_canaries(queue_name, job_name, count, holding[1]));
   perform conveyor.act_as(null, null);
 end $$;
+comment on function conveyor.canary(text,integer,text,text) is 'conveyor-pg: private';
 
 -- The gates of those of the names that have a limit or a ramp. It reads nothing of any other name.
 --
@@ -1318,6 +1399,7 @@ begin
   end if;
 end $$;
 revoke execute on function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint) from public;
+comment on function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint) is 'conveyor-pg: private';
 
 create or replace view conveyor.breaker_status as
   select b.queue_name::text, b.job_name::text, failures::integer, within::interval, cooldown::interval, ramp::interval,
@@ -1375,6 +1457,8 @@ begin
   where (queue_name, job_name) = (new.queue_name, new.job_name);
   return null;
 end $$;
+revoke execute on function conveyor.on_breaker_opened() from public;
+comment on function conveyor.on_breaker_opened() is 'conveyor-pg: private';
 
 create trigger breaker_opened after insert on conveyor.paused_job_names
   for each row when (new.hold = 'breaker') execute function conveyor.on_breaker_opened();
@@ -1388,6 +1472,8 @@ begin
   delete from conveyor.breaker_failures where (queue_name, job_name) = (old.queue_name, old.job_name);
   return null;
 end $$;
+revoke execute on function conveyor.on_breaker_closed() from public;
+comment on function conveyor.on_breaker_closed() is 'conveyor-pg: private';
 
 -- Called with a worker's outcomes. For the names among them, it also forgets failures that have left
 -- the window. An error that is the job's own fault says nothing of the name, and is not counted.
@@ -1425,6 +1511,7 @@ begin
       else date_bin('100 ms', statement_timestamp(), 'epoch') + '100 ms' end);
   end loop;
 end $$;
+comment on function conveyor.count_failures(text,text,jsonb) is 'conveyor-pg: private';
 
 -- Takes one breaker's next step. The caller has locked its row.
 create function conveyor.tend_breaker(b conveyor.breakers) returns void language plpgsql as $$
@@ -1504,6 +1591,7 @@ begin
   end loop;
   return has_looked;
 end $$;
+comment on function conveyor.tend_breakers(text) is 'conveyor-pg: private';
 
 -- A setting that is left out stays as it is; the arguments' defaults stand for "left out". Null clears
 -- the ramp, and gives any other setting its default. These are the only defaults that a breaker has.
@@ -1543,6 +1631,7 @@ begin
   perform conveyor.act_as(null, null);
 end $$;
 revoke execute on function conveyor.set_breaker(text,text,integer,interval,interval,interval,text) from public;
+comment on function conveyor.set_breaker(text,text,integer,interval,interval,interval,text) is 'conveyor-pg: private';
 
 -- Nothing else would lift its pause, so this does.
 create or replace function conveyor.clear_breaker(queue_name text, job_name text, actor text default null) returns boolean
@@ -1559,6 +1648,7 @@ begin
   perform conveyor.resume(queue_name, job_name, 'the breaker was cleared', 'breaker', actor => actor);
   return true;
 end $$;
+comment on function conveyor.clear_breaker(text,text,text) is 'conveyor-pg: private';
 
 -- Gives jobs that are about to be claimed the options that their add left out and that the worker's
 -- definitions have. Returns where the rows now are, for those that it changed.
@@ -1809,7 +1899,7 @@ create or replace view conveyor.backlog as
     select queue_name collate "C", name collate "C", state, jobs, null::timestamptz as since
     from conveyor.known_queues() q (queue_name), conveyor.count_backlog(q.queue_name)
     union all
-    select queue_name, (job ->> 'name') collate "C", 'scheduled', 1, next_run_at from conveyor.schedules s
+    select queue_name, (job ->> 'name') collate "C", 'scheduled' as state, 1, next_run_at from conveyor.schedules s
     where next_run_at <= statement_timestamp() and conveyor.tick_adds_job(s)
   ), summed as (
     select queue_name, name, exists (select from conveyor.pauses_covering(queue_name, name)) as paused,
@@ -1958,6 +2048,59 @@ begin
   end if;
 end $$;
 
+-- A database that was migrated before a restore or a subscription filled it has this row already.
+create function conveyor.skip_known_version() returns trigger language plpgsql as $$
+begin
+  if exists (select from conveyor.conveyor_pg_version where version_num = new.version_num) then
+    return null;
+  end if;
+  return new;
+end $$;
+
+create trigger skip_known before insert on conveyor.conveyor_pg_version
+  for each row execute function conveyor.skip_known_version();
+alter table conveyor.conveyor_pg_version enable always trigger skip_known;
+
+-- Rights that nobody chose to give: they come from default privileges, or from a restore without ACLs.
+create function conveyor.unwanted_grants() returns table (grantee text, kind text, name text, object text)
+language sql stable set search_path = pg_catalog, pg_temp as $$
+  with ours as (select oid from pg_namespace where nspname = 'conveyor'),
+  found (grantee, kind, name, object) as (
+    select given.grantee, 'function', p.oid::regproc::text, p.oid::regprocedure::text
+    from pg_proc p, aclexplode(coalesce(proacl, acldefault('f', proowner))) given
+    where pronamespace = (table ours) and obj_description(p.oid, 'pg_proc') = 'conveyor-pg: private'
+      and given.grantee <> proowner
+      and (given.grantee = 0 or exists (
+        select from pg_default_acl, aclexplode(defaclacl) by_default
+        where (defaclrole, defaclobjtype, by_default.grantee) = (proowner, 'f', given.grantee)
+          and defaclnamespace in (0, pronamespace)
+          -- A role that may add jobs or pauses has a part, and needs some of these.
+          and not (has_schema_privilege(given.grantee, pronamespace, 'usage')
+                   and (has_table_privilege(given.grantee, format('%I.jobs', 'conveyor'), 'insert')
+                        or has_table_privilege(given.grantee, format('%I.paused_job_names', 'conveyor'), 'insert')))))
+    union
+    -- The console view is a short name for the table, and must not be a way around its schema.
+    select given.grantee, 'table', v.oid::regclass::text, v.oid::regclass::text
+    from pg_class v, aclexplode(relacl) given
+    where v.relname = 'paused_job_names' and v.relnamespace = to_regnamespace('public')
+      and given.grantee <> relowner
+      and not has_schema_privilege(case given.grantee when 0 then 'public' else pg_get_userbyid(given.grantee) end,
+                                   (table ours), 'usage')
+      and exists (
+        select from pg_rewrite r join pg_depend d on (d.classid, d.objid) = ('pg_rewrite'::regclass, r.oid)
+        where r.ev_class = v.oid and d.refobjid = to_regclass(format('%I.paused_job_names', 'conveyor'))))
+  select case grantee when 0 then 'PUBLIC' else grantee::regrole::text end, kind, name, object from found
+$$;
+
+create function conveyor.revoke_unwanted_grants() returns void language plpgsql as $$
+declare
+  unwanted record;
+begin
+  for unwanted in select * from conveyor.unwanted_grants() loop
+    execute format('revoke all on %s %s from %s cascade', unwanted.kind, unwanted.object, unwanted.grantee);
+  end loop;
+end $$;
+
 -- Gives a role the least that its part needs. Only the owner of the tables can call it to effect.
 create or replace function conveyor.grant_access(grantee text, part text) returns void language plpgsql as $$
 declare
@@ -2004,6 +2147,14 @@ begin
     raise check_violation using message = format(
       '%s is not a part: choose operator, producer or worker', to_json(part));
   end if;
+  perform conveyor.revoke_unwanted_grants();
+  -- Everyone may run our other routines, unless default privileges have taken that away.
+  privileges := privileges || array(
+    select 'execute on routine ' || oid::regprocedure from pg_proc
+    where pronamespace = to_regnamespace(format('%I', 'conveyor'))
+      and proowner = (select relowner from pg_class where oid = to_regclass(format('%I.jobs', 'conveyor')))
+      and (not prosecdef or obj_description(oid, 'pg_proc') = 'conveyor-pg: anyone may run it')
+      and not has_function_privilege('public', oid, 'execute'));
   foreach privilege in array privileges || array[
     'usage on schema conveyor',
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
@@ -2012,3 +2163,7 @@ begin
     execute format('grant %s to %I', privilege, grantee);
   end loop;
 end $$;
+
+do $console$ begin if current_setting('conveyor_pg.has_console_view')::boolean then
+create or replace view public.paused_job_names with (security_invoker) as select * from conveyor.paused_job_names;
+end if; end $console$;

@@ -19,3 +19,13 @@ drop function conveyor.lock_next_jobs(text,text[],text[],text[],integer,integer,
 drop function conveyor.lock_by_name(text,conveyor.head[],integer,tid[]);
 
 drop function conveyor.jobs_in(text,jsonb);
+
+drop trigger cross_barrier on conveyor.pause_history;
+
+drop trigger defer_barrier on conveyor.pause_history;
+
+drop trigger record_truncate on conveyor.paused_job_names;
+
+drop trigger record on conveyor.paused_job_names;
+
+drop trigger prepare on conveyor.paused_job_names;
