@@ -13,6 +13,7 @@ from conveyor_pg.client.definitions import AsyncDefinition, Definition
 from conveyor_pg.client.queue import Queue
 from conveyor_pg.client.store import Store
 from conveyor_pg.errors import (
+    ChildFailed,
     ConveyorError,
     DatabaseError,
     DatabaseUnavailable,
@@ -56,6 +57,7 @@ __all__ = [
     "AsyncWorkerGroup",
     "Backlog",
     "Breaker",
+    "ChildFailed",
     "ConveyorError",
     "DatabaseError",
     "DatabaseUnavailable",

@@ -70,3 +70,7 @@ class PayloadError(ConveyorError, ValueError):
 
 class Stalled(ConveyorError):
     """The error recorded for a job whose worker died while running it."""
+
+
+class ChildFailed(ConveyorError):
+    """The error recorded for a parent whose child has failed for good, or was cancelled."""

@@ -25,6 +25,11 @@ from conveyor_pg.cli.output import console, print_json, say
 @click.option(
     "--dedup-key", metavar="KEY", help="Add nothing while an unfinished job has this key."
 )
+@click.option(
+    "--dedup-scope",
+    type=click.Choice(["name", "queue"]),
+    help="Compare the key with jobs of this name, as by default, or of the whole queue.",
+)
 @json_option
 @with_store
 def add(

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from conveyor_pg._ops.jobs import manage
 from conveyor_pg.client.queue import Queue
 from conveyor_pg.client.store import Store
 from conveyor_pg.errors import ConveyorError, NotFound
-from conveyor_pg.values.job import Job
+from conveyor_pg.values.job import FINISHED, STATES, Job, JobState
 
 
 class LeftAlone(ConveyorError):
@@ -23,28 +24,36 @@ class JobAction(NamedTuple):
     verb: str
     method: Callable[[Queue, int], bool]
     outcome: str
-    reaches_descendants: bool = False
+    reaches: tuple[JobState, ...] = ()
+    """The states in which it also takes a job's descendants."""
 
     def apply(self, store: Store, job: Job[Any]) -> str:
         """Changes the job and says what became of it, or raises `LeftAlone`."""
         if self.method(Queue(job.queue_name, store=store), job.id):
             return f"Job {job.id} {self.outcome}."
         current = store.get_job(job.id)
+        if current is not None and current.state in ("failed", "cancelled") and self is RETRY:
+            raise LeftAlone(
+                f"Job {job.id} was left alone: a job with newer data has superseded it."
+            )
         raise LeftAlone(
             f"Job {job.id} was left alone: it is {current.state if current else 'gone'}."
         )
 
     def count_descendants(self, store: Store, jobs: Iterable[Job[Any]]) -> int:
         """How many jobs below these in their flows the action reaches too."""
-        count, level = 0, list(jobs) if self.reaches_descendants else []
-        while level := [child for job in level for child in store.get_children(job.id)]:
-            count += len(level)
-        return count
+        ids = [job.id for job in jobs]
+        return store._database.run(manage.count_descendants(ids, self.reaches))
 
 
 CANCEL = JobAction(
-    "Cancel", Queue.cancel, "is cancelled, or has been asked to stop", reaches_descendants=True
+    "Cancel",
+    Queue.cancel,
+    "is cancelled, or has been asked to stop",
+    tuple(state for state in STATES if state not in FINISHED),
 )
-REMOVE = JobAction("Remove", Queue.remove, "is removed", reaches_descendants=True)
+REMOVE = JobAction(
+    "Remove", Queue.remove, "is removed", tuple(state for state in STATES if state != "active")
+)
 RETRY = JobAction("Retry", Queue.retry, "will run again")
 PROMOTE = JobAction("Promote", Queue.promote, "is due now")

@@ -9,7 +9,16 @@ from typing import Any, TypeVar, overload
 
 import msgspec
 
-from conveyor_pg import AsyncQueue, AsyncWorker, Job, JobEvent, Queue, Worker, _payloads
+from conveyor_pg import (
+    AsyncQueue,
+    AsyncWorker,
+    ChildFailed,
+    Job,
+    JobEvent,
+    Queue,
+    Worker,
+    _payloads,
+)
 from conveyor_pg._payloads.round_trip import write_instance
 from conveyor_pg.values.job import StopReason, build_job
 from conveyor_pg.values.options import DEFAULT_MAX_ATTEMPTS
@@ -90,7 +99,7 @@ def _recording(worker: Worker | AsyncWorker, raise_errors: bool) -> Iterator[lis
 
     def record(event: JobEvent) -> None:
         jobs.append(event.job)
-        if event.error is not None:
+        if event.error is not None and not isinstance(event.error, ChildFailed):
             event.error.add_note(f"in the handler of {event.job!r}")
             errors.append(event.error)
 

@@ -1,6 +1,6 @@
 """A job, as it stood when it was read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NoReturn, Protocol, get_args
@@ -114,7 +114,10 @@ class Job(msgspec.Struct, Generic[Data]):
     logs: Sequence[str] = _EMPTY
     """The last 1,000 lines from `log`. In a handler, this is empty."""
     children: Sequence["Job[Any]"] = _EMPTY
-    """In a parent's handler, and from `add_flow`: its children, in the order given."""
+    """In a parent's handler, and from `add_flow`: its children, in the order given.
+
+    In a handler, a child's `data`, `progress` and `logs` are read from the database on first use.
+    """
     is_duplicate: bool = False
     """From `add`: this job already had the `dedup_key`, and no new one was added."""
     meta: Mapping[str, str] = _EmptyMeta()
@@ -163,6 +166,44 @@ class Job(msgspec.Struct, Generic[Data]):
     def __repr__(self) -> str:
         # No payload: this is what reaches the logs.
         return f"<Job {self.id} {self.name!r} in {self.queue_name!r}: {self.state}>"
+
+
+class PartialJob(Job[Any], dict=True):
+    """A child that was loaded without some large fields. Using one reads it from the database."""
+
+    @classmethod
+    def without(
+        cls, job: Job[Any], fields: Iterable[str], read: Callable[[int, str], None]
+    ) -> "PartialJob":
+        """`read` takes the job's id and a field, and sets that field."""
+        partial = cls(*msgspec.structs.astuple(job))
+        vars(partial)["_read"] = read
+        for field in fields:
+            delattr(partial, field)
+        return partial
+
+    def __getattr__(self, field: str) -> Any:
+        if field in Job.__struct_fields__:
+            vars(self)["_read"](self.id, field)
+        return object.__getattribute__(self, field)
+
+    def _whole(self) -> Job[Any]:
+        return Job(*[getattr(self, field) for field in Job.__struct_fields__])
+
+    def as_dict(self) -> dict[str, Any]:
+        return self._whole().as_dict()
+
+    def __eq__(self, other: object) -> bool:
+        return self._whole() == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __copy__(self) -> Job[Any]:
+        return self._whole()
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self._whole().__reduce__()
 
 
 _DETAILS = frozenset(Job.__struct_fields__[Job.__struct_fields__.index("stalls") :])

@@ -33,10 +33,12 @@ class JobOptions(TypedDict, total=False):
     """The job fails once this many workers have died while running it. The default is 3."""
     dedup_key: str | Literal[True] | None
     """Add nothing while an unfinished job has this key. True makes it from the name and data."""
+    dedup_scope: Literal["name", "queue"] | None
+    """Which jobs the key is compared with: by default those of this name, or the whole queue's."""
     dedup_window: Duration | None
     """Throttle: the key also holds for this long after the add, even if its job has finished."""
     dedup_replace: bool | None
-    """Debounce: a duplicate replaces the data and options of a job that has not started."""
+    """Debounce: a duplicate replaces a job that has not started, and supersedes one that has."""
     meta: Mapping[str, str] | None
     """Strings that travel beside the data, such as a tenant or a trace. Up to 8 KiB."""
 

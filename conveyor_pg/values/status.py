@@ -114,6 +114,7 @@ Obstacle = Literal[
     "paused",
     "not-due",
     "children",
+    "same-key",
     "breaker",
     "limit",
     "ramp",

@@ -46,10 +46,10 @@ class ClaimConnections:
             first.throttled_for or second.throttled_for,
         )
 
-    async def stop(self, fetching: asyncio.Task[None]) -> None:
-        """Ends the task that uses them, without waiting on the network."""
+    async def stop(self, *tasks: asyncio.Task[None] | None) -> None:
+        """Ends the tasks that use them, without waiting on the network."""
         self._second.sever()
-        await self.main.stop(fetching)
+        await self.main.stop(*filter(None, tasks))
 
     def close(self) -> None:
         self.main.close()

@@ -30,9 +30,11 @@ from conveyor_pg.worker.fetcher import DrainingFetcher, Fetcher
 from conveyor_pg.worker.handlers import HandlerTable
 from conveyor_pg.worker.health import Health, HealthMonitor
 from conveyor_pg.worker.heartbeat import Heartbeat, Renewal
+from conveyor_pg.worker.loader import Loader
 from conveyor_pg.worker.maintenance import Chores, Maintenance
+from conveyor_pg.worker.maintenance.announcer import Announcer
 from conveyor_pg.worker.maintenance.history_pruner import HistoryPruner
-from conveyor_pg.worker.maintenance.pruner import prune
+from conveyor_pg.worker.maintenance.pruner import Pruner
 from conveyor_pg.worker.maintenance.rescuer import Rescuer
 from conveyor_pg.worker.maintenance.scheduler import Scheduler
 from conveyor_pg.worker.own_loop import OwnLoop
@@ -165,10 +167,12 @@ class Engine:
         self._connections = ClaimConnections(lease, new_connection(), new_connection())
         self._completer = completer = Completer(lease.id, events, self._fetcher_wakeup.set)
         progress = ProgressWriter(lease.id, self._fetcher_wakeup.set)
+        self._loader = Loader(self._connections.main, self._database.run)
         self._runner = runner = Runner(
             lease.id,
             self._handlers,
             slots,
+            self._loader,
             completer,
             progress.report,
             events,
@@ -202,12 +206,13 @@ class Engine:
         return Chores(
             periodic=[
                 Rescuer(queue_name, self._events, self._seconds_connected),
-                partial(prune, queue_name, settings.retention),
+                Pruner(queue_name, settings.retention, settings.heartbeat_interval),
                 HistoryPruner(),
             ],
             on_request=[
                 partial(tend_breakers, queue_name),
                 Scheduler(queue_name),
+                Announcer(queue_name, self._events),
             ],
             interval=settings.heartbeat_interval,
             wake_worker=lambda: self._fetcher.look_from_the_head(),
@@ -258,7 +263,7 @@ class Engine:
             await self._runner.release_all(_CLEANUP_SECONDS)
             self._fetcher_wakeup.set()
             await asyncio.wait([fetching], timeout=_LAST_WRITE_SECONDS)
-            await self._connections.stop(fetching)
+            await self._connections.stop(fetching, self._loader.task)
 
     def _time_before_release(self) -> float:
         """A shutdown that has a time limit does not wait for handlers that have hung."""

@@ -7,7 +7,7 @@ from time import monotonic
 
 from conveyor_pg._db.waiting import Wakeup, retry_delay
 from conveyor_pg._notify.sleep_locks import Sleeper
-from conveyor_pg._ops.claim import Claim, Fetched, Outcome, load_payloads
+from conveyor_pg._ops.claim import Fetched, Outcome
 from conveyor_pg._ops.workers import has_abandoned_jobs
 from conveyor_pg.worker.completer import Completer
 from conveyor_pg.worker.connections import ClaimConnections
@@ -83,7 +83,8 @@ class Fetcher:
         if outcomes:
             self._completer.acknowledge(fetched.unrecorded)
         if fetched.claims:
-            await self._start(fetched.claims)
+            self._runner.start(fetched.claims)
+            self._sleeper.found_work = True
         rest_until = await self._after_fetch(outcomes, slots, fetched)
         if self._failures:
             self._failures = 0
@@ -101,12 +102,6 @@ class Fetcher:
         if not self._progress.is_empty:
             await run(self._progress.flush())
         return outcomes
-
-    async def _start(self, claims: list[Claim]) -> None:
-        if incomplete := [claim for claim in claims if claim.data is None]:
-            await self._connections.main.run(load_payloads(incomplete))
-        self._runner.start(claims)
-        self._sleeper.found_work = True
 
     async def _after_fetch(self, outcomes: list[Outcome], slots: int, fetched: Fetched) -> float:
         if fetched.chores_due:

@@ -20,6 +20,7 @@ from conveyor_pg.worker.executors.inline import InlineExecutor
 from conveyor_pg.worker.executors.thread import ThreadExecutor
 from conveyor_pg.worker.handlers import HandlerTable
 from conveyor_pg.worker.health import HealthMonitor
+from conveyor_pg.worker.loader import Loader
 from conveyor_pg.worker.own_loop import OwnLoop
 from conveyor_pg.worker.slots import Slots
 
@@ -33,6 +34,7 @@ class Runner:
         worker_id: str,
         handlers: HandlerTable,
         slots: Slots,
+        loader: Loader,
         completer: Completer,
         report: Report,
         events: Events,
@@ -42,7 +44,7 @@ class Runner:
         """With `inline_loop`, handlers run in the thread that runs that loop."""
         self._handlers, self._slots, self._completer = handlers, slots, completer
         self._report, self._events, self._monitor = report, events, monitor
-        self._worker_id = worker_id
+        self._worker_id, self._loader = worker_id, loader
         self._loop = asyncio.get_running_loop()
         self._on_last_stall: Call | None = None
         self.is_interpreter_exiting = False
@@ -65,8 +67,8 @@ class Runner:
             attempt = job._channel = Attempt(claim, job, self._worker_id, self._report)
             call = Call(handlers.default or handlers.by_name[claim.name], [job])
             slots.calls[call] = [attempt]
-            if not slots.is_accepting or claim.data is None:
-                self._give_back(call)  # The worker was paused, or the job deleted, meanwhile.
+            if not slots.is_accepting:
+                self._give_back(call)  # The worker was paused meanwhile.
             elif claim.stalls and claim.stalls >= claim.max_stalls - 1:
                 self._begin_on_last_stall(call)
             else:
@@ -109,8 +111,10 @@ class Runner:
             return self._abandon(call)
         [attempt] = self._slots.calls[call]
         claim = attempt.claim
+        if claim.data is None:
+            return self._loader.add(call, attempt, self._on_loaded)
         try:
-            attempt.job.data = call.handler.decode(claim.data or "")
+            attempt.job.data = call.handler.decode(claim.data)
         except Exception as problem:
             # It is retried, because in a rolling deploy a newer worker may be able to read it.
             error = PayloadError(f"the job's data does not fit its handler: {problem}")
@@ -125,6 +129,20 @@ class Runner:
         except RuntimeError as error:  # The system has no more threads.
             self._monitor.report(error)
             return self._give_back(call, delay=1)
+
+    def _on_loaded(self, call: Call, problem: Exception | None) -> None:
+        if call.is_interrupted:
+            return self._abandon(call)
+        [attempt] = self._slots.calls[call]
+        if problem is not None:
+            error = PayloadError(f"the job's data or children could not be loaded: {problem!r}")
+            self._free_slot(call)
+            return self._completer.add(
+                attempt, *outcomes.failed(attempt.claim, error, is_final=False)
+            )
+        if attempt.claim.data is None or not self._slots.is_accepting:
+            return self._give_back(call)  # It was deleted, or the worker paused or cut off.
+        return self._begin(call)
 
     def _time_out(self, call: Call) -> None:
         self.stop(call, "timeout")

@@ -31,6 +31,12 @@ def upgrade(install: Install) -> None:
             "where state = 'delayed'"
         ),
         *(CreateIndex(f"create index {definition}") for definition in SMALLER_INDEXES),
+        CreateIndex(
+            'create index jobs_by_key on conveyor.jobs (queue_name, dedup_key collate "C", name, '
+            "(case when finished_at is not null then greatest(finished_at, dedup_until) "
+            "when state = 'waiting-children' then '9999-01-01T00:00Z' else 'infinity' end) desc, id) "
+            "where dedup_key is not null"
+        ),
         Transaction(
             "replacing the routines",
             "0002/bypass_gate.sql",
@@ -45,7 +51,7 @@ def upgrade(install: Install) -> None:
         Backfill(
             "jobs",
             "failure_cause = 'child'",
-            where="state = 'failed' and on_child_failure is not null and claim = 0",
+            where="state = 'failed' and claim = 0 and errors -> -1 ->> 'type' = 'ChildFailed'",
         ),
         DropIndex("schedules_due", table="schedules"),
         Transaction("cleaning up", "0002/drop_gate.sql"),

@@ -14,7 +14,7 @@ from tests.support import PROMPTLY, Recorder, engine_url, wait_for, wait_for_sta
 def test_a_key_holds_until_its_job_finishes(app, queue):
     handler = Recorder(is_open=False)
     first = queue.add("a", 1, dedup_key="k")
-    second = queue.add("b", 2, dedup_key="k")
+    second = queue.add("a", 2, dedup_key="k")
     assert (first.is_duplicate, second.is_duplicate) == (False, True)
     assert (second.id, second.name, second.data) == (first.id, "a", 1)
     assert not app.queue("other").add("a", dedup_key="k").is_duplicate
@@ -24,6 +24,30 @@ def test_a_key_holds_until_its_job_finishes(app, queue):
     handler.gate.set()
     wait_for_state(queue, first, "completed")
     assert not queue.add("a", dedup_key="k").is_duplicate
+
+
+def test_a_key_belongs_to_a_name_unless_its_scope_is_the_queue(app, queue):
+    welcome, invoice = (queue.add(name, dedup_key="user-7") for name in ("welcome", "invoice"))
+    assert not invoice.is_duplicate and queue.add("invoice", dedup_key="user-7").id == invoice.id
+    assert queue.add("other", dedup_key="user-7", dedup_scope="queue").id == welcome.id
+    wide = app.queue(dedup_scope="queue")
+    jobs = wide.add_bulk([NewJob("a", dedup_key="k"), NewJob("b", dedup_key="k"), NewJob("c")])
+    assert [job.is_duplicate for job in jobs] == [False, True, False]
+    replaced = wide.add("b", 2, dedup_key="k", dedup_replace=True)
+    assert (replaced.id, replaced.name, replaced.data) == (jobs[0].id, "b", 2)
+
+
+def test_the_command_line_takes_a_scope(cli, sync_app):
+    sync_app.queue().add("a", dedup_key="k")
+    assert "duplicate" in cli("add", "q", "b", "--dedup-key", "k", "--dedup-scope", "queue").stdout
+
+
+def test_clean_leaves_a_job_whose_window_is_open_and_remove_ends_it(sync_app):
+    queue = sync_app.queue(dedup_key="k", dedup_window="1h")
+    queue.cancel((first := queue.add("a")).id)
+    assert queue.clean("cancelled", dry_run=True) == queue.clean("cancelled") == 0
+    assert queue.add("a").is_duplicate
+    assert queue.remove(first.id) and not queue.add("a").is_duplicate
 
 
 def test_a_key_from_the_name_and_payload(queue):
@@ -117,6 +141,8 @@ def test_options_that_make_no_sense_are_refused(queue):
     for options, message in [
         ({"dedup_key": ""}, "empty"),
         ({"dedup_window": 5}, "need a dedup_key"),
+        ({"dedup_scope": "queue"}, "needs a dedup_key"),
+        ({"dedup_key": "k", "dedup_scope": "global"}, "'name' or 'queue'"),
         ({"dedup_key": "k", "dedup_window": 5, "dedup_replace": True}, "not both"),
     ]:
         with pytest.raises(ValueError, match=message):

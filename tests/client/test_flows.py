@@ -1,7 +1,10 @@
 import pytest
+from prometheus_client import CollectorRegistry
 
-from conveyor_pg import JobFailed, NewJob, Unrecoverable
-from tests.support import PROMPTLY, Recorder, stays, wait_for, wait_for_state
+from conveyor_pg import ChildFailed, JobFailed, NewJob, Snooze, Unrecoverable
+from conveyor_pg.client.job_actions import CANCEL, REMOVE
+from conveyor_pg.contrib.prometheus import instrument
+from tests.support import PROMPTLY, Recorder, changed, stays, wait_for, wait_for_state
 
 
 def total(job):
@@ -205,3 +208,129 @@ def test_a_locked_parent_of_many_holds_up_no_other_flow(sync_app, console):
     sync_app.worker(total, concurrency=100)
     wait_for(lambda: queue.get_job_counts()["completed"] == 2100)
     assert queue.wait_until_finished(sync_app.store.add_flow(tree(1)).id, 5) == 111
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+@pytest.mark.parametrize("ending", ["snoozes", "fails", "is released", "is rescued"])
+def test_a_parent_that_was_claimed_waits_for_a_retried_child(sync_app, sql, ending, is_running):
+    store, queue, first = sync_app.store, sync_app.queue(), Recorder(is_open=False)
+    child = NewJob("child", queue_name="r")
+    root = store.add_flow(
+        NewJob("root", queue_name="q", children=[child], on_child_failure="ignore", backoff=0)
+    )
+    children, child_id = sync_app.queue("r"), root.children[0].id
+    children.cancel(child_id)
+
+    def handle(job):
+        first(job)
+        if not is_running:
+            queue.pause()
+        raise Snooze(0) if ending == "snoozes" else ConnectionError()
+
+    if ending == "is rescued":
+        sql(
+            "update conveyor.jobs set state = 'active', claim = 1, worker_id = 'dead' where name = 'root'"
+        )
+    else:
+        worker = sync_app.worker(handle)
+        sync_app.cleanup.callback(first.gate.set)
+        wait_for(lambda: first.jobs)
+    if is_running:
+        assert children.retry(child_id)
+    if ending == "is rescued":
+        worker = sync_app.worker({"other": total}, lease=0.6)
+    elif ending == "is released":
+        worker.close(0)
+    first.gate.set()
+    wait_for(lambda: queue.get_job(root.id).state != "active")
+    if not is_running:
+        assert children.retry(child_id)
+    assert queue.get_job(root.id).state == "waiting-children" and len(first.jobs) <= 1
+    worker.close(0)
+    queue.resume()
+    sync_app.worker(lambda job: job.children[0].state)
+    sync_app.worker(total, "r")
+    assert queue.wait_until_finished(root.id, PROMPTLY) == "completed"
+
+
+@pytest.mark.parametrize(
+    ("change", "revives"),
+    [("failure_cause = null", True), ("failure_cause = null, errors = null", False)],
+)
+def test_a_parent_with_no_cause_on_record_revives_only_if_it_failed_for_a_child(
+    sync_app, sql, change, revives
+):
+    queue, root = sync_app.queue(), sync_app.store.add_flow(tree(1))
+    queue.cancel(leaf := root.children[0].children[0].id)
+    sql(f"update conveyor.jobs set {change}")
+    queue.retry(leaf)
+    assert queue.get_job(root.id).state == ("waiting-children" if revives else "failed")
+
+
+def test_a_worker_of_the_parents_queue_reports_its_failure_once_with_the_cause(sync_app, caplog):
+    queue, events, registry = sync_app.queue(), [], CollectorRegistry()
+    for _ in range(2):
+        worker = sync_app.worker(total, start=False)
+        worker.events.on("failed", events.append)
+        instrument(worker, registry=registry)
+        worker.start()
+    middle = NewJob("middle", queue_name="r", children=[NewJob("leaf", "bad")])
+    root = sync_app.store.add_flow(NewJob("root", 7, queue_name="q", children=[middle]))
+    sync_app.worker(total, "r", start=False).drain()
+    labels = {"queue": "q", "job_name": "root", "outcome": "failed"}
+    wait_for(lambda: registry.get_sample_value("conveyor_attempts_total", labels) == 1, PROMPTLY)
+    stays(lambda: len(events) == 1, 0.1)
+    message = "its child 2 (middle) failed, because job 3 (leaf) failed: Unrecoverable: no good"
+    assert isinstance(events[0].error, ChildFailed) and str(events[0].error) == message
+    assert events[0].job == queue.get_job(root.id) and events[0].job.errors[-1].message == message
+    assert f"job 1 'root' in 'q' failed: ChildFailed: {message!r}" in caplog.text
+    assert "job 2 'middle' in 'r' failed: ChildFailed" in caplog.text
+
+
+def test_explain_gives_the_cause_and_its_text_only_to_a_role_that_reads_errors(new_role, sync_app):
+    store, queue = sync_app.store, sync_app.queue()
+    root = store.add_flow(tree("bad"))
+    sync_app.worker(total, start=False).drain()
+    cause = 'It failed because its descendant, job 3 "leaf", failed'
+    assert queue.explain(root.id).text.endswith(f'{cause}: "Unrecoverable: no good".')
+    store.grant(role := new_role(), "operator")
+    operator = sync_app.new_store(changed(sync_app.url, user=role, password="secret"))
+    assert operator.explain(root.id).text.endswith(f"{cause}.")
+
+
+def test_a_failure_climbs_a_deep_flow_with_no_worker(sync_app):
+    chain = NewJob("leaf")
+    for _ in range(1100):
+        chain = NewJob("link", queue_name="q", children=[chain])
+    queue, root = sync_app.queue(), sync_app.store.add_flow(chain)
+    queue.cancel(root.id + 1100)
+    [error] = queue.get_job(root.id).errors
+    assert error.message == "its child 2 (link) failed, because job 1101 (leaf) was cancelled"
+
+
+def test_counts_are_right_for_flows_that_span_batches(sync_app, sql):
+    store, queue = sync_app.store, sync_app.queue()
+    wide, begun = store.add_flow(tree(*[1] * 1200)), store.add_flow(tree(1))
+    sql(
+        "update conveyor.jobs set state = 'completed', claim = 1 where parent_id = %s", begun.id + 1
+    )
+    assert CANCEL.count_descendants(store, [wide, wide.children[0], begun]) == 1201
+    assert REMOVE.count_descendants(store, [begun]) == 2
+    queue.cancel(wide.id)
+    assert queue.retry_jobs(state="cancelled", dry_run=True) == 1202
+    assert queue.retry_jobs(state="cancelled") == 1202
+    assert queue.purge(dry_run=True) == queue.purge() == 1202
+    done = store.add_flow(tree(*[1] * 1200))
+    sql("update conveyor.jobs set state = 'completed' where id >= %s", done.id)
+    assert queue.clean("completed", dry_run=True) == queue.clean("completed") == 1202
+
+
+def test_the_worker_role_can_announce_retry_and_prune(new_role, sync_app, sql, caplog):
+    sync_app.store.grant(role := new_role(), "worker")
+    store = sync_app.new_store(changed(sync_app.url, user=role, password="secret"))
+    queue, root = sync_app.queue(store=store), store.add_flow(tree("bad"))
+    queue.cancel((keyed := queue.add("a", dedup_key="k")).id)
+    assert queue.retry(keyed.id)
+    sync_app.worker(total, store=store, retention=0, failed_retention=0, start=False).drain()
+    assert f"job {root.id} 'root' in 'q' failed: ChildFailed" in caplog.text
+    assert queue.get_job(root.id) is None and queue.get_job(keyed.id) is None

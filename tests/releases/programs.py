@@ -36,6 +36,7 @@ SLOTS = 4
 PATIENCE = 60
 PART_OF_THE_TOUR = (
     r"^rescued 1 jobs|'the first attempt fails'|Unrecoverable: 'no'|the vendor is down"
+    r"|'parent' in 'tour' failed: ChildFailed"
 )
 OWNER_URL = os.environ["OWNER_URL"]
 

@@ -90,6 +90,30 @@ def test_the_last_release_leaves_a_job_with_newer_options_to_a_new_worker(
     assert ran == [1, 3, 5]
 
 
+DEBOUNCE = """
+import time
+from conveyor_pg import Queue, Store, Worker
+
+store = Store()
+queue = Queue("q", store=store, dedup_key="k", dedup_replace=True, backoff=0)
+
+def handle(job):
+    if job.data == "old":
+        queue.add("b", "new")
+        time.sleep(0.3)
+    print(job.data)
+    assert job.data == "new"
+
+queue.add("a", "old")
+Worker("q", handle, store=store, concurrency=2, poll_interval=0.05).drain()
+"""
+
+
+def test_the_last_release_keeps_its_queue_wide_keys_and_runs_their_jobs_in_turn(release_tree, url):
+    done = run([sys.executable, "-c", DEBOUNCE], url, cwd=release_tree)
+    assert done.stdout.split() == ["old", "new"], done.stderr
+
+
 def rewrite(url, routine, *replacements):
     with Sql.connect(url) as sql:
         source = sql.value("select pg_get_functiondef(%s::regproc)", routine)

@@ -485,14 +485,17 @@ def test_a_large_batch_on_two_connections_keeps_order_and_its_cap(sync_app, sql)
     )
     callers = """select count(*) from pg_stat_activity
                  where datname = current_database() and application_name = 'conveyor-pg'"""
-    assert most_active == 100 and sql.value(callers) == 5  # two lanes, listener, heartbeat, pool
+    assert most_active == 100
+    assert sql.value(callers) == 6  # two that claim, listener, heartbeat, maintenance, pool
 
 
 @pytest.mark.slow
 def test_closing_in_the_middle_of_upkeep_is_not_a_fault(app, sql, caplog):
     sql("""create function dawdle() returns trigger language plpgsql as
            'begin perform pg_sleep(3); return null; end';
-           create trigger dawdle before delete on conveyor.jobs execute function dawdle()""")
+           create trigger dawdle before delete on conveyor.jobs execute function dawdle();
+           insert into conveyor.jobs (queue_name, name, state, finished_at)
+           values ('q', 'a', 'completed', now() - interval '2 days')""")
     worker, faults = app.worker(Recorder(), lease=3), []
     worker.events.on("error", faults.append)
     sleeping = (

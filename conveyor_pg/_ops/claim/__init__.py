@@ -7,8 +7,6 @@ from typing import Any, Literal
 import msgspec
 
 from conveyor_pg._ops import Op, Statement, load_sql, statement
-from conveyor_pg._ops.jobs import PAYLOADS_AT_ONCE, get_children
-from conveyor_pg._ops.jobs.rows import decode_details
 from conveyor_pg._ops.workers import Lease
 from conveyor_pg.values.directives import PauseJobName
 from conveyor_pg.values.job import Job, build_job
@@ -95,20 +93,6 @@ def fetch_next_jobs(
     if fetched.claims:
         fetched.claims.sort()
     return fetched
-
-
-def load_payloads(claims: list[Claim]) -> Op[None]:
-    """Fills in what did not travel with the claims. A deleted job's `data` stays None."""
-    for start in range(0, len(claims), PAYLOADS_AT_ONCE):
-        by_id = {claim.id: claim for claim in claims[start : start + PAYLOADS_AT_ONCE]}
-        for job_id, data, errors, progress, is_parent in (
-            yield statement("claim/get_payloads", ids=list(by_id))
-        ):
-            claim = by_id[job_id]
-            claim.data = data
-            children = (yield from get_children(job_id)) if is_parent else None
-            loaded = decode_details({"errors": errors, "progress": progress, "children": children})
-            claim.details = (claim.details or {}) | loaded
 
 
 def job_from_claim(queue_name: str, c: Claim) -> Job[Any]:

@@ -31,6 +31,12 @@ def _check_dedup_key(what: str, value: object) -> str | bool:
     return True if value is True else _checks.text(what, value, 1000)
 
 
+def _check_dedup_scope(what: str, value: object) -> object:
+    if value not in ("name", "queue"):
+        raise InvalidValue(f"{what} must be 'name' or 'queue', not {value!r:.80}")
+    return value
+
+
 def check_meta(what: str, value: object) -> dict[str, str]:
     if not isinstance(value, Mapping):
         raise _checks.wrong_type(what, "a mapping of strings to strings", value)
@@ -56,6 +62,7 @@ _OPTION_CHECKS: dict[str, Callable[[str, object], object]] = {
     "timeout": partial(_checks.seconds, at_least=0.001),
     "max_stalls": partial(_checks.integer, lowest=1, highest=10**9),
     "dedup_key": _check_dedup_key,
+    "dedup_scope": _check_dedup_scope,
     "dedup_window": _checks.seconds,
     "dedup_replace": _checks.flag,
     "meta": check_meta,
@@ -100,6 +107,7 @@ class Run(msgspec.Struct, omit_defaults=True, gc=False):
     timeout: float | None = None
     max_stalls: int | None = None
     dedup_key: Any = None
+    dedup_scope: str | None = None
     dedup_window: float | None = None
     dedup_replace: bool = False
     meta: dict[str, str] | None = None
@@ -194,12 +202,15 @@ class Batch:
             run.dedup_key = hashlib.sha256(canonical(run.name, new.data, data)).hexdigest()
         if run.dedup_key is not None:
             self.has_keys = True
+            run.dedup_scope = run.dedup_scope or "name"
             if run.dedup_replace and run.dedup_window is not None:
                 raise InvalidValue("give dedup_window or dedup_replace, not both")
         elif new.options.get("dedup_window") is not None or new.options.get("dedup_replace"):
             raise InvalidValue("dedup_window and dedup_replace need a dedup_key")
+        elif new.options.get("dedup_scope") is not None:
+            raise InvalidValue("dedup_scope needs a dedup_key")
         else:
-            run.dedup_window, run.dedup_replace = None, False
+            run.dedup_scope, run.dedup_window, run.dedup_replace = None, None, False
         self.runs.append(run)
         self._chunk_size += _RUN_BYTES + (len(_encode(run.meta)) if run.meta else 0)
         return run

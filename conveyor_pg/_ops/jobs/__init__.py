@@ -41,6 +41,14 @@ def get_children(job_id: int) -> Op[list[Job[Any]]]:
     return [job_from_row(row) for row in rows]
 
 
+def take_failed_parents(queue_name: str, brief: bool) -> Op[tuple[list[Job[Any]], bool]]:
+    """Some parents whose failure no worker has announced, and whether there may be more."""
+    rows = yield select_jobs(
+        "jobs/take_failed_parents", queue=queue_name, brief=brief, batch=PAYLOADS_AT_ONCE
+    )
+    return [job_from_row(row) for row in rows if row[0] is not None], len(rows) == PAYLOADS_AT_ONCE
+
+
 def list_jobs(
     queue_name: str | None,
     state: JobState | None,

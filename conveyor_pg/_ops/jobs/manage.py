@@ -1,5 +1,7 @@
 """Changing jobs by hand. Large changes go in batches, so that no lock is held for long."""
 
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from conveyor_pg import _checks
@@ -15,30 +17,49 @@ _BATCH = 1000
 
 
 def _change(operation: str, ids: list[int], **params: Any) -> Op[int]:
-    changed = 0
-    for start in range(0, len(ids), _BATCH):
-        [(count,)] = yield statement(operation, ids=ids[start : start + _BATCH], **params)
-        changed += count
-    # Pass the changes on to parents in flows now, because no worker may be running to do it. The
-    # loop is bounded, since busy workers keep adding such changes, and will handle the rest.
-    for _ in range(100 if changed else 0):
+    """Returns how many of `ids` it changed. A batch also reaches later ones, through their flows."""
+    changed: set[int] = set()
+    pending = (job_id for job_id in ids if job_id not in changed)
+    while batch := list(islice(pending, _BATCH)):
+        [(reached,)] = yield statement(operation, ids=batch, **params)
+        changed.update(reached)
+    if changed:
+        yield from _advance_flows()
+    return len(changed.intersection(ids))
+
+
+def _advance_flows() -> Op[None]:
+    """Passes changes on to parents now, because no worker may be running to do it.
+
+    The loop is bounded, since busy workers keep adding such changes, and will handle the rest.
+    """
+    for _ in range(1000):
         if (yield statement("jobs/advance_flows")) != [(0,)]:
             break
-    return changed
+
+
+def _is_in_queue(queue_name: str, job_id: int) -> Op[bool]:
+    return bool((yield statement("jobs/locate_job", queue=queue_name, id=_checks.job_id(job_id))))
 
 
 def cancel(queue_name: str, job_id: int) -> Op[bool]:
-    return _change_one("jobs/cancel_jobs", queue_name, job_id)
+    if not (yield from _is_in_queue(queue_name, job_id)):
+        return False
+    [(count,)] = yield statement("jobs/cancel_jobs", ids=[job_id])
+    if count:
+        yield from _advance_flows()
+    return bool(count)
 
 
 def retry(queue_name: str, job_id: int) -> Op[bool]:
-    return _change_one("jobs/restart_jobs", queue_name, job_id)
-
-
-def _change_one(operation: str, queue_name: str, job_id: int) -> Op[bool]:
-    if not (yield statement("jobs/locate_job", queue=queue_name, id=_checks.job_id(job_id))):
+    if not (yield from _is_in_queue(queue_name, job_id)):
         return False
-    return bool((yield from _change(operation, [job_id])))
+    return bool((yield from _change("jobs/restart_jobs", [job_id])))
+
+
+def count_descendants(ids: list[int], states: Sequence[JobState]) -> Op[int]:
+    [(count,)] = yield statement("jobs/count_descendants", ids=ids, states=list(states))
+    return int(count)
 
 
 def remove(queue_name: str, job_id: int) -> Op[bool]:
@@ -54,9 +75,7 @@ def remove(queue_name: str, job_id: int) -> Op[bool]:
             f"job {job_id} is needed by its parent, job {parent_id}: cancel it, or remove the parent"
         )
     states = [state for state in STATES if state != "active"]
-    return bool(
-        (yield from _change("jobs/remove_jobs", [job_id], states=states, if_finished=False))
-    )
+    return bool((yield from _change("jobs/remove_jobs", [job_id], states=states, action="remove")))
 
 
 def promote(queue_name: str, job_id: int) -> Op[bool]:
@@ -69,36 +88,32 @@ def change_priority(queue_name: str, job_id: int, priority: int) -> Op[bool]:
 
 
 def _find(
-    target: Target,
-    state: str,
-    age: float | None = None,
-    unstarted: bool = False,
+    target: Target, action: str, states: list[str], age: float | None = None
 ) -> Op[list[int]]:
     [(ids,)] = yield statement(
-        "jobs/find_jobs", **target.params, state=state, age=age, unstarted=unstarted
+        "jobs/find_jobs", **target.params, action=action, states=states, age=age
     )
     return list(ids)
 
 
 def retry_jobs(target: Target, state: JobState, dry_run: bool) -> Op[int]:
-    ids = yield from _find(target, check_state(state, ("failed", "cancelled")))
+    ids = yield from _find(target, "retry", [check_state(state, ("failed", "cancelled"))])
     return len(ids) if dry_run else (yield from _change("jobs/restart_jobs", ids))
 
 
 def clean(target: Target, state: JobState, older_than: Duration, dry_run: bool) -> Op[int]:
     age = _checks.seconds("older_than", older_than)
-    state = check_state(state, FINISHED)
-    ids = yield from _find(target, state, age)
-    return (
-        len(ids)
-        if dry_run
-        else (yield from _change("jobs/remove_jobs", ids, states=[state], if_finished=True))
-    )
+    return (yield from _remove(target, "clean", [check_state(state, FINISHED)], age, dry_run))
 
 
 def purge(target: Target, dry_run: bool) -> Op[int]:
-    found: set[int] = set()
-    # Jobs move through the states in this order, so one that moves meanwhile is still found.
-    for state in ("waiting-children", "delayed", "waiting"):
-        found.update((yield from _find(target, state, unstarted=True)))
-    return len(found) if dry_run else (yield from _change("jobs/purge_jobs", sorted(found)))
+    return _remove(target, "purge", ["waiting-children", "delayed", "waiting"], None, dry_run)
+
+
+def _remove(
+    target: Target, action: str, states: list[str], age: float | None, dry_run: bool
+) -> Op[int]:
+    ids = yield from _find(target, action, states, age)
+    if dry_run:
+        return len(ids)
+    return (yield from _change("jobs/remove_jobs", ids, states=states, action=action))

@@ -1,1 +1,1 @@
-select conveyor.remove_jobs(%(ids)s::bigint[], %(states)s::text[], %(if_finished)s)
+select conveyor.remove_with_flows(%(ids)s::bigint[], %(states)s::text[], %(action)s)

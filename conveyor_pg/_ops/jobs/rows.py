@@ -44,12 +44,14 @@ def _with_columns(name: str) -> str:
     return load_sql(name).replace("{job_columns}", ", ".join(columns))
 
 
-def job_from_row(row: Sequence[Any]) -> Job[Any]:
+def job_from_row(row: Sequence[Any], payloads: dict[str, Any] | None = None) -> Job[Any]:
+    """`payloads` are fields, as JSON text, that were read apart from the row."""
     row = list(row)
     for at in _TIMES.values():
         row[at] = row[at] and datetime.fromisoformat(f"{row[at]}Z")
     core, details = list(row[: len(_CORE)]), dict(zip(_DETAILS, row[len(_CORE) :], strict=True))
-    core[3] = decode(core[3])
+    details.update(payloads or ())
+    core[3] = decode(details.pop("data", core[3]))
     return build_job(*core, decode_details(details))  # type: ignore[call-arg]
 
 

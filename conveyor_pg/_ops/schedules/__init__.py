@@ -17,7 +17,14 @@ from conveyor_pg.values.options import NewJob
 from conveyor_pg.values.status import Schedule
 from conveyor_pg.values.target import Target
 
-_NOT_FOR_SCHEDULES = ("delay", "run_at", "dedup_key", "dedup_window", "dedup_replace")
+_NOT_FOR_SCHEDULES = (
+    "delay",
+    "run_at",
+    "dedup_key",
+    "dedup_scope",
+    "dedup_window",
+    "dedup_replace",
+)
 # A `start` this recent was meant as "now". An older one only says where the ticks fall.
 _JUST_PASSED = timedelta(minutes=1)
 

@@ -48,12 +48,31 @@ def has_abandoned_jobs(queue_name: str) -> Op[bool]:
     return (yield statement("workers/has_abandoned_jobs", queue=queue_name)) == [(True,)]
 
 
-def prune_jobs(queue_name: str, state: str, seconds: float) -> Op[int]:
-    [(count,)] = yield statement(
+class Sweep(msgspec.Struct):
+    """One pass of retention over a queue's jobs in one state. Its times are the server's, as text."""
+
+    since: str | None
+    """It looks only at jobs that finished from then on, or at all of them."""
+    until: str | None = None
+    at_name: str | None = None
+    at_time: str | None = None
+    names: int = 0
+    kept: int = 0
+    """How many jobs it has read that are due, but must be kept."""
+
+
+def prune_jobs(queue_name: str, state: str, seconds: float, sweep: Sweep) -> Op[bool]:
+    """Takes the sweep a short way further, and returns whether it is done."""
+    [(sweep.at_name, sweep.at_time, cutoff, names, kept)] = yield statement(
         "workers/prune_jobs",
         queue=queue_name,
         state=state,
         seconds=seconds,
-        batch=MAINTENANCE_BATCH,
+        since=sweep.since,
+        at_name=sweep.at_name,
+        at_time=sweep.at_time,
     )
-    return int(count)
+    sweep.until = sweep.until or cutoff
+    sweep.names += names
+    sweep.kept += kept
+    return sweep.at_name is None

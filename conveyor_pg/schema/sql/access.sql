@@ -65,7 +65,8 @@ declare
   privilege text;
   -- Enough to count and explain jobs. Data, results and errors are not among them.
   public_columns constant text := 'id, queue_name, name, state, priority, attempt, max_attempts, '
-    'stalls, max_stalls, worker_id, created_at, run_at, started_at, finished_at, parent_id';
+    'stalls, max_stalls, worker_id, created_at, run_at, started_at, finished_at, parent_id, '
+    'failure_cause, superseded_by, is_key_shared';
   producing constant text[] := array[
     'select, insert on conveyor.jobs',
     'select, insert, update, delete on conveyor.schedules, conveyor.watchers',
@@ -95,6 +96,8 @@ begin
       'update, delete on conveyor.jobs',
       'select, insert, update, delete on conveyor.worker_leases',
       'select, insert on conveyor.flow_checks, conveyor.breaker_checks',
+      'select, update, delete on conveyor.failed_parents',
+      'select, insert, update on conveyor.dedup_keys',
       'select, delete on conveyor.worker_pauses',
       'select on conveyor.paused_job_names, conveyor.ramps, conveyor.breakers, conveyor.breaker_failures',
       'execute on function conveyor.admit_jobs, conveyor.count_failures, conveyor.tend_breakers, '

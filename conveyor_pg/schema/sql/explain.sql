@@ -32,10 +32,45 @@ begin
   end loop;
 end $$;
 
+-- Follows a parent's failure down to the job where it began. Only a role that may read errors is told
+-- what they say.
+create function conveyor.explain_child_failure(parent bigint) returns text language plpgsql stable as $$
+declare
+  cause record;
+  below bigint := conveyor.child_in(parent, '{failed,cancelled}');
+  said text;
+begin
+  if below is null then
+    return 'It failed for a child, which has since been retried or removed.';
+  end if;
+  while below is not null loop
+    select id, name, state, parent_id, failure_cause into cause from conveyor.jobs where id = below;
+    below := case when cause.failure_cause = 'child' then conveyor.child_in(cause.id, '{failed,cancelled}') end;
+  end loop;
+  if cause.state = 'failed' and has_column_privilege(format('%I.jobs', 'conveyor'), 'errors', 'select') then
+    select ': ' || to_json((errors -> -1 ->> 'type') || coalesce(': ' || left(errors -> -1 ->> 'message', 500), ''))::text
+    into said from conveyor.jobs where id = cause.id;
+  end if;
+  return format('It failed because its %s, job %s %s, %s%s.',
+                case cause.parent_id when parent then 'child' else 'descendant' end, cause.id, to_json(cause.name),
+                case cause.state when 'failed' then 'failed' else 'was cancelled' end, said);
+end $$;
+
+-- Only a role that may read keys can look up which job it is.
+create function conveyor.explain_key_wait(job_id bigint) returns text language plpgsql stable as $$
+declare
+  ahead bigint;
+begin
+  if has_table_privilege(format('%I.jobs', 'conveyor'), 'select') then
+    select conveyor.job_ahead(j) into ahead from conveyor.jobs j where id = job_id;
+  end if;
+  return format('It is waiting for %s, which has the same dedup_key, to finish.', coalesce('job ' || ahead, 'another job'));
+end $$;
+
 -- One row for each thing that keeps a job from running; a job that is running or finished gets
 -- one row with no obstacle.
 create function conveyor.explain_job(job_id bigint) returns table (obstacle text, sentence text)
-language plpgsql stable as $$
+language plpgsql stable set enable_seqscan = off set jit = off as $$
 declare
   most constant integer := 10000;
   job record;
@@ -43,15 +78,22 @@ declare
   ahead integer;
   is_blocked boolean;
 begin
-  select id, queue_name, name, state, priority, attempt, worker_id, run_at into job
+  select id, queue_name, name, state, priority, attempt, worker_id, run_at, failure_cause, superseded_by,
+         is_key_shared into job
   from conveyor.jobs where id = job_id;
   if not found then
     raise no_data_found using message = format(
       'there is no job %s; a finished job may have been pruned', job_id);
+  elsif job.state = 'waiting-children' and job.is_key_shared then
+    return query select 'same-key', conveyor.explain_key_wait(job.id);
+    return;
   elsif job.state not in ('waiting', 'delayed') then
     return query select case job.state when 'waiting-children' then 'children' end, case
       when job.state = 'waiting-children' then format('It is waiting for %s of its children.', (
         select count(*) from conveyor.jobs where parent_id = job.id and finished_at is null))
+      when job.state = 'failed' and job.failure_cause = 'child' then conveyor.explain_child_failure(job.id)
+      when job.state in ('failed', 'cancelled') and job.superseded_by is not null
+        then format('It is %s, and job %s has superseded it with newer data.', job.state, job.superseded_by)
       when job.state <> 'active' then format('It is %s.', job.state)
       when exists (select from conveyor.workers where id = job.worker_id)
         then format('It is running on worker %s.', job.worker_id)

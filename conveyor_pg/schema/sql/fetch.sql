@@ -112,7 +112,7 @@ end $$;
 
 -- Makes waiting whatever has become ready. Says when to look again, and whether the worker has a
 -- chore to do in a call of its own.
-create function conveyor.find_due_work(queue text, out next_due float8, out chores_due boolean)
+create function conveyor.find_due_work(worker text, queue text, out next_due float8, out chores_due boolean)
 language plpgsql as $$
 declare
   next_tick timestamptz;
@@ -134,6 +134,9 @@ begin
   end if;
   next_due := least(case when has_flow_checks then conveyor.advance_flows() end,
                     conveyor.promote_due_jobs(queue), date_part('epoch', next_tick - clock_timestamp()), 86400);
+  if (select min(job_id) from conveyor.failed_parents where queue_name = queue) is not null then
+    chores_due := chores_due or (select revision > 1 from conveyor.worker_leases where id = worker);  -- 0.1 has no such chore
+  end if;
 end $$;
 
 create function conveyor.settle_and_claim(
@@ -172,7 +175,7 @@ begin
   end if;
   -- A worker sends no cursor when something is due, and at least every 100 ms.
   if last_id is null or returned is not null or has_canary_completed then
-    select * into next_due, chores_due from conveyor.find_due_work(queue);
+    select * into next_due, chores_due from conveyor.find_due_work(worker, queue);
   end if;
   if slots > 0 then
     claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls);

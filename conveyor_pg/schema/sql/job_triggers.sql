@@ -11,20 +11,26 @@ create unlogged table conveyor.watchers (
 comment on table conveyor.watchers is 'conveyor-pg: private; subscribers to lifecycle events';
 
 create function conveyor.on_job_changed() returns trigger language plpgsql
-security definer set search_path = pg_catalog, pg_temp as $$
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 declare
   is_finished constant boolean := new.state in ('completed', 'failed', 'cancelled');
 begin
   -- Finish what a hand-written UPDATE left undone. A BEFORE trigger would slow every claim.
   if new.state = 'waiting' and new.run_at > clock_timestamp() then
-    update conveyor.jobs set state = 'delayed' where id = new.id and state = 'waiting' and run_at = new.run_at;
+    update conveyor.jobs set state = 'delayed'
+    where id = new.id and (state = 'waiting' and run_at = new.run_at) is true;
   elsif is_finished <> (new.finished_at is not null) then
     update conveyor.jobs set finished_at = case when is_finished then statement_timestamp() end, failure_cause = null
-    where id = new.id and state = new.state;
+    where id = new.id and (state = new.state) is true;
   end if;
 
   if new.state in ('waiting', 'delayed') then
     perform conveyor.wake(new.queue_name);
+    if new.superseded_by is not null or new.on_child_failure is not null and old.state = 'active' then
+      perform conveyor.hold_back(array[new.id]);
+    end if;
+  elsif is_finished and new.is_key_shared and new.state <> old.state then
+    perform conveyor.recheck_key(new);
   end if;
   if new.parent_id is not null and new.state <> old.state
      and (is_finished or old.state in ('completed', 'failed', 'cancelled')) then
@@ -49,16 +55,26 @@ end $$;
 -- then claimed or completed fires no trigger at all.
 create constraint trigger changed after update on conveyor.jobs
   deferrable initially deferred for each row
-  when (new.state = any ('{waiting,delayed}') or new.parent_id is not null
+  when (new.state = any ('{waiting,delayed}') or new.parent_id is not null or new.is_key_shared
         or current_setting('conveyor_pg.unwatched', true) is distinct from 'on')
   execute function conveyor.on_job_changed();
 
 create function conveyor.on_job_deleted() returns trigger language plpgsql
-security definer set search_path = pg_catalog, pg_temp as $$
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 begin
-  delete from conveyor.dedup_keys where ctid = any (array(
-    select ctid from conveyor.dedup_keys
-    where (queue_name, key) = (old.queue_name, old.dedup_key) and job_id = old.id for update skip locked));
+  if old.dedup_key is not null then
+    delete from conveyor.dedup_keys where ctid = any (array(
+      select ctid from conveyor.dedup_keys
+      where (queue_name, key) = (old.queue_name, old.dedup_key) and job_id = old.id for update skip locked));
+  end if;
+  if old.is_key_shared and old.finished_at is null then
+    perform conveyor.recheck_key(old);
+  end if;
+  if old.failure_cause = 'child' then
+    delete from conveyor.failed_parents where ctid = any (array(
+      select ctid from conveyor.failed_parents
+      where (queue_name, job_id) = (old.queue_name, old.id) for update skip locked));
+  end if;
   if old.state <> 'completed' and conveyor.is_needed_by(old.parent_id) then
     perform conveyor.recheck_parent(old.parent_id);
   end if;
@@ -66,5 +82,5 @@ begin
 end $$;
 
 create trigger deleted after delete on conveyor.jobs for each row
-  when (old.dedup_key is not null or old.parent_id is not null and old.state <> 'completed')
+  when (old.dedup_key is not null or old.parent_id is not null and old.state <> 'completed' or old.failure_cause = 'child')
   execute function conveyor.on_job_deleted();

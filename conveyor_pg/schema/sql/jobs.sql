@@ -86,7 +86,10 @@ create table conveyor.jobs (
   min_revision smallint,
   -- True if the add did not give that option, so that a worker's definition may.
   has_default_attempts boolean,
-  has_default_stalls   boolean
+  has_default_stalls   boolean,
+  dedup_scope   text,    -- 'queue' if its dedup_key spans names, else null
+  superseded_by bigint,  -- the debounced job with newer data; this one never starts again
+  is_key_shared boolean  -- true if other jobs with its dedup_key may be waiting for it, else null
 ) with (
   -- Every job leaves dead rows, so vacuum early. Truncating would lock the workers out.
   autovacuum_vacuum_scale_factor = 0.05,

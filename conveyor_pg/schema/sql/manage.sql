@@ -1,8 +1,12 @@
--- Changing jobs by hand. Each function checks the state again under the row's lock, and returns
--- how many of the given jobs it changed. None of them touches a pause.
+-- Changing jobs by hand. Each function checks the state again under the row's lock, and says
+-- which of the given jobs it changed, or how many. None of them touches a pause.
+--
+-- Flows are walked a whole set at a time, through the primary key and jobs_by_parent, so the cost is
+-- linear in the jobs reached whatever their shape. Generic plans keep each IN (SELECT ...) hashed.
 
 -- The jobs and all of their descendants.
-create function conveyor.with_descendants(ids bigint[]) returns bigint[] language sql stable as $$
+create function conveyor.with_descendants(ids bigint[]) returns bigint[] language sql stable
+set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
   with recursive tree (id) as (
     select unnest(ids)
     union
@@ -10,67 +14,120 @@ create function conveyor.with_descendants(ids bigint[]) returns bigint[] languag
   select array_agg(id) from tree
 $$;
 
--- A running job is only asked: it stays active until its handler returns.
-create function conveyor.cancel_jobs(ids bigint[]) returns integer
-language plpgsql set lock_timeout = '5s' as $$
+create function conveyor.count_common(ids bigint[], others bigint[]) returns integer language sql immutable
+  return (select count(*) from (select unnest(ids) intersect select unnest(others)) common);
+
+-- Takes every lock that a change needs, in the order of an add: the keys of the jobs in `keyed`, and
+-- then rows by id. A transaction of several adds has no order, so this also lets go of all that it has
+-- taken, and tries again, well before the server would end either side for a deadlock.
+create function conveyor.lock_jobs(ids bigint[], keyed bigint[] default '{}') returns void language plpgsql
+set lock_timeout = '5s' as $$
 declare
-  changed integer;
+  give_up_at constant timestamptz := clock_timestamp() + current_setting('lock_timeout')::interval;
+  first_in_line bigint[];
+begin
+  perform set_config('lock_timeout', ceil(date_part('epoch', current_setting('deadlock_timeout')::interval) * 250)::text, true);
+  loop
+    begin
+      if keyed <> '{}' then
+        insert into conveyor.dedup_keys (queue_name, key, job_id)
+        select queue_name, dedup_key, max(id) from conveyor.jobs where id = any (keyed) group by 1, 2 order by 1, 2
+        on conflict (queue_name, key) do update set job_id = excluded.job_id;
+        first_in_line := array(
+          select job_id from (select distinct queue_name, dedup_key from conveyor.jobs where id = any (keyed)) keys,
+                             conveyor.jobs_in_line(queue_name, dedup_key, null));
+      end if;
+      perform from conveyor.jobs where id = any (ids || first_in_line) order by id for no key update;
+      return;
+    exception when lock_not_available then
+      if clock_timestamp() > give_up_at then
+        raise lock_not_available using message = 'an open transaction has kept one of these jobs locked for 5 s';
+      end if;
+      perform pg_sleep(0.02);
+    end;
+  end loop;
+end $$;
+
+create function conveyor.unfinished_among(ids bigint[]) returns bigint[] language sql stable
+set enable_seqscan = off set jit = off
+  return array(select id from conveyor.jobs where id = any (ids)
+                                              and (state not in ('completed', 'failed', 'cancelled')) is true);
+
+-- A running job is only asked: it stays active until its handler returns.
+create function conveyor.cancel_jobs(ids bigint[]) returns integer language plpgsql
+set lock_timeout = '5s' set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  reached constant bigint[] := conveyor.unfinished_among(conveyor.with_descendants(conveyor.unfinished_among(ids)));
+  changed bigint[];
   asked integer;
 begin
+  perform conveyor.lock_jobs(reached);
   with cancelled as (
     update conveyor.jobs
     set state = case state when 'active' then 'active' else 'cancelled' end,
         finished_at = case when state <> 'active' then statement_timestamp() end,
         cancel_requested = case when state = 'active' then true end
-    where id = any (conveyor.with_descendants(array(
-            select id from conveyor.jobs where id = any (ids) and finished_at is null)))
-      and (state not in ('completed', 'failed', 'cancelled')) is true
+    where id = any (reached) and (state not in ('completed', 'failed', 'cancelled')) is true
     returning id, state, queue_name)
-  select count(*) filter (where id in (select unnest(ids))),
-         count(case when state = 'active' then pg_notify('conveyor', 'cancel:' || queue_name)::text end)
+  select array_agg(id), count(case when state = 'active' then pg_notify('conveyor', 'cancel:' || queue_name)::text end)
   into changed, asked from cancelled;
-  return changed;
+  return conveyor.count_common(ids, changed);
 end $$;
 
--- Failed or cancelled jobs start again with all of their attempts. For a parent that never ran,
--- so do the descendants that stopped it.
-create function conveyor.restart_jobs(ids bigint[]) returns integer
-language plpgsql set lock_timeout = '5s' as $$
+-- Failed or cancelled jobs start again with all of their attempts, unless they have been superseded. So
+-- do the descendants that would stop a parent, and those that were cancelled with it. Returns every
+-- job that it has changed.
+create function conveyor.restart_with_flows(ids bigint[]) returns bigint[] language plpgsql
+set lock_timeout = '5s' set enable_seqscan = off set enable_bitmapscan = off
+set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
-  changed integer;
+  chosen bigint[];
+  keyed bigint[];
+  parents bigint[];
+  held_back bigint[];
+  to_check bigint[];
 begin
   with recursive stopped as (
-    select id, claim, state, on_child_failure from conveyor.jobs
-    where id = any (ids) and (state in ('failed', 'cancelled')) is true
+    select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null as has_key from conveyor.jobs
+    where id = any (ids) and (state in ('failed', 'cancelled') and superseded_by is null) is true
     union
-    select child.* from stopped, lateral (
-      select id, claim, state, on_child_failure from conveyor.jobs
-      where parent_id = stopped.id and state in ('failed', 'cancelled') offset 0) child
-    where stopped.claim = 0 and (stopped.on_child_failure = 'fail' or child.state = 'cancelled')
-  ), restarted as (
-    update conveyor.jobs
-    set state = case when on_child_failure is null then 'waiting' else 'waiting-children' end,
-        attempt = 0, stalls = 0, finished_at = null, failure_cause = null, cancel_requested = null,
-        run_at = statement_timestamp()
-    where id = any (array(select id from stopped)) and (state in ('failed', 'cancelled')) is true
-    returning id, state, parent_id
+    select child.* from stopped, unnest('{failed,cancelled}'::text[]) ending, lateral (
+      select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null from conveyor.jobs
+      where parent_id = stopped.id and state = ending offset 0) child
+    where stopped.on_child_failure is not null
+      and (stopped.on_child_failure = 'fail'
+           or ending = 'cancelled' and (stopped.claim = 0 or child.finished_at >= stopped.finished_at))
   ), above (id) as (  -- their parents, and further up for as long as those failed for a child
-    select parent_id from restarted
+    select parent_id from stopped
     union
-    select (select parent_id from conveyor.jobs
-            where id = above.id and (state = 'failed' and failure_cause = 'child') is true)
-    from above where id is not null
-  ), held_back as (  -- in this commit, so that no caller sees the old failure after its retry
-    update conveyor.jobs set state = 'waiting-children', finished_at = null, failure_cause = null
-    where id = any (array(select id from above except select id from restarted))
-      and (state in ('waiting', 'delayed') and claim = 0 or state = 'failed' and failure_cause = 'child') is true
-    returning id
-  ), noted as (
-    insert into conveyor.flow_checks
-    select id from restarted where state = 'waiting-children' union all select id from held_back)
-  select count(*) into changed from restarted where id in (select unnest(ids));
-  return changed;
+    select (select parent_id from conveyor.jobs j where id = above.id and conveyor.has_failed_for_child(j) is true)
+    from above where id is not null)
+  select array_agg(id), array_agg(id) filter (where has_key), array(select id from above where id is not null)
+  into chosen, keyed, parents from stopped;
+  -- A parent that is running is locked too, so that it sees this change if its attempt gives it back.
+  perform conveyor.lock_jobs(chosen || parents, keyed);
+
+  with restarted as (
+    update conveyor.jobs
+    set state = case when on_child_failure is null and dedup_key is null then 'waiting' else 'waiting-children' end,
+        attempt = 0, stalls = 0, finished_at = null, failure_cause = null, cancel_requested = null,
+        run_at = statement_timestamp(), is_key_shared = case when dedup_key is not null then true end
+    where id = any (chosen) and (state in ('failed', 'cancelled') and superseded_by is null) is true
+    returning id, state)
+  select array_agg(id), array_agg(id) filter (where state = 'waiting-children') into chosen, to_check from restarted;
+  with held as (  -- in this commit, so that no caller sees the old failure after its retry
+    update conveyor.jobs j set state = 'waiting-children', finished_at = null, failure_cause = null
+    where id = any (parents) and (state in ('waiting', 'delayed') or conveyor.has_failed_for_child(j)) is true
+    returning id)
+  select array_agg(id) into held_back from held;
+  insert into conveyor.flow_checks (parent_id) select unnest(to_check || held_back);
+  perform conveyor.wake(queue_name) from conveyor.jobs where id = any (to_check || held_back);
+  return coalesce(chosen || held_back, '{}');
 end $$;
+
+create function conveyor.restart_jobs(ids bigint[]) returns integer language sql as $$
+  select conveyor.count_common(ids, conveyor.restart_with_flows(ids))
+$$;
 
 -- For consoles: select conveyor.retry_jobs('emails', 'send-email');
 create function conveyor.retry_jobs(queue_name text, job_name text default '__all__') returns integer
@@ -81,40 +138,67 @@ language sql as $$
     where state = 'failed' and j.queue_name = retry_jobs.queue_name and job_name in (name, '__all__')))
 $$;
 
--- Deletes the jobs that are in one of `states`, each with its descendants. A running job stays, and
--- so does a child whose parent needs it. With `if_finished`, so does a flow that still has work.
-create function conveyor.remove_jobs(ids bigint[], states text[], if_finished boolean) returns integer
-language plpgsql set lock_timeout = '5s' as $$
+-- Those of the jobs that are in one of `states`, and that an action may take.
+--   remove: any that no parent needs.
+--   clean:  the same, less a flow that still has work, and a job whose dedup_window is open.
+--   purge:  those of which nothing has started, themselves or below.
+create function conveyor.removable_jobs(ids bigint[], states text[], action text) returns bigint[] language plpgsql stable
+set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
-  removable constant bigint[] := array(
-    select id from conveyor.jobs j
-    where id = any (ids) and (state = any (states) and not conveyor.is_needed_by(parent_id)) is true
-      and (not if_finished or on_child_failure is null or not exists (
-        select from conveyor.jobs where id = any (conveyor.with_descendants(array[j.id])) and finished_at is null))
-    order by id for update);
-  changed integer;
+  chosen bigint[];
+  parents bigint[];
 begin
-  with removed as (
-    delete from conveyor.jobs
-    where id = any (conveyor.with_descendants(removable)) and (state <> 'active') is true returning id)
-  select count(*) into changed from removed where id in (select unnest(ids));
-  return changed;
+  select coalesce(array_agg(id order by id), '{}'), array_agg(id) filter (where on_child_failure is not null)
+  into chosen, parents from conveyor.jobs
+  where id = any (ids) and (state = any (states) and case
+    when action = 'purge' then claim = 0
+    when action = 'clean' and dedup_until > statement_timestamp() then false
+    else parent_id is null or not conveyor.is_needed_by(parent_id) end) is true;
+  if parents is null or action = 'remove' then
+    return chosen;
+  end if;
+  return array(
+    with recursive busy (id) as (  -- the descendants that are in the way, and all that are above them
+      select id from conveyor.jobs
+      where id = any (array(select unnest(conveyor.with_descendants(parents))))
+        and case action when 'purge' then claim > 0 else finished_at is null end
+      union
+      select (select parent_id from conveyor.jobs where id = busy.id) from busy where id is not null)
+    select unnest(chosen) except select id from busy order by 1);
 end $$;
 
--- Removes those of which nothing has started, themselves or below. One that a parent needs is
--- cancelled instead, so that the parent learns of it.
-create function conveyor.purge_jobs(ids bigint[]) returns integer
-language plpgsql set lock_timeout = '5s' as $$
+-- Deletes the removable jobs, each with its descendants, but leaves any that is running. A job that a
+-- parent needs is cancelled instead, so that the parent learns of it. Returns every job reached.
+create function conveyor.remove_with_flows(ids bigint[], states text[], action text) returns bigint[] language plpgsql
+set lock_timeout = '5s' set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
-  states constant text[] := '{waiting,delayed,waiting-children}';
-  unstarted constant bigint[] := array(
-    select id from conveyor.jobs j
-    where id = any (ids) and (state = any (states) and claim = 0) is true
-      and (on_child_failure is null or not exists (
-        select from conveyor.jobs where id = any (conveyor.with_descendants(array[j.id])) and claim > 0))
-    order by id for update);
+  seen constant bigint[] := conveyor.removable_jobs(ids, states, action);
+  reached bigint[] := conveyor.with_descendants(seen);
+  chosen bigint[];
+  needed bigint[] := '{}';
+  doomed bigint[];
 begin
-  perform conveyor.remove_jobs(unstarted, states, false);
-  perform conveyor.cancel_jobs(unstarted);
-  return cardinality(unstarted);
+  perform conveyor.lock_jobs(reached);
+  chosen := conveyor.removable_jobs(seen, states, action);
+  if chosen <> seen then
+    reached := conveyor.with_descendants(chosen);
+  end if;
+  if action = 'purge' then
+    needed := array(select id from conveyor.jobs
+                    where id = any (chosen) and (parent_id is not null and conveyor.is_needed_by(parent_id)) is true);
+  end if;
+  doomed := case when needed = '{}' then reached
+                 else conveyor.with_descendants(array(select unnest(chosen) except select unnest(needed))) end;
+  delete from conveyor.jobs where id = any (doomed) and (state <> 'active') is true;
+  perform conveyor.cancel_jobs(needed) where needed <> '{}';
+  return coalesce(reached, '{}');
 end $$;
+
+create function conveyor.remove_jobs(ids bigint[], states text[], if_finished boolean) returns integer language sql as $$
+  select conveyor.count_common(
+    ids, conveyor.remove_with_flows(ids, states, case when if_finished then 'clean' else 'remove' end))
+$$;
+
+create function conveyor.purge_jobs(ids bigint[]) returns integer language sql as $$
+  select conveyor.count_common(ids, conveyor.remove_with_flows(ids, '{waiting,delayed,waiting-children}', 'purge'))
+$$;

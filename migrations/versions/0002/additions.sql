@@ -6,7 +6,19 @@ alter table conveyor.jobs
   add column failure_cause text,
   add column min_revision smallint,
   add column has_default_attempts boolean,
-  add column has_default_stalls boolean;
+  add column has_default_stalls boolean,
+  add column dedup_scope text,
+  add column superseded_by bigint,
+  add column is_key_shared boolean;
+
+alter table conveyor.flow_checks add column queue_name text collate "C", add column dedup_key text collate "C";
+
+create table conveyor.failed_parents (
+  queue_name text collate "C",
+  job_id     bigint,
+  primary key (queue_name, job_id)
+) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = off);
+comment on table conveyor.failed_parents is 'conveyor-pg: private; failures that no worker has announced yet';
 
 alter table conveyor.worker_leases
   add column revision smallint not null default 1,

@@ -6,6 +6,13 @@ drop index conveyor.jobs_due_by_name;
 alter table conveyor.flow_checks replica identity default;
 alter table conveyor.breaker_failures replica identity default;
 
+-- 0.1 starts a job that waits for its key as soon as it checks it.
+insert into conveyor.flow_checks (parent_id)
+select id from conveyor.jobs where state = 'waiting-children' and is_key_shared;
+drop index conveyor.jobs_by_key;
+drop table conveyor.failed_parents;
+alter table conveyor.flow_checks drop column queue_name, drop column dedup_key;
+
 drop table conveyor.throttled_names, conveyor.limit_waiters;
 drop type conveyor.claimant, conveyor.candidate;
 alter type conveyor.head drop attribute room;
@@ -17,6 +24,9 @@ alter table conveyor.jobs
   drop column min_revision,
   drop column has_default_attempts,
   drop column has_default_stalls,
+  drop column dedup_scope,
+  drop column superseded_by,
+  drop column is_key_shared,
   alter max_attempts set default 10,
   alter max_stalls set default 3;
 

@@ -264,6 +264,28 @@ begin
   return recorded = jsonb_array_length(outcomes);
 end $$;
 
+-- Which outcomes are not on record, as [id, claim, still_owned]. One that is still owned was
+-- locked and can be sent again; the rest came too late. An outcome that was recorded by an earlier
+-- call, whose reply was lost, is on record.
+create or replace function conveyor.unrecorded_outcomes(worker text, ids bigint[], claims bigint[], outcomes jsonb)
+returns json language plpgsql as $$
+begin
+  -- That earlier commit may not have reached a synchronous replica. A row lock is a write, so it
+  -- makes this commit wait for the replica before the worker forgets the outcome.
+  perform from conveyor.jobs
+  where id = any (ids || array(select (jsonb_array_elements(outcomes) -> 'id')::bigint))
+  for key share skip locked;
+  return (
+    select json_agg(json_build_array(o.id, o.claim, coalesce(j.state = 'active', false)))
+    from (select id, claim, 'completed' as state from unnest(ids, claims) c (id, claim)
+          union all
+          select * from jsonb_to_recordset(outcomes) r (id bigint, claim bigint, state text)) o
+    left join lateral (select state, cancel_requested from conveyor.jobs
+                       where id = o.id and (claim = o.claim and worker_id = worker) is true) j on true
+    where (j.state = o.state or j.state = 'waiting' and o.state = 'delayed'
+           or j.state = 'cancelled' and j.cancel_requested) is not true);
+end $$;
+
 -- Makes due jobs waiting, paused or not. Returns the seconds until it should be called again.
 create or replace function conveyor.promote_due_jobs(queue text) returns float8 language plpgsql as $$
 declare
@@ -356,6 +378,16 @@ begin
   return ids;
 end $$;
 
+create function conveyor.job_with_key(queue text, wanted text) returns conveyor.jobs language plpgsql as $$
+declare
+  job conveyor.jobs;
+begin
+  select * into job from conveyor.jobs
+  where id = (select job_id from conveyor.dedup_keys where (queue_name, key) = (queue, wanted))
+    and (finished_at is null or dedup_until > clock_timestamp());
+  return job;
+end $$;
+
 -- Returns a row for each job given: the new job, or the one that it duplicates. Each group with a
 -- key is one job. Locks, in order: keys, sorted; then the row of a job that is being replaced.
 create or replace function conveyor.add_deduplicated_jobs(queue text, chunks text)
@@ -401,6 +433,17 @@ begin
   end loop;
 end $$;
 comment on function conveyor.add_deduplicated_jobs(text,text) is NULL;
+
+create or replace function conveyor.recheck_parent(parent bigint) returns void language plpgsql as $$
+begin
+  insert into conveyor.flow_checks values (parent);
+  perform conveyor.wake(queue_name) from conveyor.jobs where id = parent;
+end $$;
+
+-- A child outlives retention, and cannot be removed alone, until its parent has completed or gone.
+create or replace function conveyor.is_needed_by(parent bigint) returns boolean language sql stable
+  return parent is not null
+     and exists (select from conveyor.jobs where id = parent and (state <> 'completed') is true);
 
 -- Judges one batch of parents, of any queue, and waits for no row. Returns the seconds until it
 -- should be called again, or null if there was nothing to do.
@@ -484,8 +527,61 @@ end $$;
 grant execute on function conveyor.on_job_changed() to public;
 comment on function conveyor.on_job_changed() is NULL;
 
+-- A worker's call looks for watchers once, and sets `unwatched`, so a plain job fires nothing.
+create constraint trigger changed after update on conveyor.jobs
+  deferrable initially deferred for each row
+  when (new.state = any ('{waiting,delayed}') or new.parent_id is not null
+        or current_setting('conveyor_pg.unwatched', true) is distinct from 'on')
+  execute function conveyor.on_job_changed();
+
+create or replace function conveyor.on_job_deleted() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  delete from conveyor.dedup_keys where ctid = any (array(
+    select ctid from conveyor.dedup_keys
+    where (queue_name, key) = (old.queue_name, old.dedup_key) and job_id = old.id for update skip locked));
+  if old.state <> 'completed' and conveyor.is_needed_by(old.parent_id) then
+    perform conveyor.recheck_parent(old.parent_id);
+  end if;
+  return null;
+end $$;
 grant execute on function conveyor.on_job_deleted() to public;
 comment on function conveyor.on_job_deleted() is NULL;
+
+create trigger deleted after delete on conveyor.jobs for each row
+  when (old.dedup_key is not null or old.parent_id is not null and old.state <> 'completed')
+  execute function conveyor.on_job_deleted();
+
+-- The jobs and all of their descendants.
+create or replace function conveyor.with_descendants(ids bigint[]) returns bigint[] language sql stable as $$
+  with recursive tree (id) as (
+    select unnest(ids)
+    union
+    select child.id from tree, lateral (select id from conveyor.jobs where parent_id = tree.id offset 0) child)
+  select array_agg(id) from tree
+$$;
+
+-- A running job is only asked: it stays active until its handler returns.
+create or replace function conveyor.cancel_jobs(ids bigint[]) returns integer
+language plpgsql set lock_timeout = '5s' as $$
+declare
+  changed integer;
+  asked integer;
+begin
+  with cancelled as (
+    update conveyor.jobs
+    set state = case state when 'active' then 'active' else 'cancelled' end,
+        finished_at = case when state <> 'active' then statement_timestamp() end,
+        cancel_requested = case when state = 'active' then true end
+    where id = any (conveyor.with_descendants(array(
+            select id from conveyor.jobs where id = any (ids) and finished_at is null)))
+      and (state not in ('completed', 'failed', 'cancelled')) is true
+    returning id, state, queue_name)
+  select count(*) filter (where id in (select unnest(ids))),
+         count(case when state = 'active' then pg_notify('conveyor', 'cancel:' || queue_name)::text end)
+  into changed, asked from cancelled;
+  return changed;
+end $$;
 
 -- Failed or cancelled jobs start again with all of their attempts. For a parent that never ran,
 -- so do the descendants that stopped it.
@@ -524,6 +620,44 @@ begin
     select id from restarted where state = 'waiting-children' union all select id from held_back)
   select count(*) into changed from restarted where id in (select unnest(ids));
   return changed;
+end $$;
+
+-- Deletes the jobs that are in one of `states`, each with its descendants. A running job stays, and
+-- so does a child whose parent needs it. With `if_finished`, so does a flow that still has work.
+create or replace function conveyor.remove_jobs(ids bigint[], states text[], if_finished boolean) returns integer
+language plpgsql set lock_timeout = '5s' as $$
+declare
+  removable constant bigint[] := array(
+    select id from conveyor.jobs j
+    where id = any (ids) and (state = any (states) and not conveyor.is_needed_by(parent_id)) is true
+      and (not if_finished or on_child_failure is null or not exists (
+        select from conveyor.jobs where id = any (conveyor.with_descendants(array[j.id])) and finished_at is null))
+    order by id for update);
+  changed integer;
+begin
+  with removed as (
+    delete from conveyor.jobs
+    where id = any (conveyor.with_descendants(removable)) and (state <> 'active') is true returning id)
+  select count(*) into changed from removed where id in (select unnest(ids));
+  return changed;
+end $$;
+
+-- Removes those of which nothing has started, themselves or below. One that a parent needs is
+-- cancelled instead, so that the parent learns of it.
+create or replace function conveyor.purge_jobs(ids bigint[]) returns integer
+language plpgsql set lock_timeout = '5s' as $$
+declare
+  states constant text[] := '{waiting,delayed,waiting-children}';
+  unstarted constant bigint[] := array(
+    select id from conveyor.jobs j
+    where id = any (ids) and (state = any (states) and claim = 0) is true
+      and (on_child_failure is null or not exists (
+        select from conveyor.jobs where id = any (conveyor.with_descendants(array[j.id])) and claim > 0))
+    order by id for update);
+begin
+  perform conveyor.remove_jobs(unstarted, states, false);
+  perform conveyor.cancel_jobs(unstarted);
+  return cardinality(unstarted);
 end $$;
 
 -- `ticks` is [{key, due_at, next_run_at}]. A tick adds nothing while the last one's job still

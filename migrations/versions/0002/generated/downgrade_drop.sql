@@ -8,6 +8,10 @@ drop trigger skip_known on conveyor.conveyor_pg_version;
 
 drop function conveyor.skip_known_version();
 
+drop function conveyor.explain_key_wait(bigint);
+
+drop function conveyor.explain_child_failure(bigint);
+
 drop view conveyor.pause_status;
 
 drop view conveyor.backlog;
@@ -16,7 +20,7 @@ drop procedure conveyor.fetch_next_jobs(text,text,integer,integer,bigint,bigint[
 
 drop function conveyor.settle_and_claim(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,boolean);
 
-drop function conveyor.find_due_work(text);
+drop function conveyor.find_due_work(text,text);
 
 drop function conveyor.claim_jobs(text,text,integer,integer,bigint,boolean);
 
@@ -71,6 +75,56 @@ drop function conveyor.may_take(conveyor.claimant,conveyor.jobs);
 drop function conveyor.due_schedules(text,timestamp with time zone,text,integer);
 
 drop function conveyor.tick_adds_job(conveyor.schedules);
+
+drop function conveyor.child_ids(bigint);
+
+drop function conveyor.read_payloads(bigint[],text[],integer,boolean);
+
+drop function conveyor.delete_unlocked(tid[]);
+
+drop function conveyor.prune_jobs(text,text,interval,timestamp with time zone,interval,text,timestamp with time zone);
+
+drop function conveyor.remove_with_flows(bigint[],text[],text);
+
+drop function conveyor.removable_jobs(bigint[],text[],text);
+
+drop function conveyor.restart_with_flows(bigint[]);
+
+drop function conveyor.unfinished_among(bigint[]);
+
+drop function conveyor.lock_jobs(bigint[],bigint[]);
+
+drop function conveyor.count_common(bigint[],bigint[]);
+
+drop trigger deleted on conveyor.jobs;
+
+drop trigger changed on conveyor.jobs;
+
+drop function conveyor.judge_jobs(bigint[]);
+
+drop function conveyor.hold_back(bigint[]);
+
+drop function conveyor.child_error(bigint);
+
+drop function conveyor.has_failed_for_child(conveyor.jobs);
+
+drop function conveyor.has_unfinished_child(bigint);
+
+drop function conveyor.child_in(bigint,text[]);
+
+drop function conveyor.recheck_key(conveyor.jobs);
+
+drop function conveyor.job_ahead(conveyor.jobs);
+
+drop function conveyor.debounce(text,jsonb);
+
+drop function conveyor.name_in_scope(jsonb);
+
+drop function conveyor.job_with_key(text,text,text);
+
+drop function conveyor.jobs_in_line(text,text,text,boolean);
+
+drop function conveyor.rank_in_line(text,timestamp with time zone,timestamp with time zone);
 
 drop function conveyor.jobs_in(text,jsonb);
 

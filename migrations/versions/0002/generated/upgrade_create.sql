@@ -457,25 +457,53 @@ create or replace function conveyor.return_jobs(worker text, outcomes jsonb) ret
 language plpgsql as $$
 declare
   recorded integer;
+  to_hold bigint[];
 begin
-  update conveyor.jobs j
-  set state = case when j.cancel_requested then 'cancelled' else o.state end,
-      attempt = j.attempt - (o.error is null and o.state <> 'cancelled')::integer,
-      run_at = case o.state when 'delayed'
-        then statement_timestamp() + coalesce(make_interval(secs => o.delay),
-                                              conveyor.retry_delay(j.attempt, j.backoff, j.max_backoff))
-        else j.run_at end,
-      finished_at = case when j.cancel_requested or o.state in ('failed', 'cancelled')
-                         then statement_timestamp() end,
-      failure_cause = case when o.state = 'failed' and j.cancel_requested is not true then 'error' end,
-      errors = conveyor.with_error(j.errors, o.error)
-  from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb),
-  lateral (select ctid from conveyor.jobs
-           where id = o.id and (state = 'active' and claim = o.claim and worker_id = worker) is true
-           for no key update skip locked) owned
-  where j.ctid = owned.ctid;
-  get diagnostics recorded = row_count;
+  with returned as (
+    update conveyor.jobs j
+    set state = case when j.cancel_requested then 'cancelled' else o.state end,
+        attempt = j.attempt - (o.error is null and o.state <> 'cancelled')::integer,
+        run_at = case o.state when 'delayed'
+          then statement_timestamp() + coalesce(make_interval(secs => o.delay),
+                                                conveyor.retry_delay(j.attempt, j.backoff, j.max_backoff))
+          else j.run_at end,
+        finished_at = case when j.cancel_requested or o.state in ('failed', 'cancelled')
+                           then statement_timestamp() end,
+        failure_cause = case when o.state = 'failed' and j.cancel_requested is not true then 'error' end,
+        errors = conveyor.with_error(j.errors, o.error)
+    from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb),
+    lateral (select ctid from conveyor.jobs
+             where id = o.id and (state = 'active' and claim = o.claim and worker_id = worker) is true
+             for no key update skip locked) owned
+    where j.ctid = owned.ctid
+    returning j.id, j.on_child_failure is not null or j.superseded_by is not null as may_be_held)
+  select count(*), array_agg(id) filter (where may_be_held) into recorded, to_hold from returned;
+  if to_hold is not null then  -- The trigger would be too late for the claim in this same transaction.
+    perform conveyor.hold_back(to_hold);
+  end if;
   return recorded = jsonb_array_length(outcomes);
+end $$;
+
+-- Which outcomes are not on record, as [id, claim, still_owned]. One that is still owned was
+-- locked and can be sent again; the rest came too late. An outcome that was recorded by an earlier
+-- call, whose reply was lost, is on record.
+create or replace function conveyor.unrecorded_outcomes(worker text, ids bigint[], claims bigint[], outcomes jsonb)
+returns json language plpgsql as $$
+begin
+  -- That earlier commit may not have reached a synchronous replica. A row lock is a write, so it
+  -- makes this commit wait for the replica before the worker forgets the outcome.
+  perform from conveyor.jobs
+  where id = any (ids || array(select (jsonb_array_elements(outcomes) -> 'id')::bigint))
+  for key share skip locked;
+  return (
+    select json_agg(json_build_array(o.id, o.claim, coalesce(j.state = 'active', false)))
+    from (select id, claim, 'completed' as state from unnest(ids, claims) c (id, claim)
+          union all
+          select * from jsonb_to_recordset(outcomes) r (id bigint, claim bigint, state text)) o
+    left join lateral (select state, cancel_requested, superseded_by from conveyor.jobs
+                       where id = o.id and (claim = o.claim and worker_id = worker) is true) j on true
+    where (j.state = o.state or j.state in ('waiting', 'waiting-children') and o.state in ('waiting', 'delayed')
+           or j.state = 'cancelled' and (j.cancel_requested or j.superseded_by is not null)) is not true);
 end $$;
 
 -- The oldest due jobs of each name that is not held, `batch` in all, found by one probe for each name.
@@ -622,8 +650,100 @@ begin
   return ids;
 end $$;
 
+-- The index's expression. Queries must have it exactly, and it is inlined into them.
+create function conveyor.rank_in_line(state text, finished_at timestamptz, dedup_until timestamptz)
+returns timestamptz language sql immutable as $$
+  select case when finished_at is not null then greatest(finished_at, dedup_until)
+              when state = 'waiting-children' then '9999-01-01T00:00Z' else 'infinity' end
+$$;
+
+-- The first in line of one name, or of each name if `job_name` is null. With `all_unfinished`, also
+-- those that wait behind it.
+create function conveyor.jobs_in_line(queue text, wanted text, job_name text, all_unfinished boolean default false)
+returns table (job_id bigint, rank timestamptz) language plpgsql stable rows 1
+set enable_seqscan = off set enable_sort = off set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  this_name text collate "C" := job_name;
+begin
+  loop
+    if job_name is null then
+      select name into this_name from conveyor.jobs
+      where queue_name = queue and dedup_key collate "C" = wanted and name > coalesce(this_name, '')
+      order by name, conveyor.rank_in_line(state, finished_at, dedup_until) desc, id limit 1;
+      exit when not found;
+    end if;
+    for job_id, rank in
+      select id, conveyor.rank_in_line(state, finished_at, dedup_until) from conveyor.jobs
+      where queue_name = queue and dedup_key collate "C" = wanted and name = this_name
+      order by 2 desc, id limit case when not all_unfinished then 1 end
+    loop
+      return next;
+      exit when rank < '9999-01-01T00:00Z';
+    end loop;
+    exit when job_name is not null;
+  end loop;
+end $$;
+
+-- The job that holds a key, for one name or, if `job_name` is null, for the whole queue.
+create function conveyor.job_with_key(queue text, wanted text, job_name text default null)
+returns conveyor.jobs language plpgsql as $$
+declare
+  job conveyor.jobs;
+begin
+  select * into job from conveyor.jobs
+  where id = (select job_id from conveyor.jobs_in_line(queue, wanted, job_name) order by rank desc, job_id limit 1)
+    and (finished_at is null or dedup_until > clock_timestamp());
+  return job;
+end $$;
+
+-- The one name that a run's key applies to, or null for every name. A run that gives no scope has
+-- the whole queue's.
+create function conveyor.name_in_scope(run jsonb) returns text language sql immutable
+  return case when run ->> 'dedup_scope' = 'name' then run ->> 'name' end;
+
+-- Puts a run's job in the place of the key's other jobs, which the caller has locked. It replaces one
+-- that has never started, or else is added. The rest are superseded, and so never start again.
+create function conveyor.debounce(queue text, run jsonb, out job conveyor.jobs, out is_duplicate boolean)
+language plpgsql as $$
+declare
+  others bigint[] := array(
+    select job_id from conveyor.jobs_in_line(queue, run ->> 'dedup_key', conveyor.name_in_scope(run), true));
+  newest bigint;
+  must_wait boolean;
+begin
+  select max(id) filter (where finished_at is null and claim = 0 and state <> 'active'), bool_or(state = 'active'),
+         array_agg(id) filter (where state <> 'completed')
+  into newest, must_wait, others from conveyor.jobs where id = any (others);
+  is_duplicate := newest is not null;
+  if is_duplicate then
+    update conveyor.jobs
+    set (name, data, state, priority, run_at, max_attempts, max_stalls, timeout, backoff, max_backoff, meta,
+         has_default_attempts, has_default_stalls) = (
+      select n.name, n.data, case when must_wait then 'waiting-children'
+                                  when n.run_at > statement_timestamp() then 'delayed' else 'waiting' end,
+             n.priority, n.run_at, n.max_attempts, n.max_stalls, n.timeout, n.backoff, n.max_backoff, n.meta,
+             n.has_default_attempts, n.has_default_stalls
+      from conveyor.jobs_in(queue, jsonb_build_array(run)) n),
+        is_key_shared = case when must_wait then true else is_key_shared end
+    where id = newest returning * into job;
+  else
+    newest := (conveyor.insert_jobs(queue, jsonb_build_array(run)))[1];
+    if must_wait then
+      update conveyor.jobs set state = 'waiting-children', is_key_shared = true where id = newest;
+    end if;
+    select * into job from conveyor.jobs where id = newest;
+  end if;
+  if others <> array[newest] then
+    update conveyor.jobs
+    set superseded_by = newest, is_key_shared = case when state = 'active' then true end,
+        state = case when state in ('active', 'failed') then state else 'cancelled' end,
+        finished_at = case when state <> 'active' then coalesce(finished_at, statement_timestamp()) end
+    where id = any (array_remove(others, newest)) and superseded_by is null;
+  end if;
+end $$;
+
 -- Returns a row for each job given: the new job, or the one that it duplicates. Each run with a
--- key is one job. It locks the keys in sorted order, and then the row of each job that it replaces.
+-- key is one job. It locks the keys in sorted order, and then the jobs that it debounces, by id.
 create or replace function conveyor.add_deduplicated_jobs(queue text, chunks text)
 returns table (job conveyor.jobs, is_duplicate boolean) language plpgsql
 security definer set search_path = pg_catalog, pg_temp
@@ -633,10 +753,11 @@ declare
     select jsonb_array_elements(chunk::jsonb) from string_to_table(chunks collate "C", chr(10)) chunk);
   run jsonb := runs[1];
   added bigint[];
+  debounced record;
 begin
   -- A lone duplicate takes no lock, so it does not queue behind other callers' transactions.
   if cardinality(runs) = 1 and not run ? 'dedup_replace' then
-    job := conveyor.job_with_key(queue, run ->> 'dedup_key');
+    job := conveyor.job_with_key(queue, run ->> 'dedup_key', conveyor.name_in_scope(run));
     if job.id is not null then
       return query select job, true;
       return;
@@ -645,94 +766,212 @@ begin
   insert into conveyor.dedup_keys (queue_name, key)
   select distinct queue, g ->> 'dedup_key' from unnest(runs) g where g ? 'dedup_key' order by 2
   on conflict (queue_name, key) do update set job_id = null where false;  -- which still locks the row
+  perform from conveyor.jobs where id = any (array(
+    select job_id from unnest(runs) g, conveyor.jobs_in_line(queue, g ->> 'dedup_key', conveyor.name_in_scope(g), true)
+    where g ? 'dedup_replace')) and (state <> 'completed') is true
+  order by id for no key update;
 
   foreach run in array runs loop
-    job := conveyor.job_with_key(queue, run ->> 'dedup_key');
-    if job.id is not null and run ? 'dedup_replace' then
-      update conveyor.jobs
-      set (name, data, state, priority, run_at, max_attempts, max_stalls, timeout, backoff, max_backoff, meta,
-           has_default_attempts, has_default_stalls) = (
-        select n.name, n.data, case when n.run_at > statement_timestamp() then 'delayed' else 'waiting' end,
-               n.priority, n.run_at, n.max_attempts, n.max_stalls, n.timeout, n.backoff, n.max_backoff, n.meta,
-               n.has_default_attempts, n.has_default_stalls
-        from conveyor.jobs_in(queue, jsonb_build_array(run)) n)
-      where id = job.id and (state in ('waiting', 'delayed') and claim = 0) is true
-      returning * into job;
-    end if;
-    if job.id is not null then
-      return query select job, true;
+    if not run ? 'dedup_key' then
+      added := conveyor.insert_jobs(queue, jsonb_build_array(run));
+      return query select j, false from conveyor.jobs j where id = any (added) order by id;
       continue;
+    elsif run ? 'dedup_replace' then
+      debounced := conveyor.debounce(queue, run);
+      job := debounced.job;
+      is_duplicate := debounced.is_duplicate;
+    else
+      job := conveyor.job_with_key(queue, run ->> 'dedup_key', conveyor.name_in_scope(run));
+      is_duplicate := job.id is not null;
+      if not is_duplicate then
+        added := conveyor.insert_jobs(queue, jsonb_build_array(run));
+        select * into job from conveyor.jobs where id = added[1];
+      end if;
     end if;
-    added := conveyor.insert_jobs(queue, jsonb_build_array(run));
-    update conveyor.dedup_keys set job_id = added[1] where (queue_name, key) = (queue, run ->> 'dedup_key');
-    return query select j, false from conveyor.jobs j where id = any (added) order by id;
+    if conveyor.name_in_scope(run) is null and job.dedup_scope is null and (not is_duplicate or run ? 'dedup_replace') then
+      update conveyor.jobs set dedup_scope = 'queue' where id = job.id;
+    end if;
+    update conveyor.dedup_keys set job_id = job.id
+    where (queue_name, key) = (queue, run ->> 'dedup_key') and (not is_duplicate or job_id is null);
+    return next;
   end loop;
 end $$;
 comment on function conveyor.add_deduplicated_jobs(text,text) is 'conveyor-pg: private';
 
--- Judges one batch of parents, of any queue, and waits for no row. Returns the seconds until it
+-- The job that is first in line for this job's key, unless that is the job itself.
+create function conveyor.job_ahead(job conveyor.jobs) returns bigint language sql stable as $$
+  select nullif(job_id, job.id)
+  from conveyor.jobs_in_line(job.queue_name, job.dedup_key, case when job.dedup_scope is null then job.name end)
+  order by rank desc, job_id limit 1
+$$;
+
+create or replace function conveyor.recheck_parent(parent bigint) returns void language plpgsql as $$
+begin
+  insert into conveyor.flow_checks (parent_id) values (parent);
+  perform conveyor.wake(queue_name) from conveyor.jobs where id = parent;
+end $$;
+
+create function conveyor.recheck_key(job conveyor.jobs) returns void language plpgsql as $$
+begin
+  insert into conveyor.flow_checks (parent_id, queue_name, dedup_key) values (job.id, job.queue_name, job.dedup_key);
+  perform conveyor.wake(job.queue_name);
+end $$;
+
+-- A child outlives retention, and cannot be removed alone, until its parent has completed or gone.
+create or replace function conveyor.is_needed_by(parent bigint) returns boolean language plpgsql stable
+set enable_seqscan = off set jit = off as $$
+begin
+  return parent is not null
+     and exists (select from conveyor.jobs where id = parent and (state <> 'completed') is true);
+end $$;
+
+-- Any one child in one of these states. The state is no constant, so that only jobs_by_parent fits.
+create function conveyor.child_in(parent bigint, states text[]) returns bigint language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+begin
+  return (select child.id from unnest(states) wanted,
+          lateral (select id from conveyor.jobs where parent_id = parent and state = wanted limit 1) child limit 1);
+end $$;
+
+create function conveyor.has_unfinished_child(parent bigint) returns boolean language sql stable
+  return conveyor.child_in(parent, '{waiting,active,waiting-children,delayed}') is not null;
+
+-- A parent that release 0.1 failed has no failure_cause until the upgrade has filled it in.
+create function conveyor.has_failed_for_child(job conveyor.jobs) returns boolean language sql immutable as $$
+  select job.state = 'failed' and coalesce(
+    job.failure_cause = 'child', job.claim = 0 and job.errors -> -1 ->> 'type' = 'ChildFailed', false)
+$$;
+
+-- The error of a parent that this child stops. Its `cause` is what went wrong at the bottom of the
+-- flow, and is handed up unchanged, so a message does not grow with the depth.
+create function conveyor.child_error(child_id bigint) returns jsonb language sql stable as $$
+  select jsonb_build_object('type', 'ChildFailed', 'cause', coalesce(inherited, 'job ' || own),
+                            'message', 'its child ' || coalesce(what || ' failed, because ' || inherited, own))
+  from conveyor.jobs c, lateral (select concat(id, ' (', name, ')'), errors -> -1 offset 0) last (what, error),
+  lateral (select case when conveyor.has_failed_for_child(c) then error ->> 'cause' end,
+                  concat(what, case state when 'cancelled' then ' was cancelled' else concat(
+                    ' failed', ': ' || (error ->> 'type'), ': ' || nullif(left(error ->> 'message', 2000), '')) end)
+          ) told (inherited, own)
+  where id = child_id
+$$;
+
+-- For jobs that an attempt has just given back, and whose rows the caller has locked. One that has been
+-- superseded meanwhile is cancelled, and a parent whose child has been retried waits for it.
+create function conveyor.hold_back(ids bigint[]) returns void language plpgsql as $$
+begin
+  update conveyor.jobs
+  set state = case when superseded_by is null then 'waiting-children' else 'cancelled' end,
+      finished_at = case when superseded_by is not null then statement_timestamp() end
+  where id = any (ids)
+    and (state in ('waiting', 'delayed') and (superseded_by is not null or conveyor.has_unfinished_child(id))) is true;
+end $$;
+
+-- Gives each of these locked jobs the state that its children, or the jobs with its key, call for. A
+-- parent that failed for a child revives with it. Returns the parents of those that it fails.
+create function conveyor.judge_jobs(ids bigint[]) returns bigint[] language plpgsql as $$
+declare
+  above bigint[];
+begin
+  with judged as materialized (
+    select ctid as location, state as was, culprit, ahead, case
+      when culprit is not null then 'failed'
+      when ahead is not null or conveyor.has_unfinished_child(id) then 'waiting-children'
+      when run_at > statement_timestamp() then 'delayed' else 'waiting' end as verdict
+    from conveyor.jobs j, lateral (
+      select case when on_child_failure = 'fail' then conveyor.child_in(id, '{failed,cancelled}') end,
+             case when dedup_key is not null and state = 'waiting-children' then conveyor.job_ahead(j) end
+      offset 0) obstacles (culprit, ahead)
+    where id = any (ids)
+      and (state in ('waiting-children', 'waiting', 'delayed') or conveyor.has_failed_for_child(j)) is true
+  ), changed as (
+    update conveyor.jobs p
+    set state = verdict,
+        run_at = case verdict when 'waiting' then statement_timestamp() else run_at end,  -- its wait starts now
+        finished_at = case verdict when 'failed' then statement_timestamp() end,
+        failure_cause = case verdict when 'failed' then 'child' end,
+        errors = conveyor.with_error(errors, case verdict when 'failed' then conveyor.child_error(culprit) end)
+    from judged where p.ctid = location and was <> verdict
+    returning id, queue_name, parent_id, state
+  ), marked as (  -- The job ahead must ask for a check when it ends. This request makes it do so.
+    insert into conveyor.flow_checks (parent_id, queue_name, dedup_key)
+    select first.* from judged, lateral (
+      select id, queue_name, dedup_key from conveyor.jobs where id = ahead and is_key_shared is null offset 0) first
+    where ahead is not null
+  ), noted as (
+    insert into conveyor.failed_parents select queue_name, id from changed where state = 'failed'
+    on conflict do nothing)
+  select array_remove(array_agg(parent_id), null) into above from changed
+  where case when state = 'failed' then conveyor.wake(queue_name) is not null end;
+  return above;
+end $$;
+
+-- Judges one batch of jobs, of any queue, and waits for no row. Returns the seconds until it
 -- should be called again, or null if there was nothing to do.
 create or replace function conveyor.advance_flows() returns float8 language plpgsql
 security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+set enable_seqscan = off set enable_bitmapscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
+  batch constant integer := 2000;
   locked bigint[];
+  key_checks conveyor.flow_checks[];
+  effort integer := 0;
 begin
   -- The limit comes after the locks, so a parent that a console has locked holds up no other.
   with taken as (
-    delete from conveyor.flow_checks where ctid = any (array(
+    delete from conveyor.flow_checks c where ctid = any (array(
       select ctid from conveyor.flow_checks n
       where exists (select from conveyor.jobs where id = n.parent_id for no key update skip locked)
          or not exists (select from conveyor.jobs where id = n.parent_id offset 0)
-      order by parent_id limit 2000 for update skip locked))
-    returning parent_id)
-  select array_agg(distinct parent_id) into locked from taken;
+      order by parent_id limit batch for update skip locked))
+    returning parent_id, dedup_key, c as request)
+  select array_agg(distinct parent_id), array_agg(request) filter (where dedup_key is not null)
+  into locked, key_checks from taken;
   if locked is null then
     return case when exists (select from conveyor.flow_checks) then 0.1 end;
   end if;
   perform set_config('conveyor_pg.unwatched', '', true);  -- these parents may be in other queues
 
-  -- A parent that failed for a child revives with it.
-  update conveyor.jobs p
-  set state = verdict,
-      run_at = case verdict when 'waiting' then statement_timestamp() else run_at end,  -- its wait starts now
-      finished_at = case verdict when 'failed' then statement_timestamp() end,
-      failure_cause = case verdict when 'failed' then 'child' end,
-      errors = conveyor.with_error(errors, case verdict when 'failed' then culprit end)
-  from (
-    select id, culprit, case
-      when culprit is not null then 'failed'
-      when exists (select from conveyor.jobs c where c.parent_id = j.id
-                   and c.state in ('waiting', 'delayed', 'active', 'waiting-children')) then 'waiting-children'
-      when run_at > statement_timestamp() then 'delayed' else 'waiting' end as verdict
-    from conveyor.jobs j left join lateral (
-      select jsonb_build_object('type', 'ChildFailed', 'message', concat(
-        'its child ', c.id, ' (', c.name, ') ', case c.state when 'failed' then 'failed' else 'was cancelled' end))
-      from conveyor.jobs c
-      where c.parent_id = j.id and c.state in ('failed', 'cancelled') and j.on_child_failure = 'fail'
-      limit 1) first (culprit) on true
-    where id = any (locked) and (state = 'waiting-children' or state = 'waiting' and claim = 0
-                                 or state = 'failed' and failure_cause = 'child') is true) judged
-  where p.id = judged.id and p.state <> verdict;
+  if key_checks is not null then
+    update conveyor.jobs set is_key_shared = true
+    where id = any (array(select parent_id from unnest(key_checks))) and finished_at is null and is_key_shared is null;
+    insert into conveyor.flow_checks (parent_id)
+    select job_id from (select distinct queue_name, dedup_key from unnest(key_checks)) keys,
+                       conveyor.jobs_in_line(queue_name, dedup_key, null)
+    where rank = conveyor.rank_in_line('waiting-children', null, null);
+  end if;
+
+  -- A failure climbs many levels in one call. The rest is reached through the checks that it leaves.
+  loop
+    effort := effort + cardinality(locked) + 10;
+    locked := conveyor.judge_jobs(locked);
+    exit when (effort < batch and locked <> '{}') is not true;
+    locked := array(select id from conveyor.jobs where id = any (locked) for no key update skip locked);
+  end loop;
   return 0;
 end $$;
 comment on function conveyor.advance_flows() is 'conveyor-pg: anyone may run it';
 
 create or replace function conveyor.on_job_changed() returns trigger language plpgsql
-security definer set search_path = pg_catalog, pg_temp as $$
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 declare
   is_finished constant boolean := new.state in ('completed', 'failed', 'cancelled');
 begin
   -- Finish what a hand-written UPDATE left undone. A BEFORE trigger would slow every claim.
   if new.state = 'waiting' and new.run_at > clock_timestamp() then
-    update conveyor.jobs set state = 'delayed' where id = new.id and state = 'waiting' and run_at = new.run_at;
+    update conveyor.jobs set state = 'delayed'
+    where id = new.id and (state = 'waiting' and run_at = new.run_at) is true;
   elsif is_finished <> (new.finished_at is not null) then
     update conveyor.jobs set finished_at = case when is_finished then statement_timestamp() end, failure_cause = null
-    where id = new.id and state = new.state;
+    where id = new.id and (state = new.state) is true;
   end if;
 
   if new.state in ('waiting', 'delayed') then
     perform conveyor.wake(new.queue_name);
+    if new.superseded_by is not null or new.on_child_failure is not null and old.state = 'active' then
+      perform conveyor.hold_back(array[new.id]);
+    end if;
+  elsif is_finished and new.is_key_shared and new.state <> old.state then
+    perform conveyor.recheck_key(new);
   end if;
   if new.parent_id is not null and new.state <> old.state
      and (is_finished or old.state in ('completed', 'failed', 'cancelled')) then
@@ -755,47 +994,353 @@ end $$;
 revoke execute on function conveyor.on_job_changed() from public;
 comment on function conveyor.on_job_changed() is 'conveyor-pg: private';
 
+-- A worker's call looks for watchers once, and sets `unwatched` if there are none. A job that is
+-- then claimed or completed fires no trigger at all.
+create constraint trigger changed after update on conveyor.jobs
+  deferrable initially deferred for each row
+  when (new.state = any ('{waiting,delayed}') or new.parent_id is not null or new.is_key_shared
+        or current_setting('conveyor_pg.unwatched', true) is distinct from 'on')
+  execute function conveyor.on_job_changed();
+
+create or replace function conveyor.on_job_deleted() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+begin
+  if old.dedup_key is not null then
+    delete from conveyor.dedup_keys where ctid = any (array(
+      select ctid from conveyor.dedup_keys
+      where (queue_name, key) = (old.queue_name, old.dedup_key) and job_id = old.id for update skip locked));
+  end if;
+  if old.is_key_shared and old.finished_at is null then
+    perform conveyor.recheck_key(old);
+  end if;
+  if old.failure_cause = 'child' then
+    delete from conveyor.failed_parents where ctid = any (array(
+      select ctid from conveyor.failed_parents
+      where (queue_name, job_id) = (old.queue_name, old.id) for update skip locked));
+  end if;
+  if old.state <> 'completed' and conveyor.is_needed_by(old.parent_id) then
+    perform conveyor.recheck_parent(old.parent_id);
+  end if;
+  return null;
+end $$;
 revoke execute on function conveyor.on_job_deleted() from public;
 comment on function conveyor.on_job_deleted() is 'conveyor-pg: private';
 
--- Failed or cancelled jobs start again with all of their attempts. For a parent that never ran,
--- so do the descendants that stopped it.
-create or replace function conveyor.restart_jobs(ids bigint[]) returns integer
-language plpgsql set lock_timeout = '5s' as $$
+create trigger deleted after delete on conveyor.jobs for each row
+  when (old.dedup_key is not null or old.parent_id is not null and old.state <> 'completed' or old.failure_cause = 'child')
+  execute function conveyor.on_job_deleted();
+
+-- The jobs and all of their descendants.
+create or replace function conveyor.with_descendants(ids bigint[]) returns bigint[] language sql stable
+set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
+  with recursive tree (id) as (
+    select unnest(ids)
+    union
+    select child.id from tree, lateral (select id from conveyor.jobs where parent_id = tree.id offset 0) child)
+  select array_agg(id) from tree
+$$;
+
+create function conveyor.count_common(ids bigint[], others bigint[]) returns integer language sql immutable
+  return (select count(*) from (select unnest(ids) intersect select unnest(others)) common);
+
+-- Takes every lock that a change needs, in the order of an add: the keys of the jobs in `keyed`, and
+-- then rows by id. A transaction of several adds has no order, so this also lets go of all that it has
+-- taken, and tries again, well before the server would end either side for a deadlock.
+create function conveyor.lock_jobs(ids bigint[], keyed bigint[] default '{}') returns void language plpgsql
+set lock_timeout = '5s' as $$
 declare
-  changed integer;
+  give_up_at constant timestamptz := clock_timestamp() + current_setting('lock_timeout')::interval;
+  first_in_line bigint[];
+begin
+  perform set_config('lock_timeout', ceil(date_part('epoch', current_setting('deadlock_timeout')::interval) * 250)::text, true);
+  loop
+    begin
+      if keyed <> '{}' then
+        insert into conveyor.dedup_keys (queue_name, key, job_id)
+        select queue_name, dedup_key, max(id) from conveyor.jobs where id = any (keyed) group by 1, 2 order by 1, 2
+        on conflict (queue_name, key) do update set job_id = excluded.job_id;
+        first_in_line := array(
+          select job_id from (select distinct queue_name, dedup_key from conveyor.jobs where id = any (keyed)) keys,
+                             conveyor.jobs_in_line(queue_name, dedup_key, null));
+      end if;
+      perform from conveyor.jobs where id = any (ids || first_in_line) order by id for no key update;
+      return;
+    exception when lock_not_available then
+      if clock_timestamp() > give_up_at then
+        raise lock_not_available using message = 'an open transaction has kept one of these jobs locked for 5 s';
+      end if;
+      perform pg_sleep(0.02);
+    end;
+  end loop;
+end $$;
+
+create function conveyor.unfinished_among(ids bigint[]) returns bigint[] language sql stable
+set enable_seqscan = off set jit = off
+  return array(select id from conveyor.jobs where id = any (ids)
+                                              and (state not in ('completed', 'failed', 'cancelled')) is true);
+
+-- A running job is only asked: it stays active until its handler returns.
+create or replace function conveyor.cancel_jobs(ids bigint[]) returns integer language plpgsql
+set lock_timeout = '5s' set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  reached constant bigint[] := conveyor.unfinished_among(conveyor.with_descendants(conveyor.unfinished_among(ids)));
+  changed bigint[];
+  asked integer;
+begin
+  perform conveyor.lock_jobs(reached);
+  with cancelled as (
+    update conveyor.jobs
+    set state = case state when 'active' then 'active' else 'cancelled' end,
+        finished_at = case when state <> 'active' then statement_timestamp() end,
+        cancel_requested = case when state = 'active' then true end
+    where id = any (reached) and (state not in ('completed', 'failed', 'cancelled')) is true
+    returning id, state, queue_name)
+  select array_agg(id), count(case when state = 'active' then pg_notify('conveyor', 'cancel:' || queue_name)::text end)
+  into changed, asked from cancelled;
+  return conveyor.count_common(ids, changed);
+end $$;
+
+-- Failed or cancelled jobs start again with all of their attempts, unless they have been superseded. So
+-- do the descendants that would stop a parent, and those that were cancelled with it. Returns every
+-- job that it has changed.
+create function conveyor.restart_with_flows(ids bigint[]) returns bigint[] language plpgsql
+set lock_timeout = '5s' set enable_seqscan = off set enable_bitmapscan = off
+set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  chosen bigint[];
+  keyed bigint[];
+  parents bigint[];
+  held_back bigint[];
+  to_check bigint[];
 begin
   with recursive stopped as (
-    select id, claim, state, on_child_failure from conveyor.jobs
-    where id = any (ids) and (state in ('failed', 'cancelled')) is true
+    select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null as has_key from conveyor.jobs
+    where id = any (ids) and (state in ('failed', 'cancelled') and superseded_by is null) is true
     union
-    select child.* from stopped, lateral (
-      select id, claim, state, on_child_failure from conveyor.jobs
-      where parent_id = stopped.id and state in ('failed', 'cancelled') offset 0) child
-    where stopped.claim = 0 and (stopped.on_child_failure = 'fail' or child.state = 'cancelled')
-  ), restarted as (
-    update conveyor.jobs
-    set state = case when on_child_failure is null then 'waiting' else 'waiting-children' end,
-        attempt = 0, stalls = 0, finished_at = null, failure_cause = null, cancel_requested = null,
-        run_at = statement_timestamp()
-    where id = any (array(select id from stopped)) and (state in ('failed', 'cancelled')) is true
-    returning id, state, parent_id
+    select child.* from stopped, unnest('{failed,cancelled}'::text[]) ending, lateral (
+      select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null from conveyor.jobs
+      where parent_id = stopped.id and state = ending offset 0) child
+    where stopped.on_child_failure is not null
+      and (stopped.on_child_failure = 'fail'
+           or ending = 'cancelled' and (stopped.claim = 0 or child.finished_at >= stopped.finished_at))
   ), above (id) as (  -- their parents, and further up for as long as those failed for a child
-    select parent_id from restarted
+    select parent_id from stopped
     union
-    select (select parent_id from conveyor.jobs
-            where id = above.id and (state = 'failed' and failure_cause = 'child') is true)
-    from above where id is not null
-  ), held_back as (  -- in this commit, so that no caller sees the old failure after its retry
-    update conveyor.jobs set state = 'waiting-children', finished_at = null, failure_cause = null
-    where id = any (array(select id from above except select id from restarted))
-      and (state in ('waiting', 'delayed') and claim = 0 or state = 'failed' and failure_cause = 'child') is true
-    returning id
-  ), noted as (
-    insert into conveyor.flow_checks
-    select id from restarted where state = 'waiting-children' union all select id from held_back)
-  select count(*) into changed from restarted where id in (select unnest(ids));
-  return changed;
+    select (select parent_id from conveyor.jobs j where id = above.id and conveyor.has_failed_for_child(j) is true)
+    from above where id is not null)
+  select array_agg(id), array_agg(id) filter (where has_key), array(select id from above where id is not null)
+  into chosen, keyed, parents from stopped;
+  -- A parent that is running is locked too, so that it sees this change if its attempt gives it back.
+  perform conveyor.lock_jobs(chosen || parents, keyed);
+
+  with restarted as (
+    update conveyor.jobs
+    set state = case when on_child_failure is null and dedup_key is null then 'waiting' else 'waiting-children' end,
+        attempt = 0, stalls = 0, finished_at = null, failure_cause = null, cancel_requested = null,
+        run_at = statement_timestamp(), is_key_shared = case when dedup_key is not null then true end
+    where id = any (chosen) and (state in ('failed', 'cancelled') and superseded_by is null) is true
+    returning id, state)
+  select array_agg(id), array_agg(id) filter (where state = 'waiting-children') into chosen, to_check from restarted;
+  with held as (  -- in this commit, so that no caller sees the old failure after its retry
+    update conveyor.jobs j set state = 'waiting-children', finished_at = null, failure_cause = null
+    where id = any (parents) and (state in ('waiting', 'delayed') or conveyor.has_failed_for_child(j)) is true
+    returning id)
+  select array_agg(id) into held_back from held;
+  insert into conveyor.flow_checks (parent_id) select unnest(to_check || held_back);
+  perform conveyor.wake(queue_name) from conveyor.jobs where id = any (to_check || held_back);
+  return coalesce(chosen || held_back, '{}');
+end $$;
+
+create or replace function conveyor.restart_jobs(ids bigint[]) returns integer language sql as $$
+  select conveyor.count_common(ids, conveyor.restart_with_flows(ids))
+$$;
+
+-- Those of the jobs that are in one of `states`, and that an action may take.
+--   remove: any that no parent needs.
+--   clean:  the same, less a flow that still has work, and a job whose dedup_window is open.
+--   purge:  those of which nothing has started, themselves or below.
+create function conveyor.removable_jobs(ids bigint[], states text[], action text) returns bigint[] language plpgsql stable
+set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  chosen bigint[];
+  parents bigint[];
+begin
+  select coalesce(array_agg(id order by id), '{}'), array_agg(id) filter (where on_child_failure is not null)
+  into chosen, parents from conveyor.jobs
+  where id = any (ids) and (state = any (states) and case
+    when action = 'purge' then claim = 0
+    when action = 'clean' and dedup_until > statement_timestamp() then false
+    else parent_id is null or not conveyor.is_needed_by(parent_id) end) is true;
+  if parents is null or action = 'remove' then
+    return chosen;
+  end if;
+  return array(
+    with recursive busy (id) as (  -- the descendants that are in the way, and all that are above them
+      select id from conveyor.jobs
+      where id = any (array(select unnest(conveyor.with_descendants(parents))))
+        and case action when 'purge' then claim > 0 else finished_at is null end
+      union
+      select (select parent_id from conveyor.jobs where id = busy.id) from busy where id is not null)
+    select unnest(chosen) except select id from busy order by 1);
+end $$;
+
+-- Deletes the removable jobs, each with its descendants, but leaves any that is running. A job that a
+-- parent needs is cancelled instead, so that the parent learns of it. Returns every job reached.
+create function conveyor.remove_with_flows(ids bigint[], states text[], action text) returns bigint[] language plpgsql
+set lock_timeout = '5s' set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  seen constant bigint[] := conveyor.removable_jobs(ids, states, action);
+  reached bigint[] := conveyor.with_descendants(seen);
+  chosen bigint[];
+  needed bigint[] := '{}';
+  doomed bigint[];
+begin
+  perform conveyor.lock_jobs(reached);
+  chosen := conveyor.removable_jobs(seen, states, action);
+  if chosen <> seen then
+    reached := conveyor.with_descendants(chosen);
+  end if;
+  if action = 'purge' then
+    needed := array(select id from conveyor.jobs
+                    where id = any (chosen) and (parent_id is not null and conveyor.is_needed_by(parent_id)) is true);
+  end if;
+  doomed := case when needed = '{}' then reached
+                 else conveyor.with_descendants(array(select unnest(chosen) except select unnest(needed))) end;
+  delete from conveyor.jobs where id = any (doomed) and (state <> 'active') is true;
+  perform conveyor.cancel_jobs(needed) where needed <> '{}';
+  return coalesce(reached, '{}');
+end $$;
+
+create or replace function conveyor.remove_jobs(ids bigint[], states text[], if_finished boolean) returns integer language sql as $$
+  select conveyor.count_common(
+    ids, conveyor.remove_with_flows(ids, states, case when if_finished then 'clean' else 'remove' end))
+$$;
+
+create or replace function conveyor.purge_jobs(ids bigint[]) returns integer language sql as $$
+  select conveyor.count_common(ids, conveyor.remove_with_flows(ids, '{waiting,delayed,waiting-children}', 'purge'))
+$$;
+
+-- Deletes jobs that ended in one state, after `since` and longer than `retention` ago. It works for
+-- about `patience`, and returns where the next call must go on, or a null name once the sweep is done.
+-- It also counts the names that it has looked at, and the jobs that are due but must be kept.
+create function conveyor.prune_jobs(
+  queue text, ending text, retention interval, since timestamptz, patience interval,
+  inout at_name text, inout at_time timestamptz, out cutoff timestamptz, out names integer, out kept integer
+) language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off
+set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  stop_at timestamptz := clock_timestamp() + patience;
+  -- A call cannot stop among the kept jobs of the instant that it began at, as it would gain nothing.
+  has_advanced boolean := at_time is null;
+  job record;
+  parent bigint;
+  is_needed boolean := false;
+  chunk tid[] := '{}';
+  chunk_bytes bigint := 0;
+  chunk_size integer := 1;
+begin
+  cutoff := statement_timestamp() - retention;
+  names := 0;
+  kept := 0;
+  set constraints all immediate;  -- so that the clock also counts an application's deferred triggers
+  <<sweep>> loop
+    if at_time is null then
+      exit when clock_timestamp() > stop_at and at_name is not null;
+      select name, finished_at into at_name, at_time from conveyor.jobs
+      where state = ending and state <> 'waiting' and queue_name = queue and name > coalesce(at_name, '')
+      order by name, finished_at limit 1;
+      exit when not found;
+      names := names + 1;
+      at_time := case when at_time < cutoff then greatest(at_time, since) end;
+      continue when at_time is null;
+    end if;
+
+    for job in
+      select ctid, finished_at, parent_id, dedup_until,
+             pg_column_size(data)::bigint + coalesce(pg_column_size(result), 0) + coalesce(pg_column_size(errors), 0)
+               + coalesce(pg_column_size(logs), 0) + coalesce(pg_column_size(progress), 0) as bytes
+      from conveyor.jobs
+      where state = ending and state <> 'waiting' and queue_name = queue and name = at_name
+        and finished_at >= at_time and finished_at < cutoff
+      order by finished_at
+    loop
+      if job.finished_at > at_time then
+        at_time := job.finished_at;
+        has_advanced := true;
+        exit sweep when clock_timestamp() > stop_at;
+      end if;
+      if job.parent_id is distinct from parent then
+        parent := job.parent_id;
+        is_needed := conveyor.is_needed_by(parent);
+      end if;
+      if is_needed or job.dedup_until > statement_timestamp() then
+        kept := kept + 1;
+        continue;
+      elsif not has_advanced then
+        has_advanced := true;
+        stop_at := clock_timestamp() + patience;
+      end if;
+      chunk := chunk || job.ctid;
+      chunk_bytes := chunk_bytes + job.bytes;
+      -- Chunks start small, as nothing tells beforehand how long a trigger takes.
+      if cardinality(chunk) >= chunk_size or chunk_bytes > 1000000 then
+        perform conveyor.delete_unlocked(chunk);
+        chunk := '{}';
+        chunk_bytes := 0;
+        chunk_size := least(2 * chunk_size, 64);
+        exit sweep when clock_timestamp() > stop_at;
+      end if;
+    end loop;
+    at_time := null;
+    has_advanced := true;
+  end loop;
+  perform conveyor.delete_unlocked(chunk) where chunk <> '{}';
+end $$;
+
+-- A row that has changed since it was read is no longer at that location, and so is left.
+create function conveyor.delete_unlocked(locations tid[]) returns void language plpgsql as $$
+begin
+  delete from conveyor.jobs where ctid = any (array(
+    select ctid from conveyor.jobs where ctid = any (locations) for update skip locked));
+end $$;
+
+-- The fields `wanted` of the first jobs in `ids`, as many as fit in `max_bytes`, and always the first job
+-- if `at_least_one`. Any other field comes along if it is tiny, and is otherwise named in `left_out`.
+-- A stored size says little of a compressed value, so the text itself is counted.
+create function conveyor.read_payloads(ids bigint[], wanted text[], max_bytes integer, at_least_one boolean)
+returns table (job_id bigint, data text, result text, errors text, progress text, logs text, left_out text[])
+language plpgsql stable set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  room bigint := max_bytes;
+begin
+  foreach job_id in array coalesce(ids, '{}') loop
+    select case when 'data' <> all (unsent) then j.data::text end, case when 'result' <> all (unsent) then j.result::text end,
+           case when 'errors' <> all (unsent) then j.errors::text end,
+           case when 'progress' <> all (unsent) then j.progress::text end,
+           case when 'logs' <> all (unsent) then j.logs::text end, unsent
+    into data, result, errors, progress, logs, left_out
+    from conveyor.jobs j, lateral (
+      select array(select field from (values ('data', j.data), ('result', j.result), ('errors', j.errors),
+                                             ('progress', j.progress), ('logs', j.logs)) fields (field, value)
+                   where field <> all (wanted) and (pg_column_size(value) > 256 or pg_column_compression(value) is not null))
+      offset 0) large (unsent)
+    where id = job_id;
+    -- The constant stands for the rest of the job.
+    room := room - 500 - coalesce(octet_length(data), 0) - coalesce(octet_length(result), 0)
+            - coalesce(octet_length(errors), 0) - coalesce(octet_length(progress), 0) - coalesce(octet_length(logs), 0);
+    exit when room < 0 and not at_least_one;
+    return next;
+    exit when room < 0;
+    at_least_one := false;
+  end loop;
+end $$;
+
+-- A parent's children, in the order added.
+create function conveyor.child_ids(parent bigint) returns bigint[] language plpgsql stable
+set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+begin
+  return array(select id from (select id from conveyor.jobs where parent_id = parent offset 0) children order by id);
 end $$;
 
 -- Whether a schedule's due tick would add a job now. It adds none while the last tick's job still
@@ -1755,7 +2300,7 @@ end $$;
 
 -- Makes waiting whatever has become ready. Says when to look again, and whether the worker has a
 -- chore to do in a call of its own.
-create function conveyor.find_due_work(queue text, out next_due float8, out chores_due boolean)
+create function conveyor.find_due_work(worker text, queue text, out next_due float8, out chores_due boolean)
 language plpgsql as $$
 declare
   next_tick timestamptz;
@@ -1777,6 +2322,9 @@ begin
   end if;
   next_due := least(case when has_flow_checks then conveyor.advance_flows() end,
                     conveyor.promote_due_jobs(queue), date_part('epoch', next_tick - clock_timestamp()), 86400);
+  if (select min(job_id) from conveyor.failed_parents where queue_name = queue) is not null then
+    chores_due := chores_due or (select revision > 1 from conveyor.worker_leases where id = worker);  -- 0.1 has no such chore
+  end if;
 end $$;
 
 create function conveyor.settle_and_claim(
@@ -1815,7 +2363,7 @@ begin
   end if;
   -- A worker sends no cursor when something is due, and at least every 100 ms.
   if last_id is null or returned is not null or has_canary_completed then
-    select * into next_due, chores_due from conveyor.find_due_work(queue);
+    select * into next_due, chores_due from conveyor.find_due_work(worker, queue);
   end if;
   if slots > 0 then
     claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls);
@@ -1963,10 +2511,45 @@ begin
   end loop;
 end $$;
 
+-- Follows a parent's failure down to the job where it began. Only a role that may read errors is told
+-- what they say.
+create function conveyor.explain_child_failure(parent bigint) returns text language plpgsql stable as $$
+declare
+  cause record;
+  below bigint := conveyor.child_in(parent, '{failed,cancelled}');
+  said text;
+begin
+  if below is null then
+    return 'It failed for a child, which has since been retried or removed.';
+  end if;
+  while below is not null loop
+    select id, name, state, parent_id, failure_cause into cause from conveyor.jobs where id = below;
+    below := case when cause.failure_cause = 'child' then conveyor.child_in(cause.id, '{failed,cancelled}') end;
+  end loop;
+  if cause.state = 'failed' and has_column_privilege(format('%I.jobs', 'conveyor'), 'errors', 'select') then
+    select ': ' || to_json((errors -> -1 ->> 'type') || coalesce(': ' || left(errors -> -1 ->> 'message', 500), ''))::text
+    into said from conveyor.jobs where id = cause.id;
+  end if;
+  return format('It failed because its %s, job %s %s, %s%s.',
+                case cause.parent_id when parent then 'child' else 'descendant' end, cause.id, to_json(cause.name),
+                case cause.state when 'failed' then 'failed' else 'was cancelled' end, said);
+end $$;
+
+-- Only a role that may read keys can look up which job it is.
+create function conveyor.explain_key_wait(job_id bigint) returns text language plpgsql stable as $$
+declare
+  ahead bigint;
+begin
+  if has_table_privilege(format('%I.jobs', 'conveyor'), 'select') then
+    select conveyor.job_ahead(j) into ahead from conveyor.jobs j where id = job_id;
+  end if;
+  return format('It is waiting for %s, which has the same dedup_key, to finish.', coalesce('job ' || ahead, 'another job'));
+end $$;
+
 -- One row for each thing that keeps a job from running; a job that is running or finished gets
 -- one row with no obstacle.
 create or replace function conveyor.explain_job(job_id bigint) returns table (obstacle text, sentence text)
-language plpgsql stable as $$
+language plpgsql stable set enable_seqscan = off set jit = off as $$
 declare
   most constant integer := 10000;
   job record;
@@ -1974,15 +2557,22 @@ declare
   ahead integer;
   is_blocked boolean;
 begin
-  select id, queue_name, name, state, priority, attempt, worker_id, run_at into job
+  select id, queue_name, name, state, priority, attempt, worker_id, run_at, failure_cause, superseded_by,
+         is_key_shared into job
   from conveyor.jobs where id = job_id;
   if not found then
     raise no_data_found using message = format(
       'there is no job %s; a finished job may have been pruned', job_id);
+  elsif job.state = 'waiting-children' and job.is_key_shared then
+    return query select 'same-key', conveyor.explain_key_wait(job.id);
+    return;
   elsif job.state not in ('waiting', 'delayed') then
     return query select case job.state when 'waiting-children' then 'children' end, case
       when job.state = 'waiting-children' then format('It is waiting for %s of its children.', (
         select count(*) from conveyor.jobs where parent_id = job.id and finished_at is null))
+      when job.state = 'failed' and job.failure_cause = 'child' then conveyor.explain_child_failure(job.id)
+      when job.state in ('failed', 'cancelled') and job.superseded_by is not null
+        then format('It is %s, and job %s has superseded it with newer data.', job.state, job.superseded_by)
       when job.state <> 'active' then format('It is %s.', job.state)
       when exists (select from conveyor.workers where id = job.worker_id)
         then format('It is running on worker %s.', job.worker_id)
@@ -2108,7 +2698,8 @@ declare
   privilege text;
   -- Enough to count and explain jobs. Data, results and errors are not among them.
   public_columns constant text := 'id, queue_name, name, state, priority, attempt, max_attempts, '
-    'stalls, max_stalls, worker_id, created_at, run_at, started_at, finished_at, parent_id';
+    'stalls, max_stalls, worker_id, created_at, run_at, started_at, finished_at, parent_id, '
+    'failure_cause, superseded_by, is_key_shared';
   producing constant text[] := array[
     'select, insert on conveyor.jobs',
     'select, insert, update, delete on conveyor.schedules, conveyor.watchers',
@@ -2138,6 +2729,8 @@ begin
       'update, delete on conveyor.jobs',
       'select, insert, update, delete on conveyor.worker_leases',
       'select, insert on conveyor.flow_checks, conveyor.breaker_checks',
+      'select, update, delete on conveyor.failed_parents',
+      'select, insert, update on conveyor.dedup_keys',
       'select, delete on conveyor.worker_pauses',
       'select on conveyor.paused_job_names, conveyor.ramps, conveyor.breakers, conveyor.breaker_failures',
       'execute on function conveyor.admit_jobs, conveyor.count_failures, conveyor.tend_breakers, '

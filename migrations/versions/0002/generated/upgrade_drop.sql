@@ -18,6 +18,12 @@ drop function conveyor.lock_next_jobs(text,text[],text[],text[],integer,integer,
 
 drop function conveyor.lock_by_name(text,conveyor.head[],integer,tid[]);
 
+drop trigger deleted on conveyor.jobs;
+
+drop trigger changed on conveyor.jobs;
+
+drop function conveyor.job_with_key(text,text);
+
 drop function conveyor.jobs_in(text,jsonb);
 
 drop trigger cross_barrier on conveyor.pause_history;

@@ -1,1 +1,0 @@
-select conveyor.purge_jobs(%(ids)s::bigint[])
