@@ -51,7 +51,7 @@ def upgrade(install: Install) -> None:
         Backfill(
             "jobs",
             "failure_cause = 'child'",
-            where="state = 'failed' and claim = 0 and errors -> -1 ->> 'type' = 'ChildFailed'",
+            where="state = 'failed' and on_child_failure is not null and claim = 0",
         ),
         DropIndex("schedules_due", table="schedules"),
         Transaction("cleaning up", "0002/drop_gate.sql"),
