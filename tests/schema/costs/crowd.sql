@@ -1,0 +1,40 @@
+-- Everything that the tour does not touch, in proportion to the setting costs.size. Most of it is in
+-- the tour's own queue, where a wrong plan is most likely to wade through it.
+create temporary view many as select generate_series(1, current_setting('costs.size')::integer) n;
+create temporary view some_of as select generate_series(1, current_setting('costs.size')::integer / 10) n;
+
+insert into conveyor.jobs (queue_name, name, priority, max_attempts, max_stalls)
+select 'q', 'held', -1, 10, 3 from many
+union all select 'q', 'bulk-' || n / 10, 5, 10, 3 from many
+union all select 'other', 'job', 0, 10, 3 from many;
+
+insert into conveyor.jobs (queue_name, name, run_at, max_attempts, max_stalls)
+select 'q', 'later-' || n / 10, now() + '1 day', 10, 3 from many;
+
+insert into conveyor.jobs (queue_name, name, state, finished_at, max_attempts, max_stalls)
+select 'q', 'done-' || n / 10, 'completed', now() - interval '2 hours', 10, 3 from many
+union all select 'q', 'broken', 'failed', now() - interval '2 hours', 10, 3 from many;
+
+-- One wide flow, whose finished children are past retention but are kept for their parent.
+with parent as (
+  insert into conveyor.jobs (queue_name, name, state, on_child_failure, failure_cause, finished_at)
+  values ('q', 'wide', 'failed', 'fail', 'child', now()) returning id)
+insert into conveyor.jobs (queue_name, name, state, finished_at, parent_id, max_attempts, max_stalls)
+select 'q', 'kept', 'completed', now() - interval '3 days', id, 10, 3 from parent, many;
+
+select count(*) from conveyor.add_deduplicated_jobs('other', (
+  select jsonb_agg(jsonb_build_object('name', 'keyed', 'data', '[1]'::jsonb, 'dedup_key', 'key-' || n))::text
+  from some_of));
+
+insert into conveyor.worker_leases (id, queue_name, host, pid, concurrency, paused_locally, lease)
+select 'worker-' || n, 'other', 'host', 1, 1, false, '1 hour' from some_of;
+insert into conveyor.jobs (queue_name, name, state, worker_id, claim, started_at, max_attempts, max_stalls)
+select 'other', 'job', 'active', 'worker-' || n, 1, now(), 10, 3 from some_of;
+
+insert into conveyor.schedules (queue_name, key, job, every, next_run_at)
+select 'q', 'schedule-' || n, '{"name": "later-0", "data": [null]}', '1 day', now() + '1 day' from some_of;
+
+insert into conveyor.paused_job_names (queue_name, job_name, hold)
+select 'q', 'held', 'default' union all select 'other', 'job', 'hold-' || n from some_of;
+insert into conveyor.limits (queue_name, job_name, concurrency) select 'q', 'bulk-' || n, 100 from some_of;
+select count(conveyor.set_breaker('q', 'bulk-' || n)) from some_of;

@@ -1,0 +1,171 @@
+"""Sends every statement that we have, each for a few jobs, as clients and workers do."""
+
+import time
+
+from conveyor_pg import NewJob, PauseJobName, Queue, Store
+from conveyor_pg._db.endpoint import setup_statement
+from conveyor_pg._ops import claim, limits, schedules, statement, workers
+from conveyor_pg._ops.enqueue import encoding
+
+DAY = 86400
+
+
+class Tour:
+    """Each public method is a step, and they run in the order written."""
+
+    def __init__(self, url, sql, meter, monkeypatch):
+        self._sql, self._meter, self._monkeypatch = sql, meter, monkeypatch
+        self._store = Store(url, schema="conveyor")
+        self._store._database._execute = meter.execute
+        self._run = self._store._database.run
+        self._queue = Queue("q", store=self._store)
+        self._lease = workers.Lease("w", "q", None, "host", 1, 10, 3600)
+
+    def _take(self, is_measured):
+        for name, step in vars(Tour).items():
+            if not name.startswith("_"):
+                self._meter.step = name if is_measured else None
+                step(self)
+
+    def _fetch(self, outcomes=(), slots=0, cursor=None):
+        return self._run(claim.fetch_next_jobs(self._lease, list(outcomes), slots, cursor)).claims
+
+    def _claim(self, count, **options):
+        self._queue.add_bulk([NewJob("mine", **options)] * count)
+        claims = self._fetch(slots=count, cursor=self._cursor)
+        assert [each.name for each in claims] == ["mine"] * count
+        return claims
+
+    def _end(self, claims, state):
+        error = {"type": "E", "message": "m"} if state in ("failed", "delayed") else None
+        self._fetch([claim.Outcome(each.id, each.claim, state, error=error) for each in claims])
+
+    def _send(self, name, **params):
+        self._meter.execute(statement(name, **params))
+
+    def connect(self):
+        self._meter.execute(setup_statement(self._sql))
+        self._run(workers.renew_leases([self._lease]))
+        self._send("workers/extend_leases", ids=["w"])
+        self._send("sessions/take_sleep_locks", queues=["q"])
+        self._send("sessions/hand_over_sleep_locks", queues=["q"])
+        self._send("sessions/set_watchers", listener="l", watchers='[{"queue_name": "r"}]')
+        self._send("pauses/check_pauses")
+        self._store.grant(self._sql.info.user, "operator")
+
+    def claim_from_the_head(self):
+        self._queue.add("mine")
+        [self._cursor] = self._fetch(slots=1)
+        self._end([self._cursor], "completed")
+
+    def work(self):
+        claims = self._claim(10, data="x" * 10_000)
+        self._run(claim.load_payloads(claims))
+        update = b'{"id": %d, "claim": 1, "progress": 1, "logs": ["x"]}' % claims[0].id
+        self._run(claim.save_progress("w", [update]))
+        self._run(claim.get_claims(self._lease))
+        self._queue.explain(claims[0].id)
+        for state, some in (
+            ("completed", claims[:4]),
+            ("failed", claims[4:7]),
+            ("cancelled", claims[7:]),
+        ):
+            self._end(some, state)
+        self._end(claims[:4], "completed")  # as after a lost reply
+
+    def promote_delayed_jobs(self):
+        self._queue.add_bulk([NewJob("soon", delay=0.001)] * 5)
+        time.sleep(0.01)
+        self._fetch()
+
+    def add(self):
+        with self._monkeypatch.context() as patch:
+            patch.setattr(encoding, "_CHUNK_BYTES", 1)
+            self._queue.add_bulk([NewJob("soon", 1), NewJob("soon", 2)])
+        for replaces in (False, False, True):
+            self._queue.add("soon", dedup_key="key-1", dedup_replace=replaces)
+        self._queue.add_bulk([NewJob("soon", dedup_key=f"key-{n}") for n in range(5)])
+
+    def change_one_job(self):
+        job = self._queue.add("soon", delay="1h")
+        self._queue.get_job(job.id)
+        for change in (self._queue.promote, self._queue.cancel, self._queue.retry):
+            assert change(job.id)
+        assert self._queue.change_priority(job.id, 1) and self._queue.remove(job.id)
+
+    def change_a_flow(self):
+        children = [NewJob("soon", children=[NewJob("soon")] * 3) for _ in range(3)]
+        root = self._store.add_flow(NewJob("soon", queue_name="q", children=children))
+        leaf = root.children[0].children[0]
+        self._store.get_children(root.id)
+        self._store.get_jobs(parent_id=root.id)
+        assert self._queue.cancel(leaf.id) and self._queue.retry(leaf.id)
+        self._queue.explain(root.id)
+        assert (
+            self._queue.cancel(root.id)
+            and self._queue.retry(root.id)
+            and self._queue.remove(root.id)
+        )
+
+    def change_a_names_jobs(self):
+        assert self._queue.retry_jobs("mine") and self._queue.clean("cancelled", "mine")
+        assert self._queue.purge("mine") is not None and self._queue.purge("soon")
+        self._end(self._fetch(slots=3, cursor=self._cursor), "completed")
+
+    def list_a_page(self):
+        self._queue.get_jobs(limit=10)
+        self._queue.get_jobs("completed", "mine", limit=10)
+        self._queue.get_jobs("cancelled", limit=10)
+
+    def pause(self):
+        job = self._queue.add("mine")
+        self._queue.pause("mine", duration="1h")
+        assert self._queue.is_paused("mine") and "paused" in self._queue.explain(job.id).obstacles
+        self._queue.wait_until_idle("mine")
+        assert self._queue.canary(1, "mine")
+        self._queue.get_pause_history("mine", limit=5)
+        self._queue.resume("mine", ramp="10ms")
+        self._queue.remove(job.id)
+        self._store.pause_worker("w")
+        self._store.resume_worker("w")
+
+    def limit(self):
+        self._sql("delete from conveyor.ramps")
+        for name in ("mine", None):
+            self._queue.set_limit(name, concurrency=5, rate="1000000/s")
+        self._end(self._claim(1), "completed")
+        self._end(self._claim(3), "completed")
+        assert self._queue.clear_limit("mine") and self._queue.clear_limit()
+
+    def trip_a_breaker(self):
+        self._queue.set_breaker("mine", failures=1)
+        claims = self._claim(1)
+        assert self._run(claim.pause_from_handler("w", claims[0], PauseJobName("1h")))
+        self._end(claims, "failed")
+        assert self._run(limits.tend_breakers("q"))
+        assert self._queue.clear_breaker("mine")
+        self._queue.resume("mine", force=True)
+
+    def schedule(self):
+        self._queue.every(0.01, "soon")
+        time.sleep(0.02)
+        assert self._run(schedules.fire_due_schedules("q", set()))
+        assert self._queue.remove_schedule("soon") and self._queue.purge("soon")
+
+    def rescue_and_prune(self):
+        self._claim(3, max_stalls=1)
+        self._run(workers.retire_worker(self._lease))
+        assert self._run(workers.has_abandoned_jobs("q")) and self._run(
+            workers.rescue_jobs("q", 60)
+        )
+        self._run(workers.prune_jobs("q", "completed", DAY))
+        self._run(workers.forget_dead_workers())
+
+    def report_on_everything(self):
+        self._store.get_status()
+        self._store.get_queue_names()
+        self._store.get_job_names()
+        self._store.get_activity()
+        self._store.get_schedules()
+        self._queue.get_job_counts()
+        self._send("reports/examine")
