@@ -47,8 +47,9 @@ class Completer:
                 attempt.error = error
             elif isinstance(error, PauseJobName):
                 self._pause_requests.append((attempt, error))
+        if not self.unsent:  # Otherwise it has been woken already.
+            self._wake_fetcher()
         self.unsent.append(attempt)
-        self._wake_fetcher()
 
     def give_back_orphans(self, claims: set[tuple[int, int]]) -> None:
         """These were claimed by a call whose reply never came. They have not run."""
@@ -95,6 +96,7 @@ class Completer:
         locked = {(job_id, claim) for job_id, claim, is_still_ours in unrecorded if is_still_ours}
         lost = {(job_id, claim) for job_id, claim, _ in unrecorded} - locked
         now = datetime.now(UTC)  # The reply does not say when, and asking would cost a round trip.
+        is_heard = self._events._listeners["completed"]
         for attempt in batch:
             claim, job, outcome = attempt.claim, attempt.job, attempt.outcome
             if locked and (claim.id, claim.claim) in locked:
@@ -115,7 +117,8 @@ class Completer:
                 self._events._emit_job("failed", job, attempt.error)
             elif outcome.state == "completed":
                 job.state, job.finished_at = "completed", now
-                self._events._emit_job("completed", job)
+                if is_heard:
+                    self._events._emit_job("completed", job)
 
     def mark_lost(self, attempt: Attempt) -> None:
         if not attempt.is_lost:

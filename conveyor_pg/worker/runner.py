@@ -66,8 +66,8 @@ class Runner:
             job = job_from_claim(handlers.queue_name, claim)
             attempt = job._channel = Attempt(claim, job, self._worker_id, self._report)
             call = Call(handlers.default or handlers.by_name[claim.name], [job])
-            slots.calls[call] = [attempt]
-            if not slots.is_accepting:
+            slots.calls[call] = (attempt,)
+            if slots.is_paused or slots.is_closing:
                 self._give_back(call)  # The worker was paused meanwhile.
             elif claim.stalls and claim.stalls >= claim.max_stalls - 1:
                 self._begin_on_last_stall(call)
@@ -121,7 +121,8 @@ class Runner:
             self._free_slot(call)
             return self._completer.add(attempt, *outcomes.failed(claim, error, is_final=False))
         claim.data = None
-        self._events._emit_job("active", attempt.job)
+        if self._events._listeners["active"]:
+            self._events._emit_job("active", attempt.job)
         if claim.timeout:
             call.timer = self._loop.call_later(claim.timeout, self._time_out, call)
         try:
@@ -173,13 +174,14 @@ class Runner:
         for attempt in self._free_slot(call):
             if error is not None and self.is_interpreter_exiting:  # That is not the job's fault.
                 attempt.stop_reason, attempt.is_told = attempt.stop_reason or "release", True
-            self._completer.add(attempt, *outcomes.decide(attempt, call.handler, result, error))
+            outcome, cause = outcomes.decide(attempt, call.handler, result, error)
+            self._completer.add(attempt, outcome, cause)
 
     def _give_back(self, call: Call, delay: float = 0) -> None:
         for attempt in self._free_slot(call):
             self._completer.add(attempt, outcomes.given_back(attempt.claim, delay), None)
 
-    def _free_slot(self, call: Call) -> list[Attempt]:
+    def _free_slot(self, call: Call) -> tuple[Attempt, ...]:
         call.task = None
         if call.timer is not None:
             call.timer.cancel()

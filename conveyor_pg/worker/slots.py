@@ -9,7 +9,7 @@ class Slots:
 
     def __init__(self, concurrency: int) -> None:
         self._concurrency = concurrency
-        self.calls: dict[Call, list[Attempt]] = {}
+        self.calls: dict[Call, tuple[Attempt, ...]] = {}
         self.overdue_since: dict[Call, float] = {}  # calls that are past their timeout
         # The engine sets these two, from any thread.
         self.is_paused = False

@@ -48,6 +48,7 @@ declare
   defined jsonb;
   taken tid[];
   started timestamptz;
+  started_epoch text;
 begin
   -- An open TRUNCATE owns the table and will want the barrier, so the table comes first.
   begin
@@ -92,6 +93,7 @@ begin
     taken := taken || conveyor.apply_definitions(defined, taken);
   end if;
 
+  started_epoch := date_part('epoch', started);
   -- A reply is one value, so it carries small payloads only. Each travels as a string, which
   -- lets one that Python cannot decode fail alone. concat() is faster than json_build_array().
   with activated as (
@@ -101,7 +103,7 @@ begin
     where ctid = any (taken)
     returning concat_ws(',', priority, id, claim, to_json(name::text), attempt, max_attempts,
       stalls, max_stalls, date_part('epoch', created_at), date_part('epoch', run_at),
-      date_part('epoch', started), coalesce(date_part('epoch', timeout), 0), coalesce(parent_id, 0),
+      started_epoch, coalesce(date_part('epoch', timeout)::text, '0'), coalesce(parent_id::text, '0'),
       case when errors is null and progress is null and on_child_failure is null
             and pg_column_compression(data) is null and pg_column_size(data) <= 8192
            then to_json(data::text) else 'null' end,
