@@ -7,6 +7,7 @@ revision = "0002"
 down_revision = "0001"
 
 SMALLER_INDEXES = [
+    "worker_leases_by_queue on conveyor.worker_leases (queue_name)",
     "schedules_next on conveyor.schedules (queue_name, next_run_at, key) where next_run_at is not null",
     "breakers_due on conveyor.breakers (queue_name, retry_at) where retry_at is not null",
     "breakers_by_canary on conveyor.breakers (canary_id) where canary_id is not null",

@@ -196,3 +196,25 @@ def test_a_worker_with_nothing_that_it_may_run_is_quiet(sync_app, sql, idle_beca
     calls = set()
     stays(lambda: calls.update(sql(last_call)) or len(calls) <= 2, 0.8)
     assert calls
+
+
+@pytest.mark.parametrize("is_limited", [False, True])
+def test_pauses_hold_when_there_are_too_many_for_a_claim_to_list(sync_app, sql, is_limited):
+    queue, handler = sync_app.queue(), Recorder()
+    sql(
+        "insert into conveyor.jobs (queue_name, name) select 'q', 'n' || n from generate_series(100, 499) n"
+    )
+    sql(
+        "insert into paused_job_names select 'q', 'n' || n from generate_series(100, 499) n where n % 10 > 0"
+    )
+    if is_limited:
+        sql("insert into conveyor.limits select 'q', 'n' || n, 1 from generate_series(100, 499) n")
+    worker = sync_app.worker(handler, start=False)
+    sync_app.store.pause_all()
+    sql("insert into paused_job_names select '__all__', 'A' || n from generate_series(1, 100) n")
+    worker.drain()
+    assert handler.names == []
+    sync_app.store.resume_all()
+    worker.drain()
+    assert handler.names == [f"n{n}" for n in range(100, 500, 10)]
+    assert queue.get_job_counts()["waiting"] == 360

@@ -34,7 +34,7 @@ begin
   with due as (
     select ctid, started_at from conveyor.ramps
     where queue_name = who.queue
-      and coalesce(started_at + duration < moment, '__all__' <> all (who.held) and job_name <> all (who.held))
+      and coalesce(started_at + duration < moment, not conveyor.is_held_for(who, job_name))
     for update skip locked
   ), begun as (
     update conveyor.ramps set started_at = moment
@@ -144,7 +144,7 @@ begin
     gates := watched_gates || conveyor.gates(
       queue, array(select name from unnest(candidates) except select unnest(watched)), started);
     select coalesce(array_agg(job order by job) filter (where fits), '{}'),
-           array_agg((job).name) filter (where not fits and (job).name <> all (who.held) and '__all__' <> all (who.held))
+           array_agg((job).name) filter (where not fits and not conveyor.is_held_for(who, (job).name))
     into ready, overflowing
     from (select job, (row_number() over of_name - 1 <= max(allowance) over (partition by name)) is not false as fits
           from (select null::conveyor.candidate, job_name, allowance from unnest(gates)

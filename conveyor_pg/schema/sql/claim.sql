@@ -7,9 +7,10 @@ create type conveyor.claimant as (
   worker   text collate "C",
   queue    text collate "C",
   handled  text[] collate "C",  -- the names that it has handlers for; null means every name
-  held     text[] collate "C",  -- the names that are paused
+  held     text[] collate "C",  -- the names that are paused, up to a number that suits the claim's size
   revision smallint,
-  skips_last_stalls boolean     -- its process is already running a job that is on its last stall
+  skips_last_stalls boolean,    -- its process is already running a job that is on its last stall
+  has_more_held boolean         -- `held` is incomplete, so any other name must be looked up
 );
 
 -- Whether a worker may take a job, its name apart. A worker of an earlier release steps over jobs
@@ -19,8 +20,12 @@ create function conveyor.may_take(who conveyor.claimant, job conveyor.jobs) retu
      and not (who.skips_last_stalls and job.stalls > 0 and job.stalls >= job.max_stalls - 1)
 $$;
 
-create function conveyor.takes_name(who conveyor.claimant, name text) returns boolean language sql immutable as $$
-  select name <> all (who.held) and (who.handled is null or name = any (who.handled))
+create function conveyor.is_held_for(who conveyor.claimant, name text) returns boolean language sql stable as $$
+  select name = any (who.held) or '__all__' = any (who.held) or who.has_more_held and conveyor.is_held(who.queue, name)
+$$;
+
+create function conveyor.takes_name(who conveyor.claimant, name text) returns boolean language sql stable as $$
+  select (who.handled is null or name = any (who.handled)) and not conveyor.is_held_for(who, name)
 $$;
 
 -- A name's head is its first waiting job. `room` is how many of that name may start, if it is limited.
@@ -97,6 +102,7 @@ begin
              for update skip locked) locked
     where candidate.name not in (select unnest(who.held || gated))
       and (who.handled is null or candidate.name = any (who.handled))
+      and not (who.has_more_held and conveyor.is_held(who.queue, candidate.name))
     limit wanted);
 end $$;
 

@@ -52,7 +52,7 @@ create view conveyor.backlog as
     select queue_name, (job ->> 'name') collate "C", 'scheduled' as state, 1, next_run_at from conveyor.schedules s
     where next_run_at <= statement_timestamp() and conveyor.tick_adds_job(s)
   ), summed as (
-    select queue_name, name, exists (select from conveyor.pauses_covering(queue_name, name)) as paused,
+    select queue_name, name, conveyor.is_held(queue_name, name) as paused,
            coalesce(sum(jobs) filter (where state in ('waiting', 'abandoned', 'scheduled')), 0)::bigint as ready,
            coalesce(sum(jobs) filter (where state = 'delayed'), 0)::bigint as delayed,
            coalesce(sum(jobs) filter (where state = 'active'), 0)::bigint as active,

@@ -6,7 +6,7 @@ create function conveyor.running_jobs(queue text, job_name text, observed interv
 returns table (id bigint, queue_name text, name text, worker_id text, started_at timestamptz)
 language sql stable as $$
   select id, queue_name, name, worker_id, started_at from conveyor.jobs
-  where state = 'active' and conveyor.covers(queue, job_name, queue_name, name)
+  where state = 'active' and conveyor.intersects(queue_name, name, queue, job_name)
     and not conveyor.is_presumed_dead(worker_id, observed)
   order by started_at, id
 $$;

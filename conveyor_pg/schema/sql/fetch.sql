@@ -42,6 +42,7 @@ create function conveyor.claim_jobs(
   out claimed text, out throttled_for float8, out may_leave_room boolean
 ) language plpgsql as $$
 declare
+  most_held constant integer := 50 + 10 * slots;  -- Past this, looking up each job's name is cheaper.
   who conveyor.claimant;
   worker_is_paused boolean;
   is_gated boolean;
@@ -61,7 +62,7 @@ begin
   end if;
 
   -- This statement's snapshot is newer than the barrier, so it sees every committed pause.
-  select worker, queue, job_names, array(select * from conveyor.held_names(queue)), revision, skips_last_stalls,
+  select worker, queue, job_names, array(select * from conveyor.held_names(queue) limit most_held), revision, skips_last_stalls,
          job_options, exists (select from conveyor.worker_pauses where worker_id = worker),
          exists (select from conveyor.limits where queue_name = queue)
            or exists (select from conveyor.ramps where queue_name = queue)
@@ -72,6 +73,10 @@ begin
     return;
   elsif who.held <> '{}' and not is_gated then
     is_gated := exists (select from conveyor.canaries where queue_name = queue);
+  end if;
+  who.has_more_held := cardinality(who.held) = most_held;
+  if who.has_more_held and conveyor.is_held(queue, '__all__') then
+    who.held := '{__all__}';
   end if;
 
   if worker_is_paused then

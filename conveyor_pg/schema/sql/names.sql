@@ -15,7 +15,7 @@ $$;
 
 -- Every queue that has a job or has lately had a worker.
 create function conveyor.known_queues() returns setof text
-language sql stable rows 10 set enable_sort = off set jit = off as $$
+language sql stable rows 10 set enable_seqscan = off set enable_sort = off set jit = off as $$
   with recursive waiting (queue) as (
     select ''::text collate "C"
     union all
@@ -30,10 +30,15 @@ language sql stable rows 10 set enable_sort = off set jit = off as $$
       select j.state::text, j.queue_name::text from conveyor.jobs j
       where j.state <> 'waiting'
         and (j.state, j.queue_name, j.name) > (others.state, others.queue, repeat(E'\xf4\x8f\xbf\xbf', 64))
-      order by j.state, j.queue_name, j.name limit 1) following)
+      order by j.state, j.queue_name, j.name limit 1) following
+  ), served (queue) as (
+    select ''::text collate "C"
+    union all
+    select (select min(queue_name) from conveyor.worker_leases where queue_name > queue)
+    from served where queue is not null)
   select queue from waiting where queue <> ''
   union select queue from others where queue <> ''
-  union select queue_name from conveyor.worker_leases
+  union select queue from served where queue <> ''
 $$;
 
 create function conveyor.known_names(queue text) returns setof text

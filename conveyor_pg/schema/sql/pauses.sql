@@ -45,6 +45,13 @@ language sql stable as $$
     lateral (select * from conveyor.active_pauses where queue_name = q.wanted and job_name = n.wanted offset 0) p
 $$;
 
+-- Whether a pause holds a name. It is asked of name after name, so it must never read every pause.
+create function conveyor.is_held(queue text, name text) returns boolean language plpgsql stable
+set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return exists (select from conveyor.pauses_covering(queue, name));
+end $$;
+
 -- The names that are paused in a queue. '__all__' is among them if the whole queue is.
 create function conveyor.held_names(queue text) returns setof text language sql stable as $$
   select job_name from conveyor.active_pauses where queue_name in (queue, '__all__')

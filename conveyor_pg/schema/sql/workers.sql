@@ -17,6 +17,7 @@ create table conveyor.worker_leases (
   -- For each job name, the options that the worker's definition gives a job that has none of its own.
   job_options    jsonb
 ) with (fillfactor = 50);
+create index worker_leases_by_queue on conveyor.worker_leases (queue_name);
 comment on table conveyor.worker_leases is 'conveyor-pg: private; read the view workers';
 
 -- These are kept apart from the leases, so that a console's open transaction cannot block a heartbeat.
@@ -26,10 +27,12 @@ create table conveyor.worker_pauses (
 );
 comment on table conveyor.worker_pauses is 'conveyor-pg: private; update the view workers';
 
+-- No index finds one worker's jobs, as every claim would pay for it. So all are counted in one pass.
 create view conveyor.workers as
   select w.id, w.queue_name, w.job_names, w.host, w.pid, w.concurrency,
-         (select count(*) from conveyor.jobs j
-          where j.state = 'active' and j.queue_name = w.queue_name and j.worker_id = w.id) as running,
+         coalesce(((select jsonb_object_agg(worker_id, jobs) from (
+           select worker_id, count(*) as jobs from conveyor.jobs
+           where state = 'active' and worker_id is not null group by 1) counted) -> w.id)::bigint, 0) as running,
          w.paused_locally or p.worker_id is not null as paused,
          w.paused_locally, p.paused_by, w.started_at, w.seen_at
   from conveyor.worker_leases w left join conveyor.worker_pauses p on p.worker_id = w.id

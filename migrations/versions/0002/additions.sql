@@ -34,7 +34,8 @@ create type conveyor.claimant as (
   handled  text[] collate "C",
   held     text[] collate "C",
   revision smallint,
-  skips_last_stalls boolean
+  skips_last_stalls boolean,
+  has_more_held boolean
 );
 
 create table conveyor.throttled_names (

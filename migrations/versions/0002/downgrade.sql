@@ -2,6 +2,7 @@
 -- 0002 are dropped, and before those of 0001 are created.
 
 drop index conveyor.jobs_due_by_name;
+drop index conveyor.worker_leases_by_queue;
 
 alter table conveyor.flow_checks replica identity default;
 alter table conveyor.breaker_failures replica identity default;

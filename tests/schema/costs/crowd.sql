@@ -35,6 +35,7 @@ insert into conveyor.schedules (queue_name, key, job, every, next_run_at)
 select 'q', 'schedule-' || n, '{"name": "later-0", "data": [null]}', '1 day', now() + '1 day' from some_of;
 
 insert into conveyor.paused_job_names (queue_name, job_name, hold)
-select 'q', 'held', 'default' union all select 'other', 'job', 'hold-' || n from some_of;
+select 'q', 'held', 'default' union all select 'other', 'job', 'hold-' || n from some_of
+union all select 'q', 'later-' || n, 'default' from some_of;
 insert into conveyor.limits (queue_name, job_name, concurrency) select 'q', 'bulk-' || n, 100 from some_of;
 select count(conveyor.set_breaker('q', 'bulk-' || n)) from some_of;

@@ -16,6 +16,8 @@ CROWD = Path(__file__).with_name("crowd.sql").read_text()
 LINEAR = {
     "report_on_everything": "it counts or lists everything",
     "claim_from_the_head": "behind a large held backlog, it probes each name once",
+    "workers/set_worker_paused": "it returns the worker's load, for which it counts the active jobs",
+    "workers/forget_dead_workers": "an index on the time of a lease would slow every heartbeat",
 }
 
 
@@ -45,8 +47,11 @@ def measure(server_url, template, monkeypatch, size, statistics):
 
 
 def allowance(key, small):
-    growth = 14 if LINEAR.keys() & {key[0], key} else 1.5
-    return Cost(growth * small.pages + 50, growth * small.rows_read + 200, small.rows_locked + 10)
+    if LINEAR.keys() & {*key, key}:  # With more rows, an index scan may visit a page for each.
+        pages, rows = 14 * (small.pages + small.rows_read / 4), 14 * small.rows_read
+    else:
+        pages, rows = 1.5 * small.pages, 1.5 * small.rows_read
+    return Cost(pages + 50, rows + 200, small.rows_locked + 10)
 
 
 @pytest.mark.slow

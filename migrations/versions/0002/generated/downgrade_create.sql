@@ -227,6 +227,15 @@ create constraint trigger cross_barrier after update on conveyor.pause_history
   execute function conveyor.cross_barrier();
 alter table conveyor.pause_history enable always trigger cross_barrier;
 
+create or replace view conveyor.workers as
+  select w.id, w.queue_name, w.job_names, w.host, w.pid, w.concurrency,
+         (select count(*) from conveyor.jobs j
+          where j.state = 'active' and j.queue_name = w.queue_name and j.worker_id = w.id) as running,
+         w.paused_locally or p.worker_id is not null as paused,
+         w.paused_locally, p.paused_by, w.started_at, w.seen_at
+  from conveyor.worker_leases w left join conveyor.worker_pauses p on p.worker_id = w.id
+  where w.seen_at + w.lease > statement_timestamp();
+
 grant execute on function conveyor.set_worker_paused() to public;
 comment on function conveyor.set_worker_paused() is NULL;
 
@@ -1336,6 +1345,29 @@ begin
                                      completed_ids, completed_claims, results, returned);
   commit;
 end $$;
+
+-- Every queue that has a job or has lately had a worker.
+create or replace function conveyor.known_queues() returns setof text
+language sql stable rows 10 set enable_sort = off set jit = off as $$
+  with recursive waiting (queue) as (
+    select ''::text collate "C"
+    union all
+    select (select queue_name::text from conveyor.jobs j where state = 'waiting' and j.queue_name > queue
+            order by j.queue_name limit 1)
+    from waiting where queue is not null
+  ), others (state, queue) as (
+    select ''::text collate "C", ''::text collate "C"
+    union all
+    select following.* from others, lateral (
+      -- No name is this high, so the probe lands past the whole queue.
+      select j.state::text, j.queue_name::text from conveyor.jobs j
+      where j.state <> 'waiting'
+        and (j.state, j.queue_name, j.name) > (others.state, others.queue, repeat(E'\xf4\x8f\xbf\xbf', 64))
+      order by j.state, j.queue_name, j.name limit 1) following)
+  select queue from waiting where queue <> ''
+  union select queue from others where queue <> ''
+  union select queue_name from conveyor.worker_leases
+$$;
 
 -- From the indexes, whatever the planner believes: most of the table is finished jobs. A job that is
 -- due counts as waiting even if no worker is there to promote it.

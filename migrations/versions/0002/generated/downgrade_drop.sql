@@ -70,6 +70,8 @@ drop function conveyor.lock_by_name(conveyor.claimant,conveyor.head[],integer,ti
 
 drop function conveyor.takes_name(conveyor.claimant,text);
 
+drop function conveyor.is_held_for(conveyor.claimant,text);
+
 drop function conveyor.may_take(conveyor.claimant,conveyor.jobs);
 
 drop function conveyor.due_schedules(text,timestamp with time zone,text,integer);
@@ -165,6 +167,8 @@ drop function conveyor.is_copy(timestamp with time zone);
 drop function conveyor.is_replicating();
 
 drop function conveyor.held_names(text);
+
+drop function conveyor.is_held(text,text);
 
 drop function conveyor.pauses_covering(text,text);
 

@@ -85,6 +85,13 @@ language sql stable as $$
     lateral (select * from conveyor.active_pauses where queue_name = q.wanted and job_name = n.wanted offset 0) p
 $$;
 
+-- Whether a pause holds a name. It is asked of name after name, so it must never read every pause.
+create function conveyor.is_held(queue text, name text) returns boolean language plpgsql stable
+set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return exists (select from conveyor.pauses_covering(queue, name));
+end $$;
+
 -- The names that are paused in a queue. '__all__' is among them if the whole queue is.
 create function conveyor.held_names(queue text) returns setof text language sql stable as $$
   select job_name from conveyor.active_pauses where queue_name in (queue, '__all__')
@@ -434,6 +441,17 @@ create constraint trigger cross_barrier_unrecorded after insert or update or del
   deferrable initially deferred for each row when (current_setting('session_replication_role') = 'replica')
   execute function conveyor.cross_barrier_unrecorded();
 alter table conveyor.paused_job_names enable always trigger cross_barrier_unrecorded;
+
+-- No index finds one worker's jobs, as every claim would pay for it. So all are counted in one pass.
+create or replace view conveyor.workers as
+  select w.id, w.queue_name, w.job_names, w.host, w.pid, w.concurrency,
+         coalesce(((select jsonb_object_agg(worker_id, jobs) from (
+           select worker_id, count(*) as jobs from conveyor.jobs
+           where state = 'active' and worker_id is not null group by 1) counted) -> w.id)::bigint, 0) as running,
+         w.paused_locally or p.worker_id is not null as paused,
+         w.paused_locally, p.paused_by, w.started_at, w.seen_at
+  from conveyor.worker_leases w left join conveyor.worker_pauses p on p.worker_id = w.id
+  where w.seen_at + w.lease > statement_timestamp();
 
 revoke execute on function conveyor.set_worker_paused() from public;
 comment on function conveyor.set_worker_paused() is 'conveyor-pg: private';
@@ -1401,8 +1419,12 @@ create function conveyor.may_take(who conveyor.claimant, job conveyor.jobs) retu
      and not (who.skips_last_stalls and job.stalls > 0 and job.stalls >= job.max_stalls - 1)
 $$;
 
-create function conveyor.takes_name(who conveyor.claimant, name text) returns boolean language sql immutable as $$
-  select name <> all (who.held) and (who.handled is null or name = any (who.handled))
+create function conveyor.is_held_for(who conveyor.claimant, name text) returns boolean language sql stable as $$
+  select name = any (who.held) or '__all__' = any (who.held) or who.has_more_held and conveyor.is_held(who.queue, name)
+$$;
+
+create function conveyor.takes_name(who conveyor.claimant, name text) returns boolean language sql stable as $$
+  select (who.handled is null or name = any (who.handled)) and not conveyor.is_held_for(who, name)
 $$;
 
 -- Finds every head, with one probe of jobs_waiting_by_name for each name.
@@ -1476,6 +1498,7 @@ begin
              for update skip locked) locked
     where candidate.name not in (select unnest(who.held || gated))
       and (who.handled is null or candidate.name = any (who.handled))
+      and not (who.has_more_held and conveyor.is_held(who.queue, candidate.name))
     limit wanted);
 end $$;
 
@@ -1794,7 +1817,7 @@ begin
   with due as (
     select ctid, started_at from conveyor.ramps
     where queue_name = who.queue
-      and coalesce(started_at + duration < moment, '__all__' <> all (who.held) and job_name <> all (who.held))
+      and coalesce(started_at + duration < moment, not conveyor.is_held_for(who, job_name))
     for update skip locked
   ), begun as (
     update conveyor.ramps set started_at = moment
@@ -1904,7 +1927,7 @@ begin
     gates := watched_gates || conveyor.gates(
       queue, array(select name from unnest(candidates) except select unnest(watched)), started);
     select coalesce(array_agg(job order by job) filter (where fits), '{}'),
-           array_agg((job).name) filter (where not fits and (job).name <> all (who.held) and '__all__' <> all (who.held))
+           array_agg((job).name) filter (where not fits and not conveyor.is_held_for(who, (job).name))
     into ready, overflowing
     from (select job, (row_number() over of_name - 1 <= max(allowance) over (partition by name)) is not false as fits
           from (select null::conveyor.candidate, job_name, allowance from unnest(gates)
@@ -2230,6 +2253,7 @@ create function conveyor.claim_jobs(
   out claimed text, out throttled_for float8, out may_leave_room boolean
 ) language plpgsql as $$
 declare
+  most_held constant integer := 50 + 10 * slots;  -- Past this, looking up each job's name is cheaper.
   who conveyor.claimant;
   worker_is_paused boolean;
   is_gated boolean;
@@ -2249,7 +2273,7 @@ begin
   end if;
 
   -- This statement's snapshot is newer than the barrier, so it sees every committed pause.
-  select worker, queue, job_names, array(select * from conveyor.held_names(queue)), revision, skips_last_stalls,
+  select worker, queue, job_names, array(select * from conveyor.held_names(queue) limit most_held), revision, skips_last_stalls,
          job_options, exists (select from conveyor.worker_pauses where worker_id = worker),
          exists (select from conveyor.limits where queue_name = queue)
            or exists (select from conveyor.ramps where queue_name = queue)
@@ -2260,6 +2284,10 @@ begin
     return;
   elsif who.held <> '{}' and not is_gated then
     is_gated := exists (select from conveyor.canaries where queue_name = queue);
+  end if;
+  who.has_more_held := cardinality(who.held) = most_held;
+  if who.has_more_held and conveyor.is_held(queue, '__all__') then
+    who.held := '{__all__}';
   end if;
 
   if worker_is_paused then
@@ -2400,6 +2428,34 @@ begin
   commit;
 end $$;
 
+-- Every queue that has a job or has lately had a worker.
+create or replace function conveyor.known_queues() returns setof text
+language sql stable rows 10 set enable_seqscan = off set enable_sort = off set jit = off as $$
+  with recursive waiting (queue) as (
+    select ''::text collate "C"
+    union all
+    select (select queue_name::text from conveyor.jobs j where state = 'waiting' and j.queue_name > queue
+            order by j.queue_name limit 1)
+    from waiting where queue is not null
+  ), others (state, queue) as (
+    select ''::text collate "C", ''::text collate "C"
+    union all
+    select following.* from others, lateral (
+      -- No name is this high, so the probe lands past the whole queue.
+      select j.state::text, j.queue_name::text from conveyor.jobs j
+      where j.state <> 'waiting'
+        and (j.state, j.queue_name, j.name) > (others.state, others.queue, repeat(E'\xf4\x8f\xbf\xbf', 64))
+      order by j.state, j.queue_name, j.name limit 1) following
+  ), served (queue) as (
+    select ''::text collate "C"
+    union all
+    select (select min(queue_name) from conveyor.worker_leases where queue_name > queue)
+    from served where queue is not null)
+  select queue from waiting where queue <> ''
+  union select queue from others where queue <> ''
+  union select queue from served where queue <> ''
+$$;
+
 -- It counts from the indexes, whatever the planner believes, as most rows are finished jobs. A job
 -- that is due counts as waiting even if no worker is there to promote it. An active job whose
 -- worker has gone silent is counted once more, as 'abandoned'.
@@ -2452,7 +2508,7 @@ create or replace view conveyor.backlog as
     select queue_name, (job ->> 'name') collate "C", 'scheduled' as state, 1, next_run_at from conveyor.schedules s
     where next_run_at <= statement_timestamp() and conveyor.tick_adds_job(s)
   ), summed as (
-    select queue_name, name, exists (select from conveyor.pauses_covering(queue_name, name)) as paused,
+    select queue_name, name, conveyor.is_held(queue_name, name) as paused,
            coalesce(sum(jobs) filter (where state in ('waiting', 'abandoned', 'scheduled')), 0)::bigint as ready,
            coalesce(sum(jobs) filter (where state = 'delayed'), 0)::bigint as delayed,
            coalesce(sum(jobs) filter (where state = 'active'), 0)::bigint as active,
@@ -2487,7 +2543,7 @@ create or replace function conveyor.running_jobs(queue text, job_name text, obse
 returns table (id bigint, queue_name text, name text, worker_id text, started_at timestamptz)
 language sql stable as $$
   select id, queue_name, name, worker_id, started_at from conveyor.jobs
-  where state = 'active' and conveyor.covers(queue, job_name, queue_name, name)
+  where state = 'active' and conveyor.intersects(queue_name, name, queue, job_name)
     and not conveyor.is_presumed_dead(worker_id, observed)
   order by started_at, id
 $$;
