@@ -39,7 +39,7 @@ end $$;
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
 create function conveyor.claim_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint, skips_last_stalls boolean,
-  out claimed text, out throttled_for float8, out may_leave_room boolean
+  out claimed text, out throttled_for float8, out may_leave_room boolean, out has_pauses boolean
 ) language plpgsql as $$
 declare
   most_held constant integer := 50 + 10 * slots;  -- Past this, looking up each job's name is cheaper.
@@ -74,6 +74,7 @@ begin
   elsif who.held <> '{}' and not is_gated then
     is_gated := exists (select from conveyor.canaries where queue_name = queue);
   end if;
+  has_pauses := who.held <> '{}';
   who.has_more_held := cardinality(who.held) = most_held;
   if who.has_more_held and conveyor.is_held(queue, '__all__') then
     who.held := '{__all__}';
@@ -155,7 +156,7 @@ set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set j
 set enable_memoize = off set plan_cache_mode = force_generic_plan set lock_timeout = '2s' set extra_float_digits = 1 as $$
 declare
   all_recorded boolean := true;
-  has_canary_completed boolean := false;
+  may_have_pauses boolean := true;
   unrecorded json;
   next_due float8;
   chores_due boolean;
@@ -168,9 +169,6 @@ begin
     select from conveyor.watchers where queue_name = queue and expires_at > statement_timestamp());
   if completed_ids is not null then
     all_recorded := conveyor.complete_jobs(worker, completed_ids, completed_claims, results);
-    perform conveyor.check_breaker(queue, job_name) from conveyor.breakers
-    where canary_id = any (completed_ids) and exists (select from conveyor.breakers where queue_name = queue);
-    has_canary_completed := found;
   end if;
   if returned is not null then
     all_recorded := conveyor.return_jobs(worker, returned) and all_recorded;
@@ -181,7 +179,7 @@ begin
     unrecorded := conveyor.unrecorded_outcomes(worker, completed_ids, completed_claims, returned);
   end if;
   -- A worker sends no cursor when something is due, and at least every 100 ms.
-  if last_id is null or returned is not null or has_canary_completed then
+  if last_id is null or returned is not null then
     select * into next_due, chores_due from conveyor.find_due_work(worker, queue);
   end if;
   if slots > 0 then
@@ -189,6 +187,13 @@ begin
     claimed := claim.claimed;
     throttled_for := claim.throttled_for;
     may_leave_room := claim.may_leave_room;
+    may_have_pauses := claim.has_pauses is not false;
+  end if;
+  -- A breaker's canary runs under its pause, so a queue with no pause is spared this look.
+  if may_have_pauses and completed_ids is not null then
+    perform conveyor.check_breaker(queue, job_name) from conveyor.breakers
+    where canary_id = any (completed_ids) and exists (select from conveyor.breakers where queue_name = queue);
+    chores_due := chores_due or found;
   end if;
   -- Jobs that have ended make room under a limit. A worker that may not use it all tells the sleepers.
   if may_leave_room and (completed_ids is not null or returned is not null) then

@@ -4,8 +4,9 @@ import time
 
 from conveyor_pg import NewJob, PauseJobName, Queue, Store
 from conveyor_pg._db.endpoint import setup_statement
-from conveyor_pg._ops import claim, limits, schedules, statement, workers
+from conveyor_pg._ops import claim, limits, pauses, schedules, statement, workers
 from conveyor_pg._ops.enqueue import encoding
+from conveyor_pg.worker.maintenance.scheduler import Scheduler
 
 DAY = 86400
 
@@ -129,6 +130,12 @@ class Tour:
         self._store.pause_worker("w")
         self._store.resume_worker("w")
 
+    def follow_the_history(self):
+        [latest] = self._store.get_pause_history(limit=1)
+        self._run(pauses.get_history_id_at(latest.happened_at))
+        self._run(pauses.get_changes(latest.id - 5, 100))
+        self._run(pauses.prune_history(0))
+
     def limit(self):
         self._sql("delete from conveyor.ramps")
         for name in ("mine", None):
@@ -149,7 +156,7 @@ class Tour:
     def schedule(self):
         self._queue.every(0.01, "soon")
         time.sleep(0.02)
-        assert self._run(schedules.fire_due_schedules("q", set()))
+        assert self._run(Scheduler("q")())
         assert self._queue.remove_schedule("soon") and self._queue.purge("soon")
 
     def rescue_and_prune(self):
@@ -169,3 +176,4 @@ class Tour:
         self._store.get_schedules()
         self._queue.get_job_counts()
         self._send("reports/examine")
+        self._run(schedules.describe_unusable())
