@@ -32,6 +32,7 @@ declare
   next_due timestamptz := (select run_at from conveyor.jobs
                            where queue_name = queue and state = 'delayed' order by run_at limit 1);
   held text[];
+  names text[];
   chosen tid[];
   free tid[];
   is_backlog boolean;
@@ -40,20 +41,20 @@ begin
   if next_due is null or next_due > statement_timestamp() then
     return date_part('epoch', next_due - began);
   end if;
-  held := array(select * from conveyor.held_names(queue));
-  select coalesce(array_agg(ctid), '{}'), array_agg(ctid) filter (where name not in (select unnest(held)))
-  into chosen, free
+  select coalesce(array_agg(ctid), '{}'), array_agg(name::text) into chosen, names
   from (select ctid, name from conveyor.jobs
         where queue_name = queue and state = 'delayed' and run_at <= statement_timestamp()
         order by run_at limit batch for no key update skip locked) oldest;
   is_backlog := cardinality(chosen) = batch;
 
-  if is_backlog and coalesce(cardinality(free), 0) < batch / 2 then  -- Held jobs are in the way.
-    free := conveyor.due_by_name(queue, held, batch);
-    is_urgent := cardinality(free) >= batch / 2;
-    chosen := chosen[:batch / 10] || free;
-  end if;
-  if is_backlog then  -- A job that has only just fallen due need not wait behind the rest.
+  if is_backlog then
+    held := array(select * from conveyor.held_names(queue));
+    if (select count(*) from unnest(names) name where name in (select unnest(held))) > batch / 2 then
+      free := conveyor.due_by_name(queue, held, batch);  -- Held jobs are in the way.
+      is_urgent := cardinality(free) >= batch / 2;
+      chosen := chosen[:batch / 10] || free;
+    end if;
+    -- A job that has only just fallen due need not wait behind the rest.
     chosen := chosen || array(
       select ctid from conveyor.jobs
       where queue_name = queue and state = 'delayed' and run_at <= statement_timestamp()

@@ -135,7 +135,7 @@ begin
     where job.state = 'delayed' and job.run_at > statement_timestamp();
   is_blocked := is_blocked or found;
 
-  select string_agg(id, ', ') as ids, sum(running) filter (where not paused) as busy,
+  select string_agg(id, ', ') as ids, array_agg(id) filter (where not paused) as unpaused,
          sum(concurrency) filter (where not paused) as slots into able
   from conveyor.workers
   where queue_name = job.queue_name and (job_names is null or job.name = any (job_names));
@@ -155,7 +155,9 @@ begin
       limit most) counted;
     return query select 'waiting-its-turn', format(
       'It is waiting its turn: %s%s ahead of it, and %s of %s slots busy.',
-      ahead, case ahead when most then ' or more' end, able.busy, able.slots);
+      ahead, case ahead when most then ' or more' end,
+      (select count(*) from conveyor.jobs where state = 'active' and queue_name = job.queue_name
+       and worker_id in (select unnest(able.unpaused))), able.slots);
   end if;
 end $$;
 

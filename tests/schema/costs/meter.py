@@ -1,5 +1,6 @@
 """Runs statements on one connection, and counts what each reads and locks."""
 
+from operator import add
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,7 +56,7 @@ class Meter:
         [(locked,)] = self._sql.execute(self._count_locked, {"xid": xid})
         cost = Cost(pages, read, written + locked)
         key = self.step, name
-        self.costs[key] = Cost(*map(max, cost, self.costs.get(key, cost)))
+        self.costs[key] = Cost(*map(add, cost, self.costs.get(key, (0, 0, 0))))
         return rows
 
     def _read_counters(self):

@@ -17,6 +17,7 @@ LINEAR = {
     "report_on_everything": "it counts or lists everything",
     "claim_from_the_head": "behind a large held backlog, it probes each name once",
     "workers/set_worker_paused": "it returns the worker's load, for which it counts the active jobs",
+    "workers/prune_jobs": "a whole sweep reads what it must keep, and then rests in proportion",
     "workers/forget_dead_workers": "an index on the time of a lease would slow every heartbeat",
 }
 
@@ -41,7 +42,7 @@ def measure(server_url, template, monkeypatch, size, statistics):
             loader(f"set costs.size = {size}; set client_min_messages = error; {CROWD}")
         if statistics == "fresh":
             sql("vacuum analyze")
-        tour._take(is_measured=False)  # Some work is done once, such as setting kept jobs aside.
+        tour._take(is_measured=False)  # So that the measured tour finds what an earlier one leaves.
         tour._take(is_measured=True)
         return meter.costs
 

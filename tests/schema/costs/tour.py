@@ -3,12 +3,16 @@
 import time
 
 from conveyor_pg import NewJob, PauseJobName, Queue, Store
-from conveyor_pg._db.endpoint import setup_statement
-from conveyor_pg._ops import claim, limits, pauses, schedules, statement, workers
+from conveyor_pg._db.session import begin_setup
+from conveyor_pg._ops import claim, jobs, limits, pauses, schedules, statement, workers
+from conveyor_pg._ops.claim.payloads import Children, Load, load_payloads
 from conveyor_pg._ops.enqueue import encoding
+from conveyor_pg._ops.jobs import manage
+from conveyor_pg.values.job import STATES
 from conveyor_pg.worker.maintenance.scheduler import Scheduler
 
 DAY = 86400
+LARGE_DATA = "x" * 100_000  # too large to travel with a claim
 
 
 class Tour:
@@ -41,11 +45,18 @@ class Tour:
         error = {"type": "E", "message": "m"} if state in ("failed", "delayed") else None
         self._fetch([claim.Outcome(each.id, each.claim, state, error=error) for each in claims])
 
+    def _load(self, claims):
+        loads = [
+            Load(each, claim.job_from_claim("q", each), Children(self._run)) for each in claims
+        ]
+        self._run(load_payloads(loads))
+        return loads
+
     def _send(self, name, **params):
         self._meter.execute(statement(name, **params))
 
     def connect(self):
-        self._meter.execute(setup_statement(self._sql))
+        self._meter.execute(begin_setup(self._sql, None))
         self._run(workers.renew_leases([self._lease]))
         self._send("workers/extend_leases", ids=["w"])
         self._send("sessions/take_sleep_locks", queues=["q"])
@@ -60,8 +71,8 @@ class Tour:
         self._end([self._cursor], "completed")
 
     def work(self):
-        claims = self._claim(10, data="x" * 10_000)
-        self._run(claim.load_payloads(claims))
+        claims = self._claim(10, data=LARGE_DATA)
+        self._load(claims)
         update = b'{"id": %d, "claim": 1, "progress": 1, "logs": ["x"]}' % claims[0].id
         self._run(claim.save_progress("w", [update]))
         self._run(claim.get_claims(self._lease))
@@ -73,6 +84,20 @@ class Tour:
         ):
             self._end(some, state)
         self._end(claims[:4], "completed")  # as after a lost reply
+
+    def run_and_fail_parents(self):
+        for ending in ("completed", "failed"):
+            flow = NewJob("mine", queue_name="q", children=[NewJob("mine", LARGE_DATA)] * 3)
+            self._store.add_flow(flow)
+            self._end(self._fetch(slots=3, cursor=self._cursor), ending)
+            self._fetch()
+            if ending == "completed":
+                [load] = self._load(self._fetch(slots=1, cursor=self._cursor))
+                assert [child.data for child in load.children.loaded.values()] == [LARGE_DATA] * 3
+                self._end([load.claim], "completed")
+        assert self._run(jobs.take_failed_parents("q", brief=True))[0]
+        assert self._queue.clean("failed", "mine")
+        self._end(self._claim(3), "failed")
 
     def promote_delayed_jobs(self):
         self._queue.add_bulk([NewJob("soon", delay=0.001)] * 5)
@@ -102,6 +127,7 @@ class Tour:
         self._store.get_jobs(parent_id=root.id)
         assert self._queue.cancel(leaf.id) and self._queue.retry(leaf.id)
         self._queue.explain(root.id)
+        assert self._run(manage.count_descendants([root.id], STATES)) == 12
         assert (
             self._queue.cancel(root.id)
             and self._queue.retry(root.id)
@@ -165,7 +191,9 @@ class Tour:
         assert self._run(workers.has_abandoned_jobs("q")) and self._run(
             workers.rescue_jobs("q", 60)
         )
-        self._run(workers.prune_jobs("q", "completed", DAY))
+        sweep = workers.Sweep(since=None)
+        while not self._run(workers.prune_jobs("q", "completed", DAY, sweep)):
+            pass
         self._run(workers.forget_dead_workers())
 
     def report_on_everything(self):
@@ -176,4 +204,5 @@ class Tour:
         self._store.get_schedules()
         self._queue.get_job_counts()
         self._send("reports/examine")
+        self._send("access/get_unwanted_grants")
         self._run(schedules.describe_unusable())

@@ -554,6 +554,7 @@ declare
   next_due timestamptz := (select run_at from conveyor.jobs
                            where queue_name = queue and state = 'delayed' order by run_at limit 1);
   held text[];
+  names text[];
   chosen tid[];
   free tid[];
   is_backlog boolean;
@@ -562,20 +563,20 @@ begin
   if next_due is null or next_due > statement_timestamp() then
     return date_part('epoch', next_due - began);
   end if;
-  held := array(select * from conveyor.held_names(queue));
-  select coalesce(array_agg(ctid), '{}'), array_agg(ctid) filter (where name not in (select unnest(held)))
-  into chosen, free
+  select coalesce(array_agg(ctid), '{}'), array_agg(name::text) into chosen, names
   from (select ctid, name from conveyor.jobs
         where queue_name = queue and state = 'delayed' and run_at <= statement_timestamp()
         order by run_at limit batch for no key update skip locked) oldest;
   is_backlog := cardinality(chosen) = batch;
 
-  if is_backlog and coalesce(cardinality(free), 0) < batch / 2 then  -- Held jobs are in the way.
-    free := conveyor.due_by_name(queue, held, batch);
-    is_urgent := cardinality(free) >= batch / 2;
-    chosen := chosen[:batch / 10] || free;
-  end if;
-  if is_backlog then  -- A job that has only just fallen due need not wait behind the rest.
+  if is_backlog then
+    held := array(select * from conveyor.held_names(queue));
+    if (select count(*) from unnest(names) name where name in (select unnest(held))) > batch / 2 then
+      free := conveyor.due_by_name(queue, held, batch);  -- Held jobs are in the way.
+      is_urgent := cardinality(free) >= batch / 2;
+      chosen := chosen[:batch / 10] || free;
+    end if;
+    -- A job that has only just fallen due need not wait behind the rest.
     chosen := chosen || array(
       select ctid from conveyor.jobs
       where queue_name = queue and state = 'delayed' and run_at <= statement_timestamp()
@@ -2677,7 +2678,7 @@ begin
     where job.state = 'delayed' and job.run_at > statement_timestamp();
   is_blocked := is_blocked or found;
 
-  select string_agg(id, ', ') as ids, sum(running) filter (where not paused) as busy,
+  select string_agg(id, ', ') as ids, array_agg(id) filter (where not paused) as unpaused,
          sum(concurrency) filter (where not paused) as slots into able
   from conveyor.workers
   where queue_name = job.queue_name and (job_names is null or job.name = any (job_names));
@@ -2697,7 +2698,9 @@ begin
       limit most) counted;
     return query select 'waiting-its-turn', format(
       'It is waiting its turn: %s%s ahead of it, and %s of %s slots busy.',
-      ahead, case ahead when most then ' or more' end, able.busy, able.slots);
+      ahead, case ahead when most then ' or more' end,
+      (select count(*) from conveyor.jobs where state = 'active' and queue_name = job.queue_name
+       and worker_id in (select unnest(able.unpaused))), able.slots);
   end if;
 end $$;
 
