@@ -51,10 +51,11 @@ create function conveyor.canary(
 ) returns setof bigint language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
   holding conveyor.paused_job_names[] := array(
-    select p from conveyor.paused_job_names p
-    where conveyor.covers(p.queue_name, p.job_name, canary.queue_name, canary.job_name)
-      and (expires_at is null or expires_at > statement_timestamp())
-    for key share);  -- A resume waits for this lock, and so sees the passes that it must remove.
+    select locked.p from conveyor.covering_targets(canary.queue_name, canary.job_name), lateral (
+      select p from conveyor.paused_job_names p
+      where (p.queue_name, p.job_name) = (wide_queue, wide_name)
+        and (expires_at is null or expires_at > statement_timestamp())
+      for key share) locked);  -- A resume waits for this lock, and so sees the passes that it must remove.
 begin
   perform conveyor.check_one_queue(queue_name, job_name);
   if (count between 1 and 1000) is not true then

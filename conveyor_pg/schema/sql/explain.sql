@@ -6,8 +6,8 @@ create function conveyor.running_jobs(queue text, job_name text, observed interv
 returns table (id bigint, queue_name text, name text, worker_id text, started_at timestamptz)
 language sql stable as $$
   select id, queue_name, name, worker_id, started_at from conveyor.jobs
-  where state = 'active' and conveyor.intersects(queue_name, name, queue, job_name)
-    and not conveyor.is_presumed_dead(worker_id, observed)
+  where state = 'active' and (queue = '__all__' or queue_name = queue)
+    and (job_name = '__all__' or name = job_name) and not conveyor.is_presumed_dead(worker_id, observed)
   order by started_at, id
 $$;
 
@@ -122,11 +122,12 @@ begin
   return query
     select 'limit', format('There is a limit on %s: %s.', conveyor.describe_target(queue_name, job_name),
                            concat_ws(', and ', concurrency || ' at once', 'a rate of ' || rate))
-    from conveyor.limits where conveyor.covers(queue_name, job_name, job.queue_name, job.name)
+    from conveyor.limits_covering(job.queue_name, job.name)
     union all
     select 'ramp', format('After a pause, %s is ramping up, now at %s a second.',
                           conveyor.describe_target(queue_name, job_name), round(per_second::numeric, 1))
-    from conveyor.ramp_status where conveyor.covers(queue_name, job_name, job.queue_name, job.name);
+    from conveyor.covering_targets(job.queue_name, job.name), lateral (
+      select * from conveyor.ramp_status where (queue_name, job_name) = (wide_queue, wide_name) offset 0) ramp;
 
   return query
     select 'not-due', concat(

@@ -115,3 +115,8 @@ begin
   perform conveyor.act_as(null, null);
   return result;
 end $$;
+
+create function conveyor.limits_covering(queue text, name text) returns setof conveyor.limits language sql stable as $$
+  select l.* from conveyor.covering_targets(queue, name), lateral (
+    select * from conveyor.limits where (queue_name, job_name) = (wide_queue, wide_name) offset 0) l
+$$;

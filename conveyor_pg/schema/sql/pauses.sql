@@ -25,10 +25,13 @@ create view conveyor.active_pauses as
   select * from conveyor.paused_job_names
   where expires_at is null or expires_at > statement_timestamp();
 
--- The one rule for which pause holds which job. Limits and ramps cover jobs in the same way.
-create function conveyor.covers(pause_queue text, pause_name text, queue text, name text) returns boolean
-language sql immutable
-  return pause_queue collate "C" in (queue, '__all__') and pause_name collate "C" in (name, '__all__');
+-- The one rule for which pause holds which job: it is one on any of these targets. Limits and ramps
+-- cover jobs in the same way. Callers look each target up, with OFFSET 0 to keep it so, as PostgreSQL 15
+-- may read a whole queue's rows for an IN list.
+create function conveyor.covering_targets(queue text, name text) returns table (wide_queue text, wide_name text)
+language sql immutable as $$
+  select * from (values (nullif(queue, '__all__')), ('__all__')) q, (values (nullif(name, '__all__')), ('__all__')) n
+$$;
 
 -- Whether two targets, either of which may say '__all__', have any job in common.
 -- With the second as constants, it becomes a lookup of the first.
@@ -37,12 +40,10 @@ language sql immutable
   return (other_queue = '__all__' or queue collate "C" in (other_queue, '__all__'))
      and (other_name = '__all__' or name collate "C" in (other_name, '__all__'));
 
--- This is covers() as four lookups, since PostgreSQL 15 may read a whole queue's pauses for an IN list.
 create function conveyor.pauses_covering(queue text, name text) returns setof conveyor.active_pauses
 language sql stable as $$
-  select p.* from (values (nullif(queue, '__all__')), ('__all__')) q (wanted),
-    (values (nullif(name, '__all__')), ('__all__')) n (wanted),
-    lateral (select * from conveyor.active_pauses where queue_name = q.wanted and job_name = n.wanted offset 0) p
+  select p.* from conveyor.covering_targets(queue, name), lateral (
+    select * from conveyor.active_pauses where (queue_name, job_name) = (wide_queue, wide_name) offset 0) p
 $$;
 
 -- Whether a pause holds a name. It is asked of name after name, so it must never read every pause.

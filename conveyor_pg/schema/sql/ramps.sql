@@ -16,8 +16,7 @@ create view conveyor.ramp_status as
   select queue_name, job_name, duration::interval, started_at, slowest * (fastest / slowest) ^ progress as per_second
   from conveyor.ramps r,
   coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress,
-  lateral (select coalesce(min(per_second), 10000) from conveyor.limits l
-           where conveyor.covers(l.queue_name, l.job_name, r.queue_name, r.job_name)) standing (fastest),
+  lateral (select coalesce(min(per_second), 10000) from conveyor.limits_covering(r.queue_name, r.job_name)) standing (fastest),
   least(1, fastest / 10) slowest
   where progress < 1;
 
@@ -26,7 +25,7 @@ create view conveyor.ramp_status as
 create function conveyor.stop_ramps(pause conveyor.paused_job_names) returns void language plpgsql
 set enable_seqscan = off set jit = off set plan_cache_mode = force_custom_plan as $$
 declare
-  -- This is covers(), in a form that a plan made for this one pause can look up.
+  -- This is the reverse of covering_targets(), in a form that a plan made for this one pause can look up.
   covered constant tid[] := array(
     select ctid from conveyor.ramps
     where (pause.queue_name = '__all__' or queue_name = pause.queue_name)

@@ -1431,16 +1431,6 @@ create view conveyor.pause_status as
          coalesce(t.held, 0) as held, coalesce(t.running, 0) as running
   from conveyor.active_pauses p left join totals t using (queue_name, job_name);
 
--- Active jobs, less those of a worker that is presumed dead. Needs jobs_by_state.
-create or replace function conveyor.running_jobs(queue text, job_name text, observed interval)
-returns table (id bigint, queue_name text, name text, worker_id text, started_at timestamptz)
-language sql stable as $$
-  select id, queue_name, name, worker_id, started_at from conveyor.jobs
-  where state = 'active' and (queue = '__all__' or queue_name = queue)
-    and (job_name = '__all__' or name = job_name) and not conveyor.is_presumed_dead(worker_id, observed)
-  order by started_at, id
-$$;
-
 create or replace procedure conveyor.wait_until_idle(
   queue_name text, job_name text default '__all__', timeout interval default null
 ) language plpgsql as $$

@@ -56,6 +56,8 @@ drop function conveyor.is_held_only_by(text,text,text,text,text);
 
 drop view conveyor.ramp_status;
 
+drop function conveyor.limits_covering(text,text);
+
 drop function conveyor.set_limit(text,text,integer,text,text);
 
 drop function conveyor.plain_rate(text);
@@ -174,7 +176,7 @@ drop function conveyor.pauses_covering(text,text);
 
 drop function conveyor.intersects(text,text,text,text);
 
-drop function conveyor.covers(text,text,text,text);
+drop function conveyor.covering_targets(text,text);
 
 drop function conveyor.sleep_lock_class();
 

@@ -65,10 +65,13 @@ begin
   perform pg_notify('conveyor', 'handover:' || queue);
 end $$;
 
--- The one rule for which pause holds which job. Limits and ramps cover jobs in the same way.
-create function conveyor.covers(pause_queue text, pause_name text, queue text, name text) returns boolean
-language sql immutable
-  return pause_queue collate "C" in (queue, '__all__') and pause_name collate "C" in (name, '__all__');
+-- The one rule for which pause holds which job: it is one on any of these targets. Limits and ramps
+-- cover jobs in the same way. Callers look each target up, with OFFSET 0 to keep it so, as PostgreSQL 15
+-- may read a whole queue's rows for an IN list.
+create function conveyor.covering_targets(queue text, name text) returns table (wide_queue text, wide_name text)
+language sql immutable as $$
+  select * from (values (nullif(queue, '__all__')), ('__all__')) q, (values (nullif(name, '__all__')), ('__all__')) n
+$$;
 
 -- Whether two targets, either of which may say '__all__', have any job in common.
 -- With the second as constants, it becomes a lookup of the first.
@@ -77,12 +80,10 @@ language sql immutable
   return (other_queue = '__all__' or queue collate "C" in (other_queue, '__all__'))
      and (other_name = '__all__' or name collate "C" in (other_name, '__all__'));
 
--- This is covers() as four lookups, since PostgreSQL 15 may read a whole queue's pauses for an IN list.
 create function conveyor.pauses_covering(queue text, name text) returns setof conveyor.active_pauses
 language sql stable as $$
-  select p.* from (values (nullif(queue, '__all__')), ('__all__')) q (wanted),
-    (values (nullif(name, '__all__')), ('__all__')) n (wanted),
-    lateral (select * from conveyor.active_pauses where queue_name = q.wanted and job_name = n.wanted offset 0) p
+  select p.* from conveyor.covering_targets(queue, name), lateral (
+    select * from conveyor.active_pauses where (queue_name, job_name) = (wide_queue, wide_name) offset 0) p
 $$;
 
 -- Whether a pause holds a name. It is asked of name after name, so it must never read every pause.
@@ -1665,14 +1666,18 @@ begin
   return result;
 end $$;
 
+create function conveyor.limits_covering(queue text, name text) returns setof conveyor.limits language sql stable as $$
+  select l.* from conveyor.covering_targets(queue, name), lateral (
+    select * from conveyor.limits where (queue_name, job_name) = (wide_queue, wide_name) offset 0) l
+$$;
+
 -- The rate grows by the same factor every second, from at most one job a second to the standing
 -- rate limit, or else to 10,000 a second. Then the ramp is gone.
 create or replace view conveyor.ramp_status as
   select queue_name, job_name, duration::interval, started_at, slowest * (fastest / slowest) ^ progress as per_second
   from conveyor.ramps r,
   coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress,
-  lateral (select coalesce(min(per_second), 10000) from conveyor.limits l
-           where conveyor.covers(l.queue_name, l.job_name, r.queue_name, r.job_name)) standing (fastest),
+  lateral (select coalesce(min(per_second), 10000) from conveyor.limits_covering(r.queue_name, r.job_name)) standing (fastest),
   least(1, fastest / 10) slowest
   where progress < 1;
 
@@ -1681,7 +1686,7 @@ create or replace view conveyor.ramp_status as
 create or replace function conveyor.stop_ramps(pause conveyor.paused_job_names) returns void language plpgsql
 set enable_seqscan = off set jit = off set plan_cache_mode = force_custom_plan as $$
 declare
-  -- This is covers(), in a form that a plan made for this one pause can look up.
+  -- This is the reverse of covering_targets(), in a form that a plan made for this one pause can look up.
   covered constant tid[] := array(
     select ctid from conveyor.ramps
     where (pause.queue_name = '__all__' or queue_name = pause.queue_name)
@@ -1739,10 +1744,11 @@ create or replace function conveyor.canary(
 ) returns setof bigint language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
   holding conveyor.paused_job_names[] := array(
-    select p from conveyor.paused_job_names p
-    where conveyor.covers(p.queue_name, p.job_name, canary.queue_name, canary.job_name)
-      and (expires_at is null or expires_at > statement_timestamp())
-    for key share);  -- A resume waits for this lock, and so sees the passes that it must remove.
+    select locked.p from conveyor.covering_targets(canary.queue_name, canary.job_name), lateral (
+      select p from conveyor.paused_job_names p
+      where (p.queue_name, p.job_name) = (wide_queue, wide_name)
+        and (expires_at is null or expires_at > statement_timestamp())
+      for key share) locked);  -- A resume waits for this lock, and so sees the passes that it must remove.
 begin
   perform conveyor.check_one_queue(queue_name, job_name);
   if (count between 1 and 1000) is not true then
@@ -2544,16 +2550,6 @@ create or replace view conveyor.pause_status as
          coalesce(t.held, 0) as held, coalesce(t.running, 0) as running
   from conveyor.active_pauses p left join totals t using (queue_name, job_name);
 
--- Active jobs, less those of a worker that is presumed dead. It reads the index jobs_by_state.
-create or replace function conveyor.running_jobs(queue text, job_name text, observed interval)
-returns table (id bigint, queue_name text, name text, worker_id text, started_at timestamptz)
-language sql stable as $$
-  select id, queue_name, name, worker_id, started_at from conveyor.jobs
-  where state = 'active' and conveyor.intersects(queue_name, name, queue, job_name)
-    and not conveyor.is_presumed_dead(worker_id, observed)
-  order by started_at, id
-$$;
-
 create or replace procedure conveyor.wait_until_idle(
   queue_name text, job_name text default '__all__', timeout interval default null
 ) language plpgsql as $$
@@ -2665,11 +2661,12 @@ begin
   return query
     select 'limit', format('There is a limit on %s: %s.', conveyor.describe_target(queue_name, job_name),
                            concat_ws(', and ', concurrency || ' at once', 'a rate of ' || rate))
-    from conveyor.limits where conveyor.covers(queue_name, job_name, job.queue_name, job.name)
+    from conveyor.limits_covering(job.queue_name, job.name)
     union all
     select 'ramp', format('After a pause, %s is ramping up, now at %s a second.',
                           conveyor.describe_target(queue_name, job_name), round(per_second::numeric, 1))
-    from conveyor.ramp_status where conveyor.covers(queue_name, job_name, job.queue_name, job.name);
+    from conveyor.covering_targets(job.queue_name, job.name), lateral (
+      select * from conveyor.ramp_status where (queue_name, job_name) = (wide_queue, wide_name) offset 0) ramp;
 
   return query
     select 'not-due', concat(
