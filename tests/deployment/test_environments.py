@@ -189,7 +189,7 @@ def test_a_server_that_closes_idle_sessions_still_sees_rescues(
     queue = sync_app.queue()
     job = queue.add("a")
     sql("""insert into conveyor.worker_leases values
-           ('dead', 'q', null, 'host', 1, 1, false, '4 s', '2001-01-01', '2001-01-01')""")
+           ('dead', 'q', null, 'host', 1, 1, false, '4 s', now(), now() - interval '5 s')""")
     sql("update conveyor.jobs set state = 'active', worker_id = 'dead', attempt = 1, claim = 1")
     sql(f"alter database {sql.info.dbname} set idle_session_timeout = '400ms'")
     store = sync_app.new_store(url if route == "direct" else pgbouncer(route))

@@ -261,7 +261,8 @@ def test_a_long_table_lock_piles_up_no_connections(scene, cluster):
         console.execute(
             "lock table conveyor.jobs, conveyor.paused_job_names, conveyor.worker_leases"
         )
-        stays(lambda: cluster.sql(waiting)[0][0] <= 4, 7)
+        # One each for claims, the heartbeat, its standby, the listener and the chores.
+        stays(lambda: cluster.sql(waiting)[0][0] <= 5, 7)
     wait_for_state(queue, queue.add("a"), "completed")
 
 

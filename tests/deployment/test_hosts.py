@@ -51,6 +51,11 @@ def uwsgi(url, tmp_path):
 
 @pytest.mark.slow
 def test_each_of_uwsgis_children_has_its_own_connections(uwsgi, sql):
+    sql("""create table senders (job_id bigint, backend int default pg_backend_pid());
+           create function note_sender() returns trigger language plpgsql as
+             'begin insert into public.senders values (new.id); return null; end';
+           create trigger note_sender after insert on conveyor.jobs
+             for each row execute function note_sender()""")
     source = """
         import os
         from conveyor_pg import Queue, Store
@@ -58,11 +63,11 @@ def test_each_of_uwsgis_children_has_its_own_connections(uwsgi, sql):
         forks = []
         os.register_at_fork(after_in_child=lambda: forks.append(1))
         queue = Queue("q", store=Store())
-        queue.add("before-the-fork")
+        queue.add("before-the-fork", os.getpid())
 
         def application(environ, start_response):
             start_response("200 OK", [])
-            job = queue.add(environ["PATH_INFO"][1:])
+            job = queue.add(environ["PATH_INFO"][1:], os.getpid())
             return [f"{job.id} {len(forks)}".encode()]
     """
     get, names = uwsgi(source, processes=4), [f"request-{n}" for n in range(80)]
@@ -70,6 +75,9 @@ def test_each_of_uwsgis_children_has_its_own_connections(uwsgi, sql):
         replies = list(pool.map(get, names))
     stored = dict(sql("select name, id from conveyor.jobs"))
     assert replies == [f"{stored[name]} 0" for name in names]  # No fork hook has run.
+    processes_per_backend = """select distinct count(distinct data) from conveyor.jobs
+                               join senders on job_id = id group by backend"""
+    assert sql(processes_per_backend) == [(1,)]
 
 
 @pytest.mark.slow
