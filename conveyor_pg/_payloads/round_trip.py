@@ -82,7 +82,8 @@ def _compare(given: Any, arrived: Any, is_declared: bool) -> None:
     if kind is not type(arrived) and not _is_same_kind(given, arrived):
         if not is_declared and _is_conversion(given, arrived):
             return
-        raise _changed(f"would arrive as {type(arrived).__name__}, not {kind.__name__}")
+        if not _is_plain_form(given, arrived):
+            raise _changed(f"would arrive as {type(arrived).__name__}, not {kind.__name__}")
     pairs: Any
     if layout := layout_of(kind):
         is_declared = True
@@ -131,11 +132,19 @@ def _is_same_kind(given: Any, arrived: Any) -> bool:
     """Whether a type checker would take `given` where the class of `arrived` is declared."""
     if type(arrived) is float:
         return isinstance(given, int | float) and not isinstance(given, bool)
-    if type(arrived) in (str, int, dict, list) and isinstance(given, type(arrived)):
+    if type(arrived) in (str, int, dict, list, tuple) and isinstance(given, type(arrived)):
         return not isinstance(given, bool)
     if {type(given), type(arrived)} in ({tuple, list}, {set, frozenset}, {bytes, bytearray}):
         return True
     return _generic_origin(given) is _generic_origin(arrived)
+
+
+def _is_plain_form(given: Any, arrived: Any) -> bool:
+    """Whether `arrived` can equal `given` and lose nothing, as for a field `total: Decimal = 0`."""
+    if type(given) is int and type(arrived) is Decimal:
+        return True
+    is_subclass = isinstance(arrived, type(given)) and not isinstance(arrived, bool)
+    return type(given) in (str, int, tuple) and is_subclass
 
 
 def _generic_origin(value: object) -> object:
