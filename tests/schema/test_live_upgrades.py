@@ -209,6 +209,22 @@ def test_a_downgrade_keeps_jobs_and_loses_data_only_when_forced(url, sql):
 
 
 @pytest.mark.slow
+def test_a_downgrade_waits_for_jobs_that_take_turns_and_keeps_keys_held(sync_app, url, sql):
+    queue = sync_app.queue()
+    old = queue.add("a", dedup_key="k")
+    sql("update conveyor.jobs set state = 'active', claim = 1")
+    new = queue.add("a", dedup_key="k", dedup_replace=True)
+    queue.remove(queue.add("b", dedup_key="k").id)
+    refusal = (done := downgrade(url)).stdout + done.stderr
+    assert "1 jobs that wait for another" in refusal and "1 running jobs that newer" in refusal
+    sql("update conveyor.jobs set state = 'completed' where id = %s", old.id)
+    assert downgrade(url).returncode == 0
+    assert sql.value("select id from conveyor.job_with_key('q', 'k')") == new.id
+    sql("select conveyor.advance_flows()")
+    assert sql.value("select state from conveyor.jobs where id = %s", new.id) == "waiting"
+
+
+@pytest.mark.slow
 def test_a_downgrade_that_a_later_revision_refuses_changes_nothing(url, sql):
     sql("insert into conveyor.jobs (queue_name, name) values ('q', 'a')")
     before = dump(url)

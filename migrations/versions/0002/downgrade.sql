@@ -10,6 +10,12 @@ alter table conveyor.breaker_failures replica identity default;
 -- 0.1 starts a job that waits for its key as soon as it checks it.
 insert into conveyor.flow_checks (parent_id)
 select id from conveyor.jobs where state = 'waiting-children' and is_key_shared;
+-- 0.1 knows a key's job by this row alone, which may name another name's finished job, or be gone with it.
+insert into conveyor.dedup_keys (queue_name, key, job_id)
+select distinct on (queue_name, dedup_key) queue_name, dedup_key, id from conveyor.jobs
+where dedup_key is not null and (finished_at is null or dedup_until > statement_timestamp())
+order by queue_name, dedup_key, finished_at is null desc, id desc
+on conflict (queue_name, key) do update set job_id = excluded.job_id;
 drop index conveyor.jobs_by_key;
 drop table conveyor.failed_parents;
 alter table conveyor.flow_checks drop column queue_name, drop column dedup_key;

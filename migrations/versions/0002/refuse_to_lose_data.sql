@@ -2,7 +2,12 @@
 do $$
 declare
   lost constant text := concat_ws(', ',
-    (select nullif(count(*), 0) || ' jobs with options that 0.1 lacks' from conveyor.jobs where min_revision is not null));
+    (select nullif(count(*), 0) || ' jobs with options that 0.1 lacks' from conveyor.jobs where min_revision is not null),
+    -- 0.1 would start the first kind beside the job that it waits for, and retry the second with old data.
+    (select nullif(count(*), 0) || ' jobs that wait for another with their dedup_key' from conveyor.jobs j
+     where case when state = 'waiting-children' and is_key_shared then conveyor.job_ahead(j) is not null end),
+    (select nullif(count(*), 0) || ' running jobs that newer data has superseded' from conveyor.jobs
+     where state = 'active' and superseded_by is not null));
 begin
   if lost <> '' then
     raise 'this downgrade would lose data: %. To go ahead: alembic -x force=true downgrade, or force=True', lost;
