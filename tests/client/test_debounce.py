@@ -164,3 +164,39 @@ def test_debounced_batches_beside_every_other_change_neither_deadlock_nor_overla
         add(connection, "last", range(30))
         wait_for(lambda: not connection("select from conveyor.jobs where finished_at is null"))
     assert set(written.values()) == {"last"} and len(written) == 30 and not overlaps
+
+
+RUNNABLE = "select name, runnable from conveyor.backlog where runnable > 0"
+
+
+@pytest.mark.parametrize("waits_for", ["its key", "its child"])
+def test_a_job_that_the_last_worker_unblocks_as_it_closes_counts_as_runnable(
+    sync_app, sql, waits_for
+):
+    queue = sync_app.queue()
+    if waits_for == "its key":
+        first = debounce(queue, "old")
+    else:
+        flow = NewJob("sync", queue_name="q", children=[NewJob("child")])
+        [first] = sync_app.store.add_flow(flow).children
+    sql("update conveyor.jobs set state = 'active', claim = 1 where id = %s", first.id)
+    sql("insert into conveyor.worker_leases values ('w', 'q', null, 'h', 1, 1, false, '1h')")
+    sql("update conveyor.jobs set worker_id = 'w' where id = %s", first.id)
+    if waits_for == "its key":
+        debounce(queue, "new")
+    sql("insert into conveyor.flow_checks (parent_id) select id from conveyor.jobs")
+    assert sql(RUNNABLE) == []
+    sql("delete from conveyor.flow_checks")
+    sql("update conveyor.jobs set state = 'completed' where id = %s", first.id)
+    assert sql(RUNNABLE) == [("sync", 1)]
+
+
+def test_an_operator_sees_a_job_with_a_key_as_runnable_once_a_console_retries_it(
+    new_role, sync_app, sql
+):
+    debounce(sync_app.queue(), "old")
+    sql("update conveyor.jobs set state = 'failed', claim = 1")
+    sql("select conveyor.retry_jobs('q')")
+    sql("select conveyor.grant_access(%s, 'operator')", role := new_role())
+    sql(f"set role {role}")
+    assert sql(RUNNABLE) == [("sync", 1)]

@@ -41,13 +41,37 @@ begin
        order by name, run_at offset 0)) due);
 end $$;
 
+-- The jobs whose children, or the job ahead with their key, have finished since a worker last looked.
+-- See flows.sql. It runs as its owner, since an operator may read neither keys nor flow_checks.
+create function conveyor.count_unblocked() returns table (queue text, job_name text, is_due boolean, jobs bigint)
+language plpgsql stable rows 1 security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+begin
+  return query
+    with checks as materialized (select * from conveyor.flow_checks order by parent_id)
+    select queue_name::text, name::text, run_at <= statement_timestamp(), count(*) from conveyor.jobs j
+    where id = any (array(
+        select parent_id from checks
+        union
+        select job_id from (select distinct queue_name, dedup_key from checks where dedup_key is not null) keys,
+                           conveyor.jobs_in_line(queue_name, dedup_key, null)))
+      and case when state <> 'waiting-children' then false
+               when dedup_key is not null then conveyor.job_ahead(j) is null
+               else not conveyor.has_unfinished_child(id) end
+    group by 1, 2, 3;
+end $$;
+
 -- The work of each name. An autoscaler should read `runnable`, which is all that a worker would
 -- start if there were one. So it includes what only a worker can make waiting: the jobs of a worker
--- that has died, and the schedules that are due. Under a pause, all of that is `held` instead.
+-- that has died, those that have just been unblocked, and the schedules that are due. Under a pause,
+-- all of that is `held` instead.
 create view conveyor.backlog as
   with counted as (
     select queue_name collate "C", name collate "C", state, jobs, null::timestamptz as since
     from conveyor.known_queues() q (queue_name), conveyor.count_backlog(q.queue_name)
+    union all
+    select queue, job_name, case when is_due then 'waiting' else 'delayed' end, jobs, null
+    from conveyor.count_unblocked()
     union all
     select queue_name, (job ->> 'name') collate "C", 'scheduled' as state, 1, next_run_at from conveyor.schedules s
     where next_run_at <= statement_timestamp() and conveyor.tick_adds_job(s)

@@ -16,6 +16,8 @@ drop view conveyor.pause_status;
 
 drop view conveyor.backlog;
 
+drop function conveyor.count_unblocked();
+
 drop procedure conveyor.fetch_next_jobs(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,text,boolean);
 
 drop function conveyor.settle_and_claim(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,boolean);
