@@ -3,8 +3,11 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+_LAST_CHANCE_SECONDS = 1.0
 
 
 class OwnLoop:
@@ -21,9 +24,10 @@ class OwnLoop:
     def run(self, main: Coroutine[Any, Any, None]) -> None:
         on_main_thread = threading.current_thread() is threading.main_thread()
         survivable = (SystemExit,) if on_main_thread else (SystemExit, KeyboardInterrupt)
-        with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
-            loop = runner.get_loop()
-            task = loop.create_task(main)
+        runner = asyncio.Runner(loop_factory=asyncio.SelectorEventLoop)
+        loop = runner.get_loop()
+        task = loop.create_task(main)
+        with _closing(runner, task):
             task.add_done_callback(stop := lambda _: loop.stop())
             try:
                 while not task.done():
@@ -38,6 +42,20 @@ class OwnLoop:
             finally:
                 task.remove_done_callback(stop)
             task.result()
+
+
+@contextmanager
+def _closing(runner: asyncio.Runner, main: asyncio.Task[None]) -> Iterator[None]:
+    """Closing waits for every task, so one that has ignored a cancellation is left to a thread."""
+    try:
+        yield
+    finally:
+        if main.done() and any(task.cancelling() for task in asyncio.all_tasks(main.get_loop())):
+            closer = threading.Thread(target=runner.close, name="conveyor-worker", daemon=True)
+            closer.start()
+            closer.join(_LAST_CHANCE_SECONDS)
+        else:
+            runner.close()
 
 
 def _run_beside(loop: asyncio.AbstractEventLoop, work: Callable[[], None]) -> None:

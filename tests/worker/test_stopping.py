@@ -112,6 +112,29 @@ def test_the_command_replaces_a_process_whose_slots_have_all_hung(sync_app, spaw
     assert process.wait(30) == 0
 
 
+IGNORES_CANCELLATION = """
+    async def handler(job):
+        while job.data:
+            try:
+                await asyncio.sleep(600)
+            except BaseException:
+                pass
+    worker = AsyncWorker("q", handler, store=AsyncStore(), lease=3)
+"""
+
+
+@pytest.mark.slow
+def test_an_async_handler_that_ignores_cancellation_stops_no_restart_or_exit(sync_app, spawn):
+    queue = sync_app.queue()
+    queue.add("a", True, timeout=0.01, max_attempts=1)
+    process = spawn(IGNORES_CANCELLATION, "--shutdown-timeout", "0.1s")
+    job = wait_for_state(queue, queue.add("a", True), "active", 60)
+    assert "will be replaced" in process.log()
+    process.terminate()
+    assert process.wait(30) == 0
+    assert queue.get_job(job.id).state == "waiting"
+
+
 HOLDS_THE_GIL = """
     import ctypes
     def handler(job):
