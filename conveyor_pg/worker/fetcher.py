@@ -8,7 +8,7 @@ from time import monotonic
 from conveyor_pg._db.waiting import Wakeup, retry_delay
 from conveyor_pg._notify.sleep_locks import Sleeper
 from conveyor_pg._ops.claim import Fetched, Outcome
-from conveyor_pg._ops.workers import has_abandoned_jobs
+from conveyor_pg._ops.workers import has_abandoned_jobs, has_due_jobs
 from conveyor_pg.worker.completer import Completer
 from conveyor_pg.worker.connections import ClaimConnections
 from conveyor_pg.worker.health import HealthMonitor
@@ -144,6 +144,8 @@ class DrainingFetcher(Fetcher):
             return await super()._after_fetch(outcomes, slots, fetched)
         if outcomes or has_acted or fetched.next_due == 0:  # That may have made another job ready.
             return monotonic()
+        if await self._connections.main.run(has_due_jobs(self._sleeper.queue_name)):
+            return monotonic()  # A fetch promotes one batch, and ours may be in a later one.
         return await self._tidy_up_and_close()
 
     async def _request_chores(self, outcomes: list[Outcome]) -> None:

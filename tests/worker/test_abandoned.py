@@ -118,3 +118,12 @@ def test_a_drain_raises_if_it_cannot_do_a_chore_that_is_due(sync_app, sql):
     sql("alter table conveyor.jobs add constraint no_ticks check (name <> 'tick')")
     with pytest.raises(ValueError, match="no_ticks"):
         sync_app.worker(Recorder(), start=False, lease=0.5).drain()
+
+
+def test_a_drain_runs_a_job_that_fell_due_among_thousands_that_it_cannot_take(sync_app, sql):
+    queue, handler = sync_app.queue(), Recorder()
+    others = [NewJob("other", delay="1h")] * 2500
+    queue.add_bulk([*others, NewJob("ours", delay="1h"), *others])
+    sql("update conveyor.jobs set run_at = now() - interval '1 hour' + id * interval '1 ms'")
+    sync_app.worker({"ours": handler}, start=False).drain()
+    assert handler.names == ["ours"]

@@ -48,6 +48,10 @@ def has_abandoned_jobs(queue_name: str) -> Op[bool]:
     return (yield statement("workers/has_abandoned_jobs", queue=queue_name)) == [(True,)]
 
 
+def has_due_jobs(queue_name: str) -> Op[bool]:
+    return (yield statement("workers/has_due_jobs", queue=queue_name)) == [(True,)]
+
+
 class Sweep(msgspec.Struct):
     """One pass of retention over a queue's jobs in one state. Its times are the server's, as text."""
 

@@ -191,6 +191,7 @@ class Tour:
         assert self._run(workers.has_abandoned_jobs("q")) and self._run(
             workers.rescue_jobs("q", 60)
         )
+        self._run(workers.has_due_jobs("q"))
         sweep = workers.Sweep(since=None)
         while not self._run(workers.prune_jobs("q", "completed", DAY, sweep)):
             pass
