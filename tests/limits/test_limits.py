@@ -380,3 +380,26 @@ def test_a_rate_is_read_as_people_write_it_in_python_and_in_sql(sync_app, sql):
     for unclear in ("100/M", "1,5/s", "1.000/s", "100 per", "100 per month", "5 MB/s", ""):
         with pytest.raises(ValueError, match="is not a rate"):
             queue.set_limit("a", rate=unclear)
+
+
+def test_workers_whose_names_alternate_each_take_their_part_of_a_limit_in_one_claim(sync_app, sql):
+    queue = sync_app.queue()
+    queue.set_limit(concurrency=10)
+    blockers = [job.id for job in queue.add_bulk([NewJob("blocker")] * 10)]
+    sql("update conveyor.jobs set state = 'active', worker_id = 'a'")
+    jobs = queue.add_bulk([NewJob(name) for name in "ab" * 100])
+    sql(
+        """insert into conveyor.worker_leases select name, 'q', array[name], 'host', 1, 100, false, '1 hour'
+           from unnest('{a,b}'::text[]) name"""
+    )
+
+    def claim(worker):
+        sql("select conveyor.claim_jobs(%s, 'q', 100, null, null, false)", worker)
+        sql("update conveyor.limit_waiters set expires_at = 'infinity'")
+        return [id for [id] in sql("select id from conveyor.jobs where attempt = 1 order by id")]
+
+    assert claim("a") == claim("b") == []
+    assert sql("select cardinality(jobs) from conveyor.limit_waiters") == [(10,), (10,)]
+    sql("delete from conveyor.jobs where id = any (%s)", blockers)
+    assert claim("a") == [job.id for job in jobs[:10:2]]
+    assert claim("b") == [job.id for job in jobs[:10]]

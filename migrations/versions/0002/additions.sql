@@ -44,19 +44,16 @@ create table conveyor.throttled_names (
 ) with (fillfactor = 20);
 comment on table conveyor.throttled_names is 'conveyor-pg: private; the names whose limits are reached';
 
+create type conveyor.candidate as (priority integer, id bigint, name text collate "C", location tid);
+
 create table conveyor.limit_waiters (
   queue_name text collate "C",
   worker_id  text collate "C",
-  priority   integer not null,
-  job_id     bigint not null,
-  job_name   text collate "C" not null,
-  wanted     integer not null,
+  jobs       conveyor.candidate[] not null,
   expires_at timestamptz not null,
   primary key (queue_name, worker_id)
 ) with (fillfactor = 20);
 comment on table conveyor.limit_waiters is 'conveyor-pg: private; workers that wait for room under a limit';
-
-create type conveyor.candidate as (priority integer, id bigint, name text collate "C", location tid);
 
 alter table conveyor.breakers add column cooldowns smallint;
 

@@ -1871,22 +1871,20 @@ create function conveyor.share_room(who conveyor.claimant, ready conveyor.candid
 language plpgsql as $$
 declare
   share constant integer := (
-    select count(*) from unnest(ready) with ordinality job
-    where ordinality + (
-      select coalesce(sum(wanted), 0) from conveyor.limit_waiters w
-      where queue_name = who.queue and expires_at > clock_timestamp() and job_name <> all (who.handled)
-        and (w.priority, w.job_id) < (job.priority, job.id)) <= room);
-  refused constant conveyor.candidate := ready[share + 1];
+    select count(*) filter (where is_ours) from (
+      select priority, id, true as is_ours from unnest(ready)
+      union all
+      select priority, id, false from conveyor.limit_waiters, unnest(jobs)
+      where queue_name = who.queue and expires_at > clock_timestamp() and name <> all (who.handled)
+      order by priority, id limit room) best);
+  refused constant conveyor.candidate[] := ready[share + 1:];
 begin
   delete from conveyor.limit_waiters
-  where queue_name = who.queue and (expires_at < clock_timestamp() or worker_id = who.worker and refused.id is null);
+  where queue_name = who.queue and (expires_at < clock_timestamp() or worker_id = who.worker and refused = '{}');
   -- The note lapses soon, so that a worker which has frozen or closed keeps no room for long.
   insert into conveyor.limit_waiters
-  select who.queue, who.worker, refused.priority, refused.id, refused.name, cardinality(ready) - share,
-         clock_timestamp() + '1.5 s'
-  where refused.id is not null
-  on conflict (queue_name, worker_id) do update set (priority, job_id, job_name, wanted, expires_at) = (
-    excluded.priority, excluded.job_id, excluded.job_name, excluded.wanted, excluded.expires_at);
+  select who.queue, who.worker, refused, clock_timestamp() + '1.5 s' where refused <> '{}'
+  on conflict (queue_name, worker_id) do update set jobs = excluded.jobs, expires_at = excluded.expires_at;
   return share;
 end $$;
 
@@ -1921,8 +1919,11 @@ begin
   is_shared := room is not null and exists (
     select from conveyor.worker_leases
     where queue_name = queue and job_names is not null and seen_at + lease > started);
-  -- A worker that shares the room must know what it would take, even if it may take nothing now.
-  slots := case when is_shared then slots else least(slots, room) end;
+  -- A worker that shares the room must know what it would take, even if it may take nothing now. It
+  -- looks ahead by the most that the limit can ever let start at once.
+  slots := least(slots, room + case when not is_shared then 0 else (
+    select least(concurrency, 1 + 0.04 * per_second * period) from conveyor.limits
+    where (queue_name, job_name) = (queue, '__all__')) end);
   throttled := coalesce((select names from conveyor.throttled_names where queue_name = queue), '{}');
   watched := array(select name from unnest(throttled) name where conveyor.takes_name(who, name) and slots > 0);
 
