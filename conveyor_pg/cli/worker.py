@@ -1,6 +1,7 @@
 """Running an application's workers, in this process or in several."""
 
 import inspect
+import os
 import pkgutil
 import sys
 import traceback
@@ -73,10 +74,11 @@ def worker(
     function that returns any of those.
     """
     serve = partial(_serve, target, seconds("--shutdown-timeout", shutdown_timeout), log_level)
+    folder, environment = Path.cwd(), dict(os.environ)  # The application may change either.
     try:
         _run_processes(serve, processes, log_level, host, port)
     except HungHandlers:
-        restart_this_program()
+        restart_this_program(folder, environment)
 
 
 def _run_processes(

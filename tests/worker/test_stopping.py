@@ -112,6 +112,23 @@ def test_the_command_replaces_a_process_whose_slots_have_all_hung(sync_app, spaw
     assert process.wait(30) == 0
 
 
+MOVES_AND_HANGS = """
+    def handler(job):
+        os.chdir("/")
+        os.environ["CONVEYOR_DATABASE_URL"] = "not a URL"
+        time.sleep(job.data)
+    worker = Worker("q", handler, store=Store(), lease=3)
+"""
+
+
+@pytest.mark.slow
+def test_a_process_restarts_in_the_folder_and_environment_that_it_began_with(sync_app, spawn):
+    queue = sync_app.queue()
+    queue.add("a", 600, timeout=0.01, max_attempts=1)
+    spawn(MOVES_AND_HANGS)
+    wait_for_state(queue, queue.add("a", 0), "completed", 60)
+
+
 IGNORES_CANCELLATION = """
     async def handler(job):
         while job.data:

@@ -4,8 +4,9 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NoReturn
 
 from conveyor_pg.worker.lifecycle import BaseLifecycle
@@ -45,8 +46,9 @@ def closing_if_hung(workers: BaseLifecycle, shutdown_timeout: float) -> Iterator
         raise HungHandlers
 
 
-def restart_this_program() -> NoReturn:
+def restart_this_program(folder: Path, environment: Mapping[str, str]) -> NoReturn:
     """It keeps its process id, so whatever started it sees no exit."""
+    os.chdir(folder)
     sys.stdout.flush()
     sys.stderr.flush()
-    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
