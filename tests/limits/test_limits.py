@@ -403,3 +403,13 @@ def test_workers_whose_names_alternate_each_take_their_part_of_a_limit_in_one_cl
     sql("delete from conveyor.jobs where id = any (%s)", blockers)
     assert claim("a") == [job.id for job in jobs[:10:2]]
     assert claim("b") == [job.id for job in jobs[:10]]
+
+
+def test_canaries_on_their_last_stall_all_get_through(sync_app, sql):
+    queue, handler = sync_app.queue(), Recorder()
+    queue.add_bulk([NewJob("a")] * 6)
+    sql("update conveyor.jobs set stalls = max_stalls - 1 where id <= 3")
+    queue.pause("a")
+    passed = queue.canary(5, "a")
+    sync_app.worker(handler, concurrency=10)
+    wait_for(lambda: sorted(handler.ids) == sorted(passed))

@@ -59,9 +59,11 @@ begin
     end if;
   end if;
   if who.held <> '{}' then
+    -- A worker gives back all but one of the jobs on their last stall, and that would waste their passes.
     locked := locked || array(
-      select canary.ctid from conveyor.canaries pass, lateral (
-        select ctid from conveyor.jobs j
+      select distinct on (case when not is_on_last_stall then canary.id end) canary.ctid
+      from conveyor.canaries pass, lateral (
+        select ctid, id, stalls > 0 and stalls >= max_stalls - 1 as is_on_last_stall from conveyor.jobs j
         where id = pass.job_id
           and (state = 'waiting' and conveyor.may_take(who, j) and (who.handled is null or name = any (who.handled))
                and conveyor.is_held_only_by(who.queue, name, pause_queue, pause_name, pause_hold)) is true
