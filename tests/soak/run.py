@@ -117,7 +117,11 @@ class Soak:
 
     def _add_keyed(self, rng):
         job = self.queue.add(
-            rng.choice(NAMES), {"sleep": 0.02}, dedup_key=rng.choice("abc"), max_stalls=100
+            rng.choice(NAMES),
+            {"sleep": 0.02},
+            dedup_key=rng.choice("abc"),
+            dedup_scope="queue",
+            max_stalls=100,
         )
         self.record.added.add(job.id)
         if not job.is_duplicate:
