@@ -9,9 +9,10 @@ from typing import Any
 
 from conveyor_pg import _checks
 from conveyor_pg._db import borrowed
+from conveyor_pg._db.async_pool import AsyncPool
 from conveyor_pg._db.drivers import drive, drive_async
 from conveyor_pg._db.endpoint import Endpoint, Url, connection_params
-from conveyor_pg._db.pools import AsyncPool, Pool
+from conveyor_pg._db.pool import Pool
 from conveyor_pg._db.service import S, SharedService
 from conveyor_pg._event_loop import running_loop
 from conveyor_pg._notify.job_events import JobSubscription
@@ -129,7 +130,7 @@ class Database:
     def _execute(self, step: Statement) -> Rows:
         opened = self._opened
         with opened.lock:
-            if opened.pool is None or opened.pool.state.failure:
+            if opened.pool is None or opened.pool.failure:
                 opened.pool = Pool(self.endpoint, self.schema, self._pool_size)
             pool = opened.pool
         return pool.execute(step)

@@ -1,3 +1,4 @@
+import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -127,3 +128,31 @@ def test_a_full_server_does_not_fail_callers_who_could_wait(new_role, app, url, 
     queue = app.queue(store=app.new_store(changed(url, user=role, password="secret")))
     add_from_threads(queue, 8, 30)
     assert queue.get_job_counts()["waiting"] == 240
+
+
+def test_a_sync_store_starts_no_thread_in_a_program_that_has_one(sync_app):
+    """So that a server which forks without Python's hooks can do so safely."""
+    before = set(threading.enumerate())
+    sync_app.queue().add("a")
+    assert set(threading.enumerate()) <= before
+
+
+def test_after_a_burst_a_sync_store_keeps_one_connection(sync_app, sql, console, monkeypatch):
+    monkeypatch.setattr("conveyor_pg._db.pool.IDLE_SECONDS", 0.1)
+    ours = """select count(*) from pg_stat_activity
+              where datname = current_database() and application_name = 'conveyor-pg'"""
+    queue = sync_app.queue(store=sync_app.new_store(pool_size=3))
+    console("lock table conveyor.jobs")
+    with ThreadPoolExecutor(8) as threads:
+        added = threads.map(queue.add, "abcdefgh")
+        wait_for(lambda: sql.value(ours) == 3)
+        console.commit()
+        assert len({job.id for job in added}) == 8
+    wait_for(lambda: sql.value(ours) == 1)
+
+
+def test_callers_that_wait_for_a_connection_all_learn_why_none_can_be_opened(sync_app, url):
+    queue = sync_app.queue(store=sync_app.new_store(changed(url, dbname="nowhere"), pool_size=2))
+    with ThreadPoolExecutor(20) as threads:
+        calls = [threads.submit(queue.add, "a") for _ in range(100)]
+    assert all('"nowhere" does not exist' in str(call.exception()) for call in calls)

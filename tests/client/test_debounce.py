@@ -200,3 +200,18 @@ def test_an_operator_sees_a_job_with_a_key_as_runnable_once_a_console_retries_it
     sql("select conveyor.grant_access(%s, 'operator')", role := new_role())
     sql(f"set role {role}")
     assert sql(RUNNABLE) == [("sync", 1)]
+
+
+def test_a_batch_that_debounces_one_key_many_times_writes_only_the_first_and_the_last(
+    sync_app, sql
+):
+    queue, options = sync_app.queue(), {"dedup_key": "k", "dedup_replace": True}
+    sql("""create table writes (data jsonb);
+           create function note() returns trigger language plpgsql as
+             'begin insert into public.writes values (new.data); return null; end';
+           create trigger note after insert or update on conveyor.jobs for each row execute function note()""")
+    added = queue.add_bulk([NewJob("a", n, priority=n, **options) for n in range(500)])
+    assert {job.id for job in added} == {added[0].id}
+    assert [job.is_duplicate for job in added] == [False] + [True] * 499
+    assert [(job.data, job.priority) for job in queue.get_jobs()] == [(499, 499)]
+    assert sql("select distinct data from writes order by 1") == [(0,), (499,)]

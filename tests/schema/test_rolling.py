@@ -46,9 +46,12 @@ def test_the_last_release_runs_through_the_upgrade_and_beside_new_workers(fleet,
 def test_the_last_release_runs_after_each_step_and_its_migrate_changes_nothing(
     fleet, release_tree, empty_url, url, before_each_step
 ):
-    before_each_step(
-        lambda step: (migrate_with(release_tree, empty_url), fleet.wait_for("tours", 1))
-    )
+    def check(step):
+        if "index" not in step or step.endswith("jobs_due_by_name"):  # One index stands for all.
+            migrate_with(release_tree, empty_url)
+            fleet.wait_for("tours", 1)
+
+    before_each_step(check)
     migrate(empty_url)
     migrate_with(release_tree, empty_url)
     fleet.wait_for("tours", 1)

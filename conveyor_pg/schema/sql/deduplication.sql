@@ -125,6 +125,8 @@ declare
   run jsonb := runs[1];
   added bigint[];
   debounced record;
+  overwritten int4multirange;
+  place integer := 0;
 begin
   -- A lone duplicate takes no lock, so it does not queue behind other callers' transactions.
   if cardinality(runs) = 1 and not run ? 'dedup_replace' then
@@ -142,12 +144,25 @@ begin
     where g ? 'dedup_replace')) and (state <> 'completed') is true
   order by id for no key update;
 
+  -- Of a batch's debounces of one key, only the first and the last need be written. Updating a row
+  -- again and again in one transaction would cost more each time.
+  if cardinality(runs) > 2 then
+    select range_agg(int4range(n, n + 1)) into overwritten from (
+      select n::integer, lag(kind) over of_key = kind and lead(kind) over of_key = kind as is_between
+      from unnest(runs) with ordinality given (g, n),
+           jsonb_build_array(g -> 'name', g -> 'dedup_scope', g -> 'dedup_replace') kind
+      where g ? 'dedup_key'
+      window of_key as (partition by g ->> 'dedup_key' order by n)) judged
+    where is_between;
+  end if;
+
   foreach run in array runs loop
+    place := place + 1;
     if not run ? 'dedup_key' then
       added := conveyor.insert_jobs(queue, jsonb_build_array(run));
       return query select j, false from conveyor.jobs j where id = any (added) order by id;
       continue;
-    elsif run ? 'dedup_replace' then
+    elsif run ? 'dedup_replace' and (overwritten @> place) is not true then
       debounced := conveyor.debounce(queue, run);
       job := debounced.job;
       is_duplicate := debounced.is_duplicate;

@@ -1,4 +1,4 @@
-"""The pools behind a store's own calls.
+"""The pools behind a store's async calls, one for each event loop.
 
 psycopg-pool hides a failed connect behind a timeout, and then backs off without a cap. So a failed
 connect retires a pool that has no other connection: its waiters get the real cause at once, and
@@ -6,45 +6,27 @@ the next call starts afresh.
 """
 
 import asyncio
-import os
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
 import psycopg
-from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolClosed, PoolTimeout
+from psycopg_pool import AsyncConnectionPool, PoolClosed, PoolTimeout
 
 from conveyor_pg._db import drivers
 from conveyor_pg._db.endpoint import Endpoint, translate
+from conveyor_pg._db.pool import (
+    IDLE_SECONDS,
+    WAIT_SECONDS,
+    none_came_free,
+    store_closed,
+    translate_failure,
+)
 from conveyor_pg._db.session import begin_setup, finish_setup, is_alive, split_role
 from conveyor_pg._event_loop import call_on
 from conveyor_pg._ops import Rows, Statement
 from conveyor_pg._sql import Schema
-from conveyor_pg.errors import ConveyorError, DatabaseUnavailable
-
-_WAIT_SECONDS = 30
-
-# Pools are closed by weakref's exit hook, which the first `finalize` registers. Exit hooks run in
-# reverse order, so registering it now makes it run after those that let workers finish their jobs.
-weakref.finalize(weakref, int)
-
-
-class _Connection(psycopg.Connection[Any]):
-    @classmethod
-    def connect(cls, conninfo: str = "", **kwargs: Any) -> Self:
-        state: _PoolState = kwargs["state"]
-        connection = None
-        try:
-            params, role = split_role(state.endpoint.params())
-            connection = super().connect(**params, autocommit=True)
-            reply = drivers.execute(connection, begin_setup(connection, role), state.schema)
-            finish_setup(connection, reply, state.schema)
-        except (psycopg.Error, ConveyorError) as error:
-            state.fail(error, connection)
-            raise
-        state.connections.add(connection)
-        return connection
+from conveyor_pg.errors import ConveyorError
 
 
 class _AsyncConnection(psycopg.AsyncConnection[Any]):
@@ -82,8 +64,8 @@ class _PoolState:
             "name": "conveyor-pg",
             "min_size": 0,
             "max_size": self.size,
-            "timeout": _WAIT_SECONDS,
-            "max_idle": 60,
+            "timeout": WAIT_SECONDS,
+            "max_idle": IDLE_SECONDS,
             "num_workers": 1,
             "reconnect_timeout": 2,
         }
@@ -99,49 +81,14 @@ class _PoolState:
 
     def translate_error(self, error: psycopg.Error, connection: Any) -> ConveyorError:
         if isinstance(error, PoolTimeout):
-            return DatabaseUnavailable(
-                f"no connection came free in {_WAIT_SECONDS} s; pool_size is {self.size}"
-            )
+            return none_came_free(self.size)
         if isinstance(error, PoolClosed):
             if self.failure is None:
-                return DatabaseUnavailable("the store was closed during this call")
+                return store_closed()
             return translate(self.failure[0], self.schema, connected=self.failure[1])
-        ours = translate(error, self.schema)
-        if isinstance(ours, DatabaseUnavailable) and connection is not None:
-            connection.pgconn.finish()  # Its server may no longer be the primary.
-        return ours
-
-
-def _close_if_ours(pool: ConnectionPool[_Connection], owner_pid: int) -> None:
-    if os.getpid() == owner_pid:  # In a forked child, that would end the parent's sessions.
-        pool.close(1)
-
-
-class Pool:
-    def __init__(self, endpoint: Endpoint, schema: Schema, size: int) -> None:
-        self.state = state = _PoolState(endpoint, schema, size)
-        self._pool = pool = ConnectionPool(
-            connection_class=_Connection, open=True, **state.pool_options()
-        )
-        # It closes from a new thread, because closing waits for the thread that calls `retire`.
-        state.retire = lambda: threading.Thread(target=pool.close, daemon=True).start()
-        self.close = weakref.finalize(self, _close_if_ours, pool, os.getpid())
-
-    def _get_live(self) -> _Connection:
-        while not is_alive(connection := self._pool.getconn()):
-            self._pool.putconn(connection)
-        return connection
-
-    def execute(self, step: Statement) -> Rows:
-        connection = None
-        try:
-            connection = self._get_live()
-            return drivers.execute(connection, step, self.state.schema)
-        except psycopg.Error as error:
-            raise self.state.translate_error(error, connection) from _cause(error)
-        finally:
-            if connection is not None:
-                self._pool.putconn(connection)
+        if connection is None:
+            return translate(error, self.schema)
+        return translate_failure(error, connection, self.schema)
 
 
 class AsyncPool:
