@@ -209,7 +209,8 @@ def test_a_batch_that_debounces_one_key_many_times_writes_only_the_first_and_the
     sql("""create table writes (data jsonb);
            create function note() returns trigger language plpgsql as
              'begin insert into public.writes values (new.data); return null; end';
-           create trigger note after insert or update on conveyor.jobs for each row execute function note()""")
+           create trigger note after insert or update on conveyor.jobs
+             for each row execute function note()""")
     added = queue.add_bulk([NewJob("a", n, priority=n, **options) for n in range(500)])
     assert {job.id for job in added} == {added[0].id}
     assert [job.is_duplicate for job in added] == [False] + [True] * 499

@@ -70,7 +70,7 @@ create view conveyor.backlog as
     select queue_name collate "C", name collate "C", state, jobs, null::timestamptz as since
     from conveyor.known_queues() q (queue_name), conveyor.count_backlog(q.queue_name)
     union all
-    select queue, job_name, case when is_due then 'waiting' else 'delayed' end, jobs, null
+    select queue, job_name, case when is_due then 'waiting' else 'delayed' end as state, jobs, null as since
     from conveyor.count_unblocked()
     union all
     select queue_name, (job ->> 'name') collate "C", 'scheduled' as state, 1, next_run_at from conveyor.schedules s
