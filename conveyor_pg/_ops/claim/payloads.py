@@ -92,6 +92,8 @@ def load_children(loads: list[Load]) -> Op[None]:
     loads = sorted(loads, key=lambda load: len(load.unread or ()))
     owners = chain.from_iterable(((each, load) for each in load.unread or ()) for load in loads)
     by_child = dict(islice(owners, _PAGE_JOBS))
+    # Near a limit on memory this raises MemoryError, where the JSON decoder could crash instead.
+    bytes(8 * _PAGE_BYTES)
     for row in (yield _select_children(list(by_child), ["result", "errors"])):
         _add_child(by_child[row[0]], row)
 
