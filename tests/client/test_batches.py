@@ -79,7 +79,7 @@ from conveyor_pg import *
 from conveyor_pg.testing import make_job
 
 resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
-Holder = dataclasses.make_dataclass("Holder", ["x"])
+Holder = dataclasses.make_dataclass("Holder", [("x", typing.Any)])
 Model = pydantic.create_model("Model", x=(typing.Any, ...))
 queue, text, doubled = Queue("q", store=Store()), "x" * (15 << 20), ["x" * 100]
 for _ in range(100):

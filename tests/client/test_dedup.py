@@ -37,6 +37,7 @@ def test_a_key_belongs_to_a_name_unless_its_scope_is_the_queue(app, queue):
     assert (replaced.id, replaced.name, replaced.data) == (jobs[0].id, "b", 2)
 
 
+@pytest.mark.slow
 def test_the_command_line_takes_a_scope(cli, sync_app):
     sync_app.queue().add("a", dedup_key="k")
     assert "duplicate" in cli("add", "q", "b", "--dedup-key", "k", "--dedup-scope", "queue").stdout
@@ -109,6 +110,7 @@ def test_a_retried_job_never_collides_with_its_keys_new_job(sync_app):
 
 
 @pytest.mark.parametrize("with_workers", [False, True])
+@pytest.mark.slow
 def test_many_producers_of_the_same_keys_all_get_real_jobs(sync_app, url, sql, with_workers):
     queue = sync_app.queue(backoff=0)
     for _ in range(2 * with_workers):

@@ -161,6 +161,7 @@ def test_worker_events_follow_a_job_and_come_after_the_commit(app, queue, sql, c
     assert "failed on attempt 1 of 10, and will retry" in caplog.text
 
 
+@pytest.mark.slow
 def test_stalled_and_error_events(app, queue, sql):
     stalled, failed, errors = [], [], []
     worker = app.worker(Recorder(), lease=1)

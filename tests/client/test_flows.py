@@ -105,6 +105,7 @@ def test_a_ready_parent_meets_pauses_and_its_delay(sync_app):
     stays(lambda: queue.get_job(root.id).attempt == 0)
 
 
+@pytest.mark.slow
 def test_retention_and_removal_lose_no_result_that_a_parent_needs(sync_app):
     store, queue, results = sync_app.store, sync_app.queue(), []
     queue.pause("middle")
@@ -151,6 +152,7 @@ def test_a_locked_parent_blocks_no_child_and_runs_later(sync_app, console):
     assert queue.wait_until_finished(root.id, 3) == 113
 
 
+@pytest.mark.slow
 def test_siblings_that_finish_together_on_many_workers_start_each_parent_once(sync_app):
     store, queue, parents = sync_app.store, sync_app.queue(), Recorder()
     for _ in range(3):
@@ -201,6 +203,7 @@ def test_purge_and_clean_spare_a_flow_that_has_work_in_it(sync_app):
     assert states(store, unfinished) == ["failed", "failed", "cancelled", "waiting"]
 
 
+@pytest.mark.slow
 def test_a_locked_parent_of_many_holds_up_no_other_flow(sync_app, console):
     queue = sync_app.queue()
     sync_app.store.add_flow(tree(*[1] * 2100))
@@ -212,6 +215,7 @@ def test_a_locked_parent_of_many_holds_up_no_other_flow(sync_app, console):
 
 @pytest.mark.parametrize("is_running", [False, True])
 @pytest.mark.parametrize("ending", ["snoozes", "fails", "is released", "is rescued"])
+@pytest.mark.slow
 def test_a_parent_that_was_claimed_waits_for_a_retried_child(sync_app, sql, ending, is_running):
     store, queue, first = sync_app.store, sync_app.queue(), Recorder(is_open=False)
     child = NewJob("child", queue_name="r")
@@ -223,7 +227,7 @@ def test_a_parent_that_was_claimed_waits_for_a_retried_child(sync_app, sql, endi
 
     def handle(job):
         first(job)
-        if not is_running:
+        if not is_running and ending != "is released":  # A released handler outlives its worker.
             queue.pause()
         raise Snooze(0) if ending == "snoozes" else ConnectionError()
 
@@ -298,6 +302,7 @@ def test_explain_gives_the_cause_and_its_text_only_to_a_role_that_reads_errors(n
     assert operator.explain(root.id).text.endswith(f"{cause}.")
 
 
+@pytest.mark.slow
 def test_a_failure_climbs_a_deep_flow_with_no_worker(sync_app):
     chain = NewJob("leaf")
     for _ in range(1100):
@@ -308,6 +313,7 @@ def test_a_failure_climbs_a_deep_flow_with_no_worker(sync_app):
     assert error.message == "its child 2 (link) failed, because job 1101 (leaf) was cancelled"
 
 
+@pytest.mark.slow
 def test_counts_are_right_for_flows_that_span_batches(sync_app, sql):
     store, queue = sync_app.store, sync_app.queue()
     wide, begun = store.add_flow(tree(*[1] * 1200)), store.add_flow(tree(1))

@@ -44,6 +44,7 @@ def test_promote_and_change_priority(app, queue):
 
 
 @pytest.mark.parametrize("by", ["python", "psql"])
+@pytest.mark.slow
 def test_retrying_a_names_failed_jobs_lifts_no_pause(app, queue, sql, psql, by):
     fill(sql, 2500, "failed")
     fill(sql, 3, "failed", "b")
@@ -85,6 +86,7 @@ def test_clean_purge_and_remove_take_only_what_they_name(app, queue, sql):
     assert queue.is_paused("a") and queue.remove(retrying.id) and not queue.remove(retrying.id)
 
 
+@pytest.mark.slow
 def test_a_purge_beside_workers_deletes_or_leaves_each_job_to_run_once(sync_app):
     queue, handler = sync_app.queue(), Recorder()
     queue.add_bulk([NewJob("a")] * 20_000)
@@ -138,6 +140,7 @@ LINES = [
     "text",
     ["\n".join(LINES), "\ufeff" + "\r\n".join(LINES) + "\r\n", "\n" + "\n \n".join(LINES) + "\n\n"],
 )
+@pytest.mark.slow
 def test_a_file_loads_the_same_however_it_was_saved(cli, sync_app, tmp_path, text):
     (tmp_path / "jobs.jsonl").write_bytes(text.encode())
     done = cli("add", "q", "--file", tmp_path / "jobs.jsonl", "--priority", 3)

@@ -195,6 +195,7 @@ def test_a_refusal_names_the_field_and_not_its_value(sync_app):
 
 
 @pytest.mark.parametrize("way", ["definition", "add"])
+@pytest.mark.slow
 def test_other_values_arrive_as_they_were_given(sync_app, way):
     for data in KEPT:
         add = {"definition": lambda d: d.add(data), "add": lambda d: d._queue.add("a", data)}[way]  # noqa: B023
@@ -202,6 +203,7 @@ def test_other_values_arrive_as_they_were_given(sync_app, way):
         assert arrived == data and type(arrived) is type(data)
 
 
+@pytest.mark.slow
 def test_a_definition_carries_what_only_its_type_can_bring_back(sync_app):
     one_way = CHANGED["serialization alias"]
     for kind, data in [
@@ -216,6 +218,7 @@ def test_a_definition_carries_what_only_its_type_can_bring_back(sync_app):
             sync_app.queue().define("a", kind).add(data)
 
 
+@pytest.mark.slow
 def test_the_documented_conversions_of_typed_fields(sync_app):
     def through(annotation, value):
         kind = holder(annotation)
@@ -262,6 +265,7 @@ class AnimalModel(BaseModel):
 
 
 @pytest.mark.parametrize("kind", [Animal, AnimalDict, AnimalStruct, AnimalModel])
+@pytest.mark.slow
 def test_an_unknown_field_at_any_depth_does_not_fit_a_definition(sync_app, kind):
     queue, newer = sync_app.queue(), {"name": "a", "age": 1}
     in_model = kind is AnimalModel or kind is Animal
@@ -305,6 +309,7 @@ class Fish(BaseModel):
     kind: Literal["fish"] = "fish"
 
 
+@pytest.mark.slow
 def test_a_union_of_classes_is_a_type(sync_app):
     for kind, data in [
         (Cat | Fish, Fish()),

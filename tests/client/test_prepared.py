@@ -74,6 +74,7 @@ def test_an_add_that_fails_at_commit_raises_with_its_code_and_no_detail(queue, s
     assert caught.value.sqlstate == sqlstate
 
 
+@pytest.mark.slow
 def test_an_add_that_is_larger_than_the_socket_buffers_arrives_whole(queue, sql):
     queue.add_bulk([NewJob("a", "x" * 500_000)] * 40)
     assert sql.value("select sum(length(data #>> '{}')) from conveyor.jobs") == 20_000_000

@@ -67,6 +67,7 @@ def test_each_tick_fires_once_while_five_workers_restart_and_every_run_fails(syn
     assert sum(gaps, timedelta()) > timedelta(seconds=0.05 * 30)
 
 
+@pytest.mark.slow
 def test_ticks_are_distinct_and_do_not_drift(sync_app):
     handler = Recorder()
     for _ in range(3):
@@ -126,6 +127,7 @@ def test_a_bad_schedule_is_refused(queue):
     assert queue.get_schedules() == []
 
 
+@pytest.mark.slow
 def test_schedules_that_a_worker_cannot_read_stop_no_other_and_doctor_names_them(
     sync_app, sql, url, caplog
 ):
@@ -233,6 +235,7 @@ def test_a_time_zone_is_read_as_people_write_it(sync_app):
         assert (saved.tz, f"{saved.next_run_at.astimezone(UTC):%H:%M}") == (stored, hour)
 
 
+@pytest.mark.slow
 def test_a_machine_with_no_time_zone_files_still_knows_every_zone(url):
     program = """from conveyor_pg import Queue, Store
 print(Queue("q", store=Store()).cron("@daily", "a", tz="US/Eastern").tz)"""

@@ -86,6 +86,7 @@ def test_djangos_pool_and_server_side_binding(django_tests):
     )
 
 
+@pytest.mark.slow
 def test_tests_without_a_test_database_cannot_reach_the_real_one(django_tests):
     django_tests("tests.contrib.django_no_database", settings=EXTENDED)
 
@@ -96,6 +97,7 @@ def test_the_tasks_backend(django_tests):
     django_tests("tests.contrib.django_task_cases", settings=EXTENDED)
 
 
+@pytest.mark.slow
 def test_a_store_cannot_be_used_while_apps_load(url):
     script = "from conveyor_pg.contrib.django import get_store; get_store().get_jobs()"
     done = run([sys.executable, "-c", script], cwd=SHOP, **variables(url))
@@ -162,6 +164,7 @@ def test_commands_use_djangos_database_and_keep_their_exit_codes(url, sql):
 
 
 @pytest.mark.skipif(HAS_TASKS, reason="this Django has django.tasks")
+@pytest.mark.slow
 def test_without_django_tasks_a_worker_must_be_named(url):
     assert "needs Django 6" in manage(url, "conveyor", "worker", code=2)
 

@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests.support import run
 
 CHECK = """
@@ -38,6 +40,7 @@ if django.VERSION >= (6,):
 """
 
 
+@pytest.mark.slow
 def test_the_private_parts_of_django_that_we_use_have_not_moved():
     done = run([sys.executable, "-c", CHECK])
     assert done.returncode == 0, f"update contrib/django/_internals.py:\n{done.stderr}"

@@ -29,6 +29,7 @@ def assert_cannot_pause_or_resume(url, role):
 
 
 @pytest.mark.parametrize("scope", ["in schema public", ""])
+@pytest.mark.slow
 def test_default_privileges_open_nothing(new_role, empty_url, sql, scope):
     anonymous = new_role()
     with Sql.connect(empty_url, autocommit=True) as admin:
@@ -52,6 +53,7 @@ def test_no_trigger_function_can_be_borrowed_for_another_table(sql):
           and prorettype = 'trigger'::regtype and has_function_privilege('public', oid, 'execute')""")
 
 
+@pytest.mark.slow
 def test_the_doctor_sees_what_a_restore_opened_and_a_grant_closes_it(
     new_role, url, empty_url, sql, psql
 ):
@@ -73,6 +75,7 @@ def test_an_applications_functions_in_our_schema_are_left_alone(new_role, empty_
         assert sql.value("select has_function_privilege('public', 'theirs()', 'execute')")
 
 
+@pytest.mark.slow
 def test_the_parts_work_where_functions_are_closed_by_default(new_role, empty_url):
     with Sql.connect(empty_url, autocommit=True) as sql:
         sql("alter default privileges revoke execute on functions from public")

@@ -111,6 +111,7 @@ def test_pgbouncer_in_transaction_mode(pgbouncer, sql, caplog, flavour, isolatio
         assert sql(f"select count(*) from ({left_on_sessions}) locks") == [(0,)]
 
 
+@pytest.mark.slow
 def test_an_upgrade_through_pgbouncer_leaves_nothing_on_its_session(pgbouncer, sql):
     sql(f"alter database {sql.info.dbname} set statement_timeout = '1min'")
     pooled = pgbouncer(extra="default_pool_size = 1")
@@ -245,10 +246,12 @@ def test_djangos_assume_role_works_behind_pgbouncer(new_role, pgbouncer, empty_u
         assert sql(owners) == [(owner,)]
 
 
+@pytest.mark.slow
 def test_django_says_that_it_has_moved_from_psycopg2(url):
     assert "conveyor_pg.W001" in manage(url, "check")
 
 
+@pytest.mark.slow
 def test_a_server_with_no_md5_runs_cancels_and_reports_jobs(empty_url):
     with Sql.connect(empty_url, autocommit=True) as sql:
         channel = sql.value("select 'conveyor_pg_' || md5('other')")

@@ -80,6 +80,7 @@ def test_a_logical_subscriber_gets_the_history_once(local_binaries):
 
 
 @pytest.mark.parametrize("form", [[], ["--inserts"]])
+@pytest.mark.slow
 def test_a_restore_as_a_replica_copies_the_history_once(sync_app, url, empty_url, sql, psql, form):
     make_history(sync_app.queue())
     sql("insert into paused_job_names (queue_name, expires_at) values ('ended', '2001-01-01')")

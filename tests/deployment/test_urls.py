@@ -65,6 +65,7 @@ def test_a_url_with_two_readings_is_refused(rest):
     assert "secret" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_each_new_connection_asks_for_the_url(new_role, app, url, sql):
     app.store.grant(role := new_role("first"), "worker")
     token = ["first"]

@@ -12,6 +12,7 @@ from conveyor_pg.doctor import examine
 from tests.support import PROMPTLY, Recorder, changed, run, stays, wait_for, wait_for_state
 
 
+@pytest.mark.slow
 def test_a_handler_pauses_its_name_for_everyone_and_keeps_its_attempt(app, queue):
     runs, errors = [], []
 
@@ -83,6 +84,7 @@ def test_only_recent_failures_of_its_own_name_count(sync_app):
         stays(lambda: not queue.get_pauses(), 0.1)
 
 
+@pytest.mark.slow
 def test_a_breaker_never_lifts_or_passes_a_persons_pause(sync_app):
     queue, vendor = sync_app.queue(backoff=0), Vendor()
     queue.set_breaker("a", failures=1, cooldown=0.2, ramp=0)
@@ -142,6 +144,7 @@ def test_a_canary_that_proves_nothing_is_followed_by_a_cooldown(sync_app):
     assert (runs[2].started_at - runs[1].started_at).total_seconds() >= 0.2
 
 
+@pytest.mark.slow
 def test_a_console_that_holds_a_breakers_or_handlers_pause_stalls_no_worker(sync_app, console):
     queue, vendor = sync_app.queue(), Vendor()
 
@@ -161,6 +164,7 @@ def test_a_console_that_holds_a_breakers_or_handlers_pause_stalls_no_worker(sync
     wait_for(lambda: not queue.get_pauses())
 
 
+@pytest.mark.slow
 def test_settings_that_are_left_out_take_the_same_defaults_everywhere(queue, sql, cli):
     queue.set_breaker("python")
     sql("select conveyor.set_breaker('q', 'sql')")
@@ -204,6 +208,7 @@ def test_a_change_to_a_breaker_keeps_what_is_left_out_and_none_clears(sync_app, 
     assert settings() == (9, 60, 20, 0) and len(queue.get_pause_history()) == 3
 
 
+@pytest.mark.slow
 def test_a_jobs_own_fault_does_not_count_even_in_a_canary(sync_app):
     queue = sync_app.queue(max_attempts=1)
 
@@ -273,6 +278,7 @@ def test_failures_that_two_workers_commit_together_trip_a_breaker(sync_app, sql,
     wait_for(lambda: queue.is_paused("a"), PROMPTLY)
 
 
+@pytest.mark.slow
 def test_only_an_errors_type_reaches_an_operator(new_role, sync_app, url, sql):
     stores, heard = {}, []
     for part in ("operator", "worker"):

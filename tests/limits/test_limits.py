@@ -100,6 +100,7 @@ def test_limited_and_free_names_keep_one_order(sync_app):
 
 
 @pytest.mark.parametrize("by", ["python", "psql", "cli"])
+@pytest.mark.slow
 def test_a_change_of_limit_applies_at_once(app, queue, psql, cli, by):
     set_to, clear = {
         "python": (lambda n: queue.set_limit("a", concurrency=n), lambda: queue.clear_limit("a")),
@@ -185,6 +186,7 @@ def test_a_bad_limit_is_refused(queue, psql):
 
 
 @pytest.mark.parametrize("by", ["python", "psql", "cli"])
+@pytest.mark.slow
 def test_a_canary_lets_exactly_those_jobs_through_once(app, queue, psql, cli, sql, by):
     ran = []
     queue.pause("a")
@@ -303,6 +305,7 @@ def test_room_under_a_queues_limit_passes_between_workers_of_different_names(syn
 
 @pytest.mark.parametrize("limit", [{"concurrency": 2}, {"rate": "200/s"}], ids=str)
 @pytest.mark.parametrize("priority", [-10, 10])
+@pytest.mark.slow
 def test_order_holds_across_workers_that_share_a_queues_limit(sync_app, limit, priority):
     """The second worker's job is either more urgent than the backlog, or older than most of it."""
     queue, bulk, other = sync_app.queue(), Recorder(), Recorder()
@@ -336,6 +339,7 @@ def test_many_names_that_reach_their_limits_at_once_fill_every_slot_in_order(syn
 
 
 @pytest.mark.parametrize("by", ["python", "sql", "cli"])
+@pytest.mark.slow
 def test_a_change_to_a_limit_keeps_what_is_left_out_and_none_clears(sync_app, sql, cli, by):
     queue = sync_app.queue()
     change = {

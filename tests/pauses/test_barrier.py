@@ -133,6 +133,7 @@ def test_no_console_transaction_deadlocks_with_a_worker_or_blocks_its_results(
     assert errors == []
 
 
+@pytest.mark.slow
 def test_concurrent_pauses_of_two_queues_neither_deadlock_nor_collide(url, sql):
     failures = []
 

@@ -197,6 +197,7 @@ def test_paused_lifts_its_hold_if_the_wait_times_out(app, queue):
     assert queue.get_pauses() == []
 
 
+@pytest.mark.slow
 def test_paused_stays_if_the_block_raises_and_the_error_says_how_to_lift_it(queue, cli):
     with pytest.raises(KeyError), queue.paused("a", resume_on_error=True):
         raise KeyError
@@ -273,6 +274,7 @@ def test_an_unknown_name_is_accepted_with_the_closest_known_one(sync_app, sql, p
     assert "no job or worker is known" in unlike.stderr and "Did you mean" not in unlike.stderr
 
 
+@pytest.mark.slow
 def test_explain_names_every_obstacle(app, queue, psql):
     def explained(job):
         explanation = queue.explain(job.id)
@@ -395,6 +397,7 @@ def test_an_operator_can_pause_and_look_but_not_read_payloads_or_edit_history(
     assert {change.db_role for change in queue.get_pause_history()} == {role}
 
 
+@pytest.mark.slow
 def test_a_producer_and_a_worker_need_nothing_but_their_grants(new_role, app, url, psql, caplog):
     stores = {}
     for part in ("producer", "worker"):

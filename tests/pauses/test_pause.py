@@ -69,6 +69,7 @@ def test_delayed_jobs_are_still_promoted(app, queue, level):
     stays(lambda: queue.get_job(job.id).attempt == 0)
 
 
+@pytest.mark.slow
 def test_a_pause_made_before_anything_exists_survives_restarts(app):
     first = app.new_store()
     first.pause_job_name("q", "a")
@@ -100,6 +101,7 @@ def test_a_pause_rewrites_no_job(sync_app, sql):
     assert sql("select xmin::text, ctid from conveyor.jobs") == before
 
 
+@pytest.mark.slow
 def test_every_way_into_the_queue_meets_the_pause_in_order_and_unspent(sync_app, sql):
     queue, handler = sync_app.queue(), Recorder()
     sql("""insert into conveyor.jobs (queue_name, name, state, attempt, worker_id)
@@ -152,6 +154,7 @@ def test_a_worker_paused_before_it_starts_takes_nothing_and_closes(app, queue):
     assert queue.get_job_counts()["waiting"] == 1
 
 
+@pytest.mark.slow
 def test_toggling_a_worker_fast_loses_no_slot_and_spends_no_attempt(app, queue, sql):
     handler = Recorder()
     worker = app.worker(handler, concurrency=4)
@@ -199,6 +202,7 @@ def test_a_worker_with_nothing_that_it_may_run_is_quiet(sync_app, sql, idle_beca
 
 
 @pytest.mark.parametrize("is_limited", [False, True])
+@pytest.mark.slow
 def test_pauses_hold_when_there_are_too_many_for_a_claim_to_list(sync_app, sql, is_limited):
     queue, handler = sync_app.queue(), Recorder()
     sql(

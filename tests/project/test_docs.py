@@ -27,6 +27,7 @@ def pages_with(language):
 
 
 @pages_with("python")
+@pytest.mark.slow
 def test_python_blocks_run(page, url, sql):
     command = [sys.executable, "-u", "-c", "\n".join(blocks(page, "python"))]
     if page.name != "README.md":
@@ -103,10 +104,11 @@ def test_every_command_and_option_is_in_the_manual():
 
 @pytest.mark.slow
 def test_the_reference_is_current_and_has_every_public_name():
-    assert reference.PAGE.read_text("utf-8") == reference.page(), "run `make reference`"
+    page = reference.page()
+    assert reference.PAGE.read_text("utf-8") == page, "run `make reference`"
     for module in (conveyor_pg, dashboard, testing):
         for name in module.__all__:
-            assert re.search(rf"### {name}\n|`{name}`", reference.page()), name
+            assert re.search(rf"### {name}\n|`{name}`", page), name
 
 
 def test_every_page_is_in_the_readme():

@@ -177,6 +177,7 @@ def test_an_index_build_outlasts_the_sessions_timeouts_which_are_then_put_back(
     assert revision_of(old) == REVISION
 
 
+@pytest.mark.slow
 def test_an_install_in_another_schema_upgrades_alone(old_url, old, url):
     migrate(old_url, schema=AWKWARD, revision="0001")
     migrate(old_url, schema=AWKWARD)

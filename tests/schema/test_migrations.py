@@ -102,6 +102,7 @@ def test_two_installs_share_a_database_and_nothing_else(app, url, console):
 
 
 @pytest.mark.parametrize("may_create_in_public", [True, False])
+@pytest.mark.slow
 def test_an_owner_need_not_be_a_superuser(new_role, empty_url, may_create_in_public, caplog):
     role = new_role()
     with Sql.connect(empty_url, autocommit=True) as admin:

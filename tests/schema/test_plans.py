@@ -72,6 +72,7 @@ BACKLOGS = {
 
 
 @pytest.mark.parametrize("ahead", BACKLOGS)
+@pytest.mark.slow
 def test_a_claim_does_not_walk_what_is_ahead(sql, statistics, ahead):
     BACKLOGS[ahead](sql)
     fill(sql, 200)
@@ -96,6 +97,7 @@ def test_held_jobs_do_not_make_a_claim_walk_many_names(sql, statistics, held, pr
 
 
 @pytest.mark.parametrize("limit", ["100, null", "null, '1000000/s'"])
+@pytest.mark.slow
 def test_limits_that_are_not_reached_cost_only_the_names_that_are_claimed(sql, statistics, limit):
     fill(sql, 20_000, "'job-' || n % 2000")
     sql(
@@ -106,6 +108,7 @@ def test_limits_that_are_not_reached_cost_only_the_names_that_are_claimed(sql, s
     assert max(cycle(sql), cycle(sql, from_head=True)) < 1.5 * PAGES
 
 
+@pytest.mark.slow
 def test_held_jobs_that_fall_due_together_hold_up_no_other(sql, statistics):
     due = """insert into conveyor.jobs (queue_name, name, state, run_at)
              select 'q', %s, 'delayed', now() - %s::interval from generate_series(1, %s)"""
@@ -128,6 +131,7 @@ def test_the_cursor_skips_what_an_old_transaction_keeps_alive(sql, statistics, c
     assert cycle(sql) < 400 < cycle(sql, from_head=True)
 
 
+@pytest.mark.slow
 def test_pausing_and_a_paused_queues_claim_read_no_backlog(sql, statistics):
     fill(sql, MANY)
     statistics()

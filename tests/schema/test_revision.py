@@ -25,6 +25,7 @@ def downgrade(url, to="0001", *options):
     return run([sys.executable, "-m", "alembic", *options, "downgrade", to], url)
 
 
+@pytest.mark.slow
 def test_a_fresh_load_of_todays_schema_equals_the_migrated_one(url, empty_url):
     revision.load(empty_url, revision.read_today())
     assert_same_schema(url, empty_url, ADVICE)
@@ -94,6 +95,7 @@ AFTER = (
 
 
 @pytest.mark.parametrize("direction", ["upgrade", "downgrade"])
+@pytest.mark.slow
 def test_every_kind_of_change_is_generated_and_grants_survive(new_role, server_url, direction):
     role, folder = new_role(), revision.GENERATED.parent
     files = revision.generate(server_url, revision.split(BEFORE), revision.split(AFTER))

@@ -60,12 +60,14 @@ def test_every_row_and_everything_that_the_api_reads_is_unchanged(old, release):
     assert within(stored, read_everything(old.store)) == stored
 
 
+@pytest.mark.slow
 def test_the_upgraded_schema_is_that_of_a_new_install(old, url):
     """So a released revision cannot be edited."""
     migrate(old.url)
     assert dump(old.url, "--schema-only") == dump(url, "--schema-only")
 
 
+@pytest.mark.slow
 def test_work_goes_on_from_where_it_stood(old):
     migrate(old.url)
     emails, frozen, ran = old.queue("emails"), old.queue("frozen ❄"), []

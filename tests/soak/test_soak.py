@@ -9,8 +9,8 @@ from tests.soak.run import FAULTS, Soak, shuffled_faults
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_binaries")]
 
 
-def without(pattern, *functions):
-    """Rewrites functions in the soak's own database, with `true` in place of some of their text."""
+def rewrite(pattern, replacement, *functions):
+    """Changes the text of functions in the soak's own database."""
 
     def sabotage(cluster):
         for function in functions:
@@ -18,7 +18,7 @@ def without(pattern, *functions):
                 "select pg_get_functiondef(%s::regproc)", f"conveyor.{function}"
             )
             assert re.search(pattern, source)
-            cluster.sql(re.sub(pattern, "true", source))
+            cluster.sql(re.sub(pattern, replacement, source))
 
     return sabotage
 
@@ -39,11 +39,15 @@ def finds(kinds, *arguments):
 
 
 def test_the_checker_fails_without_the_barrier():
-    sabotage = without(r"pg_advisory_xact_lock\(.*\)", "cross_barrier")
-    assert finds({"became active under a pause"}, 60_000, [], sabotage)
+    def sabotage(cluster):
+        rewrite(r"pg_advisory_xact_lock\(.*\)", "true", "cross_barrier")(cluster)
+        # A slow claim makes the race easy to lose.
+        rewrite("started_epoch :=", r"perform pg_sleep(0.03); \g<0>", "claim_jobs")(cluster)
+
+    assert finds({"became active under a pause"}, 1000, ["lose_reply"] * 4, sabotage)
 
 
 def test_the_checker_fails_without_the_ownership_guard():
     guard = "state = 'active' and claim = .* and worker_id = worker"
     kinds = {"result from a stale claim", "ran twice with no fault to explain it"}
-    assert finds(kinds, 20_000, ["freeze"], without(guard, "complete_jobs", "return_jobs"))
+    assert finds(kinds, 5000, ["freeze"], rewrite(guard, "true", "complete_jobs", "return_jobs"))

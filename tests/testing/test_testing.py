@@ -46,6 +46,7 @@ def test_a_made_job_takes_progress_and_logs_with_no_database():
         make_job({1})
 
 
+@pytest.mark.slow
 def test_due_jobs_run_in_this_thread_with_those_that_they_make_due(sync_app):
     queue, threads = sync_app.queue(), set()
 

@@ -36,6 +36,7 @@ def test_a_drain_leaves_a_living_workers_job_alone_and_prunes(sync_app, sql):
     assert [(job.id, job.state) for job in queue.get_jobs()] == [(running.id, "active")]
 
 
+@pytest.mark.slow
 def test_they_count_as_runnable_and_the_doctor_names_them(sync_app, sql, cli, url):
     queue = sync_app.queue()
     abandon(sql, queue.add("a"))
@@ -69,6 +70,7 @@ def test_a_rescue_that_fails_a_job_wakes_a_worker_that_waits_for_its_room(sync_a
     assert isinstance(wait_for(lambda: failures)[0].error, Stalled)
 
 
+@pytest.mark.slow
 def test_jobs_on_their_last_stall_run_one_at_a_time_and_are_not_claimed_meanwhile(sync_app, sql):
     queue, slow = sync_app.queue(), Recorder(is_open=False)
     sync_app.cleanup.callback(slow.gate.set)
@@ -85,6 +87,7 @@ def test_jobs_on_their_last_stall_run_one_at_a_time_and_are_not_claimed_meanwhil
         wait_for_state(queue, job, "completed")
 
 
+@pytest.mark.slow
 def test_a_handler_waits_for_another_databases_job_of_the_same_id(sync_app, server_url):
     with new_database(server_url) as other_url:
         migrate(other_url)
@@ -112,6 +115,7 @@ def test_a_worker_that_has_no_connection_for_its_chores_does_not_start(new_role,
         sync_app.worker(Recorder(), store=store)
 
 
+@pytest.mark.slow
 def test_a_drain_raises_if_it_cannot_do_a_chore_that_is_due(sync_app, sql):
     sync_app.queue().every(0.01, "tick")
     wait_for(lambda: sync_app.queue().get_backlog())
@@ -120,6 +124,7 @@ def test_a_drain_raises_if_it_cannot_do_a_chore_that_is_due(sync_app, sql):
         sync_app.worker(Recorder(), start=False, lease=0.5).drain()
 
 
+@pytest.mark.slow
 def test_a_drain_runs_a_job_that_fell_due_among_thousands_that_it_cannot_take(sync_app, sql):
     queue, handler = sync_app.queue(), Recorder()
     others = [NewJob("other", delay="1h")] * 2500

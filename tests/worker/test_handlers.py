@@ -112,6 +112,7 @@ def test_custom_backoff_and_its_fallback(sync_app):
         assert job.run_at - job.errors[0].at == timedelta(minutes=minutes)
 
 
+@pytest.mark.slow
 def test_wait_until_finished_hears_of_a_long_job_in_another_process(
     app, queue, spawn, sql, tmp_path, monkeypatch
 ):

@@ -79,6 +79,7 @@ def test_so_does_that_of_one_which_ends_just_as_a_shutdown_releases_it(sync_app)
     ]
 
 
+@pytest.mark.slow
 def test_handlers_that_hang_are_reported_and_make_an_embedded_worker_stuck(app, queue, caplog):
     handler, errors = Recorder(is_open=False), []
     worker = app.worker(handler, concurrency=2, lease=3)

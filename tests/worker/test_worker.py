@@ -347,6 +347,7 @@ def test_a_locked_row_delays_only_its_own_outcome(sync_app, console):
     assert handler.ids.count(locked.id) == 1
 
 
+@pytest.mark.slow
 def test_retention_prunes_only_finished_jobs(sync_app, sql):
     sql(
         """insert into conveyor.jobs (queue_name, name, state, created_at, run_at, finished_at)
@@ -411,6 +412,7 @@ def test_a_worker_can_start_again_and_close_twice(app, queue):
     worker.close()
 
 
+@pytest.mark.slow
 def test_a_handler_or_a_listener_can_close_its_own_worker(sync_app):
     queue = sync_app.queue()
     by_handler = sync_app.worker({"a": lambda job: by_handler.close()})
@@ -421,6 +423,7 @@ def test_a_handler_or_a_listener_can_close_its_own_worker(sync_app):
     assert queue.get_job_counts()["completed"] == 2
 
 
+@pytest.mark.slow
 def test_a_group_shares_its_connections_for_listening_heartbeats_and_chores(app, sql):
     workers = [app.worker(Recorder(), name, start=False) for name in "abc"]
     with app.make("WorkerGroup", *workers):
@@ -431,6 +434,7 @@ def test_a_group_shares_its_connections_for_listening_heartbeats_and_chores(app,
     assert app.store.get_workers() == []
 
 
+@pytest.mark.slow
 def test_closing_a_store_closes_everything_that_it_opened(app, queue, sql):
     before = set(threading.enumerate())
     app.worker(Recorder())
@@ -442,6 +446,7 @@ def test_closing_a_store_closes_everything_that_it_opened(app, queue, sql):
     wait_for(lambda: not [t for t in set(threading.enumerate()) - before if "conveyor" in t.name])
 
 
+@pytest.mark.slow
 def test_a_subtask_that_exits_does_not_end_the_worker(sync_app):
     async def leave():
         raise SystemExit(1)
@@ -456,6 +461,7 @@ def test_a_subtask_that_exits_does_not_end_the_worker(sync_app):
         assert job.errors[0].type == "SystemExit"
 
 
+@pytest.mark.slow
 def test_sql_can_postpone_a_waiting_job(sync_app, sql):
     queue = sync_app.queue()
     job = queue.add("a")
