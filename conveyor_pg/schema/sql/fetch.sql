@@ -42,8 +42,8 @@ create function conveyor.claim_jobs(
   out claimed text, out throttled_for float8, out may_leave_room boolean, out has_pauses boolean
 ) language plpgsql as $$
 declare
-  most_held constant integer := 50 + 10 * slots;  -- Past this, looking up each job's name is cheaper.
   who conveyor.claimant;
+  most_held integer;
   worker_is_paused boolean;
   is_gated boolean;
   defined jsonb;
@@ -62,22 +62,25 @@ begin
   end if;
 
   -- This statement's snapshot is newer than the barrier, so it sees every committed pause.
-  select worker, queue, job_names, array(select * from conveyor.held_names(queue) limit most_held), revision, skips_last_stalls,
-         job_options, exists (select from conveyor.worker_pauses where worker_id = worker),
+  select worker, queue, job_names, '{}', revision, skips_last_stalls, false, job_options,
+         exists (select from conveyor.paused_job_names where queue_name in (queue, '__all__')),
+         exists (select from conveyor.worker_pauses where worker_id = worker),
          exists (select from conveyor.limits where queue_name = queue)
            or exists (select from conveyor.ramps where queue_name = queue)
-  into who.worker, who.queue, who.handled, who.held, who.revision, who.skips_last_stalls,
-       defined, worker_is_paused, is_gated
+  into who.worker, who.queue, who.handled, who.held, who.revision, who.skips_last_stalls, who.has_more_held,
+       defined, has_pauses, worker_is_paused, is_gated
   from conveyor.worker_leases where id = worker and seen_at + lease > statement_timestamp();
   if not found then  -- A job that was claimed with no lease would be rescued while it ran.
     return;
-  elsif who.held <> '{}' and not is_gated then
-    is_gated := exists (select from conveyor.canaries where queue_name = queue);
-  end if;
-  has_pauses := who.held <> '{}';
-  who.has_more_held := cardinality(who.held) = most_held;
-  if who.has_more_held and conveyor.is_held(queue, '__all__') then
-    who.held := '{__all__}';
+  elsif has_pauses then
+    most_held := 50 + 10 * slots;  -- Past this, looking up each job's name is cheaper.
+    select held, is_gated or held <> '{}' and exists (select from conveyor.canaries where queue_name = queue)
+    into who.held, is_gated
+    from (select array(select * from conveyor.held_names(queue) limit most_held) held offset 0) found_now;
+    who.has_more_held := cardinality(who.held) = most_held;
+    if who.has_more_held and conveyor.is_held(queue, '__all__') then
+      who.held := '{__all__}';
+    end if;
   end if;
 
   if worker_is_paused then
@@ -104,7 +107,7 @@ begin
   -- lets one that Python cannot decode fail alone. concat() is faster than json_build_array().
   with activated as (
     update conveyor.jobs
-    set state = 'active', worker_id = worker, claim = claim + 1, started_at = started,
+    set state = conveyor.constant_state('active'), worker_id = worker, claim = claim + 1, started_at = started,
         attempt = least(attempt, 1000000000) + 1
     where ctid = any (taken)
     returning concat_ws(',', priority, id, claim, to_json(name::text), attempt, max_attempts,
@@ -115,7 +118,7 @@ begin
            then to_json(data::text) else 'null' end,
       case when dedup_key is null then '{"meta":' || meta::text || '}'
            else jsonb_strip_nulls(jsonb_build_object('meta', meta, 'dedup_key', dedup_key))::text end) as fields)
-  select '[[' || string_agg(fields, '],[') || ']]' into claimed from activated;
+  select concat('[[', array_to_string(array(select fields from activated), '],['), ']]') into claimed;
 end $$;
 
 -- Makes waiting whatever has become ready. Says when to look again, and whether the worker has a
@@ -155,15 +158,11 @@ create function conveyor.settle_and_claim(
 set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
 set enable_memoize = off set plan_cache_mode = force_generic_plan set lock_timeout = '2s' set extra_float_digits = 1 as $$
 declare
-  all_recorded boolean := true;
-  may_have_pauses boolean := true;
+  all_recorded boolean;
   unrecorded json;
   next_due float8;
   chores_due boolean;
   claim record;
-  claimed text := '[]';
-  throttled_for float8;
-  may_leave_room boolean := true;
 begin
   perform set_config('conveyor_pg.unwatched', 'on', true) where not exists (
     select from conveyor.watchers where queue_name = queue and expires_at > statement_timestamp());
@@ -171,7 +170,7 @@ begin
     all_recorded := conveyor.complete_jobs(worker, completed_ids, completed_claims, results);
   end if;
   if returned is not null then
-    all_recorded := conveyor.return_jobs(worker, returned) and all_recorded;
+    all_recorded := conveyor.return_jobs(worker, returned) and all_recorded is not false;
     perform conveyor.count_failures(queue, worker, returned)
     where exists (select from conveyor.breakers where queue_name = queue);
   end if;
@@ -184,24 +183,22 @@ begin
   end if;
   if slots > 0 then
     claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls);
-    claimed := claim.claimed;
-    throttled_for := claim.throttled_for;
-    may_leave_room := claim.may_leave_room;
-    may_have_pauses := claim.has_pauses is not false;
+  else
+    select '[]'::text claimed, null::float8 throttled_for, true may_leave_room, true has_pauses into claim;
   end if;
   -- A breaker's canary runs under its pause, so a queue with no pause is spared this look.
-  if may_have_pauses and completed_ids is not null then
+  if claim.has_pauses is not false and completed_ids is not null then
     perform conveyor.check_breaker(queue, job_name) from conveyor.breakers
     where canary_id = any (completed_ids) and exists (select from conveyor.breakers where queue_name = queue);
     chores_due := chores_due or found;
   end if;
   -- Jobs that have ended make room under a limit. A worker that may not use it all tells the sleepers.
-  if may_leave_room and (completed_ids is not null or returned is not null) then
+  if claim.may_leave_room and (completed_ids is not null or returned is not null) then
     perform conveyor.wake(queue) from conveyor.limits where queue_name = queue and concurrency is not null limit 1;
   end if;
-  return concat('[', coalesce(claimed, 'null'), ',', coalesce(unrecorded, '[]'), ',',
+  return concat('[', coalesce(claim.claimed, 'null'), ',', coalesce(unrecorded, '[]'), ',',
                 coalesce(next_due::text, 'null'), ',', coalesce(chores_due, false)::text, ',',
-                coalesce(throttled_for::text, 'null'), ']');
+                coalesce(claim.throttled_for::text, 'null'), ']');
 end $$;
 
 -- This is a procedure so that it commits before it replies, and a worker that freezes with the reply

@@ -31,6 +31,10 @@ create domain conveyor.job_state as text collate "C"
   constraint must_be_a_job_state check (value in
     ('active', 'completed', 'waiting', 'delayed', 'failed', 'cancelled', 'waiting-children'));
 
+-- A literal is checked against its domain for every row. This is checked once, when it is planned.
+create function conveyor.constant_state(state text) returns conveyor.job_state language sql immutable
+  return state;
+
 create domain conveyor.moment as timestamptz
   constraint must_be_in_the_years_1900_to_9000
     check (value between '1900-01-01T00:00Z' and '9000-01-01T00:00Z');

@@ -28,7 +28,7 @@ declare
   recorded integer;
 begin
   update conveyor.jobs
-  set state = 'completed', finished_at = statement_timestamp(),
+  set state = conveyor.constant_state('completed'), finished_at = statement_timestamp(),
       result = case when results is not null then nullif(results -> (width_bucket(id, ids) - 1), 'null') end
   where ctid = any (array(
     select ctid from conveyor.jobs

@@ -247,6 +247,25 @@ language sql stable
     select from conveyor.worker_leases w
     where w.id = worker and (w.seen_at + w.lease > clock_timestamp() or observed < w.lease / 2));
 
+-- Returns whether every outcome was recorded. The arrays are in order of id, so width_bucket() finds
+-- a job's place in them by bisection. `results` is null when no job returned anything.
+create or replace function conveyor.complete_jobs(worker text, ids bigint[], claims bigint[], results jsonb)
+returns boolean language plpgsql as $$
+declare
+  recorded integer;
+begin
+  update conveyor.jobs
+  set state = 'completed', finished_at = statement_timestamp(),
+      result = case when results is not null then nullif(results -> (width_bucket(id, ids) - 1), 'null') end
+  where ctid = any (array(
+    select ctid from conveyor.jobs
+    where id = any (ids)
+      and (state = 'active' and claim = claims[width_bucket(id, ids)] and worker_id = worker) is true
+    for no key update skip locked));
+  get diagnostics recorded = row_count;
+  return recorded = cardinality(ids);
+end $$;
+
 -- Every other ending: a retry, a final failure, or a job given back with its attempt unspent. If
 -- someone has asked to cancel the job, any of those cancels it.
 create or replace function conveyor.return_jobs(worker text, outcomes jsonb) returns boolean

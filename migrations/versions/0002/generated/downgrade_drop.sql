@@ -195,3 +195,5 @@ drop function conveyor.default_options();
 drop function conveyor.default_max_stalls();
 
 drop function conveyor.default_max_attempts();
+
+drop function conveyor.constant_state(text);
