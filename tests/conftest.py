@@ -1,3 +1,7 @@
+import base64
+import gc
+import hashlib
+import hmac
 import os
 import secrets
 import signal
@@ -22,6 +26,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_collection_modifyitems(items):
     """Slow tests go first, so that a parallel run does not end with one process still at work."""
     items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+    gc.freeze()  # The collector need not walk everything that has been imported, again and again.
 
 
 @pytest.hookimpl(wrapper=True)
@@ -43,6 +48,17 @@ def docker_answers():
         return False
 
 
+def make_signing_in_cheap(server):
+    """Stores the random password hashed once, not 4,096 times, for thousands of connections."""
+    salt = secrets.token_bytes(16)
+    salted = hashlib.pbkdf2_hmac("sha256", server.password.encode(), salt, 1)
+    stored_key = hashlib.sha256(hmac.digest(salted, b"Client Key", "sha256")).digest()
+    server_key = hmac.digest(salted, b"Server Key", "sha256")
+    parts = [base64.b64encode(part).decode() for part in (salt, stored_key, server_key)]
+    with psycopg.connect(server.url) as admin:
+        admin.execute("alter role postgres password 'SCRAM-SHA-256$1:{}${}:{}'".format(*parts))
+
+
 @pytest.fixture(scope="session")
 def server_url():
     """TEST_DATABASE_URL (a superuser's), else a container, else a local server."""
@@ -55,6 +71,7 @@ def server_url():
             yield container.get_connection_url()
     else:
         with LocalPostgres(settings={"fsync": "off", "max_connections": 300}) as server:
+            make_signing_in_cheap(server)
             yield server.url
 
 
@@ -79,7 +96,7 @@ def empty_url(server_url):
 
 @pytest.fixture
 def url(server_url, template):
-    with new_database(server_url, f"template {template}") as url:
+    with new_database(server_url, f"template {template} strategy file_copy") as url:
         yield url
 
 

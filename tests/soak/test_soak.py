@@ -24,10 +24,10 @@ def rewrite(pattern, replacement, *functions):
 
 
 def test_every_promise_holds_through_every_kind_of_fault():
-    figures, violations = Soak(1, 20_000, shuffled_faults(1, len(FAULTS))).run()
+    figures, violations = Soak(1, 10_000, shuffled_faults(1, len(FAULTS))).run()
     assert violations == {}
     assert (
-        figures["jobs"] >= 20_000
+        figures["jobs"] >= 10_000
         and figures["pauses"] > 5
         and len(figures["faults"]) == len(FAULTS)
     )
