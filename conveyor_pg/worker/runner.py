@@ -65,8 +65,8 @@ class Runner:
         for claim in claims:
             job = job_from_claim(handlers.queue_name, claim)
             attempt = job._channel = Attempt(claim, job, self._worker_id, self._report)
-            call = Call(handlers.default or handlers.by_name[claim.name], [job])
-            slots.calls[call] = (attempt,)
+            call = Call(handlers.default or handlers.by_name[claim.name], [attempt])
+            slots.calls[call] = None
             if slots.is_paused or slots.is_closing:
                 self._give_back(call)  # The worker was paused meanwhile.
             elif claim.stalls and claim.stalls >= claim.max_stalls - 1:
@@ -76,7 +76,7 @@ class Runner:
 
     def stop(self, call: Call, reason: StopReason) -> None:
         """Asks a handler to stop. It keeps its slot until it does, and the first reason stands."""
-        for attempt in self._slots.calls[call]:
+        for attempt in call.attempts:
             attempt.stop_reason = attempt.stop_reason or reason
         if not call.is_interrupted:
             self._executor_of(call).interrupt(call)
@@ -109,7 +109,7 @@ class Runner:
     def _begin(self, call: Call) -> None:
         if call.is_interrupted:
             return self._abandon(call)
-        [attempt] = self._slots.calls[call]
+        [attempt] = call.attempts
         claim = attempt.claim
         if claim.data is None:
             return self._loader.add(call, attempt, self._on_loaded)
@@ -134,7 +134,7 @@ class Runner:
     def _on_loaded(self, call: Call, problem: Exception | None) -> None:
         if call.is_interrupted:
             return self._abandon(call)
-        [attempt] = self._slots.calls[call]
+        [attempt] = call.attempts
         if problem is not None:
             error = PayloadError(f"the job's data or children could not be loaded: {problem!r}")
             self._free_slot(call)
@@ -151,7 +151,7 @@ class Runner:
 
     def _report_overdue(self, call: Call) -> None:
         self._slots.overdue_since[call] = monotonic()
-        for attempt in self._slots.calls[call]:
+        for attempt in call.attempts:
             job, timeout = attempt.job, attempt.claim.timeout
             fault = JobTimeout(
                 f"job {job.id} {job.name!r} is past its timeout of {timeout:g} s and has not "
@@ -160,8 +160,9 @@ class Runner:
             self._monitor.report_overdue(job, fault)
 
     def _mark_told(self, call: Call) -> None:
-        for attempt in self._slots.calls.get(call, ()):
-            attempt.is_told = True
+        if call in self._slots.calls:
+            for attempt in call.attempts:
+                attempt.is_told = True
 
     def _abandon(self, call: Call) -> None:
         """Ends a call that has been stopped, though its handler has not returned or never began."""
@@ -181,7 +182,7 @@ class Runner:
         for attempt in self._free_slot(call):
             self._completer.add(attempt, outcomes.given_back(attempt.claim, delay), None)
 
-    def _free_slot(self, call: Call) -> tuple[Attempt, ...]:
+    def _free_slot(self, call: Call) -> list[Attempt]:
         call.task = None
         if call.timer is not None:
             call.timer.cancel()
@@ -189,4 +190,5 @@ class Runner:
         if call is self._on_last_stall:
             self._on_last_stall = None
             last_stall.release()
-        return self._slots.calls.pop(call)
+        del self._slots.calls[call]
+        return call.attempts

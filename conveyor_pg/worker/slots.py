@@ -9,7 +9,7 @@ class Slots:
 
     def __init__(self, concurrency: int) -> None:
         self._concurrency = concurrency
-        self.calls: dict[Call, tuple[Attempt, ...]] = {}
+        self.calls: dict[Call, None] = {}  # in the order that they began
         self.overdue_since: dict[Call, float] = {}  # calls that are past their timeout
         # The engine sets these two, from any thread.
         self.is_paused = False
@@ -28,6 +28,4 @@ class Slots:
         return sum(moment <= since for moment in list(self.overdue_since.values()))
 
     def running(self) -> list[tuple[Call, Attempt]]:
-        return [
-            (call, attempt) for call, attempts in list(self.calls.items()) for attempt in attempts
-        ]
+        return [(call, attempt) for call in list(self.calls) for attempt in call.attempts]

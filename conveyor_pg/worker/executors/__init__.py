@@ -9,7 +9,8 @@ from typing import Any, Protocol
 
 import msgspec
 
-from conveyor_pg.values.job import Job, current_job
+from conveyor_pg.values.job import current_job
+from conveyor_pg.worker.attempt import Attempt
 from conveyor_pg.worker.handlers import Handler
 
 
@@ -17,7 +18,8 @@ class Call(msgspec.Struct, eq=False):
     """One call of a handler, with the jobs that it is given."""
 
     handler: Handler
-    jobs: list[Job[Any]]
+    attempts: list[Attempt]
+    """One for each job."""
     is_interrupted: bool = False
     task: asyncio.Task[None] | None = None
     """Set while the handler runs on the event loop."""
@@ -26,9 +28,9 @@ class Call(msgspec.Struct, eq=False):
 
     def invoke(self) -> Any:
         """Calls the handler here and now. An `async def` handler returns its coroutine."""
-        [job] = self.jobs
-        current_job.set(job)
-        return self.handler.function(job)
+        [attempt] = self.attempts
+        current_job.set(attempt.job)
+        return self.handler.function(attempt.job)
 
 
 OnReturn = Callable[[Call, Any, BaseException | None], None]
