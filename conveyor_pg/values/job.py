@@ -122,6 +122,8 @@ class Job(msgspec.Struct, Generic[Data]):
     """From `add`: this job already had the `dedup_key`, and no new one was added."""
     meta: Mapping[str, str] = _EmptyMeta()
     """The option `meta`, with whatever middleware added to it."""
+    group: str | None = None
+    ordered: bool = False
 
     @property
     def should_stop(self) -> bool:

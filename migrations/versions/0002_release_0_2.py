@@ -31,6 +31,22 @@ def upgrade(install: Install) -> None:
             "create index jobs_due_by_name on conveyor.jobs (queue_name, name, run_at) "
             "where state = 'delayed'"
         ),
+        CreateIndex(
+            "create index jobs_ungrouped on conveyor.jobs (queue_name, priority, id) "
+            "where state = 'waiting' and group_name is null"
+        ),
+        CreateIndex(
+            "create index jobs_by_name on conveyor.jobs "
+            "(queue_name, name, num_nonnulls(group_name), priority, id) where state = 'waiting'"
+        ),
+        CreateIndex(
+            "create index jobs_by_group on conveyor.jobs (queue_name, "
+            "(case when ordered and state not in ('completed', 'failed', 'cancelled') "
+            "then 'ordered' else state end), group_name, "
+            "(case when state = 'waiting' and not ordered then name else '' end), "
+            "(case when not ordered then priority when state = 'active' then 0 else 1 end), id) "
+            "where group_name is not null"
+        ),
         *(CreateIndex(f"create index {definition}") for definition in SMALLER_INDEXES),
         CreateIndex(
             'create index jobs_by_key on conveyor.jobs (queue_name, dedup_key collate "C", name, '
@@ -54,6 +70,8 @@ def upgrade(install: Install) -> None:
             "failure_cause = 'child'",
             where="state = 'failed' and on_child_failure is not null and claim = 0",
         ),
+        DropIndex("jobs_waiting", table="jobs"),
+        DropIndex("jobs_waiting_by_name", table="jobs"),
         DropIndex("schedules_due", table="schedules"),
         Transaction("cleaning up", "0002/drop_gate.sql"),
     )

@@ -123,7 +123,7 @@ def rewrite(url, routine, *replacements):
         for old, new in replacements:
             assert old in source
             source = source.replace(old, new)
-        sql(f"drop function {routine}; {source}")
+        sql(source)  # It replaces the body in place. Dropping it would fail the calls under way.
 
 
 def test_the_check_notices_a_new_key_in_a_claim(fleet, empty_url):

@@ -66,7 +66,7 @@ declare
   -- Enough to count and explain jobs. Data, results and errors are not among them.
   public_columns constant text := 'id, queue_name, name, state, priority, attempt, max_attempts, '
     'stalls, max_stalls, worker_id, created_at, run_at, started_at, finished_at, parent_id, '
-    'failure_cause, superseded_by, is_key_shared';
+    'failure_cause, superseded_by, is_key_shared, group_name, ordered, skip_failed';
   producing constant text[] := array[
     'select, insert on conveyor.jobs',
     'select, insert, update, delete on conveyor.schedules, conveyor.watchers',
@@ -118,6 +118,7 @@ begin
   foreach privilege in array privileges || array[
     'usage on schema conveyor',
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
+    'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits',
     'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries']
   loop
     execute format('grant %s to %I', privilege, grantee);

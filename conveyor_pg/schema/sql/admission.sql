@@ -30,7 +30,7 @@ create function conveyor.advance_ramps(who conveyor.claimant, moment timestamptz
 begin
   with due as (
     select ctid, started_at from conveyor.ramps
-    where queue_name = who.queue
+    where (queue_name, group_name) = (who.queue, '__all__')
       and coalesce(started_at + duration < moment, not conveyor.is_held_for(who, job_name))
     for update skip locked
   ), begun as (
@@ -52,10 +52,10 @@ begin
     if gates <> '{}' then
       locked := locked || conveyor.lock_by_name(who, array(
         select (priority, id, job_name, allowance)::conveyor.head from unnest(gates), lateral (
-          select priority, id from conveyor.jobs
+          select priority, id, group_name from conveyor.jobs
           where queue_name = who.queue and state = 'waiting' and name >= job_name and name <= job_name
-          order by name, priority, id limit 1) first
-        where allowance > 0 order by priority, id limit wanted + 100), wanted, '{}');
+          order by name, num_nonnulls(group_name), priority, id limit 1) first
+        where allowance > 0 and first.group_name is null order by priority, id limit wanted + 100), wanted, '{}');
     end if;
   end if;
   if who.held <> '{}' then
@@ -65,7 +65,8 @@ begin
       from conveyor.canaries pass, lateral (
         select ctid, id, stalls > 0 and stalls >= max_stalls - 1 as is_on_last_stall from conveyor.jobs j
         where id = pass.job_id
-          and (state = 'waiting' and conveyor.may_take(who, j) and (who.handled is null or name = any (who.handled))
+          and (state = 'waiting' and group_name is null and conveyor.may_take(who, j)
+               and (who.handled is null or name = any (who.handled))
                and conveyor.is_held_only_by(who.queue, name, pause_queue, pause_name, pause_hold)) is true
         for update skip locked) canary
       where pass.queue_name = who.queue);
@@ -122,7 +123,8 @@ begin
     return;
   end if;
   started := clock_timestamp();
-  perform conveyor.advance_ramps(who, started) where exists (select from conveyor.ramps where queue_name = queue);
+  perform conveyor.advance_ramps(who, started)
+  where exists (select from conveyor.ramps where (queue_name, group_name) = (queue, '__all__'));
   queue_gate := conveyor.gates(queue, '{__all__}', started);
   room := (queue_gate[1]).allowance;
   is_shared := room is not null and exists (
@@ -156,7 +158,8 @@ begin
       select unnest(watched || overflowing)
       union
       select job_name from (select job_name from conveyor.limits where queue_name = queue
-                            union all select job_name from conveyor.ramps where queue_name = queue) limited
+                            union all select job_name from conveyor.ramps
+                                      where (queue_name, group_name) = (queue, '__all__')) limited
       where round = 2 and job_name <> '__all__' and conveyor.takes_name(who, job_name));
   end loop;
   ready := ready[:slots];

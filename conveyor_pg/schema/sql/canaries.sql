@@ -6,7 +6,9 @@ create table conveyor.canaries (
   queue_name  text collate "C" not null,
   pause_queue text collate "C" not null,
   pause_name  text collate "C" not null,
-  pause_hold  text collate "C" not null
+  pause_hold  text collate "C" not null,
+  pause_group text collate "C" not null default '__all__',
+  group_name  text collate "C"  -- the job's own
 );
 create index canaries_by_pause on conveyor.canaries (pause_queue, pause_name, pause_hold);
 comment on table conveyor.canaries is 'conveyor-pg: private; held jobs that may pass one pause';
@@ -34,7 +36,7 @@ begin
       select id, priority, attempt from conveyor.jobs j
       where queue_name = queue and state = 'waiting' and name >= head.name and name <= head.name
         and not exists (select from conveyor.canaries where job_id = j.id offset 0)
-      order by name, priority, id limit count + 100) near
+      order by name, num_nonnulls(group_name), priority, id limit count + 100) near
     where conveyor.is_held_only_by(queue, head.name, pause.queue_name, pause.job_name, pause.hold)
     order by near.attempt, near.priority, near.id limit count
     on conflict do nothing returning job_id)

@@ -31,17 +31,18 @@ $$;
 -- A name's head is its first waiting job. `room` is how many of that name may start, if it is limited.
 create type conveyor.head as (priority integer, id bigint, name text collate "C", room integer);
 
--- Finds every head, with one probe of jobs_waiting_by_name for each name.
+-- Finds every head, with one probe of jobs_by_name for each name. A name whose waiting jobs all have
+-- a group gets a head with no priority.
 create function conveyor.waiting_heads(queue text) returns setof conveyor.head language sql stable as $$
   with recursive heads as (
-    (select priority, id, name::text from conveyor.jobs j
-     where queue_name = queue and state = 'waiting' order by j.name, priority, id limit 1)
+    (select priority, id, name::text, group_name from conveyor.jobs j
+     where queue_name = queue and state = 'waiting' order by j.name, num_nonnulls(group_name), priority, id limit 1)
     union all
     select following.* from heads, lateral (
-      select priority, id, name::text from conveyor.jobs j
+      select priority, id, name::text, group_name from conveyor.jobs j
       where queue_name = queue and state = 'waiting' and j.name > heads.name
-      order by j.name, priority, id limit 1) following)
-  select *, null::integer from heads
+      order by j.name, num_nonnulls(group_name), priority, id limit 1) following)
+  select case when group_name is null then priority end, id, name, null::integer from heads
 $$;
 
 -- The heads that may run, best first. The anti-join with the pause table runs over names, and never
@@ -51,7 +52,7 @@ language plpgsql as $$
 begin
   return array(
     select h from conveyor.waiting_heads(queue) h
-    where h.name not in (select * from conveyor.held_names(queue))
+    where h.priority is not null and h.name not in (select * from conveyor.held_names(queue))
       and h.name not in (select unnest(gated)) and (handled is null or h.name in (select unnest(handled)))
     order by h.priority, h.id);
 end $$;
@@ -67,22 +68,23 @@ begin
       union all
       select coalesce((
         select rest[2:width_bucket(successor, rest)] || successor || rest[width_bucket(successor, rest) + 1:]
-        from (select (priority, id, name, (rest[1]).room - (locked.ctid is not null)::integer)::conveyor.head
+        from (select (priority, id, name, (rest[1]).room - (locked.ctid is not null)::integer)::conveyor.head, group_name
               from conveyor.jobs
               where queue_name = who.queue and state = 'waiting'
-                and (name, priority, id) > ((rest[1]).name, (rest[1]).priority, (rest[1]).id)
-              order by name, priority, id limit 1) following (successor)
-        where (successor).name = (rest[1]).name and (successor).room is distinct from 0), rest[2:]), locked.ctid
+                and (name, num_nonnulls(group_name), priority, id) > ((rest[1]).name, 0, (rest[1]).priority, (rest[1]).id)
+              order by name, num_nonnulls(group_name), priority, id limit 1) following (successor)
+        where (successor).name = (rest[1]).name and group_name is null and (successor).room is distinct from 0
+      ), rest[2:]), locked.ctid
       from merged left join lateral (
         select ctid from conveyor.jobs j
         where id = (rest[1]).id and (state = 'waiting' and queue_name = who.queue and name = (rest[1]).name
-                                     and conveyor.may_take(who, j) and ctid <> all (taken)) is true
+                                     and group_name is null and conveyor.may_take(who, j) and ctid <> all (taken)) is true
         for update skip locked) locked on true
       where cardinality(rest) > 0)
     select last_locked from merged where last_locked is not null limit wanted);
 end $$;
 
--- Reads a bounded stretch of jobs_waiting, from just after one key and up to a priority, and locks
+-- Reads a bounded stretch of jobs_ungrouped, from just after one key and up to a priority, and locks
 -- the jobs that the worker may take.
 create function conveyor.lock_stretch(
   who conveyor.claimant, gated text[], after_priority integer, after_id bigint, worst_priority integer,
@@ -92,13 +94,13 @@ begin
   return array(
     select locked.ctid
     from (select ctid, name from conveyor.jobs
-          where queue_name = who.queue and state = 'waiting'
+          where queue_name = who.queue and state = 'waiting' and group_name is null
             and (priority, id) > (after_priority, after_id) and priority <= worst_priority
           order by priority, id limit wanted + least(100 * wanted, 5000)) candidate,
     lateral (select ctid from conveyor.jobs j
              where ctid = candidate.ctid
                and (state = 'waiting' and queue_name = who.queue and name = candidate.name
-                    and conveyor.may_take(who, j) and ctid <> all (taken)) is true
+                    and group_name is null and conveyor.may_take(who, j) and ctid <> all (taken)) is true
              for update skip locked) locked
     where candidate.name not in (select unnest(who.held || gated))
       and (who.handled is null or candidate.name = any (who.handled))
@@ -109,7 +111,8 @@ end $$;
 -- The first waiting job of a better priority, if there is one.
 create function conveyor.first_before(queue text, worse integer) returns table (priority integer)
 language sql stable as $$
-  select priority from conveyor.jobs where queue_name = queue and state = 'waiting' and priority < worse
+  select priority from conveyor.jobs
+  where queue_name = queue and state = 'waiting' and group_name is null and priority < worse
   order by priority, id limit 1
 $$;
 
@@ -124,7 +127,8 @@ declare
   is_found boolean;
 begin
   select count(*), bool_or(conveyor.takes_name(who, name) and name <> all (gated)) into seen, is_found
-  from (select name from conveyor.jobs where queue_name = who.queue and state = 'waiting' and priority < worse
+  from (select name from conveyor.jobs
+        where queue_name = who.queue and state = 'waiting' and group_name is null and priority < worse
         order by priority, id limit few) oldest;
   if is_found is not true and seen = few then
     select count(*), bool_or(priority < worse and conveyor.takes_name(who, name) and name <> all (gated))
@@ -132,7 +136,8 @@ begin
   end if;
   if is_found is not true and seen = few then
     select bool_or(conveyor.takes_name(who, name) and name <> all (gated)) into is_found
-    from (select name from conveyor.jobs where queue_name = who.queue and state = 'waiting' and priority < worse
+    from (select name from conveyor.jobs
+          where queue_name = who.queue and state = 'waiting' and group_name is null and priority < worse
           order by priority desc, id desc limit few) newest;
   end if;
   return is_found is true;
@@ -156,7 +161,7 @@ begin
     if last_id is not null then  -- This is the usual claim.
       taken := array(
         select ctid from conveyor.jobs j
-        where queue_name = queue and state = 'waiting' and conveyor.may_take(who, j)
+        where queue_name = queue and state = 'waiting' and group_name is null and conveyor.may_take(who, j)
           and (priority, id) > (last_priority, last_id) and priority <= last_priority
           and (select priority from conveyor.first_before(queue, last_priority)) is null
         order by priority, id limit slots for update skip locked);
@@ -166,7 +171,8 @@ begin
     end if;
     return taken || array(
       select ctid from conveyor.jobs j
-      where queue_name = queue and state = 'waiting' and (conveyor.may_take(who, j) and ctid <> all (taken)) is true
+      where queue_name = queue and state = 'waiting' and group_name is null
+        and (conveyor.may_take(who, j) and ctid <> all (taken)) is true
       order by priority, id limit slots - cardinality(taken) for update skip locked);
   end if;
 

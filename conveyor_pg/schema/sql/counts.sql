@@ -33,7 +33,7 @@ begin
     select min(greatest(created_at, run_at)) from (
       (select created_at, run_at from conveyor.jobs
        where queue_name = queue and state = 'waiting' and name >= wanted and name <= wanted
-       order by name, priority, id offset 0)
+       order by name, num_nonnulls(group_name), priority, id offset 0)
       union all
       (select created_at, run_at from conveyor.jobs
        where queue_name = queue and state = 'delayed' and name >= wanted and name <= wanted

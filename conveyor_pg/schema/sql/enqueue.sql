@@ -1,5 +1,6 @@
 -- Adding jobs for the Python API. Jobs travel as a JSON array of runs. A run is a series of jobs
 -- that differ only in their payloads: it has the name and options once, and the array `data`.
+-- If any has a group, the array `groups` has each one's, or null.
 
 -- The casts check each value once for its run. OFFSET 0 keeps them from being repeated for each job.
 create function conveyor.jobs_in(queue text, runs jsonb) returns table (
@@ -7,11 +8,11 @@ create function conveyor.jobs_in(queue text, runs jsonb) returns table (
   created_at conveyor.moment, run_at conveyor.moment, max_attempts conveyor.allowance,
   max_stalls conveyor.allowance, timeout conveyor.span, backoff conveyor.span, max_backoff conveyor.span,
   parent_id bigint, on_child_failure text, dedup_key text, dedup_until timestamptz, meta conveyor.meta,
-  has_default_attempts boolean, has_default_stalls boolean
+  has_default_attempts boolean, has_default_stalls boolean, group_name text, ordered boolean, skip_failed boolean
 ) language sql stable as $$
   select jsonb_array_elements(data), queue_name, name, state, priority, created_at, run_at, max_attempts,
          max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta,
-         has_default_attempts, has_default_stalls
+         has_default_attempts, has_default_stalls, jsonb_array_elements_text(groups), ordered, skip_failed
   from (
     select data, coalesce(queue_name, queue)::conveyor.label as queue_name, name::conveyor.label,
            case when on_child_failure is null then 'waiting' else 'waiting-children' end::conveyor.job_state as state,
@@ -24,11 +25,13 @@ create function conveyor.jobs_in(queue text, runs jsonb) returns table (
            make_interval(secs => backoff)::conveyor.span as backoff,
            make_interval(secs => max_backoff)::conveyor.span as max_backoff, parent_id, on_child_failure,
            dedup_key, statement_timestamp() + make_interval(secs => dedup_window) as dedup_until,
-           meta::conveyor.meta, max_attempts is null as has_default_attempts, max_stalls is null as has_default_stalls
+           meta::conveyor.meta, max_attempts is null as has_default_attempts, max_stalls is null as has_default_stalls,
+           groups, ordered is true as ordered, skip_failed is true as skip_failed
     from jsonb_to_recordset(runs) g (
       queue_name text, name text, data jsonb, priority integer, delay float8, run_at timestamptz,
       max_attempts integer, max_stalls integer, timeout float8, backoff float8, max_backoff float8,
-      parent_id bigint, on_child_failure text, dedup_key text, dedup_window float8, meta jsonb)
+      parent_id bigint, on_child_failure text, dedup_key text, dedup_window float8, meta jsonb,
+      groups jsonb, ordered boolean, skip_failed boolean)
     offset 0) checked
 $$;
 
@@ -42,7 +45,7 @@ begin
   with added as (
     insert into conveyor.jobs (data, queue_name, name, state, priority, created_at, run_at, max_attempts,
       max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta,
-      has_default_attempts, has_default_stalls)
+      has_default_attempts, has_default_stalls, group_name, ordered, skip_failed)
     select * from conveyor.jobs_in(queue, runs)
     returning id)
   select array_agg(id) into ids from added;

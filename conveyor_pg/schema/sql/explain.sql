@@ -127,7 +127,8 @@ begin
     select 'ramp', format('After a pause, %s is ramping up, now at %s a second.',
                           conveyor.describe_target(queue_name, job_name), round(per_second::numeric, 1))
     from conveyor.covering_targets(job.queue_name, job.name), lateral (
-      select * from conveyor.ramp_status where (queue_name, job_name) = (wide_queue, wide_name) offset 0) ramp;
+      select * from conveyor.ramp_status
+      where (queue_name, group_name, job_name) = (wide_queue, '__all__', wide_name) offset 0) ramp;
 
   return query
     select 'not-due', concat(
@@ -150,9 +151,9 @@ begin
       select from unnest(conveyor.runnable_heads(job.queue_name, null, '{}')) head, lateral (
         select from conveyor.jobs a
         where a.queue_name = job.queue_name and a.state = 'waiting'
-          and (a.name, a.priority, a.id) >= (head.name, head.priority, head.id)
-          and (a.name, a.priority, a.id) < (head.name, job.priority, job.id)
-        order by a.name, a.priority, a.id limit most) of_name
+          and (a.name, num_nonnulls(a.group_name), a.priority, a.id) >= (head.name, 0, head.priority, head.id)
+          and (a.name, num_nonnulls(a.group_name), a.priority, a.id) < (head.name, 0, job.priority, job.id)
+        order by a.name, num_nonnulls(a.group_name), a.priority, a.id limit most) of_name
       limit most) counted;
     return query select 'waiting-its-turn', format(
       'It is waiting its turn: %s%s ahead of it, and %s of %s slots busy.',

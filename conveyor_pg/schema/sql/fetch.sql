@@ -66,7 +66,7 @@ begin
          exists (select from conveyor.paused_job_names where queue_name in (queue, '__all__')),
          exists (select from conveyor.worker_pauses where worker_id = worker),
          exists (select from conveyor.limits where queue_name = queue)
-           or exists (select from conveyor.ramps where queue_name = queue)
+           or exists (select from conveyor.ramps where (queue_name, group_name) = (queue, '__all__'))
   into who.worker, who.queue, who.handled, who.held, who.revision, who.skips_last_stalls, who.has_more_held,
        defined, has_pauses, worker_is_paused, is_gated
   from conveyor.worker_leases where id = worker and seen_at + lease > statement_timestamp();

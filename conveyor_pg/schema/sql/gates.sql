@@ -6,7 +6,8 @@ create table conveyor.buckets (
   job_name   text collate "C",
   tokens     float8 not null,
   counted_at timestamptz not null,
-  primary key (queue_name, job_name)
+  group_name text collate "C" default '__all__',
+  primary key (queue_name, group_name, job_name)
 ) with (fillfactor = 20);
 comment on table conveyor.buckets is 'conveyor-pg: private; the state of each rate limit';
 
@@ -28,7 +29,8 @@ begin
              from ((select concurrency, per_second, period from conveyor.limits
                     where queue_name = queue and job_name >= gated and job_name <= gated order by job_name)
                    union all
-                   select null, per_second, 1 from conveyor.ramp_status where (queue_name, job_name) = (queue, gated)) rules
+                   select null, per_second, 1 from conveyor.ramp_status
+                   where (queue_name, group_name, job_name) = (queue, '__all__', gated)) rules
              having count(*) > 0) rule (concurrency, pace, period),
     lateral (select case when concurrency is null then null
                          when gated = '__all__' then (select count(*) from conveyor.jobs
@@ -38,7 +40,7 @@ begin
             ) counted (running),
     lateral (select case when pace is not null then least(1 + 0.04 * pace * period, coalesce((
                select tokens + 0.96 * pace * greatest(0, date_part('epoch', moment - counted_at))
-               from conveyor.buckets b where (b.queue_name, b.job_name) = (queue, gated)), 1)) end offset 0
+               from conveyor.buckets b where (b.queue_name, b.group_name, b.job_name) = (queue, '__all__', gated)), 1)) end offset 0
             ) bucket (available));
 end $$;
 
@@ -57,7 +59,7 @@ begin
   ), saved as (
     insert into conveyor.buckets
     select queue, job_name, tokens - spent, moment from charged where spent > 0 and tokens is not null
-    on conflict (queue_name, job_name) do update set tokens = excluded.tokens, counted_at = moment)
+    on conflict (queue_name, group_name, job_name) do update set tokens = excluded.tokens, counted_at = moment)
   -- It waits at least 10 ms, for a batch, and at most a second, as a ramp's rate may have risen by then.
   select array_agg(job_name) filter (where spent >= allowance and job_name <> '__all__'),
          min(least(1, greatest(0.01, (1 - tokens + spent) / refill))) filter (where tokens - spent < 1)

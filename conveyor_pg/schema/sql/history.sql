@@ -18,7 +18,8 @@ create table conveyor.pause_history (
   -- The login behind actor, which a client cannot choose.
   db_role     text not null default session_user,
   -- Whether some pause still covered the target after this change.
-  still_held  boolean
+  still_held  boolean,
+  group_name  text collate "C"  -- null unless it is about one group, or with '__all__' about each
 );
 comment on table conveyor.pause_history is 'conveyor-pg: every pause, resume and expiry';
 

@@ -93,7 +93,11 @@ create table conveyor.jobs (
   has_default_stalls   boolean,
   dedup_scope   text,    -- 'queue' if its dedup_key spans names, else null
   superseded_by bigint,  -- the debounced job with newer data; this one never starts again
-  is_key_shared boolean  -- true if other jobs with its dedup_key may be waiting for it, else null
+  is_key_shared boolean, -- true if other jobs with its dedup_key may be waiting for it, else null
+  -- See groups.sql. A name is checked as it is written, since a domain would cost every other job.
+  group_name   text collate "C",
+  ordered      boolean not null default false,
+  skip_failed  boolean not null default false
 ) with (
   -- Every job leaves dead rows, so vacuum early. Truncating would lock the workers out.
   autovacuum_vacuum_scale_factor = 0.05,
@@ -111,10 +115,11 @@ exception when feature_not_supported then
   null;  -- a server built without lz4
 end $$;
 
--- The order of work.
-create index jobs_waiting on conveyor.jobs (queue_name, priority, id) where state = 'waiting';
--- The same within one name: lets a claim step over a paused name in one probe.
-create index jobs_waiting_by_name on conveyor.jobs (queue_name, name, priority, id)
+-- The order of work, for jobs that have no group.
+create index jobs_ungrouped on conveyor.jobs (queue_name, priority, id) where state = 'waiting' and group_name is null;
+-- The same within one name, followed by that name's grouped jobs. It lets a claim step over a paused
+-- name in one probe.
+create index jobs_by_name on conveyor.jobs (queue_name, name, num_nonnulls(group_name), priority, id)
   where state = 'waiting';
 create index jobs_due on conveyor.jobs (queue_name, run_at) where state = 'delayed';
 create index jobs_due_by_name on conveyor.jobs (queue_name, name, run_at) where state = 'delayed';

@@ -5,6 +5,15 @@
 create function conveyor.barrier_lock_key() returns bigint language sql immutable
   return hashtextextended('conveyor', 0);
 
+-- The same for the pauses and limits of one queue's groups, so that those disturb no other queue.
+create function conveyor.group_barrier_lock_key(queue text) returns bigint language sql immutable
+  return hashtextextended('conveyor' || queue, 4);
+
+-- Held by the one claim at a time that may count a group's jobs or delete its tickets. All groups share
+-- 1,024 keys, so that large claims cannot fill the server's lock table.
+create function conveyor.group_lock_key(queue text, group_name text) returns bigint language sql immutable
+  return hashtextextended('conveyor', 5) # (hashtextextended(group_name, hashtext(queue)) & 1023);
+
 -- Held by the one claim at a time that may count a queue's limits.
 create function conveyor.admission_lock_key(queue text) returns bigint language sql immutable
   return hashtextextended('conveyor' || queue, 2);

@@ -6,14 +6,16 @@ create table conveyor.ramps (
   duration   conveyor.span not null,
   -- Null until a worker first finds these jobs unpaused, so that no ramp is spent on waiting.
   started_at timestamptz,
-  primary key (queue_name, job_name)
+  group_name text collate "C" default '__all__',
+  primary key (queue_name, group_name, job_name)
 );
 comment on table conveyor.ramps is 'conveyor-pg: private; read the view ramp_status';
 
 -- The rate grows by the same factor every second, from at most one job a second to the standing
 -- rate limit, or else to 10,000 a second. Then the ramp is gone.
 create view conveyor.ramp_status as
-  select queue_name, job_name, duration::interval, started_at, slowest * (fastest / slowest) ^ progress as per_second
+  select queue_name, job_name, duration::interval, started_at, slowest * (fastest / slowest) ^ progress as per_second,
+         group_name
   from conveyor.ramps r,
   coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress,
   lateral (select coalesce(min(per_second), 10000) from conveyor.limits_covering(r.queue_name, r.job_name)) standing (fastest),
@@ -50,7 +52,7 @@ begin
   insert into conveyor.ramps
   select q, name, length
   from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) q
-  on conflict (queue_name, job_name) do update set duration = excluded.duration, started_at = null;
+  on conflict (queue_name, group_name, job_name) do update set duration = excluded.duration, started_at = null;
   perform conveyor.record('ramp', queue, name, 'over ' || date_part('epoch', length) || ' s');
 end $$;
 revoke execute on function conveyor.start_ramp from public;

@@ -9,7 +9,10 @@ alter table conveyor.jobs
   add column has_default_stalls boolean,
   add column dedup_scope text,
   add column superseded_by bigint,
-  add column is_key_shared boolean;
+  add column is_key_shared boolean,
+  add column group_name text collate "C",
+  add column ordered boolean not null default false,
+  add column skip_failed boolean not null default false;
 
 alter table conveyor.flow_checks add column queue_name text collate "C", add column dedup_key text collate "C";
 
@@ -65,3 +68,62 @@ create table conveyor.breaker_checks (
 alter table conveyor.breaker_checks replica identity full;
 create index breaker_checks_due on conveyor.breaker_checks (queue_name, due_at);
 comment on table conveyor.breaker_checks is 'conveyor-pg: private; breakers that need a look';
+
+alter table conveyor.ramps add column group_name text collate "C" default '__all__';
+alter table conveyor.buckets add column group_name text collate "C" default '__all__';
+alter table conveyor.canaries
+  add column pause_group text collate "C" not null default '__all__',
+  add column group_name text collate "C";
+alter table conveyor.pause_history add column group_name text collate "C";
+
+create table conveyor.tickets (
+  turn       float8 not null default date_part('epoch', clock_timestamp()),
+  first_id   bigint not null,
+  priority   integer not null,
+  ordered    boolean not null,
+  queue_name text collate "C" not null,
+  group_name text collate "C" not null,
+  name       text collate "C" not null
+) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, autovacuum_vacuum_cost_limit = 2000,
+        vacuum_index_cleanup = on, vacuum_truncate = off);
+create index tickets_in_turn on conveyor.tickets (queue_name, priority, turn);
+create index tickets_by_name on conveyor.tickets (queue_name, name, priority, turn);
+create index tickets_by_group on conveyor.tickets (group_name, queue_name, priority, turn);
+alter table conveyor.tickets replica identity full;
+comment on table conveyor.tickets is 'conveyor-pg: private; groups that may have work, in the order of their turns';
+
+create table conveyor.group_checks (
+  queue_name text collate "C" not null,
+  group_name text collate "C" not null,
+  due_at     timestamptz not null default statement_timestamp()
+) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = off);
+create index group_checks_due on conveyor.group_checks (queue_name, due_at);
+create index group_checks_by_group on conveyor.group_checks (group_name, queue_name, due_at);
+alter table conveyor.group_checks replica identity full;
+comment on table conveyor.group_checks is 'conveyor-pg: private; groups whose tickets must be issued afresh';
+
+create table conveyor.paused_groups (
+  queue_name text collate "C" not null,
+  job_name   text collate "C" not null default '__all__',
+  hold       text collate "C" not null default 'default',
+  reason     text,
+  paused_by  text not null default conveyor.actor(),
+  paused_at  conveyor.moment not null default statement_timestamp(),
+  expires_at conveyor.moment,
+  group_name text collate "C" not null,
+  primary key (group_name, queue_name, job_name, hold),
+  constraint reason_must_be_at_most_4096_bytes check (octet_length(reason) <= 4096),
+  constraint paused_by_must_be_at_most_255_bytes check (octet_length(paused_by) <= 255)
+);
+comment on table conveyor.paused_groups is 'conveyor-pg: INSERT to pause a group, DELETE to resume it';
+
+create table conveyor.group_limits (
+  queue_name  text collate "C",
+  group_name  text collate "C" default '__all__',
+  concurrency conveyor.allowance,
+  rate        text,
+  period      float8 generated always as (conveyor.rate_period(rate)) stored,
+  per_second  float8 generated always as (split_part(rate, '/', 1)::float8 / conveyor.rate_period(rate)) stored,
+  primary key (queue_name, group_name)
+);
+comment on table conveyor.group_limits is 'conveyor-pg: how many jobs of each group may run at once, and how fast they may start';

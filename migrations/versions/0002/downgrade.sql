@@ -1,6 +1,21 @@
 -- The reverse of all that is written by hand. It runs after the routines, views and triggers of
 -- 0002 are dropped, and before those of 0001 are created.
 
+drop table conveyor.tickets, conveyor.group_checks;
+drop table conveyor.paused_groups;
+drop table conveyor.group_limits;
+delete from conveyor.ramps where group_name <> '__all__';
+delete from conveyor.buckets where group_name <> '__all__';
+delete from conveyor.canaries where pause_group <> '__all__';
+delete from conveyor.pause_history where group_name is not null;
+alter table conveyor.ramps drop column group_name, add primary key (queue_name, job_name);
+alter table conveyor.buckets drop column group_name, add primary key (queue_name, job_name);
+alter table conveyor.canaries drop column pause_group, drop column group_name;
+alter table conveyor.pause_history drop column group_name;
+
+drop index conveyor.jobs_ungrouped, conveyor.jobs_by_name, conveyor.jobs_by_group;
+create index jobs_waiting on conveyor.jobs (queue_name, priority, id) where state = 'waiting';
+create index jobs_waiting_by_name on conveyor.jobs (queue_name, name, priority, id) where state = 'waiting';
 drop index conveyor.jobs_due_by_name;
 drop index conveyor.worker_leases_by_queue;
 
@@ -34,6 +49,9 @@ alter table conveyor.jobs
   drop column dedup_scope,
   drop column superseded_by,
   drop column is_key_shared,
+  drop column group_name,
+  drop column ordered,
+  drop column skip_failed,
   alter max_attempts set default 10,
   alter max_stalls set default 3;
 

@@ -2,7 +2,11 @@
 do $$
 declare
   lost constant text := concat_ws(', ',
-    (select nullif(count(*), 0) || ' jobs with options that 0.1 lacks' from conveyor.jobs where min_revision is not null),
+    (select nullif(count(*), 0) || ' jobs with options that 0.1 lacks' from conveyor.jobs
+     where min_revision is not null or group_name is not null),
+    (select nullif(count(*), 0) || ' pauses of groups' from conveyor.paused_groups),
+    (select nullif(count(*), 0) || ' limits for groups' from conveyor.group_limits),
+    (select nullif(count(*), 0) || ' history entries about groups' from conveyor.pause_history where group_name is not null),
     -- 0.1 would start the first kind beside the job that it waits for, and retry the second with old data.
     (select nullif(count(*), 0) || ' jobs that wait for another with their dedup_key' from conveyor.jobs j
      where case when state = 'waiting-children' and is_key_shared then conveyor.job_ahead(j) is not null end),

@@ -769,6 +769,13 @@ begin
     limit wanted);
 end $$;
 
+-- The first waiting job of a better priority, if there is one.
+create or replace function conveyor.first_before(queue text, worse integer) returns table (priority integer)
+language sql stable as $$
+  select priority from conveyor.jobs where queue_name = queue and state = 'waiting' and priority < worse
+  order by priority, id limit 1
+$$;
+
 -- (last_priority, last_id) is the worker's cursor, the last key that it claimed. Starting there
 -- skips the dead index entries that an old transaction keeps alive, and any held jobs ahead. The
 -- cursor is trusted within its own priority only, so it can reorder equals and nothing else. That
@@ -885,6 +892,18 @@ create or replace function conveyor.stop_ramps(pause conveyor.paused_job_names) 
   delete from conveyor.ramps where pause.hold <> 'handler' and ctid = any (array(select ctid from covered))
 $$;
 
+create or replace function conveyor.start_ramp(queue text, name text, length interval) returns void language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  if length <= '0' then
+    raise check_violation using message = 'a ramp must last longer than zero';
+  end if;
+  insert into conveyor.ramps
+  select q, name, length
+  from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) q
+  on conflict (queue_name, job_name) do update set duration = excluded.duration, started_at = null;
+  perform conveyor.record('ramp', queue, name, 'over ' || date_part('epoch', length) || ' s');
+end $$;
 comment on function conveyor.start_ramp(text,text,interval) is NULL;
 
 -- Whether no pause but the given one holds a job of this name.

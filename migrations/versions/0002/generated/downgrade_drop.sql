@@ -58,6 +58,8 @@ drop function conveyor.is_held_only_by(text,text,text,text,text);
 
 drop view conveyor.ramp_status;
 
+drop function conveyor.limit_of_group(text,text);
+
 drop function conveyor.limits_covering(text,text);
 
 drop function conveyor.set_limit(text,text,integer,text,text);
@@ -160,6 +162,8 @@ drop trigger record_change on conveyor.paused_job_names;
 
 drop trigger record on conveyor.paused_job_names;
 
+drop function conveyor.group_pauses_covering(text,text,text);
+
 drop function conveyor.next_pause_expiry();
 
 drop trigger prepare_change on conveyor.paused_job_names;
@@ -180,11 +184,23 @@ drop function conveyor.intersects(text,text,text,text);
 
 drop function conveyor.covering_targets(text,text);
 
+drop function conveyor.recheck_groups(text,text);
+
+drop function conveyor.count_running(text,text);
+
+drop function conveyor.ordered_head(text,text);
+
+drop view conveyor.grouped_jobs;
+
 drop function conveyor.sleep_lock_class();
 
 drop function conveyor.canary_lock_key(text);
 
 drop function conveyor.admission_lock_key(text);
+
+drop function conveyor.group_lock_key(text,text);
+
+drop function conveyor.group_barrier_lock_key(text);
 
 drop function conveyor.barrier_lock_key();
 

@@ -27,6 +27,15 @@ alter table conveyor.jobs enable always trigger default_options;
 create function conveyor.barrier_lock_key() returns bigint language sql immutable
   return hashtextextended('conveyor', 0);
 
+-- The same for the pauses and limits of one queue's groups, so that those disturb no other queue.
+create function conveyor.group_barrier_lock_key(queue text) returns bigint language sql immutable
+  return hashtextextended('conveyor' || queue, 4);
+
+-- Held by the one claim at a time that may count a group's jobs or delete its tickets. All groups share
+-- 1,024 keys, so that large claims cannot fill the server's lock table.
+create function conveyor.group_lock_key(queue text, group_name text) returns bigint language sql immutable
+  return hashtextextended('conveyor', 5) # (hashtextextended(group_name, hashtext(queue)) & 1023);
+
 -- Held by the one claim at a time that may count a queue's limits.
 create function conveyor.admission_lock_key(queue text) returns bigint language sql immutable
   return hashtextextended('conveyor' || queue, 2);
@@ -67,6 +76,37 @@ create or replace function conveyor.hand_over_sleep_lock(queue text) returns voi
 begin
   perform pg_advisory_unlock(conveyor.sleep_lock_class(), hashtext(queue));
   perform pg_notify('conveyor', 'handover:' || queue);
+end $$;
+
+-- That index's keys, by name. A job's `stage` is its state, except that a group's unfinished ordered jobs
+-- share one stage, in which the one that is running comes first and the rest follow by id. The waiting
+-- jobs of a group are sorted into lanes, one for each name and priority.
+create view conveyor.grouped_jobs as
+  select queue_name,
+         case when ordered and state not in ('completed', 'failed', 'cancelled') then 'ordered' else state end as stage,
+         group_name,
+         case when state = 'waiting' and not ordered then name else '' end as lane,
+         case when not ordered then priority when state = 'active' then 0 else 1 end as rank,
+         id, ctid as location, name, state, priority, ordered, created_at, run_at
+  from conveyor.jobs where group_name is not null;
+
+-- The one ordered job of a group that is running, or else the next that must.
+create function conveyor.ordered_head(queue text, wanted text) returns setof conveyor.grouped_jobs
+language sql stable as $$
+  select * from conveyor.grouped_jobs where (queue_name, stage, group_name) = (queue, 'ordered', wanted)
+  order by lane, rank, id limit 1
+$$;
+
+create function conveyor.count_running(queue text, wanted text) returns table (running bigint) language sql stable as $$
+  select (select count(*) from conveyor.grouped_jobs where (queue_name, stage, group_name) = (queue, 'active', wanted))
+       + (select count(*) from conveyor.ordered_head(queue, wanted) where state = 'active')
+$$;
+
+-- A ticket for each lane among these jobs, which have just become waiting.
+create function conveyor.recheck_groups(queue text, wanted text) returns void language plpgsql as $$
+begin
+  insert into conveyor.group_checks (queue_name, group_name) values (queue, wanted);
+  perform conveyor.wake(queue);
 end $$;
 
 -- The one rule for which pause holds which job: it is one on any of these targets. Limits and ramps
@@ -268,6 +308,14 @@ begin
   return true;
 end $$;
 comment on function conveyor.pause_from_handler(text,bigint,bigint,interval,text) is 'conveyor-pg: private';
+
+-- The pauses of its group that hold a job. It is one probe, as a group has few pauses.
+create function conveyor.group_pauses_covering(queue text, name text, wanted text) returns setof conveyor.paused_groups
+language sql stable as $$
+  select * from conveyor.paused_groups
+  where group_name = wanted and (queue_name in (queue, '__all__') and job_name in (name, '__all__')
+                                 and (expires_at is null or expires_at > statement_timestamp())) is true
+$$;
 
 create or replace function conveyor.record_pause_change() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
@@ -626,11 +674,11 @@ create function conveyor.jobs_in(queue text, runs jsonb) returns table (
   created_at conveyor.moment, run_at conveyor.moment, max_attempts conveyor.allowance,
   max_stalls conveyor.allowance, timeout conveyor.span, backoff conveyor.span, max_backoff conveyor.span,
   parent_id bigint, on_child_failure text, dedup_key text, dedup_until timestamptz, meta conveyor.meta,
-  has_default_attempts boolean, has_default_stalls boolean
+  has_default_attempts boolean, has_default_stalls boolean, group_name text, ordered boolean, skip_failed boolean
 ) language sql stable as $$
   select jsonb_array_elements(data), queue_name, name, state, priority, created_at, run_at, max_attempts,
          max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta,
-         has_default_attempts, has_default_stalls
+         has_default_attempts, has_default_stalls, jsonb_array_elements_text(groups), ordered, skip_failed
   from (
     select data, coalesce(queue_name, queue)::conveyor.label as queue_name, name::conveyor.label,
            case when on_child_failure is null then 'waiting' else 'waiting-children' end::conveyor.job_state as state,
@@ -643,11 +691,13 @@ create function conveyor.jobs_in(queue text, runs jsonb) returns table (
            make_interval(secs => backoff)::conveyor.span as backoff,
            make_interval(secs => max_backoff)::conveyor.span as max_backoff, parent_id, on_child_failure,
            dedup_key, statement_timestamp() + make_interval(secs => dedup_window) as dedup_until,
-           meta::conveyor.meta, max_attempts is null as has_default_attempts, max_stalls is null as has_default_stalls
+           meta::conveyor.meta, max_attempts is null as has_default_attempts, max_stalls is null as has_default_stalls,
+           groups, ordered is true as ordered, skip_failed is true as skip_failed
     from jsonb_to_recordset(runs) g (
       queue_name text, name text, data jsonb, priority integer, delay float8, run_at timestamptz,
       max_attempts integer, max_stalls integer, timeout float8, backoff float8, max_backoff float8,
-      parent_id bigint, on_child_failure text, dedup_key text, dedup_window float8, meta jsonb)
+      parent_id bigint, on_child_failure text, dedup_key text, dedup_window float8, meta jsonb,
+      groups jsonb, ordered boolean, skip_failed boolean)
     offset 0) checked
 $$;
 
@@ -661,7 +711,7 @@ begin
   with added as (
     insert into conveyor.jobs (data, queue_name, name, state, priority, created_at, run_at, max_attempts,
       max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta,
-      has_default_attempts, has_default_stalls)
+      has_default_attempts, has_default_stalls, group_name, ordered, skip_failed)
     select * from conveyor.jobs_in(queue, runs)
     returning id)
   select array_agg(id) into ids from added;
@@ -1467,17 +1517,18 @@ create function conveyor.takes_name(who conveyor.claimant, name text) returns bo
   select (who.handled is null or name = any (who.handled)) and not conveyor.is_held_for(who, name)
 $$;
 
--- Finds every head, with one probe of jobs_waiting_by_name for each name.
+-- Finds every head, with one probe of jobs_by_name for each name. A name whose waiting jobs all have
+-- a group gets a head with no priority.
 create or replace function conveyor.waiting_heads(queue text) returns setof conveyor.head language sql stable as $$
   with recursive heads as (
-    (select priority, id, name::text from conveyor.jobs j
-     where queue_name = queue and state = 'waiting' order by j.name, priority, id limit 1)
+    (select priority, id, name::text, group_name from conveyor.jobs j
+     where queue_name = queue and state = 'waiting' order by j.name, num_nonnulls(group_name), priority, id limit 1)
     union all
     select following.* from heads, lateral (
-      select priority, id, name::text from conveyor.jobs j
+      select priority, id, name::text, group_name from conveyor.jobs j
       where queue_name = queue and state = 'waiting' and j.name > heads.name
-      order by j.name, priority, id limit 1) following)
-  select *, null::integer from heads
+      order by j.name, num_nonnulls(group_name), priority, id limit 1) following)
+  select case when group_name is null then priority end, id, name, null::integer from heads
 $$;
 
 -- The heads that may run, best first. The anti-join with the pause table runs over names, and never
@@ -1487,7 +1538,7 @@ language plpgsql as $$
 begin
   return array(
     select h from conveyor.waiting_heads(queue) h
-    where h.name not in (select * from conveyor.held_names(queue))
+    where h.priority is not null and h.name not in (select * from conveyor.held_names(queue))
       and h.name not in (select unnest(gated)) and (handled is null or h.name in (select unnest(handled)))
     order by h.priority, h.id);
 end $$;
@@ -1503,22 +1554,23 @@ begin
       union all
       select coalesce((
         select rest[2:width_bucket(successor, rest)] || successor || rest[width_bucket(successor, rest) + 1:]
-        from (select (priority, id, name, (rest[1]).room - (locked.ctid is not null)::integer)::conveyor.head
+        from (select (priority, id, name, (rest[1]).room - (locked.ctid is not null)::integer)::conveyor.head, group_name
               from conveyor.jobs
               where queue_name = who.queue and state = 'waiting'
-                and (name, priority, id) > ((rest[1]).name, (rest[1]).priority, (rest[1]).id)
-              order by name, priority, id limit 1) following (successor)
-        where (successor).name = (rest[1]).name and (successor).room is distinct from 0), rest[2:]), locked.ctid
+                and (name, num_nonnulls(group_name), priority, id) > ((rest[1]).name, 0, (rest[1]).priority, (rest[1]).id)
+              order by name, num_nonnulls(group_name), priority, id limit 1) following (successor)
+        where (successor).name = (rest[1]).name and group_name is null and (successor).room is distinct from 0
+      ), rest[2:]), locked.ctid
       from merged left join lateral (
         select ctid from conveyor.jobs j
         where id = (rest[1]).id and (state = 'waiting' and queue_name = who.queue and name = (rest[1]).name
-                                     and conveyor.may_take(who, j) and ctid <> all (taken)) is true
+                                     and group_name is null and conveyor.may_take(who, j) and ctid <> all (taken)) is true
         for update skip locked) locked on true
       where cardinality(rest) > 0)
     select last_locked from merged where last_locked is not null limit wanted);
 end $$;
 
--- Reads a bounded stretch of jobs_waiting, from just after one key and up to a priority, and locks
+-- Reads a bounded stretch of jobs_ungrouped, from just after one key and up to a priority, and locks
 -- the jobs that the worker may take.
 create function conveyor.lock_stretch(
   who conveyor.claimant, gated text[], after_priority integer, after_id bigint, worst_priority integer,
@@ -1528,19 +1580,27 @@ begin
   return array(
     select locked.ctid
     from (select ctid, name from conveyor.jobs
-          where queue_name = who.queue and state = 'waiting'
+          where queue_name = who.queue and state = 'waiting' and group_name is null
             and (priority, id) > (after_priority, after_id) and priority <= worst_priority
           order by priority, id limit wanted + least(100 * wanted, 5000)) candidate,
     lateral (select ctid from conveyor.jobs j
              where ctid = candidate.ctid
                and (state = 'waiting' and queue_name = who.queue and name = candidate.name
-                    and conveyor.may_take(who, j) and ctid <> all (taken)) is true
+                    and group_name is null and conveyor.may_take(who, j) and ctid <> all (taken)) is true
              for update skip locked) locked
     where candidate.name not in (select unnest(who.held || gated))
       and (who.handled is null or candidate.name = any (who.handled))
       and not (who.has_more_held and conveyor.is_held(who.queue, candidate.name))
     limit wanted);
 end $$;
+
+-- The first waiting job of a better priority, if there is one.
+create or replace function conveyor.first_before(queue text, worse integer) returns table (priority integer)
+language sql stable as $$
+  select priority from conveyor.jobs
+  where queue_name = queue and state = 'waiting' and group_name is null and priority < worse
+  order by priority, id limit 1
+$$;
 
 -- Whether the worker could take a job of a better priority. The answer is exact if there are few such
 -- jobs, or few names. With many of both it looks only at the two ends, where new jobs arrive, and
@@ -1553,7 +1613,8 @@ declare
   is_found boolean;
 begin
   select count(*), bool_or(conveyor.takes_name(who, name) and name <> all (gated)) into seen, is_found
-  from (select name from conveyor.jobs where queue_name = who.queue and state = 'waiting' and priority < worse
+  from (select name from conveyor.jobs
+        where queue_name = who.queue and state = 'waiting' and group_name is null and priority < worse
         order by priority, id limit few) oldest;
   if is_found is not true and seen = few then
     select count(*), bool_or(priority < worse and conveyor.takes_name(who, name) and name <> all (gated))
@@ -1561,7 +1622,8 @@ begin
   end if;
   if is_found is not true and seen = few then
     select bool_or(conveyor.takes_name(who, name) and name <> all (gated)) into is_found
-    from (select name from conveyor.jobs where queue_name = who.queue and state = 'waiting' and priority < worse
+    from (select name from conveyor.jobs
+          where queue_name = who.queue and state = 'waiting' and group_name is null and priority < worse
           order by priority desc, id desc limit few) newest;
   end if;
   return is_found is true;
@@ -1585,7 +1647,7 @@ begin
     if last_id is not null then  -- This is the usual claim.
       taken := array(
         select ctid from conveyor.jobs j
-        where queue_name = queue and state = 'waiting' and conveyor.may_take(who, j)
+        where queue_name = queue and state = 'waiting' and group_name is null and conveyor.may_take(who, j)
           and (priority, id) > (last_priority, last_id) and priority <= last_priority
           and (select priority from conveyor.first_before(queue, last_priority)) is null
         order by priority, id limit slots for update skip locked);
@@ -1595,7 +1657,8 @@ begin
     end if;
     return taken || array(
       select ctid from conveyor.jobs j
-      where queue_name = queue and state = 'waiting' and (conveyor.may_take(who, j) and ctid <> all (taken)) is true
+      where queue_name = queue and state = 'waiting' and group_name is null
+        and (conveyor.may_take(who, j) and ctid <> all (taken)) is true
       order by priority, id limit slots - cardinality(taken) for update skip locked);
   end if;
 
@@ -1709,10 +1772,21 @@ create function conveyor.limits_covering(queue text, name text) returns setof co
     select * from conveyor.limits where (queue_name, job_name) = (wide_queue, wide_name) offset 0) l
 $$;
 
+-- The limit that applies to a group. A setting that its own row leaves empty comes from the default.
+create function conveyor.limit_of_group(queue text, wanted text)
+returns table (concurrency integer, rate text, period float8, per_second float8) language sql stable as $$
+  select coalesce(own.concurrency, usual.concurrency), coalesce(own.rate, usual.rate),
+         coalesce(own.period, usual.period), coalesce(own.per_second, usual.per_second)
+  from (select) one
+  left join lateral (select * from conveyor.group_limits where (queue_name, group_name) = (queue, wanted) offset 0) own on true
+  left join lateral (select * from conveyor.group_limits where (queue_name, group_name) = (queue, '__all__') offset 0) usual on true
+$$;
+
 -- The rate grows by the same factor every second, from at most one job a second to the standing
 -- rate limit, or else to 10,000 a second. Then the ramp is gone.
 create or replace view conveyor.ramp_status as
-  select queue_name, job_name, duration::interval, started_at, slowest * (fastest / slowest) ^ progress as per_second
+  select queue_name, job_name, duration::interval, started_at, slowest * (fastest / slowest) ^ progress as per_second,
+         group_name
   from conveyor.ramps r,
   coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress,
   lateral (select coalesce(min(per_second), 10000) from conveyor.limits_covering(r.queue_name, r.job_name)) standing (fastest),
@@ -1740,6 +1814,18 @@ begin
   end if;
 end $$;
 
+create or replace function conveyor.start_ramp(queue text, name text, length interval) returns void language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  if length <= '0' then
+    raise check_violation using message = 'a ramp must last longer than zero';
+  end if;
+  insert into conveyor.ramps
+  select q, name, length
+  from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) q
+  on conflict (queue_name, group_name, job_name) do update set duration = excluded.duration, started_at = null;
+  perform conveyor.record('ramp', queue, name, 'over ' || date_part('epoch', length) || ' s');
+end $$;
 comment on function conveyor.start_ramp(text,text,interval) is 'conveyor-pg: private';
 
 -- Whether no pause but the given one holds a job of this name.
@@ -1765,7 +1851,7 @@ begin
       select id, priority, attempt from conveyor.jobs j
       where queue_name = queue and state = 'waiting' and name >= head.name and name <= head.name
         and not exists (select from conveyor.canaries where job_id = j.id offset 0)
-      order by name, priority, id limit count + 100) near
+      order by name, num_nonnulls(group_name), priority, id limit count + 100) near
     where conveyor.is_held_only_by(queue, head.name, pause.queue_name, pause.job_name, pause.hold)
     order by near.attempt, near.priority, near.id limit count
     on conflict do nothing returning job_id)
@@ -1820,7 +1906,8 @@ begin
              from ((select concurrency, per_second, period from conveyor.limits
                     where queue_name = queue and job_name >= gated and job_name <= gated order by job_name)
                    union all
-                   select null, per_second, 1 from conveyor.ramp_status where (queue_name, job_name) = (queue, gated)) rules
+                   select null, per_second, 1 from conveyor.ramp_status
+                   where (queue_name, group_name, job_name) = (queue, '__all__', gated)) rules
              having count(*) > 0) rule (concurrency, pace, period),
     lateral (select case when concurrency is null then null
                          when gated = '__all__' then (select count(*) from conveyor.jobs
@@ -1830,7 +1917,7 @@ begin
             ) counted (running),
     lateral (select case when pace is not null then least(1 + 0.04 * pace * period, coalesce((
                select tokens + 0.96 * pace * greatest(0, date_part('epoch', moment - counted_at))
-               from conveyor.buckets b where (b.queue_name, b.job_name) = (queue, gated)), 1)) end offset 0
+               from conveyor.buckets b where (b.queue_name, b.group_name, b.job_name) = (queue, '__all__', gated)), 1)) end offset 0
             ) bucket (available));
 end $$;
 
@@ -1849,7 +1936,7 @@ begin
   ), saved as (
     insert into conveyor.buckets
     select queue, job_name, tokens - spent, moment from charged where spent > 0 and tokens is not null
-    on conflict (queue_name, job_name) do update set tokens = excluded.tokens, counted_at = moment)
+    on conflict (queue_name, group_name, job_name) do update set tokens = excluded.tokens, counted_at = moment)
   -- It waits at least 10 ms, for a batch, and at most a second, as a ramp's rate may have risen by then.
   select array_agg(job_name) filter (where spent >= allowance and job_name <> '__all__'),
          min(least(1, greatest(0.01, (1 - tokens + spent) / refill))) filter (where tokens - spent < 1)
@@ -1861,7 +1948,7 @@ create function conveyor.advance_ramps(who conveyor.claimant, moment timestamptz
 begin
   with due as (
     select ctid, started_at from conveyor.ramps
-    where queue_name = who.queue
+    where (queue_name, group_name) = (who.queue, '__all__')
       and coalesce(started_at + duration < moment, not conveyor.is_held_for(who, job_name))
     for update skip locked
   ), begun as (
@@ -1883,10 +1970,10 @@ begin
     if gates <> '{}' then
       locked := locked || conveyor.lock_by_name(who, array(
         select (priority, id, job_name, allowance)::conveyor.head from unnest(gates), lateral (
-          select priority, id from conveyor.jobs
+          select priority, id, group_name from conveyor.jobs
           where queue_name = who.queue and state = 'waiting' and name >= job_name and name <= job_name
-          order by name, priority, id limit 1) first
-        where allowance > 0 order by priority, id limit wanted + 100), wanted, '{}');
+          order by name, num_nonnulls(group_name), priority, id limit 1) first
+        where allowance > 0 and first.group_name is null order by priority, id limit wanted + 100), wanted, '{}');
     end if;
   end if;
   if who.held <> '{}' then
@@ -1896,7 +1983,8 @@ begin
       from conveyor.canaries pass, lateral (
         select ctid, id, stalls > 0 and stalls >= max_stalls - 1 as is_on_last_stall from conveyor.jobs j
         where id = pass.job_id
-          and (state = 'waiting' and conveyor.may_take(who, j) and (who.handled is null or name = any (who.handled))
+          and (state = 'waiting' and group_name is null and conveyor.may_take(who, j)
+               and (who.handled is null or name = any (who.handled))
                and conveyor.is_held_only_by(who.queue, name, pause_queue, pause_name, pause_hold)) is true
         for update skip locked) canary
       where pass.queue_name = who.queue);
@@ -1953,7 +2041,8 @@ begin
     return;
   end if;
   started := clock_timestamp();
-  perform conveyor.advance_ramps(who, started) where exists (select from conveyor.ramps where queue_name = queue);
+  perform conveyor.advance_ramps(who, started)
+  where exists (select from conveyor.ramps where (queue_name, group_name) = (queue, '__all__'));
   queue_gate := conveyor.gates(queue, '{__all__}', started);
   room := (queue_gate[1]).allowance;
   is_shared := room is not null and exists (
@@ -1987,7 +2076,8 @@ begin
       select unnest(watched || overflowing)
       union
       select job_name from (select job_name from conveyor.limits where queue_name = queue
-                            union all select job_name from conveyor.ramps where queue_name = queue) limited
+                            union all select job_name from conveyor.ramps
+                                      where (queue_name, group_name) = (queue, '__all__')) limited
       where round = 2 and job_name <> '__all__' and conveyor.takes_name(who, job_name));
   end loop;
   ready := ready[:slots];
@@ -2325,7 +2415,7 @@ begin
          exists (select from conveyor.paused_job_names where queue_name in (queue, '__all__')),
          exists (select from conveyor.worker_pauses where worker_id = worker),
          exists (select from conveyor.limits where queue_name = queue)
-           or exists (select from conveyor.ramps where queue_name = queue)
+           or exists (select from conveyor.ramps where (queue_name, group_name) = (queue, '__all__'))
   into who.worker, who.queue, who.handled, who.held, who.revision, who.skips_last_stalls, who.has_more_held,
        defined, has_pauses, worker_is_paused, is_gated
   from conveyor.worker_leases where id = worker and seen_at + lease > statement_timestamp();
@@ -2539,7 +2629,7 @@ begin
     select min(greatest(created_at, run_at)) from (
       (select created_at, run_at from conveyor.jobs
        where queue_name = queue and state = 'waiting' and name >= wanted and name <= wanted
-       order by name, priority, id offset 0)
+       order by name, num_nonnulls(group_name), priority, id offset 0)
       union all
       (select created_at, run_at from conveyor.jobs
        where queue_name = queue and state = 'delayed' and name >= wanted and name <= wanted
@@ -2729,7 +2819,8 @@ begin
     select 'ramp', format('After a pause, %s is ramping up, now at %s a second.',
                           conveyor.describe_target(queue_name, job_name), round(per_second::numeric, 1))
     from conveyor.covering_targets(job.queue_name, job.name), lateral (
-      select * from conveyor.ramp_status where (queue_name, job_name) = (wide_queue, wide_name) offset 0) ramp;
+      select * from conveyor.ramp_status
+      where (queue_name, group_name, job_name) = (wide_queue, '__all__', wide_name) offset 0) ramp;
 
   return query
     select 'not-due', concat(
@@ -2752,9 +2843,9 @@ begin
       select from unnest(conveyor.runnable_heads(job.queue_name, null, '{}')) head, lateral (
         select from conveyor.jobs a
         where a.queue_name = job.queue_name and a.state = 'waiting'
-          and (a.name, a.priority, a.id) >= (head.name, head.priority, head.id)
-          and (a.name, a.priority, a.id) < (head.name, job.priority, job.id)
-        order by a.name, a.priority, a.id limit most) of_name
+          and (a.name, num_nonnulls(a.group_name), a.priority, a.id) >= (head.name, 0, head.priority, head.id)
+          and (a.name, num_nonnulls(a.group_name), a.priority, a.id) < (head.name, 0, job.priority, job.id)
+        order by a.name, num_nonnulls(a.group_name), a.priority, a.id limit most) of_name
       limit most) counted;
     return query select 'waiting-its-turn', format(
       'It is waiting its turn: %s%s ahead of it, and %s of %s slots busy.',
@@ -2825,7 +2916,7 @@ declare
   -- Enough to count and explain jobs. Data, results and errors are not among them.
   public_columns constant text := 'id, queue_name, name, state, priority, attempt, max_attempts, '
     'stalls, max_stalls, worker_id, created_at, run_at, started_at, finished_at, parent_id, '
-    'failure_cause, superseded_by, is_key_shared';
+    'failure_cause, superseded_by, is_key_shared, group_name, ordered, skip_failed';
   producing constant text[] := array[
     'select, insert on conveyor.jobs',
     'select, insert, update, delete on conveyor.schedules, conveyor.watchers',
@@ -2877,6 +2968,7 @@ begin
   foreach privilege in array privileges || array[
     'usage on schema conveyor',
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
+    'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits',
     'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries']
   loop
     execute format('grant %s to %I', privilege, grantee);
