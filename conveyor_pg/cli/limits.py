@@ -8,7 +8,7 @@ from conveyor_pg import NotFound, Queue, Store
 from conveyor_pg.cli.app import json_option, main, with_store
 from conveyor_pg.cli.jobs import name_option
 from conveyor_pg.cli.output import console, print_json, say
-from conveyor_pg.cli.status import breakers_table, limits_table
+from conveyor_pg.cli.status import SHOWN, breakers_table, group_limits_table, limits_table
 
 
 def _given(settings: dict[str, str | None], *, count: str) -> dict[str, Any]:
@@ -29,13 +29,22 @@ def _given(settings: dict[str, str | None], *, count: str) -> dict[str, Any]:
 @main.command()
 @click.argument("queue")
 @name_option
+@click.option("--group", metavar="NAME", help="Limit this group, in place of the default.")
+@click.option("--each-group", is_flag=True, help="Set the default limit of each group.")
 @click.option("--concurrency", metavar="N", help="The most that may run at once, on all workers.")
 @click.option("--rate", metavar="100/s", help="The most that may start in a period.")
 @click.option("--clear", is_flag=True, help="Remove the limit.")
 @json_option
 @with_store
 def limit(
-    store: Store, queue: str, job_name: str | None, clear: bool, as_json: bool, **settings: Any
+    store: Store,
+    queue: str,
+    job_name: str | None,
+    group: str | None,
+    each_group: bool,
+    clear: bool,
+    as_json: bool,
+    **settings: Any,
 ) -> None:
     """Set or clear a limit, and list the QUEUE's limits.
 
@@ -45,12 +54,27 @@ def limit(
     given = _given(settings, count="concurrency")
     if clear and given:
         raise click.UsageError("--clear takes neither --concurrency nor --rate")
-    if given:
+    if (job_name is not None) + (group is not None) + each_group > 1:
+        raise click.UsageError("give only one of --job-name, --group and --each-group")
+    is_for_groups = each_group or group is not None
+    if given and is_for_groups:
+        chosen.set_group_limit(group, **given)
+    elif given:
         chosen.set_limit(job_name, **given)
-    elif clear and not chosen.clear_limit(job_name):
+    elif clear and not (
+        chosen.clear_group_limit(group) if is_for_groups else chosen.clear_limit(job_name)
+    ):
         raise NotFound("there is no such limit")
-    limits = chosen.get_limits()
-    print_json(limits) if as_json else console().print(limits_table(limits))
+
+    limits = [] if is_for_groups else chosen.get_limits()
+    of_groups = [g for g in chosen.get_group_limits() if group is None or g.group in (None, group)]
+    if as_json:
+        print_json(of_groups if is_for_groups else limits)
+        return
+    if limits or not of_groups:
+        console().print(limits_table(limits))
+    if of_groups:
+        console().print(group_limits_table(of_groups[:SHOWN], len(of_groups)))
 
 
 @main.command()

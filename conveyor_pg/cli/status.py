@@ -12,6 +12,7 @@ from conveyor_pg import (
     Backlog,
     Breaker,
     DatabaseUnavailable,
+    GroupLimit,
     Limit,
     PauseStatus,
     Ramp,
@@ -22,6 +23,12 @@ from conveyor_pg import (
 from conveyor_pg._display import span
 from conveyor_pg.cli.app import json_option, main, with_store
 from conveyor_pg.cli.output import cell, console, name_or_all, print_json, say, table
+
+SHOWN = 20  # rows of a table that could have one for each group
+
+
+def _with_the_rest(shown: RenderableType, more: int) -> RenderableType:
+    return Group(shown, Text(f"and {more:,} more", style="dim")) if more > 0 else shown
 
 
 def _pauses(pauses: list[PauseStatus]) -> RenderableType:
@@ -76,6 +83,15 @@ def limits_table(limits: list[Limit]) -> RenderableType:
         for each in limits
     )
     return table("Limits", "queue, job name, concurrency, rate", rows, "No limits.")
+
+
+def group_limits_table(limits: list[GroupLimit], total: int) -> RenderableType:
+    rows = (
+        (each.queue_name, each.group or Text("(each)", "bold"), each.concurrency, each.rate)
+        for each in limits
+    )
+    shown = table("Group limits", "queue, group, concurrency, rate", rows, "No limits.")
+    return _with_the_rest(shown, total - len(limits))
 
 
 def _ramps(ramps: list[Ramp]) -> RenderableType:

@@ -21,7 +21,7 @@ from conveyor_pg.values.events import JobChange
 from conveyor_pg.values.job import Job, JobState
 from conveyor_pg.values.options import Duration, JobOptions, NewJob
 from conveyor_pg.values.pauses import Pause, PauseChange, Resumed
-from conveyor_pg.values.status import Backlog, Breaker, Explanation, Limit, Schedule
+from conveyor_pg.values.status import Backlog, Breaker, Explanation, GroupLimit, Limit, Schedule
 
 
 class AsyncQueue(BaseQueue[AsyncStore]):
@@ -281,6 +281,29 @@ class AsyncQueue(BaseQueue[AsyncStore]):
     async def get_limits(self) -> list[Limit]:
         """This queue's limits."""
         return await self._database.run_async(limits.get_limits(self._target()))
+
+    async def set_group_limit(
+        self,
+        group: str | None = None,
+        *,
+        concurrency: int | UnsetType | None = UNSET,
+        rate: str | UnsetType | None = UNSET,
+        actor: str | None = None,
+    ) -> GroupLimit:
+        """Limit each group, or one, across all workers: `set_group_limit(concurrency=3)`."""
+        op = limits.set_group_limit(self.name, group, concurrency, rate, actor)
+        return await self._database.run_async(self._database.with_events(op))
+
+    async def clear_group_limit(
+        self, group: str | None = None, *, actor: str | None = None
+    ) -> bool:
+        """Remove one group's own limit, or the default, and say whether there was one."""
+        op = limits.clear_group_limit(self.name, group, actor)
+        return await self._database.run_async(self._database.with_events(op))
+
+    async def get_group_limits(self) -> list[GroupLimit]:
+        """The default for each group, if there is one, and then every group's own limit."""
+        return await self._database.run_async(limits.get_group_limits(self.name))
 
     async def canary(
         self, count: int, job_name: str | None = None, *, actor: str | None = None

@@ -65,6 +65,15 @@ class Limit(msgspec.Struct, frozen=True):
     rate: str | None
 
 
+class GroupLimit(msgspec.Struct, frozen=True):
+    """The limit of one group or, with None, the default for each group."""
+
+    queue_name: str
+    group: str | None
+    concurrency: int | None
+    rate: str | None
+
+
 class Ramp(msgspec.Struct, frozen=True):
     """A slow start. `started_at` is None until a worker first finds its jobs unpaused."""
 

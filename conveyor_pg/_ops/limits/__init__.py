@@ -6,7 +6,7 @@ from conveyor_pg import _checks
 from conveyor_pg._ops import Op, statement
 from conveyor_pg._ops.pauses import who_and_why
 from conveyor_pg.values.options import Duration
-from conveyor_pg.values.status import Breaker, Limit, Ramp
+from conveyor_pg.values.status import Breaker, GroupLimit, Limit, Ramp
 from conveyor_pg.values.target import Target, from_row
 
 # What `conveyor.set_limit` and `conveyor.set_breaker` take for a setting that is left out.
@@ -23,21 +23,23 @@ def _seconds(what: str, value: Duration | UnsetType | None, at_least: float) -> 
     return _SAME_NUMBER if value is UNSET else _checks.optional_seconds(what, value, at_least)
 
 
+def _limit_params(
+    concurrency: int | UnsetType | None, rate: str | UnsetType | None, actor: str | None
+) -> dict[str, object]:
+    if rate is not None:
+        rate = _SAME_RATE if rate is UNSET else _checks.text("rate", rate, 100)
+    count = _count("concurrency", concurrency, 10**9)
+    return {"concurrency": count, "rate": rate, **who_and_why(actor, None)}
+
+
 def set_limit(
     target: Target,
     concurrency: int | UnsetType | None,
     rate: str | UnsetType | None,
     actor: str | None,
 ) -> Op[Limit]:
-    if rate is not None:
-        rate = _SAME_RATE if rate is UNSET else _checks.text("rate", rate, 100)
-    [row] = yield statement(
-        "limits/set_limit",
-        **target.params,
-        **who_and_why(actor, None),
-        concurrency=_count("concurrency", concurrency, 10**9),
-        rate=rate,
-    )
+    params = _limit_params(concurrency, rate, actor)
+    [row] = yield statement("limits/set_limit", **target.params, **params)
     return from_row(Limit, row)
 
 
@@ -49,6 +51,29 @@ def clear_limit(target: Target, actor: str | None) -> Op[bool]:
 def get_limits(target: Target) -> Op[list[Limit]]:
     rows = yield statement("limits/get_limits", **target.params)
     return [from_row(Limit, row) for row in rows]
+
+
+def set_group_limit(
+    queue_name: str,
+    group: str | None,
+    concurrency: int | UnsetType | None,
+    rate: str | UnsetType | None,
+    actor: str | None,
+) -> Op[GroupLimit]:
+    group, params = _checks.target("group", group), _limit_params(concurrency, rate, actor)
+    [row] = yield statement("limits/set_group_limit", queue=queue_name, group=group, **params)
+    return GroupLimit(*row)
+
+
+def clear_group_limit(queue_name: str, group: str | None, actor: str | None) -> Op[bool]:
+    group, params = _checks.target("group", group), who_and_why(actor, None)
+    rows = yield statement("limits/clear_group_limit", queue=queue_name, group=group, **params)
+    return bool(rows)
+
+
+def get_group_limits(queue_name: str) -> Op[list[GroupLimit]]:
+    rows = yield statement("limits/get_group_limits", queue=queue_name)
+    return [GroupLimit(*row) for row in rows]
 
 
 def get_ramps(target: Target) -> Op[list[Ramp]]:

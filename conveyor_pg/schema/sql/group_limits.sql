@@ -1,4 +1,4 @@
--- Limits for each group, as people set them.
+-- Limits for each group, as people set them. They are checked and recorded by the routines of limits.sql.
 
 create table conveyor.group_limits (
   queue_name  text collate "C",
@@ -10,6 +10,19 @@ create table conveyor.group_limits (
   primary key (queue_name, group_name)
 );
 comment on table conveyor.group_limits is 'conveyor-pg: how many jobs of each group may run at once, and how fast they may start';
+
+create trigger prepare before insert or update on conveyor.group_limits
+  for each row execute function conveyor.record_limit();
+create trigger record after insert or update or delete on conveyor.group_limits
+  for each row execute function conveyor.record_limit();
+create trigger record_truncate before truncate on conveyor.group_limits execute function conveyor.record_limit();
+
+create function conveyor.set_group_limit(
+  queue_name text, group_name text default '__all__', concurrency integer default -2147483648,
+  rate text default '(unchanged)', actor text default null
+) returns conveyor.group_limits language sql as $$
+  select conveyor.change_limit(null::conveyor.group_limits, 'group_name', queue_name, group_name, concurrency, rate, actor)
+$$;
 
 -- The limit that applies to a group. A setting that its own row leaves empty comes from the default.
 create function conveyor.limit_of_group(queue text, wanted text)

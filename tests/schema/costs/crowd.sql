@@ -38,5 +38,6 @@ insert into conveyor.paused_job_names (queue_name, job_name, hold)
 select 'q', 'held', 'default' union all select 'other', 'job', 'hold-' || n from some_of
 union all select 'q', 'later-' || n, 'default' from some_of;
 insert into conveyor.limits (queue_name, job_name, concurrency) select 'q', 'bulk-' || n, 100 from some_of;
+insert into conveyor.group_limits (queue_name, group_name, concurrency) select 'q', 'limited-' || n, 100 from some_of;
 select count(conveyor.set_breaker('q', 'bulk-' || n)) from some_of;
 delete from conveyor.breaker_checks;  -- as a worker would have by now

@@ -170,6 +170,11 @@ class Tour:
         self._end(self._claim(3), "completed")
         assert self._queue.clear_limit("mine") and self._queue.clear_limit()
 
+    def limit_groups(self):
+        for group in ("mine", None):
+            self._queue.set_group_limit(group, concurrency=5)
+            assert self._queue.clear_group_limit(group)
+
     def trip_a_breaker(self):
         self._queue.set_breaker("mine", failures=1)
         claims = self._claim(1)
@@ -204,6 +209,7 @@ class Tour:
         self._store.get_activity()
         self._store.get_schedules()
         self._queue.get_job_counts()
+        self._queue.get_group_limits()
         self._send("reports/examine")
         self._send("access/get_unwanted_grants")
         self._run(schedules.describe_unusable())

@@ -60,9 +60,23 @@ drop view conveyor.ramp_status;
 
 drop function conveyor.limit_of_group(text,text);
 
+drop function conveyor.set_group_limit(text,text,integer,text,text);
+
+drop trigger record_truncate on conveyor.group_limits;
+
+drop trigger record on conveyor.group_limits;
+
+drop trigger prepare on conveyor.group_limits;
+
 drop function conveyor.limits_covering(text,text);
 
 drop function conveyor.set_limit(text,text,integer,text,text);
+
+drop function conveyor.change_limit(anyelement,text,text,text,integer,text,text);
+
+drop function conveyor.record_limit_change(text,text,text,text);
+
+drop function conveyor.check_limit_key(text,text,text);
 
 drop function conveyor.plain_rate(text);
 

@@ -1701,11 +1701,32 @@ begin
               when conveyor.rate_period(plain) is not null then plain end;
 end $$;
 
+-- Names and groups have their limits in two tables, which share the routines below. A limit's
+-- `subject` is its job name or its group, and `field` is the column that holds it.
+create function conveyor.check_limit_key(queue text, field text, subject text) returns void language sql as $$
+  select conveyor.check_one_queue(queue, '__all__'), conveyor.check_pause_name(field, subject)
+$$;
+
+create function conveyor.record_limit_change(queue text, field text, subject text, detail text) returns void
+language plpgsql as $$
+begin
+  if field = 'job_name' then
+    perform conveyor.record('limit', queue, subject, detail);
+  else
+    insert into conveyor.pause_history (action, queue_name, job_name, group_name, detail, actor)
+    values ('limit', queue, '__all__', subject, detail, conveyor.actor());
+  end if;
+end $$;
+
 create or replace function conveyor.record_limit() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  field constant text := case tg_table_name when 'limits' then 'job_name' else 'group_name' end;
+  subject constant text := to_jsonb(new) ->> field;
+  old_subject constant text := to_jsonb(old) ->> field;
 begin
   if tg_when = 'BEFORE' and tg_op <> 'TRUNCATE' then
-    perform conveyor.check_one_queue(new.queue_name, new.job_name);
+    perform conveyor.check_limit_key(new.queue_name, field, subject);
     if new.concurrency is null and new.rate is null then
       raise check_violation using message = 'a limit needs a concurrency, a rate, or both';
     elsif new.rate is not null and conveyor.plain_rate(new.rate) is null then
@@ -1716,15 +1737,16 @@ begin
     new.rate := conveyor.plain_rate(new.rate);
     return new;
   elsif tg_op = 'TRUNCATE' then
-    perform conveyor.record('limit', queue_name, job_name, 'cleared') from conveyor.limits;
+    execute format('select conveyor.record_limit_change(queue_name, $1, %I, $2) from conveyor.%I', field, tg_table_name)
+    using field, 'cleared';
   elsif new is distinct from old then
-    if tg_op <> 'INSERT' and (old.queue_name, old.job_name) is distinct from (new.queue_name, new.job_name) then
-      perform conveyor.record('limit', old.queue_name, old.job_name, 'cleared');
+    if tg_op <> 'INSERT' and (old.queue_name, old_subject) is distinct from (new.queue_name, subject) then
+      perform conveyor.record_limit_change(old.queue_name, field, old_subject, 'cleared');
     end if;
     if tg_op <> 'DELETE' then
-      perform conveyor.warn_if_unknown('limit', new.queue_name, new.job_name),
-              conveyor.record('limit', new.queue_name, new.job_name,
-                              concat_ws(', ', 'concurrency ' || new.concurrency, 'rate ' || new.rate));
+      perform conveyor.warn_if_unknown('limit', new.queue_name, case field when 'job_name' then subject else '__all__' end),
+              conveyor.record_limit_change(new.queue_name, field, subject,
+                                           concat_ws(', ', 'concurrency ' || new.concurrency, 'rate ' || new.rate));
     end if;
   end if;
   return null;
@@ -1732,44 +1754,67 @@ end $$;
 revoke execute on function conveyor.record_limit() from public;
 comment on function conveyor.record_limit() is 'conveyor-pg: private';
 
--- A setting that is left out stays as it is, and null clears one. The defaults stand for "left out".
--- A limit with nothing left in it is removed. Returns the settings as they now are.
-create function conveyor.set_limit(
-  queue_name text, job_name text default '__all__', concurrency integer default -2147483648,
-  rate text default '(unchanged)', actor text default null
-) returns conveyor.limits language plpgsql set enable_seqscan = off set jit = off as $$
+-- A setting that is left out stays as it is, and null clears one. The lowest integer and '(unchanged)'
+-- stand for "left out". A limit with nothing left in it is removed. Returns the table's row as it now is.
+create function conveyor.change_limit(
+  nothing anyelement, field text, queue text, subject text, concurrency integer, rate text, actor text
+) returns anyelement language plpgsql set enable_seqscan = off set jit = off as $$
 declare
   keeps_concurrency constant boolean := concurrency is not distinct from -2147483648;
   keeps_rate constant boolean := rate is not distinct from '(unchanged)';
-  result conveyor.limits;
+  this_row constant text := format('from %s where (queue_name, %I) = ($1, $2)', pg_typeof(nothing), field);
+  result alias for $0;
 begin
-  perform conveyor.check_one_queue(queue_name, job_name);
+  perform conveyor.check_limit_key(queue, field, subject);
   if keeps_concurrency and keeps_rate then
     raise check_violation using message = 'a limit needs a concurrency, a rate, or both';
   end if;
   perform conveyor.act_as(actor, null);
-  select * into result from conveyor.limits l
-  where (l.queue_name, l.job_name) = (set_limit.queue_name, set_limit.job_name) for update;
+  execute format('select * %s for update', this_row) into result using queue, subject;
   concurrency := case when keeps_concurrency then result.concurrency else concurrency end;
   rate := case when keeps_rate then result.rate else rate end;
   if concurrency is null and rate is null then
-    delete from conveyor.limits l where (l.queue_name, l.job_name) = (result.queue_name, result.job_name);
-    select queue_name, job_name into result;
+    if result.queue_name is not null then
+      execute 'delete ' || this_row using queue, subject;
+    end if;
+    select queue, subject into result;
   else
     -- Someone else may have made this limit since the look above.
-    insert into conveyor.limits as l values (queue_name, job_name, concurrency, rate)
-    on conflict on constraint limits_pkey do update
-    set concurrency = case when keeps_concurrency then l.concurrency else excluded.concurrency end,
-        rate = case when keeps_rate then l.rate else excluded.rate end
-    returning * into result;
+    execute format('insert into %s as l values ($1, $2, $3, $4) on conflict (queue_name, %I) do update
+                    set concurrency = case when $5 then l.concurrency else excluded.concurrency end,
+                        rate = case when $6 then l.rate else excluded.rate end
+                    returning *', pg_typeof(nothing), field)
+    into result using queue, subject, concurrency, rate, keeps_concurrency, keeps_rate;
   end if;
   perform conveyor.act_as(null, null);
   return result;
 end $$;
 
+create function conveyor.set_limit(
+  queue_name text, job_name text default '__all__', concurrency integer default -2147483648,
+  rate text default '(unchanged)', actor text default null
+) returns conveyor.limits language sql as $$
+  select conveyor.change_limit(null::conveyor.limits, 'job_name', queue_name, job_name, concurrency, rate, actor)
+$$;
+
 create function conveyor.limits_covering(queue text, name text) returns setof conveyor.limits language sql stable as $$
   select l.* from conveyor.covering_targets(queue, name), lateral (
     select * from conveyor.limits where (queue_name, job_name) = (wide_queue, wide_name) offset 0) l
+$$;
+
+create trigger prepare before insert or update on conveyor.group_limits
+  for each row execute function conveyor.record_limit();
+
+create trigger record after insert or update or delete on conveyor.group_limits
+  for each row execute function conveyor.record_limit();
+
+create trigger record_truncate before truncate on conveyor.group_limits execute function conveyor.record_limit();
+
+create function conveyor.set_group_limit(
+  queue_name text, group_name text default '__all__', concurrency integer default -2147483648,
+  rate text default '(unchanged)', actor text default null
+) returns conveyor.group_limits language sql as $$
+  select conveyor.change_limit(null::conveyor.group_limits, 'group_name', queue_name, group_name, concurrency, rate, actor)
 $$;
 
 -- The limit that applies to a group. A setting that its own row leaves empty comes from the default.
@@ -2939,7 +2984,7 @@ begin
       format('select (%s) on conveyor.jobs', public_columns),
       'select on conveyor.pause_status, conveyor.backlog, conveyor.workers, conveyor.worker_leases',
       'update (paused) on conveyor.workers',
-      'select, insert, update, delete on conveyor.limits',
+      'select, insert, update, delete on conveyor.limits, conveyor.group_limits',
       'execute on function conveyor.start_ramp, conveyor.canary, conveyor.set_breaker, conveyor.clear_breaker']
     when 'producer' then producing
     when 'worker' then producing || array[
