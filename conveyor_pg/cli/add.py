@@ -22,6 +22,9 @@ from conveyor_pg.cli.output import console, print_json, say
 @click.option("--delay", metavar="5m", help="Wait this long before starting.")
 @click.option("--max-attempts", type=int, help="Tries in all.")
 @click.option("--timeout", metavar="30s", help="The longest that one attempt may run.")
+@click.option("--group", metavar="GROUP", help="The tenant or other group that it belongs to.")
+@click.option("--ordered", is_flag=True, help="Wait for the group's earlier ordered jobs.")
+@click.option("--skip-failed", is_flag=True, help="If it fails for good, let its group go on.")
 @click.option(
     "--dedup-key", metavar="KEY", help="Add nothing while an unfinished job has this key."
 )

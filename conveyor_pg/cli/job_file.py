@@ -110,6 +110,8 @@ def _new_job(fields: Any) -> NewJob:
         raise InvalidValue('each job must be an object with a "name"')
     for field in fields.keys() & _NOT_OPTIONS:
         raise InvalidValue(f"a file cannot set {field!r}")
+    if type(group := fields.get("group")) in (int, float):
+        raise InvalidValue(f"the group {group!r:.40} is a number: write it in quotes")
     if isinstance(fields.get("run_at"), str):
         fields["run_at"] = _checks.parse_moment("run_at", fields["run_at"])
     new = NewJob(fields.pop("name"), fields.pop("data", None))

@@ -14,6 +14,8 @@ from conveyor_pg.cli.output import cell, console, print_json, say, table
 from conveyor_pg.client.job_actions import CANCEL, REMOVE, RETRY, JobAction, LeftAlone, find_job
 from conveyor_pg.values.job import FINISHED, STATES, parse_state
 
+_IF_SET = ("meta", "ordered")
+
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 name_option = click.option("--job-name", metavar="NAME", help="Only jobs of this name.")
 
@@ -69,7 +71,7 @@ def show(store: Store, job_id: int, as_json: bool) -> None:
     if as_json:
         return print_json(job.as_dict())
     for key, value in job.as_dict().items():
-        if key not in ("errors", "logs") and value is not None and (value or key != "meta"):
+        if key not in ("errors", "logs") and value is not None and (value or key not in _IF_SET):
             is_json = key in ("data", "result", "progress", "meta") or isinstance(value, int)
             say(f"{key:14}{json.dumps(value, ensure_ascii=False) if is_json else cell(value)}")
     for line in job.logs:

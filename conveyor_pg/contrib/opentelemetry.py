@@ -56,6 +56,8 @@ class Tracing(Middleware):
             "conveyor.job.name": job.name,
             "conveyor.job.attempt": job.attempt,
         }
+        if job.group is not None:
+            attributes["conveyor.job.group"] = job.group
         # This starts from an empty context, since the current one belongs to the worker, not the job.
         token = context.attach(propagate.extract(job.meta, context.Context()))
         try:

@@ -123,7 +123,9 @@ class Job(msgspec.Struct, Generic[Data]):
     meta: Mapping[str, str] = _EmptyMeta()
     """The option `meta`, with whatever middleware added to it."""
     group: str | None = None
+    """The tenant or other group that it belongs to."""
     ordered: bool = False
+    """It takes its place in its group's order."""
 
     @property
     def should_stop(self) -> bool:

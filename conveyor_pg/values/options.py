@@ -31,6 +31,12 @@ class JobOptions(TypedDict, total=False):
     """How long one attempt may run. There is no limit by default."""
     max_stalls: int | None
     """The job fails once this many workers have died while running it. The default is 3."""
+    group: str | None
+    """Its tenant, customer or order. Groups take turns, and each can be limited and paused."""
+    ordered: bool | None
+    """It starts only once every earlier ordered job of its group has finished."""
+    skip_failed: bool | None
+    """If this ordered job fails for good, its group goes on. By default the group is held."""
     dedup_key: str | Literal[True] | None
     """Add nothing while an unfinished job has this key. True makes it from the name and data."""
     dedup_scope: Literal["name", "queue"] | None
@@ -53,9 +59,9 @@ class Origin(NamedTuple):
 class NewJob:
     """A job to add: `NewJob("send-email", {"to": "bo@example.com"}, priority=1)`.
 
-    In a flow it also has a `queue_name`, by default its parent's, and may have `children`. It then
-    runs once they have finished. If one fails for good or is cancelled, so does it fail, unless
-    `on_child_failure` is "ignore".
+    In a flow it also has a `queue_name`, which like its `group` is by default its parent's, and may
+    have `children`. It then runs once they have finished. If one fails for good or is cancelled, so
+    does it fail, unless `on_child_failure` is "ignore".
     """
 
     __slots__ = ("_origin", "children", "data", "name", "on_child_failure", "options", "queue_name")

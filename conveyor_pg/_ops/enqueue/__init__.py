@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -158,7 +158,12 @@ def _as_added(queue_name: str, batch: Batch, reply: str) -> list[Job[Any]]:
         )  # fmt: skip
         jobs.append(first)
         rest = range(start + 1, start + len(run.data))
-        jobs += [replace(first, id=ids[n], data=data[n]) for n in rest]
+        if run.groups:
+            first.group, first.ordered = run.groups[0], run.ordered
+            groups = zip(rest, run.groups[1:], strict=True)
+            jobs += [replace(first, id=ids[n], data=data[n], group=group) for n, group in groups]
+        else:
+            jobs += [replace(first, id=ids[n], data=data[n]) for n in rest]
         for job in jobs[start + 1 :] if run.meta else ():
             job.meta = dict(job.meta)
     return jobs
@@ -169,14 +174,23 @@ def add_flow(root: NewJob, middleware: Sequence[Middleware]) -> Op[Job[Any]]:
     return _around(middleware, root.queue_name or "", [root], partial(_add_flow, root))
 
 
+class _Parent(NamedTuple):
+    """What a job in a flow hands down to its children."""
+
+    position: int | None = None
+    queue_name: str | None = None
+    group: str | None = None
+    ordered_name: str | None = None  # of it or an ancestor, if one is ordered
+
+
 def _add_flow(root: NewJob, meta: Mapping[str, str]) -> Op[Job[Any]]:
     """Breadth first, so that siblings share a run and no depth is too deep."""
     parents: list[int | None] = []
     seen: dict[int, NewJob] = {}  # the jobs that have children, by identity
     batch = Batch({}, meta)
-    todo: deque[tuple[Iterable[NewJob], int | None, str | None]] = deque([([root], None, None)])
+    todo: deque[tuple[Iterable[NewJob], _Parent]] = deque([([root], _Parent())])
     while todo:
-        siblings, parent, inherited = todo.popleft()
+        siblings, parent = todo.popleft()
         for new in siblings:
             _check_new(new)
             children = _children_of(new, batch)
@@ -184,17 +198,26 @@ def _add_flow(root: NewJob, meta: Mapping[str, str]) -> Op[Job[Any]]:
                 raise InvalidValue(
                     f"the job {new.name!r} is in the flow twice, and a flow is a tree"
                 )
-            queue_name = inherited if new.queue_name is None else new.queue_name
             try:
-                batch.append(new, _place(new, queue_name, parent, bool(children)))
+                batch.append(new, _place(new, parent, bool(children)))
+                run = batch.runs[-1]
                 if batch.has_keys:
                     raise InvalidValue("a job in a flow cannot have a dedup_key")
+                if run.ordered and parent.ordered_name:
+                    raise InvalidValue(
+                        f"it cannot be ordered, as {parent.ordered_name!r} above it is. That job "
+                        "comes first in the order but runs last, so they could wait for each "
+                        "other for ever. Give one of them ordered=False"
+                    )
             except (InvalidType, InvalidValue) as error:
                 raise type(error)(f"in the flow's job {new.name!r:.80}: {error}") from None
-            parents.append(parent)
+            parents.append(parent.position)
             if children:
                 seen[id(new)] = new
-                todo.append((children, len(parents), queue_name))
+                ordered_name = run.name if run.ordered else parent.ordered_name
+                todo.append(
+                    (children, _Parent(len(parents), run.queue_name, batch.group, ordered_name))
+                )
 
     [(reply,)] = yield Statement(load_sql("enqueue/add_flow"), {"chunks": batch.encode()})
     jobs = _as_added("", batch, reply)
@@ -219,9 +242,8 @@ def _children_of(new: NewJob, batch: Batch) -> Iterable[NewJob]:
     return first and chain(first, rest)
 
 
-def _place(
-    new: NewJob, queue_name: str | None, parent: int | None, is_parent: bool
-) -> dict[str, Any]:
+def _place(new: NewJob, parent: _Parent, is_parent: bool) -> dict[str, Any]:
+    queue_name = parent.queue_name if new.queue_name is None else new.queue_name
     if queue_name is None:
         raise InvalidValue("the root of a flow needs a queue_name")
     if new.on_child_failure not in ("fail", "ignore"):
@@ -230,6 +252,7 @@ def _place(
         )
     return {
         "queue_name": _checks.name("queue_name", queue_name),
-        "parent": parent,
+        "parent": parent.position,
+        "group": parent.group,
         "on_child_failure": new.on_child_failure if is_parent else None,
     }

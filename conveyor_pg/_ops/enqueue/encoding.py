@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from functools import partial
 from typing import Any
+from uuid import UUID
 
 import msgspec
 
@@ -23,6 +24,14 @@ _RUN_BYTES = 200  # about what a run takes besides its payloads
 _META_BYTES = 8192
 
 check_priority = partial(_checks.integer, lowest=-(2**31), highest=2**31 - 1)
+
+
+def _check_group(what: str, value: object) -> str:
+    if not isinstance(value, str):
+        error = _checks.wrong_type(what, "a string", value)
+        is_id = isinstance(value, int | UUID) and not isinstance(value, bool)
+        raise InvalidType(f"{error}. Convert it with str()") if is_id else error
+    return _checks.name(what, value)
 
 
 def _check_dedup_key(what: str, value: object) -> str | bool:
@@ -61,6 +70,9 @@ _OPTION_CHECKS: dict[str, Callable[[str, object], object]] = {
     "max_backoff": _checks.seconds,
     "timeout": partial(_checks.seconds, at_least=0.001),
     "max_stalls": partial(_checks.integer, lowest=1, highest=10**9),
+    "group": _check_group,
+    "ordered": _checks.flag,
+    "skip_failed": _checks.flag,
     "dedup_key": _check_dedup_key,
     "dedup_scope": _check_dedup_scope,
     "dedup_window": _checks.seconds,
@@ -85,6 +97,8 @@ def check_options(
         raise InvalidValue("give delay or run_at, not both")
     if defaults:
         has_own_start = "delay" in checked or "run_at" in checked
+        if "skip_failed" in defaults and checked.get("ordered") is False:
+            checked.setdefault("skip_failed", False)
         for option, value in defaults.items():
             if not (has_own_start and option in ("delay", "run_at")):
                 checked.setdefault(option, value)
@@ -94,7 +108,7 @@ def check_options(
 
 
 class Run(msgspec.Struct, omit_defaults=True, gc=False):
-    """Consecutive jobs that differ only in their data, as in run-length encoding."""
+    """Consecutive jobs that differ only in their data and group, as in run-length encoding."""
 
     name: str
     data: list[msgspec.Raw]
@@ -106,6 +120,9 @@ class Run(msgspec.Struct, omit_defaults=True, gc=False):
     max_backoff: float | None = None
     timeout: float | None = None
     max_stalls: int | None = None
+    groups: list[str | None] | None = None  # each job's, if any has one
+    ordered: bool = False
+    skip_failed: bool = False
     dedup_key: Any = None
     dedup_scope: str | None = None
     dedup_window: float | None = None
@@ -136,6 +153,16 @@ def _differ(options: Mapping[str, Any], equal: Mapping[str, Any]) -> bool:
     return False
 
 
+def _differ_only_in_group(new: NewJob, place: dict[str, Any] | None, last: tuple[Any, ...]) -> bool:
+    """It gives `last` this job's group, so that a series with that group compares equal at once."""
+    options, kept = new.options, last[1]
+    if "group" in options:
+        kept["group"] = options["group"]
+    else:
+        kept.pop("group", None)
+    return (new.name, options, place, new._origin) == last and not _differ(options, kept)
+
+
 def is_stream(jobs: Iterable[object]) -> bool:
     return not isinstance(jobs, list | tuple)
 
@@ -158,9 +185,12 @@ class Batch:
         self._cuts = [0]  # where each chunk's runs begin
         self._size = self._chunk_size = 0
         self._last: tuple[Any, ...] | None = None  # what the open run was made from
+        self._run: Run
+        self._default_group: str | None = None  # of the open run
+        self.group: str | None = None  # of the last job
 
     def append(self, new: NewJob, place: dict[str, Any] | None = None) -> None:
-        """`place` is a job's position in a flow."""
+        """`place` is a job's position in a flow, with its parent's group."""
         origin, options, last = new._origin, new.options, self._last
         if origin is None:
             data = _payloads.encode("data", new.data, write_instance)
@@ -171,9 +201,14 @@ class Batch:
             self._cuts.append(len(self.runs))
             self._chunk_size, last = 0, None
         if (new.name, options, place, origin) != last or (options and _differ(options, last[1])):
-            run = self._open_run(new, data, place)
-            self._last = None if run.dedup_key else (new.name, _copy(options), place, origin)
-        self.runs[-1].data.append(msgspec.Raw(data))
+            if last is None or not _differ_only_in_group(new, place, last):
+                self._open_run(new, data, place)
+            self._set_group(options.get("group"))
+        run = self._run
+        run.data.append(msgspec.Raw(data))
+        if run.groups is not None:
+            run.groups.append(self.group)
+            self._chunk_size += len(self.group or "") + 4
         self.data.append(new.data)
         self._chunk_size += len(data) + 1
         size = self._size + self._chunk_size
@@ -193,9 +228,27 @@ class Batch:
             return {key: value for key, value in own.items() if not key.startswith("dedup_")}
         return check_options(own, self._defaults)
 
-    def _open_run(self, new: NewJob, data: bytes, place: dict[str, Any] | None) -> Run:
-        options = check_options(new.options, self._defaults_for(new, place is not None))
-        run = Run(_checks.name("the job's name", new.name), [], **options, **place or {})
+    def _set_group(self, given: object) -> None:
+        run = self._run
+        self.group = self._default_group if given is None else _check_group("group", given)
+        if self.group is not None:
+            if run.groups is None:
+                run.groups = [None] * len(run.data)
+        elif run.ordered:
+            raise InvalidValue(
+                "ordered=True needs a group to be ordered in: give group=, or ordered=False"
+            )
+
+    def _open_run(self, new: NewJob, data: bytes, place: dict[str, Any] | None) -> None:
+        defaults = self._defaults_for(new, place is not None)
+        options = check_options(new.options, defaults)
+        if place:
+            options |= place
+        options.pop("group", None)
+        self._default_group = (place and place["group"]) or defaults.get("group")
+        run = Run(_checks.name("the job's name", new.name), [], **options)
+        if run.skip_failed and not run.ordered:
+            raise InvalidValue("skip_failed=True needs ordered=True, and a group")
         if self._meta:
             run.meta = {**self._meta, **(run.meta or {})}
         if run.dedup_key is True:
@@ -212,8 +265,9 @@ class Batch:
         else:
             run.dedup_scope, run.dedup_window, run.dedup_replace = None, None, False
         self.runs.append(run)
+        self._run = run
+        self._last = None if run.dedup_key else (new.name, _copy(new.options), place, new._origin)
         self._chunk_size += _RUN_BYTES + (len(_encode(run.meta)) if run.meta else 0)
-        return run
 
     @property
     def is_chunked(self) -> bool:

@@ -19,6 +19,9 @@ _CORE = (
 _DETAILS = (
     "stalls", "finished_at", "parent_id", "dedup_key", "result", "errors", "progress", "logs", "meta"
 )  # fmt: skip
+# The details that job_fields cannot return, with the columns of the table that hold them.
+_FROM_TABLE = {"group": "group_name", "ordered": "ordered"}
+_ALL_DETAILS = (*_DETAILS, *_FROM_TABLE)
 _TIMES = {column: at for at, column in enumerate(_CORE + _DETAILS) if column.endswith("_at")}
 _JSON_DETAILS = {
     "result": (Any, None),
@@ -30,7 +33,10 @@ _JSON_DETAILS = {
 
 
 def select_jobs(name: str, /, **params: object) -> Statement:
-    """A statement whose `{job_columns}` are the columns for `job_from_row`, from the alias `f`."""
+    """A statement whose `{job_columns}` are the columns for `job_from_row`.
+
+    It must call job_fields `f`, and have the table's `group_name` and `ordered` in scope.
+    """
     return Statement(_with_columns(name), params)
 
 
@@ -41,7 +47,7 @@ def _with_columns(name: str) -> str:
         f"to_json(f.{column} at time zone 'UTC') #>> '{{}}'" if column in _TIMES else f"f.{column}"
         for column in _CORE + _DETAILS
     )
-    return load_sql(name).replace("{job_columns}", ", ".join(columns))
+    return load_sql(name).replace("{job_columns}", ", ".join([*columns, *_FROM_TABLE.values()]))
 
 
 def job_from_row(row: Sequence[Any], payloads: dict[str, Any] | None = None) -> Job[Any]:
@@ -49,7 +55,7 @@ def job_from_row(row: Sequence[Any], payloads: dict[str, Any] | None = None) -> 
     row = list(row)
     for at in _TIMES.values():
         row[at] = row[at] and datetime.fromisoformat(f"{row[at]}Z")
-    core, details = list(row[: len(_CORE)]), dict(zip(_DETAILS, row[len(_CORE) :], strict=True))
+    core, details = list(row[: len(_CORE)]), dict(zip(_ALL_DETAILS, row[len(_CORE) :], strict=True))
     details.update(payloads or ())
     core[3] = decode(details.pop("data", core[3]))
     return build_job(*core, decode_details(details))  # type: ignore[call-arg]
