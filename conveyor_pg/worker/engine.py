@@ -33,6 +33,7 @@ from conveyor_pg.worker.heartbeat import Heartbeat, Renewal
 from conveyor_pg.worker.loader import Loader
 from conveyor_pg.worker.maintenance import Chores, Maintenance
 from conveyor_pg.worker.maintenance.announcer import Announcer
+from conveyor_pg.worker.maintenance.group_sweeper import GroupSweeper
 from conveyor_pg.worker.maintenance.history_pruner import HistoryPruner
 from conveyor_pg.worker.maintenance.pruner import Pruner
 from conveyor_pg.worker.maintenance.rescuer import Rescuer
@@ -208,6 +209,7 @@ class Engine:
                 Rescuer(queue_name, self._events, self._seconds_connected),
                 Pruner(queue_name, settings.retention, settings.heartbeat_interval),
                 HistoryPruner(),
+                GroupSweeper(queue_name),
             ],
             on_request=[
                 partial(tend_breakers, queue_name),

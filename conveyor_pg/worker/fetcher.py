@@ -79,7 +79,7 @@ class Fetcher:
         outcomes = await self._prepare_outcomes()
         slots = self._slots.count_free(len(self._completer.unsent))
         cursor = self._pacing.before_fetch(monotonic())
-        fetched = await self._connections.fetch(outcomes, slots, cursor)
+        fetched = await self._connections.fetch(outcomes, slots, cursor, self._pacing.turns)
         if outcomes:
             self._completer.acknowledge(fetched.unrecorded)
         if fetched.claims:
@@ -139,7 +139,8 @@ class DrainingFetcher(Fetcher):
     async def _after_fetch(self, outcomes: list[Outcome], slots: int, fetched: Fetched) -> float:
         self._pacing.drop_cursor()
         has_acted = fetched.chores_due and await self._do(self._chores.on_request)
-        is_throttled_briefly = fetched.throttled_for is not None and fetched.throttled_for < 1
+        waits = (fetched.throttled_for, fetched.check_due)
+        is_throttled_briefly = any(wait is not None and wait < 1 for wait in waits)
         if fetched.claims != [] or not self._has_no_jobs or is_throttled_briefly:
             return await super()._after_fetch(outcomes, slots, fetched)
         if outcomes or has_acted or fetched.next_due == 0:  # That may have made another job ready.

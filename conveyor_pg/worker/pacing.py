@@ -6,7 +6,7 @@ It reads no clock and does no I/O: every time is given to it, in seconds on one 
 import math
 from typing import NamedTuple
 
-from conveyor_pg._ops.claim import Claim, Fetched
+from conveyor_pg._ops.claim import Claim, Fetched, Turns
 
 # An older job that comes back lies behind the cursor, and is passed over for at most this long.
 CURSOR_LIFETIME = 0.1
@@ -29,6 +29,7 @@ class Rest(NamedTuple):
 class Pacing:
     def __init__(self, poll_interval: float) -> None:
         self._poll_interval = poll_interval
+        self.turns: Turns | None = None
         self._cursor: Claim | None = None
         self._cursor_expires_at = 0.0
         self._next_due = math.inf
@@ -48,6 +49,8 @@ class Pacing:
         """
         if now >= self._cursor_expires_at or now >= self._next_due:
             self._cursor, self._cursor_expires_at = None, math.inf
+        if self.turns is not None and self._cursor is None:
+            self.turns.cursor = None
         self._began_at = now
         return self._cursor
 
@@ -59,6 +62,10 @@ class Pacing:
         self._cursor_expires_at = min(self._cursor_expires_at, now + max(CURSOR_LIFETIME, lifetime))
         if fetched.next_due is not None:
             self._next_due = now + fetched.next_due
+        if fetched.check_due is not None:
+            self._next_due = min(self._next_due, now + max(fetched.check_due, _SHORTEST_POLL))
+        if self.turns is not None or fetched.ticket_cursor is not None:
+            self.turns = Turns(fetched.ticket_cursor)
         if fetched.chores_due:
             # If another worker does them, nobody tells us when they are next due.
             self._next_due = min(self._next_due, now + CHORE_RECHECK)
@@ -74,15 +81,22 @@ class Pacing:
         if len(claims) > 1 and fetched.throttled_for is None:
             self._busy_until = now + BUSY_PERIOD
         if len(claims) == slots:  # No slot is free, so the next event is a job that finishes.
-            self._cursor = claims[-1] if claims else self._cursor
+            self._cursor = self._cursor_after(claims)
             return now + self._poll_interval, False
         if self._cursor is not None:  # Before resting, look once from the head.
             self._cursor = None
             return now, None
-        if now < self._busy_until:
+        if now < self._busy_until or fetched.throttled_for == 0:
             return now + self._next_poll(), False
         self._last_poll = 0
         return now + min(self._poll_interval, fetched.throttled_for or math.inf), True
+
+    def _cursor_after(self, claims: list[Claim]) -> Claim | None:
+        """A job that has a group says nothing of where those that have none are up to."""
+        for claim in reversed(claims):
+            if claim.group is None:
+                return claim
+        return self._cursor or (claims[-1] if claims else None)
 
     def _next_poll(self) -> float:
         """Each poll that finds nothing doubles the wait before the next."""

@@ -1,6 +1,6 @@
 """Claiming jobs, and the writes that a claim entitles a worker to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ from conveyor_pg.values.job import Job, build_job
 
 
 class Claim(msgspec.Struct, array_like=True, order=True, gc=False):
-    """A claimed job, in the field order of the function claim_jobs. Claims sort in run order."""
+    """A claimed job, in the field order of the function start_jobs. Claims sort in run order."""
 
     priority: int
     id: int
@@ -30,6 +30,8 @@ class Claim(msgspec.Struct, array_like=True, order=True, gc=False):
     parent_id: int
     data: str | None
     details: dict[str, Any] | None = None  # the fields of Job that most jobs do not have
+    group: str | None = None
+    ordered: bool = False
 
 
 class Outcome(msgspec.Struct, omit_defaults=True, order=True, gc=False):
@@ -51,14 +53,22 @@ class Fetched(msgspec.Struct, array_like=True, gc=False):
     unrecorded: list[tuple[int, int, bool]]  # id, claim, and whether the job is still ours
     next_due: float | None  # None: it did not look
     chores_due: bool
-    throttled_for: float | None  # until a rate that is used up allows more
+    throttled_for: float | None  # until a used-up rate allows more; 0 if a claim is in the way
+    ticket_cursor: tuple[float, float] | None = None  # where the line of groups begins
+    check_due: float | None = None  # until a group next needs a look
+
+
+class Turns(msgspec.Struct, gc=False):
+    """What a worker knows of its queue's groups, once it has claimed a job that has one."""
+
+    cursor: tuple[float, float] | None = None
 
 
 _encode = msgspec.json.Encoder().encode
 _decode_fetched = msgspec.json.Decoder(Fetched, strict=False).decode  # timestamps are epochs
 
 
-def _array(numbers: list[int]) -> str | None:
+def _array(numbers: Sequence[float] | None) -> str | None:
     return "{" + _encode(numbers)[1:-1].decode() + "}" if numbers else None
 
 
@@ -68,6 +78,7 @@ def fetch_next_jobs(
     slots: int,
     cursor: Claim | None,
     skips_last_stalls: bool = False,
+    turns: Turns | None = None,
 ) -> Op[Fetched]:
     """Records `outcomes` and claims up to `slots` jobs, in one commit."""
     completed = sorted([outcome for outcome in outcomes if outcome.state == "completed"])
@@ -81,12 +92,14 @@ def fetch_next_jobs(
         "queue": lease.queue_name,
         "slots": str(slots),
         "last_priority": cursor and str(cursor.priority),
-        "last_id": cursor and str(cursor.id),
+        "last_id": cursor and (str(cursor.id) if cursor.group is None else "0"),
         "ids": _array([outcome.id for outcome in completed]),
         "claims": _array([outcome.claim for outcome in completed]),
         "results": results,
         "returned": returned,
         "skips_last_stalls": "t" if skips_last_stalls else "f",
+        "runs_groups": "f" if turns is None else "t",
+        "ticket_cursor": turns and _array(turns.cursor),
     }
     [(reply,)] = yield Statement(load_sql("claim/fetch_next_jobs"), params, is_prepared=True)
     fetched = _decode_fetched(reply)
@@ -100,10 +113,13 @@ def job_from_claim(queue_name: str, c: Claim) -> Job[Any]:
     details = c.details
     if c.stalls or c.parent_id:
         details = {"stalls": c.stalls, "parent_id": c.parent_id or None} | (details or {})
-    return build_job(
+    job = build_job(
         c.id, queue_name, c.name, None, "active", c.priority, c.attempt, c.max_attempts,
         c.created_at, c.run_at, c.started_at, details,
     )  # fmt: skip
+    if c.group is not None:
+        job.group, job.ordered = c.group, c.ordered
+    return job
 
 
 def save_progress(worker_id: str, updates: Iterable[bytes]) -> Op[set[int]]:

@@ -75,33 +75,47 @@ begin
     select (priority, id, name, ctid)::conveyor.candidate from conveyor.jobs where ctid = any (locked) order by 1);
 end $$;
 
--- Of the jobs that a worker is ready to start, returns how many the queue's limit has room for, once
--- room is left for better jobs that only other workers can run. It notes what this worker must wait for.
-create function conveyor.share_room(who conveyor.claimant, ready conveyor.candidate[], room integer) returns integer
-language plpgsql as $$
-declare
-  share constant integer := (
-    select count(*) filter (where is_ours) from (
-      select priority, id, true as is_ours from unnest(ready)
-      union all
-      select priority, id, false from conveyor.limit_waiters, unnest(jobs)
-      where queue_name = who.queue and expires_at > clock_timestamp() and name <> all (who.handled)
-      order by priority, id limit room) best);
-  refused constant conveyor.candidate[] := ready[share + 1:];
+-- Whether the queue's workers differ in the names that they take, and so must share its limit.
+create function conveyor.has_choosy_workers(queue text, moment timestamptz) returns boolean language plpgsql stable as $$
 begin
-  delete from conveyor.limit_waiters
-  where queue_name = who.queue and (expires_at < clock_timestamp() or worker_id = who.worker and refused = '{}');
-  -- The note lapses soon, so that a worker which has frozen or closed keeps no room for long.
-  insert into conveyor.limit_waiters
-  select who.queue, who.worker, refused, clock_timestamp() + '1.5 s' where refused <> '{}'
-  on conflict (queue_name, worker_id) do update set jobs = excluded.jobs, expires_at = excluded.expires_at;
-  return share;
+  return exists (select from conveyor.worker_leases
+                 where queue_name = queue and job_names is not null and seen_at + lease > moment);
 end $$;
 
--- Like lock_next_jobs. `taken` is null if another worker is admitting, and `wait` is the seconds
--- until it is worth asking again, if that is known.
+-- Of the jobs that a worker is ready to start, returns how many the queue's limit has room for, once
+-- room is left for better jobs that only other workers can run. It notes what this worker must wait for,
+-- and says within how many seconds it must ask again.
+create function conveyor.share_room(
+  who conveyor.claimant, waiter text, ready conveyor.candidate[], room integer, out share integer, out wait float8
+) language plpgsql as $$
+declare
+  refused conveyor.candidate[];
+begin
+  select count(*) filter (where is_ours) into share from (
+    select priority, id, true as is_ours from unnest(ready)
+    union all
+    select priority, id, false from conveyor.limit_waiters, unnest(jobs)
+    where queue_name = who.queue and expires_at > clock_timestamp() and name <> all (who.handled)
+    order by priority, id limit room) best;
+  refused := ready[share + 1:];
+  delete from conveyor.limit_waiters
+  where queue_name = who.queue and (expires_at < clock_timestamp() or worker_id = waiter and refused = '{}');
+  -- The note lapses soon, so that a worker which has frozen or closed keeps no room for long.
+  insert into conveyor.limit_waiters
+  select who.queue, waiter, refused, clock_timestamp() + '1.5 s' where refused <> '{}'
+  on conflict (queue_name, worker_id) do update set jobs = excluded.jobs, expires_at = excluded.expires_at;
+  if share < least(room, cardinality(ready)) then  -- It has left room for another worker, which may not use it all.
+    perform conveyor.wake(who.queue);
+    wait := 0.05;
+  elsif refused <> '{}' then  -- It must renew its note.
+    wait := 1;
+  end if;
+end $$;
+
+-- Like lock_next_jobs, for jobs up to the priority `worst`. `taken` is null if another worker is admitting,
+-- and `wait` is the seconds until it is worth asking again, if that is known.
 create function conveyor.admit_jobs(
-  who conveyor.claimant, slots integer, last_priority integer, last_id bigint,
+  who conveyor.claimant, slots integer, last_priority integer, last_id bigint, worst bigint,
   out taken tid[], out started timestamptz, out wait float8
 ) language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
@@ -117,6 +131,7 @@ declare
   ready conveyor.candidate[] := '{}';
   overflowing text[];
   share integer;
+  share_wait float8;
   full_names text[];
 begin
   if not pg_try_advisory_xact_lock(conveyor.admission_lock_key(queue)) then
@@ -127,9 +142,7 @@ begin
   where exists (select from conveyor.ramps where (queue_name, group_name) = (queue, '__all__'));
   queue_gate := conveyor.gates(queue, '{__all__}', started);
   room := (queue_gate[1]).allowance;
-  is_shared := room is not null and exists (
-    select from conveyor.worker_leases
-    where queue_name = queue and job_names is not null and seen_at + lease > started);
+  is_shared := room is not null and conveyor.has_choosy_workers(queue, started);
   -- A worker that shares the room must know what it would take, even if it may take nothing now. It
   -- looks ahead by the most that the limit can ever let start at once.
   slots := least(slots, room + case when not is_shared then 0 else (
@@ -152,7 +165,7 @@ begin
           from (select null::conveyor.candidate, job_name, allowance from unnest(gates)
                 union all select job, job.name, null from unnest(candidates) job) listed (job, name, allowance)
           window of_name as (partition by name order by job nulls first)) judged
-    where (job).id is not null;
+    where (job).id is not null and (job).priority <= worst;
     exit when overflowing is null;
     watched := array(
       select unnest(watched || overflowing)
@@ -164,7 +177,10 @@ begin
   end loop;
   ready := ready[:slots];
 
-  share := case when is_shared then conveyor.share_room(who, ready, room) else cardinality(ready) end;
+  share := cardinality(ready);
+  if is_shared then
+    select * into share, share_wait from conveyor.share_room(who, who.worker, ready, room);
+  end if;
   taken := array(select location from unnest(ready[:share]));
   if who.held <> '{}' then
     delete from conveyor.canaries where ctid = any (array(
@@ -172,18 +188,13 @@ begin
       where job_id = any (array(select id from unnest(ready[:share]))) for update skip locked));
   end if;
   select * into full_names, wait
-  from conveyor.charge_gates(queue, queue_gate || gates, array(select name from unnest(ready[:share])), started);
+  from conveyor.charge_gates(queue, queue_gate || gates, array(select name from unnest(ready[:share])), null, started);
+  wait := least(wait, share_wait);
 
   full_names := array(select unnest(throttled) except select unnest(watched) union select unnest(full_names) order by 1);
   if full_names <> throttled then
     insert into conveyor.throttled_names values (queue, full_names)
     on conflict (queue_name) do update set names = excluded.names;
-  end if;
-  if share < least(room, cardinality(ready)) then  -- It has left room for another worker, which may not use it all.
-    perform conveyor.wake(queue);
-    wait := least(wait, 0.05);
-  elsif share < cardinality(ready) then  -- It must renew its note.
-    wait := least(wait, 1);
   end if;
 end $$;
 revoke execute on function conveyor.admit_jobs from public;

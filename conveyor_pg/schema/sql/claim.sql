@@ -10,7 +10,8 @@ create type conveyor.claimant as (
   held     text[] collate "C",  -- the names that are paused, up to a number that suits the claim's size
   revision smallint,
   skips_last_stalls boolean,    -- its process is already running a job that is on its last stall
-  has_more_held boolean         -- `held` is incomplete, so any other name must be looked up
+  has_more_held boolean,        -- `held` is incomplete, so any other name must be looked up
+  job_options jsonb             -- from its definitions, by name
 );
 
 -- Whether a worker may take a job, its name apart. A worker of an earlier release steps over jobs
@@ -109,7 +110,7 @@ begin
 end $$;
 
 -- The first waiting job of a better priority, if there is one.
-create function conveyor.first_before(queue text, worse integer) returns table (priority integer)
+create function conveyor.first_before(queue text, worse bigint) returns table (priority integer)
 language sql stable as $$
   select priority from conveyor.jobs
   where queue_name = queue and state = 'waiting' and group_name is null and priority < worse

@@ -3,53 +3,23 @@
 --
 -- It locks job rows, then the pause table, then the barrier, and waits for none of them.
 --
--- Release 0.1 decodes the reply strictly, and may still be running. So the reply as a whole cannot
--- gain an element. A claimed job can gain one at its end, but its details may have only fields of
--- 0.1's Job.
-
--- Gives jobs that are about to be claimed the options that their add left out and that the worker's
--- definitions have. Returns where the rows now are, for those that it changed.
-create function conveyor.apply_definitions(job_options jsonb, taken tid[]) returns tid[] language plpgsql as $$
-declare
-  moved tid[];
-begin
-  with filled as (
-    update conveyor.jobs j
-    set (max_attempts, max_stalls, timeout, backoff, max_backoff) = (
-      f.max_attempts, f.max_stalls, f.timeout, f.backoff, f.max_backoff)
-    from (select ctid as location, after.*
-          from conveyor.jobs old, lateral (
-            select coalesce(case when has_default_attempts then max_attempts end, old.max_attempts),
-                   coalesce(case when has_default_stalls then max_stalls end, old.max_stalls),
-                   coalesce(old.timeout, make_interval(secs => timeout)),
-                   coalesce(old.backoff, make_interval(secs => backoff)),
-                   coalesce(old.max_backoff, make_interval(secs => max_backoff))
-            from jsonb_to_record(job_options -> old.name) defined (
-              max_attempts integer, max_stalls integer, timeout float8, backoff float8, max_backoff float8)
-          ) after (max_attempts, max_stalls, timeout, backoff, max_backoff)
-          where ctid = any (taken)) f
-    where j.ctid = f.location
-      and (j.max_attempts, j.max_stalls, j.timeout, j.backoff, j.max_backoff)
-          is distinct from (f.max_attempts, f.max_stalls, f.timeout, f.backoff, f.max_backoff)
-    returning j.ctid)
-  select array_agg(ctid) into moved from filled;
-  return moved;
-end $$;
+-- Release 0.1 decodes the reply strictly, and may still be running. So only a caller that gives
+-- `runs_groups` gets the reply's last two elements.
 
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
 create function conveyor.claim_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint, skips_last_stalls boolean,
-  out claimed text, out throttled_for float8, out may_leave_room boolean, out has_pauses boolean
+  inout ticket_cursor float8[], out claimed text, out throttled_for float8, out may_leave_room boolean,
+  out has_pauses boolean, out has_tickets boolean
 ) language plpgsql as $$
 declare
   who conveyor.claimant;
   most_held integer;
   worker_is_paused boolean;
   is_gated boolean;
-  defined jsonb;
   taken tid[];
   started timestamptz;
-  started_epoch text;
+  started_count integer;
 begin
   -- An open TRUNCATE owns the table and will want the barrier, so the table comes first.
   begin
@@ -61,14 +31,17 @@ begin
     return;
   end if;
 
-  -- This statement's snapshot is newer than the barrier, so it sees every committed pause.
+  -- This statement's snapshot is newer than the barrier, so it sees every committed pause. It looks
+  -- for a ticket at the end of the line, where no dead ones lie in the way.
   select worker, queue, job_names, '{}', revision, skips_last_stalls, false, job_options,
          exists (select from conveyor.paused_job_names where queue_name in (queue, '__all__')),
          exists (select from conveyor.worker_pauses where worker_id = worker),
          exists (select from conveyor.limits where queue_name = queue)
-           or exists (select from conveyor.ramps where (queue_name, group_name) = (queue, '__all__'))
+           or exists (select from conveyor.ramps where (queue_name, group_name) = (queue, '__all__')),
+         revision > 1 and (select priority from conveyor.tickets where queue_name = queue
+                           order by priority desc, turn desc limit 1) is not null
   into who.worker, who.queue, who.handled, who.held, who.revision, who.skips_last_stalls, who.has_more_held,
-       defined, has_pauses, worker_is_paused, is_gated
+       who.job_options, has_pauses, worker_is_paused, is_gated, has_tickets
   from conveyor.worker_leases where id = worker and seen_at + lease > statement_timestamp();
   if not found then  -- A job that was claimed with no lease would be rescued while it ran.
     return;
@@ -85,40 +58,22 @@ begin
 
   if worker_is_paused then
     taken := '{}';
+  elsif has_tickets then
+    select * into ticket_cursor, claimed, started_count, throttled_for
+    from conveyor.take_turns(who, is_gated, slots, last_priority, last_id, ticket_cursor);
+    may_leave_room := who.handled is not null or started_count = slots;
+    return;
   elsif is_gated then
     select * into taken, started, throttled_for
-    from conveyor.admit_jobs(who, slots, last_priority, last_id);
+    from conveyor.admit_jobs(who, slots, last_priority, last_id, 2147483647);
   elsif '__all__' = any (who.held) then
     taken := '{}';
   else
     taken := conveyor.lock_next_jobs(who, '{}', slots, last_priority, last_id);
     started := clock_timestamp();
   end if;
-  may_leave_room := is_gated and (worker_is_paused or who.handled is not null or cardinality(taken) = slots);
-  if taken is null or cardinality(taken) = 0 then
-    claimed := case when taken is not null then '[]' end;
-    return;
-  elsif defined is not null then
-    taken := taken || conveyor.apply_definitions(defined, taken);
-  end if;
-
-  started_epoch := date_part('epoch', started);
-  -- A reply is one value, so it carries small payloads only. Each travels as a string, which
-  -- lets one that Python cannot decode fail alone. concat() is faster than json_build_array().
-  with activated as (
-    update conveyor.jobs
-    set state = conveyor.constant_state('active'), worker_id = worker, claim = claim + 1, started_at = started,
-        attempt = least(attempt, 1000000000) + 1
-    where ctid = any (taken)
-    returning concat_ws(',', priority, id, claim, to_json(name::text), attempt, max_attempts,
-      stalls, max_stalls, date_part('epoch', created_at), date_part('epoch', run_at),
-      started_epoch, coalesce(date_part('epoch', timeout)::text, '0'), coalesce(parent_id::text, '0'),
-      case when errors is null and progress is null and on_child_failure is null
-            and pg_column_compression(data) is null and pg_column_size(data) <= 8192
-           then to_json(data::text) else 'null' end,
-      case when dedup_key is null then '{"meta":' || meta::text || '}'
-           else jsonb_strip_nulls(jsonb_build_object('meta', meta, 'dedup_key', dedup_key))::text end) as fields)
-  select concat('[[', array_to_string(array(select fields from activated), '],['), ']]') into claimed;
+  may_leave_room := (is_gated or has_tickets) and (worker_is_paused or who.handled is not null or cardinality(taken) = slots);
+  claimed := case when taken = '{}' then '[]' when taken is not null then '[' || conveyor.start_jobs(who, taken, started) || ']' end;
 end $$;
 
 -- Makes waiting whatever has become ready. Says when to look again, and whether the worker has a
@@ -150,10 +105,18 @@ begin
   end if;
 end $$;
 
+-- The seconds until a group of this queue next needs a look.
+create function conveyor.next_group_check(queue text) returns float8 language plpgsql as $$
+begin
+  return (select greatest(0, date_part('epoch', due_at - clock_timestamp())) from conveyor.group_checks
+          where queue_name = queue order by due_at limit 1);
+end $$;
+
+-- `runs_groups` is true once the worker has claimed a job that has a group.
 create function conveyor.settle_and_claim(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
   completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
-  skips_last_stalls boolean default false
+  skips_last_stalls boolean default false, runs_groups boolean default null, ticket_cursor float8[] default null
 ) returns text language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
 set enable_memoize = off set plan_cache_mode = force_generic_plan set lock_timeout = '2s' set extra_float_digits = 1 as $$
@@ -162,6 +125,9 @@ declare
   unrecorded json;
   next_due float8;
   chores_due boolean;
+  check_due float8;
+  has_issued boolean;
+  must_not_claim boolean;
   claim record;
 begin
   perform set_config('conveyor_pg.unwatched', 'on', true) where not exists (
@@ -179,26 +145,41 @@ begin
   end if;
   -- A worker sends no cursor when something is due, and at least every 100 ms.
   if last_id is null or returned is not null then
+    set constraints conveyor.changed immediate;  -- The claim must see what follows from each change.
     select * into next_due, chores_due from conveyor.find_due_work(worker, queue);
+    must_not_claim := current_setting('conveyor_pg.has_resumed', true) = 'on';
+    check_due := conveyor.next_group_check(queue);
+    has_issued := case when check_due = 0 then conveyor.run_group_checks(queue) end;
   end if;
-  if slots > 0 then
-    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls);
+  if runs_groups and completed_ids is not null then
+    has_issued := conveyor.release_groups(queue, completed_ids, must_not_claim) or has_issued;
+  end if;
+  if slots > 0 and must_not_claim is not true then
+    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls, ticket_cursor);
   else
-    select '[]'::text claimed, null::float8 throttled_for, true may_leave_room, true has_pauses into claim;
+    select null::float8[] ticket_cursor, case when slots = 0 then '[]' end claimed, null::float8 throttled_for,
+           true may_leave_room, true has_pauses, false has_tickets into claim;
   end if;
   -- A breaker's canary runs under its pause, so a queue with no pause is spared this look.
-  if claim.has_pauses is not false and completed_ids is not null then
+  if (claim.has_pauses is not false or runs_groups) and completed_ids is not null then
     perform conveyor.check_breaker(queue, job_name) from conveyor.breakers
     where canary_id = any (completed_ids) and exists (select from conveyor.breakers where queue_name = queue);
     chores_due := chores_due or found;
   end if;
-  -- Jobs that have ended make room under a limit. A worker that may not use it all tells the sleepers.
-  if claim.may_leave_room and (completed_ids is not null or returned is not null) then
+  -- Jobs that have ended make room under a limit, or in a group. A worker that may not use it all tells the sleepers.
+  if has_issued and (claim.may_leave_room is not false or runs_groups is null) then
+    perform conveyor.wake(queue);
+  elsif claim.may_leave_room and (completed_ids is not null or returned is not null) then
     perform conveyor.wake(queue) from conveyor.limits where queue_name = queue and concurrency is not null limit 1;
+  end if;
+  if check_due = 0 or has_issued is not null or claim.has_tickets then
+    check_due := conveyor.next_group_check(queue);
   end if;
   return concat('[', coalesce(claim.claimed, 'null'), ',', coalesce(unrecorded, '[]'), ',',
                 coalesce(next_due::text, 'null'), ',', coalesce(chores_due, false)::text, ',',
-                coalesce(claim.throttled_for::text, 'null'), ']');
+                coalesce(claim.throttled_for::text, 'null'),
+                case when runs_groups is not null and (claim.has_tickets or check_due is not null) then concat(
+                  ',', coalesce(to_json(claim.ticket_cursor), 'null'), ',', coalesce(check_due::text, 'null')) end, ']');
 end $$;
 
 -- This is a procedure so that it commits before it replies, and a worker that freezes with the reply
@@ -207,14 +188,15 @@ end $$;
 create procedure conveyor.fetch_next_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
   completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
-  inout reply text default null, skips_last_stalls boolean default false
+  inout reply text default null, skips_last_stalls boolean default false,
+  runs_groups boolean default null, ticket_cursor float8[] default null
 ) language plpgsql as $$
 begin
   if current_setting('transaction_isolation') <> 'read committed' then
     commit;
     set transaction isolation level read committed;
   end if;
-  reply := conveyor.settle_and_claim(worker, queue, slots, last_priority, last_id,
-                                     completed_ids, completed_claims, results, returned, skips_last_stalls);
+  reply := conveyor.settle_and_claim(worker, queue, slots, last_priority, last_id, completed_ids, completed_claims,
+                                     results, returned, skips_last_stalls, runs_groups, ticket_cursor);
   commit;
 end $$;

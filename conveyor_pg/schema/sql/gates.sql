@@ -1,4 +1,4 @@
--- Gates: how many jobs a queue's limits and ramps allow to start now.
+-- Gates: how many jobs the limits and ramps of a queue, a name or a group allow to start now.
 
 -- Only a claim writes here, so no console transaction can block one.
 create table conveyor.buckets (
@@ -11,20 +11,29 @@ create table conveyor.buckets (
 ) with (fillfactor = 20);
 comment on table conveyor.buckets is 'conveyor-pg: private; the state of each rate limit';
 
--- A gate is a job name, or '__all__', with how many of its jobs may start now.
-create type conveyor.gate as (job_name text collate "C", allowance integer, tokens float8, refill float8);
+-- A gate is a job name and a group, either of which may be '__all__', with how many of its jobs may start now.
+create type conveyor.gate as (
+  job_name text collate "C", allowance integer, tokens float8, refill float8, group_name text collate "C");
 
--- The gates of those of the names that have a limit or a ramp. It reads nothing of any other name.
+-- `room` is what a limit on concurrency leaves, and `pace` is the rate. Either may be null.
 --
 -- A rate of N a period is a bucket that holds 1 + 4% of N and refills at 96% of the rate. So no
 -- window of one period ever sees more than N starts, and a worker that is a little late loses nothing.
+create function conveyor.gate_for(
+  queue text, name text, wanted_group text, room bigint, pace float8, period float8, moment timestamptz
+) returns table (gate conveyor.gate) language sql stable as $$
+  select (name, greatest(0, least(floor(available), room, 1000000)), available, 0.96 * pace, wanted_group)::conveyor.gate
+  from (select case when pace is not null then least(1 + 0.04 * pace * period, coalesce((
+          select tokens + 0.96 * pace * greatest(0, date_part('epoch', moment - counted_at)) from conveyor.buckets
+          where (queue_name, group_name, job_name) = (queue, wanted_group, name)), 1)) end offset 0) bucket (available)
+$$;
+
+-- The gates of those of the names that have a limit or a ramp. It reads nothing of any other name.
 create function conveyor.gates(queue text, names text[], moment timestamptz) returns conveyor.gate[]
 language plpgsql as $$
 begin
   return array(
-    select (gated, greatest(0, least(floor(available), concurrency - running, 1000000)),
-            available, 0.96 * pace)::conveyor.gate
-    from unnest(names) gated,
+    select gate from unnest(names) gated,
     lateral (select max(concurrency), min(per_second), min(period)
              from ((select concurrency, per_second, period from conveyor.limits
                     where queue_name = queue and job_name >= gated and job_name <= gated order by job_name)
@@ -38,30 +47,58 @@ begin
                          else (select count(*) from conveyor.jobs
                                where state = 'active' and queue_name = queue and name = gated) end
             ) counted (running),
-    lateral (select case when pace is not null then least(1 + 0.04 * pace * period, coalesce((
-               select tokens + 0.96 * pace * greatest(0, date_part('epoch', moment - counted_at))
-               from conveyor.buckets b where (b.queue_name, b.group_name, b.job_name) = (queue, '__all__', gated)), 1)) end offset 0
-            ) bucket (available));
+    conveyor.gate_for(queue, gated, '__all__', concurrency - running, pace, period, moment));
 end $$;
 
--- Takes tokens for the jobs that start, given by their names. Returns the names that now have no
--- room, and the seconds until a rate that is used up allows more.
+-- One gate for each of the groups, in their order, and then one for each ramp of a name within them. The
+-- caller holds the groups' locks. A group that has used up a rate gets a check for when it has a token again.
+create function conveyor.group_gates(queue text, groups text[], has_ramps boolean, moment timestamptz)
+returns conveyor.gate[] language plpgsql as $$
+declare
+  gates conveyor.gate[] := array(
+    select gate from unnest(groups) gated, conveyor.limit_of_group(queue, gated) rule,
+    lateral (select case when has_ramps then (
+               select per_second from conveyor.ramp_status
+               where (queue_name, group_name, job_name) = (queue, gated, '__all__')) end,
+             case when concurrency is not null then (select running from conveyor.count_running(queue, gated)) end
+             offset 0) found (ramp, running),
+    conveyor.gate_for(queue, '__all__', gated, concurrency - running, least(per_second, ramp),
+                      least(period, case when ramp is not null then 1 end), moment));
+begin
+  if has_ramps then
+    gates := gates || array(
+      select gate from unnest(groups) gated, lateral (
+        select job_name, per_second from conveyor.ramp_status
+        where (queue_name, group_name) = (queue, gated) and job_name <> '__all__' offset 0) ramp,
+      conveyor.gate_for(queue, job_name, gated, null, per_second, 1, moment));
+  end if;
+  perform conveyor.recheck_groups_at(
+    queue, array_agg(group_name), array_agg(moment + make_interval(secs => greatest(0.01, (1 - tokens) / refill))))
+  from unnest(gates) where tokens < 1 having count(*) > 0;
+  return gates;
+end $$;
+
+-- Takes tokens for the jobs that start, given by their names and groups. Returns the names that now have
+-- no room, and the seconds until a rate of a name or of the queue allows more.
 create function conveyor.charge_gates(
-  queue text, gates conveyor.gate[], starting text[], moment timestamptz, out full_names text[], out wait float8
+  queue text, gates conveyor.gate[], names text[], groups text[], moment timestamptz, out full_names text[], out wait float8
 ) language plpgsql as $$
 begin
   with charged as (
-    select job_name, max(allowance) as allowance, max(tokens) as tokens, max(refill) as refill, sum(starts) as spent
+    select job_name, group_name, max(allowance) as allowance, max(tokens) as tokens, max(refill) as refill,
+           sum(starts) as spent
     from (select *, 0 as starts from unnest(gates)
-          union all select name, null, null, null, 1 from unnest(starting) name
-          union all select '__all__', null, null, null, cardinality(starting)) counted
-    group by job_name
+          union all select name, null, null, null, '__all__', 1 from unnest(names) name
+          union all select '__all__', null, null, null, '__all__', cardinality(names)
+          union all select unnest(array[name, '__all__']), null, null, null, its_group, 1
+                    from unnest(names, groups) starting (name, its_group) where groups is not null) counted
+    group by job_name, group_name
   ), saved as (
-    insert into conveyor.buckets
-    select queue, job_name, tokens - spent, moment from charged where spent > 0 and tokens is not null
+    insert into conveyor.buckets (queue_name, job_name, group_name, tokens, counted_at)
+    select queue, job_name, group_name, tokens - spent, moment from charged where spent > 0 and tokens is not null
     on conflict (queue_name, group_name, job_name) do update set tokens = excluded.tokens, counted_at = moment)
   -- It waits at least 10 ms, for a batch, and at most a second, as a ramp's rate may have risen by then.
   select array_agg(job_name) filter (where spent >= allowance and job_name <> '__all__'),
          min(least(1, greatest(0.01, (1 - tokens + spent) / refill))) filter (where tokens - spent < 1)
-  into full_names, wait from charged;
+  into full_names, wait from charged where group_name = '__all__';
 end $$;

@@ -1,5 +1,6 @@
 -- Groups. A group is only a label on jobs, so it needs no creating and costs nothing once it is empty.
--- tickets.sql says which groups may have work, and turns.sql gives them their turns.
+-- tickets.sql says which groups may have work, turns.sql chooses whose turn it is, and serving.sql starts
+-- their jobs.
 
 create index jobs_by_group on conveyor.jobs (
   queue_name,

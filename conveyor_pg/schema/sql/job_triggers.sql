@@ -1,4 +1,4 @@
--- What follows from a change to a job, whoever made it: wake-ups, flows and lifecycle events.
+-- What follows from a change to a job, whoever made it: wake-ups, flows, groups and lifecycle events.
 
 -- Who wants lifecycle events. A listener renews its rows, so a crash leaves nothing for long.
 create unlogged table conveyor.watchers (
@@ -32,6 +32,9 @@ begin
   elsif is_finished and new.is_key_shared and new.state <> old.state then
     perform conveyor.recheck_key(new);
   end if;
+  if new.group_name is not null or old.group_name is not null or new.ordered then
+    perform conveyor.follow_group_change(old, new);
+  end if;
   if new.parent_id is not null and new.state <> old.state
      and (is_finished or old.state in ('completed', 'failed', 'cancelled')) then
     perform conveyor.recheck_parent(new.parent_id), conveyor.wake(new.queue_name);
@@ -55,7 +58,7 @@ end $$;
 -- then claimed or completed fires no trigger at all.
 create constraint trigger changed after update on conveyor.jobs
   deferrable initially deferred for each row
-  when (new.state = any ('{waiting,delayed}') or new.parent_id is not null or new.is_key_shared
+  when (new.state = any ('{waiting,delayed,failed,cancelled}') or new.parent_id is not null or new.is_key_shared
         or current_setting('conveyor_pg.unwatched', true) is distinct from 'on')
   execute function conveyor.on_job_changed();
 
@@ -70,6 +73,9 @@ begin
   if old.is_key_shared and old.finished_at is null then
     perform conveyor.recheck_key(old);
   end if;
+  if old.group_name is not null then
+    perform conveyor.follow_group_change(old, null);
+  end if;
   if old.failure_cause = 'child' then
     delete from conveyor.failed_parents where ctid = any (array(
       select ctid from conveyor.failed_parents
@@ -82,5 +88,6 @@ begin
 end $$;
 
 create trigger deleted after delete on conveyor.jobs for each row
-  when (old.dedup_key is not null or old.parent_id is not null and old.state <> 'completed' or old.failure_cause = 'child')
+  when (old.dedup_key is not null or old.parent_id is not null and old.state <> 'completed' or old.failure_cause = 'child'
+        or old.state <> 'completed' and old.ordered or old.state = 'active' and old.group_name is not null)
   execute function conveyor.on_job_deleted();

@@ -45,30 +45,24 @@ create function conveyor.return_jobs(worker text, outcomes jsonb) returns boolea
 language plpgsql as $$
 declare
   recorded integer;
-  to_hold bigint[];
 begin
-  with returned as (
-    update conveyor.jobs j
-    set state = case when j.cancel_requested then 'cancelled' else o.state end,
-        attempt = j.attempt - (o.error is null and o.state <> 'cancelled')::integer,
-        run_at = case o.state when 'delayed'
-          then statement_timestamp() + coalesce(make_interval(secs => o.delay),
-                                                conveyor.retry_delay(j.attempt, j.backoff, j.max_backoff))
-          else j.run_at end,
-        finished_at = case when j.cancel_requested or o.state in ('failed', 'cancelled')
-                           then statement_timestamp() end,
-        failure_cause = case when o.state = 'failed' and j.cancel_requested is not true then 'error' end,
-        errors = conveyor.with_error(j.errors, o.error)
-    from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb),
-    lateral (select ctid from conveyor.jobs
-             where id = o.id and (state = 'active' and claim = o.claim and worker_id = worker) is true
-             for no key update skip locked) owned
-    where j.ctid = owned.ctid
-    returning j.id, j.on_child_failure is not null or j.superseded_by is not null as may_be_held)
-  select count(*), array_agg(id) filter (where may_be_held) into recorded, to_hold from returned;
-  if to_hold is not null then  -- The trigger would be too late for the claim in this same transaction.
-    perform conveyor.hold_back(to_hold);
-  end if;
+  update conveyor.jobs j
+  set state = case when j.cancel_requested then 'cancelled' else o.state end,
+      attempt = j.attempt - (o.error is null and o.state <> 'cancelled')::integer,
+      run_at = case o.state when 'delayed'
+        then statement_timestamp() + coalesce(make_interval(secs => o.delay),
+                                              conveyor.retry_delay(j.attempt, j.backoff, j.max_backoff))
+        else j.run_at end,
+      finished_at = case when j.cancel_requested or o.state in ('failed', 'cancelled')
+                         then statement_timestamp() end,
+      failure_cause = case when o.state = 'failed' and j.cancel_requested is not true then 'error' end,
+      errors = conveyor.with_error(j.errors, o.error)
+  from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb),
+  lateral (select ctid from conveyor.jobs
+           where id = o.id and (state = 'active' and claim = o.claim and worker_id = worker) is true
+           for no key update skip locked) owned
+  where j.ctid = owned.ctid;
+  get diagnostics recorded = row_count;
   return recorded = jsonb_array_length(outcomes);
 end $$;
 

@@ -38,9 +38,12 @@ begin
 
     for job in
       select ctid, finished_at, parent_id, dedup_until,
+             ordered and ending = 'failed' and exists (
+               select from conveyor.group_pauses_covering(queue, '__all__', j.group_name)
+               where hold = conveyor.hold_of_job(j.id) offset 0) as holds_group,
              pg_column_size(data)::bigint + coalesce(pg_column_size(result), 0) + coalesce(pg_column_size(errors), 0)
                + coalesce(pg_column_size(logs), 0) + coalesce(pg_column_size(progress), 0) as bytes
-      from conveyor.jobs
+      from conveyor.jobs j
       where state = ending and state <> 'waiting' and queue_name = queue and name = at_name
         and finished_at >= at_time and finished_at < cutoff
       order by finished_at
@@ -54,7 +57,7 @@ begin
         parent := job.parent_id;
         is_needed := conveyor.is_needed_by(parent);
       end if;
-      if is_needed or job.dedup_until > statement_timestamp() then
+      if is_needed or job.holds_group or job.dedup_until > statement_timestamp() then
         kept := kept + 1;
         continue;
       elsif not has_advanced then

@@ -38,7 +38,8 @@ create type conveyor.claimant as (
   held     text[] collate "C",
   revision smallint,
   skips_last_stalls boolean,
-  has_more_held boolean
+  has_more_held boolean,
+  job_options jsonb
 );
 
 create table conveyor.throttled_names (
@@ -127,3 +128,11 @@ create table conveyor.group_limits (
   primary key (queue_name, group_name)
 );
 comment on table conveyor.group_limits is 'conveyor-pg: how many jobs of each group may run at once, and how fast they may start';
+
+create table conveyor.ungrouped_turns (
+  queue_name text collate "C" primary key,
+  turn       float8 not null
+) with (fillfactor = 20);
+comment on table conveyor.ungrouped_turns is 'conveyor-pg: private; the place in line of the jobs that have no group';
+
+create type conveyor.group_rules as (has_name_gates boolean, has_limits boolean, has_ramps boolean);

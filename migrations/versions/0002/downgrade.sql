@@ -1,7 +1,8 @@
 -- The reverse of all that is written by hand. It runs after the routines, views and triggers of
 -- 0002 are dropped, and before those of 0001 are created.
 
-drop table conveyor.tickets, conveyor.group_checks;
+drop table conveyor.tickets, conveyor.group_checks, conveyor.ungrouped_turns;
+drop type conveyor.group_rules;
 drop table conveyor.paused_groups;
 drop table conveyor.group_limits;
 delete from conveyor.ramps where group_name <> '__all__';
@@ -38,6 +39,7 @@ alter table conveyor.flow_checks drop column queue_name, drop column dedup_key;
 drop table conveyor.throttled_names, conveyor.limit_waiters;
 drop type conveyor.claimant, conveyor.candidate;
 alter type conveyor.head drop attribute room;
+alter type conveyor.gate drop attribute group_name;
 
 alter table conveyor.worker_leases drop column revision, drop column job_options;
 

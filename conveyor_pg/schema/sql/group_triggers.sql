@@ -1,0 +1,74 @@
+-- What follows for a group when one of its jobs is added, changed or deleted, whoever does it.
+
+-- Checks a new job's group, and returns whether its id is the lowest of this statement so far.
+create function conveyor.opens_group_insert(id bigint, group_name conveyor.label) returns boolean language plpgsql as $$
+begin
+  if group_name is null then
+    raise check_violation using message = 'an ordered job needs a group_name';
+  end if;
+  return case when nullif(current_setting('conveyor_pg.lowest_id', true), '')::bigint < id then false
+              else set_config('conveyor_pg.lowest_id', id::text, true) <> '' end;
+end $$;
+
+-- It runs once for a statement, and finds that statement's rows from the first one's id. A trigger with a
+-- transition table would slow the adds that have no group. Tickets for other adds' rows do no harm.
+create function conveyor.on_group_insert() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  forgotten constant text := set_config('conveyor_pg.lowest_id', '', true);
+begin
+  insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
+  select queue_name, group_name, name, priority, ordered, min(id) from conveyor.jobs
+  where id >= new.id and (group_name is not null and state = 'waiting') is true
+  group by 1, 2, 3, 4, 5 order by 6;
+  return null;
+end $$;
+
+create trigger group_inserted after insert on conveyor.jobs for each row
+  when ((new.group_name is not null or new.ordered) and conveyor.opens_group_insert(new.id, new.group_name))
+  execute function conveyor.on_group_insert();
+
+-- An ordered job that has failed for good holds its group, by a pause under this hold.
+create function conveyor.hold_of_job(id bigint) returns text language sql immutable return 'job ' || id::text;
+
+-- Called by the triggers in job_triggers.sql. `new` is null for a job that has been deleted.
+create function conveyor.follow_group_change(old conveyor.jobs, new conveyor.jobs) returns void language plpgsql as $$
+declare
+  has_moved constant boolean := (old.queue_name, old.group_name, old.ordered)
+    is distinct from (new.queue_name, new.group_name, new.ordered);
+  was_holding constant boolean := old.ordered and old.state = 'failed' and not old.skip_failed;
+  is_holding constant boolean := (new.ordered and new.state = 'failed' and not new.skip_failed) is true;
+begin
+  if has_moved and new.ordered and new.group_name is null then
+    raise check_violation using message = 'an ordered job needs a group_name';
+  elsif has_moved then
+    perform new.group_name::conveyor.label;
+  end if;
+
+  if new.group_name is not null and new.state = 'waiting' then
+    insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
+    values (new.queue_name, new.group_name, new.name, new.priority, new.ordered, new.id);
+  end if;
+  -- It has made room under a limit, or left the line of ordered jobs.
+  if old.group_name is not null and (
+       old.state = 'active' and (has_moved or new.state <> 'active')
+       or old.ordered and old.state not in ('completed', 'failed', 'cancelled')
+          and (has_moved or new.state in ('completed', 'failed', 'cancelled'))) then
+    perform conveyor.recheck_groups(old.queue_name, old.group_name);
+  end if;
+
+  if was_holding and (has_moved or not is_holding) then
+    delete from conveyor.paused_groups
+    where (group_name, queue_name, job_name, hold) = (old.group_name, old.queue_name, '__all__', conveyor.hold_of_job(old.id));
+    -- A worker's call may have revived it. That call will now cross the barrier, so it must not claim.
+    perform set_config('conveyor_pg.has_resumed', 'on', true) where found;
+  end if;
+  if is_holding and (has_moved or not was_holding) then
+    -- Operators can read the reason, so it has only the error's type.
+    insert into conveyor.paused_groups (queue_name, group_name, hold, paused_by, reason)
+    values (new.queue_name, new.group_name, conveyor.hold_of_job(new.id), 'order', concat(
+      'its ordered job ', new.id, ' (', new.name, ') failed', ': ' || left(new.errors -> -1 ->> 'type', 200)))
+    on conflict do nothing;
+  end if;
+end $$;

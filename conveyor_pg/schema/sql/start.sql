@@ -1,0 +1,65 @@
+-- Making active the jobs that a claim has locked, and writing them into its reply.
+--
+-- Release 0.1 decodes a claimed job's details strictly, so they may have only fields of 0.1's Job. The
+-- job itself can gain an element at its end.
+
+-- Gives jobs that are about to be claimed the options that their add left out and that the worker's
+-- definitions have. Returns where the rows now are, for those that it changed.
+create function conveyor.apply_definitions(job_options jsonb, taken tid[]) returns tid[] language plpgsql as $$
+declare
+  moved tid[];
+begin
+  with filled as (
+    update conveyor.jobs j
+    set (max_attempts, max_stalls, timeout, backoff, max_backoff) = (
+      f.max_attempts, f.max_stalls, f.timeout, f.backoff, f.max_backoff)
+    from (select ctid as location, after.*
+          from conveyor.jobs old, lateral (
+            select coalesce(case when has_default_attempts then max_attempts end, old.max_attempts),
+                   coalesce(case when has_default_stalls then max_stalls end, old.max_stalls),
+                   coalesce(old.timeout, make_interval(secs => timeout)),
+                   coalesce(old.backoff, make_interval(secs => backoff)),
+                   coalesce(old.max_backoff, make_interval(secs => max_backoff))
+            from jsonb_to_record(job_options -> old.name) defined (
+              max_attempts integer, max_stalls integer, timeout float8, backoff float8, max_backoff float8)
+          ) after (max_attempts, max_stalls, timeout, backoff, max_backoff)
+          where ctid = any (taken)) f
+    where j.ctid = f.location
+      and (j.max_attempts, j.max_stalls, j.timeout, j.backoff, j.max_backoff)
+          is distinct from (f.max_attempts, f.max_stalls, f.timeout, f.backoff, f.max_backoff)
+    returning j.ctid)
+  select array_agg(ctid) into moved from filled;
+  return moved;
+end $$;
+
+-- Returns the jobs as JSON arrays, with commas between them.
+create function conveyor.start_jobs(who conveyor.claimant, taken tid[], started timestamptz) returns text
+language plpgsql as $$
+declare
+  worker constant text := who.worker;
+  started_epoch constant text := date_part('epoch', started);
+  claimed text;
+begin
+  if who.job_options is not null then
+    taken := taken || conveyor.apply_definitions(who.job_options, taken);
+  end if;
+  -- A reply is one value, so it carries small payloads only. Each travels as a string, which
+  -- lets one that Python cannot decode fail alone. concat() is faster than json_build_array().
+  with activated as (
+    update conveyor.jobs
+    set state = conveyor.constant_state('active'), worker_id = worker, claim = claim + 1, started_at = started,
+        attempt = least(attempt, 1000000000) + 1
+    where ctid = any (taken)
+    returning concat_ws(',', priority, id, claim, to_json(name::text), attempt, max_attempts,
+      stalls, max_stalls, date_part('epoch', created_at), date_part('epoch', run_at),
+      started_epoch, coalesce(date_part('epoch', timeout)::text, '0'), coalesce(parent_id::text, '0'),
+      case when errors is null and progress is null and on_child_failure is null
+            and pg_column_compression(data) is null and pg_column_size(data) <= 8192
+           then to_json(data::text) else 'null' end,
+      case when dedup_key is not null then jsonb_strip_nulls(jsonb_build_object('meta', meta, 'dedup_key', dedup_key))::text
+           when meta is not null then '{"meta":' || meta::text || '}'
+           when group_name is not null then 'null' end,
+      to_json(group_name), case when ordered then 'true' end) as fields)
+  select concat('[', array_to_string(array(select fields from activated), '],['), ']') into claimed;
+  return claimed;
+end $$;
