@@ -770,7 +770,7 @@ begin
 end $$;
 
 -- The first waiting job of a better priority, if there is one.
-create or replace function conveyor.first_before(queue text, worse integer) returns table (priority integer)
+create function conveyor.first_before(queue text, worse integer) returns table (priority integer)
 language sql stable as $$
   select priority from conveyor.jobs where queue_name = queue and state = 'waiting' and priority < worse
   order by priority, id limit 1

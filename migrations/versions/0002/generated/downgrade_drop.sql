@@ -18,13 +18,37 @@ drop view conveyor.backlog;
 
 drop function conveyor.count_unblocked();
 
-drop procedure conveyor.fetch_next_jobs(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,text,boolean);
+drop procedure conveyor.fetch_next_jobs(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,text,boolean,boolean,double precision[]);
 
-drop function conveyor.settle_and_claim(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,boolean);
+drop function conveyor.settle_and_claim(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,boolean,boolean,double precision[]);
+
+drop function conveyor.next_group_check(text);
 
 drop function conveyor.find_due_work(text,text);
 
-drop function conveyor.claim_jobs(text,text,integer,integer,bigint,boolean);
+drop function conveyor.claim_jobs(text,text,integer,integer,bigint,boolean,double precision[]);
+
+drop function conveyor.sweep_groups(text,text,text);
+
+drop function conveyor.sweep_gates(text,text);
+
+drop function conveyor.sweep_tickets(text,text);
+
+drop function conveyor.take_turns(conveyor.claimant,boolean,integer,integer,bigint,double precision[]);
+
+drop function conveyor.room_for_ticket(conveyor.claimant,conveyor.tickets,integer);
+
+drop function conveyor.serve_ungrouped(conveyor.claimant,boolean,integer,bigint,integer,bigint);
+
+drop function conveyor.serve_canaries(conveyor.claimant,conveyor.group_rules,integer);
+
+drop function conveyor.serve_groups(conveyor.claimant,conveyor.group_rules,text[],text[],integer,double precision,double precision,integer,integer,conveyor.gate[]);
+
+drop function conveyor.start_chosen(conveyor.claimant,conveyor.group_rules,tid[],text[],conveyor.gate[],timestamp with time zone);
+
+drop function conveyor.next_tickets(conveyor.claimant,text[],integer,double precision,bigint,integer,boolean);
+
+drop function conveyor.start_jobs(conveyor.claimant,tid[],timestamp with time zone);
 
 drop function conveyor.apply_definitions(jsonb,tid[]);
 
@@ -42,17 +66,23 @@ drop function conveyor.next_breaker_look(text);
 
 drop function conveyor.has_failed_enough(text,text,integer,interval);
 
-drop function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint);
+drop function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint,bigint);
 
-drop function conveyor.share_room(conveyor.claimant,conveyor.candidate[],integer);
+drop function conveyor.share_room(conveyor.claimant,text,conveyor.candidate[],integer);
+
+drop function conveyor.has_choosy_workers(text,timestamp with time zone);
 
 drop function conveyor.lock_candidates(conveyor.claimant,conveyor.gate[],integer,integer,bigint);
 
 drop function conveyor.advance_ramps(conveyor.claimant,timestamp with time zone);
 
-drop function conveyor.charge_gates(text,conveyor.gate[],text[],timestamp with time zone);
+drop function conveyor.charge_gates(text,conveyor.gate[],text[],text[],timestamp with time zone);
+
+drop function conveyor.group_gates(text,text[],boolean,timestamp with time zone);
 
 drop function conveyor.gates(text,text[],timestamp with time zone);
+
+drop function conveyor.gate_for(text,text,text,bigint,double precision,double precision,timestamp with time zone);
 
 drop function conveyor.is_held_only_by(text,text,text,text,text);
 
@@ -83,6 +113,8 @@ drop function conveyor.plain_rate(text);
 drop function conveyor.lock_next_jobs(conveyor.claimant,text[],integer,integer,bigint);
 
 drop function conveyor.can_take_better(conveyor.claimant,text[],integer);
+
+drop function conveyor.first_before(text,bigint);
 
 drop function conveyor.lock_stretch(conveyor.claimant,text[],integer,bigint,integer,integer,tid[]);
 
@@ -121,6 +153,16 @@ drop function conveyor.count_common(bigint[],bigint[]);
 drop trigger deleted on conveyor.jobs;
 
 drop trigger changed on conveyor.jobs;
+
+drop function conveyor.follow_group_change(conveyor.jobs,conveyor.jobs);
+
+drop function conveyor.hold_of_job(bigint);
+
+drop trigger group_inserted on conveyor.jobs;
+
+drop function conveyor.on_group_insert();
+
+drop function conveyor.opens_group_insert(bigint,conveyor.label);
 
 drop function conveyor.judge_jobs(bigint[]);
 
@@ -198,7 +240,19 @@ drop function conveyor.intersects(text,text,text,text);
 
 drop function conveyor.covering_targets(text,text);
 
+drop function conveyor.release_groups(text,bigint[],boolean);
+
+drop function conveyor.run_group_checks(text);
+
+drop function conveyor.issue_tickets(text,text[]);
+
+drop function conveyor.recheck_groups_at(text,text[],timestamp with time zone[]);
+
 drop function conveyor.recheck_groups(text,text);
+
+drop function conveyor.lanes_of(text,text);
+
+drop function conveyor.first_check(text,text,timestamp with time zone);
 
 drop function conveyor.count_running(text,text);
 

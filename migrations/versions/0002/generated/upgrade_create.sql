@@ -102,12 +102,119 @@ create function conveyor.count_running(queue text, wanted text) returns table (r
        + (select count(*) from conveyor.ordered_head(queue, wanted) where state = 'active')
 $$;
 
--- A ticket for each lane among these jobs, which have just become waiting.
-create function conveyor.recheck_groups(queue text, wanted text) returns void language plpgsql as $$
+-- A group's first check at or after a time. The group is written as a range, so that no other index fits.
+create function conveyor.first_check(queue text, wanted text, since timestamptz) returns table (due_at timestamptz)
+language sql stable as $$
+  select due_at from conveyor.group_checks
+  where group_name >= wanted and group_name <= wanted and queue_name = queue and due_at >= since
+  order by group_name, queue_name, due_at limit 1
+$$;
+
+-- The first job of each lane of a group: its ordered head, and one for each name and priority of the rest.
+create function conveyor.lanes_of(queue text, wanted text)
+returns table (name text, priority integer, ordered boolean, first_id bigint) language sql stable as $$
+  select name, priority, true, id from conveyor.ordered_head(queue, wanted) where state = 'waiting'
+  union all
+  (with recursive lanes as (
+    (select lane, rank, id from conveyor.grouped_jobs
+     where (queue_name, stage, group_name) = (queue, 'waiting', wanted) order by lane, rank, id limit 1)
+    union all
+    select following.* from lanes, lateral (
+      select lane, rank, id from conveyor.grouped_jobs j
+      where (queue_name, stage, group_name) = (queue, 'waiting', wanted) and (j.lane, j.rank) > (lanes.lane, lanes.rank)
+      order by lane, rank, id limit 1) following)
+  select lane, rank, false, id from lanes)
+$$;
+
+-- Asks for a look at one group, or with '__all__' at each that a limit may be keeping back. A queue of
+-- '__all__' means every queue. One statement asks for each group only once.
+create function conveyor.recheck_groups(queue text, wanted text) returns void language plpgsql
+set enable_seqscan = off set enable_sort = off set jit = off as $$
 begin
-  insert into conveyor.group_checks (queue_name, group_name) values (queue, wanted);
-  perform conveyor.wake(queue);
+  if queue = '__all__' then
+    perform conveyor.recheck_groups(known, wanted) from conveyor.known_queues() known;
+    return;
+  elsif wanted = '__all__' then
+    insert into conveyor.group_checks (queue_name, group_name)
+    select queue, group_name from conveyor.jobs where state = 'active' and queue_name = queue and (group_name is not null) is true
+    union
+    select queue, group_name from conveyor.group_checks where queue_name = queue and due_at > statement_timestamp();
+  else
+    insert into conveyor.group_checks (queue_name, group_name)
+    select queue, wanted where (select due_at from conveyor.first_check(queue, wanted, statement_timestamp()))
+                               is distinct from statement_timestamp();
+  end if;
+  if found then
+    perform conveyor.wake(queue);
+  end if;
 end $$;
+
+-- For groups that time alone will free. The caller holds their locks, so a check that is still to come
+-- cannot be used up before it commits.
+create function conveyor.recheck_groups_at(queue text, groups text[], times timestamptz[]) returns void
+language plpgsql as $$
+begin
+  insert into conveyor.group_checks (queue_name, group_name, due_at)
+  select queue, wanted, min(due) from unnest(groups, times) given (wanted, due)
+  where ((select due_at from conveyor.first_check(queue, wanted, statement_timestamp() + '1 microsecond'))
+         <= due + '5 ms') is not true
+  group by wanted;
+end $$;
+
+-- Appends a ticket for each lane of these groups, and returns whether there were any.
+--
+-- Suppose that a job is added just after this has looked, and that another claim, for which the group is
+-- still full, deletes its ticket. The job would be stranded. The group's lock rules that out, and a
+-- group whose lock is taken gets a check instead.
+create function conveyor.issue_tickets(queue text, groups text[]) returns boolean language plpgsql as $$
+declare
+  busy constant text[] := array(
+    select wanted from unnest(groups) wanted where not pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, wanted)));
+begin
+  if busy <> '{}' then
+    insert into conveyor.group_checks (queue_name, group_name) select queue, unnest(busy);
+    perform conveyor.wake(queue);
+  end if;
+  insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
+  select queue, wanted, lanes.* from unnest(groups) wanted, conveyor.lanes_of(queue, wanted) lanes
+  where wanted not in (select unnest(busy));
+  return found;
+end $$;
+
+-- Turns a batch of the checks that are due into tickets, and returns whether it made any.
+create function conveyor.run_group_checks(queue text) returns boolean language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  groups text[];
+begin
+  with taken as (
+    delete from conveyor.group_checks where ctid = any (array(
+      select ctid from conveyor.group_checks where queue_name = queue and due_at <= statement_timestamp()
+      order by due_at limit 500 for update skip locked))
+    returning group_name)
+  select array(select distinct group_name from taken) into groups;
+  return conveyor.issue_tickets(queue, groups);
+end $$;
+revoke execute on function conveyor.run_group_checks(text) from public;
+comment on function conveyor.run_group_checks(text) is 'conveyor-pg: private';
+
+-- For jobs that have just completed, which fire no trigger: lets their groups go on, if they were
+-- ordered or under a limit. The barrier keeps a limit from being set between this look and the commit.
+create function conveyor.release_groups(queue text, ids bigint[], shuns_barrier boolean) returns boolean language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  is_unsure constant boolean := case
+    when shuns_barrier then true else not pg_try_advisory_xact_lock_shared(conveyor.group_barrier_lock_key(queue)) end;
+  groups constant text[] := array(
+    select distinct group_name from conveyor.jobs j
+    where id = any (ids) and (group_name is not null and (
+      ordered or is_unsure or exists (select from conveyor.group_limits where queue_name = queue)
+        and (select concurrency from conveyor.limit_of_group(queue, j.group_name)) is not null)) is true);
+begin
+  return case when groups = '{}' then false else conveyor.issue_tickets(queue, groups) end;
+end $$;
+revoke execute on function conveyor.release_groups(text,bigint[],boolean) from public;
+comment on function conveyor.release_groups(text,bigint[],boolean) is 'conveyor-pg: private';
 
 -- The one rule for which pause holds which job: it is one on any of these targets. Limits and ramps
 -- cover jobs in the same way. Callers look each target up, with OFFSET 0 to keep it so, as PostgreSQL 15
@@ -547,30 +654,24 @@ create or replace function conveyor.return_jobs(worker text, outcomes jsonb) ret
 language plpgsql as $$
 declare
   recorded integer;
-  to_hold bigint[];
 begin
-  with returned as (
-    update conveyor.jobs j
-    set state = case when j.cancel_requested then 'cancelled' else o.state end,
-        attempt = j.attempt - (o.error is null and o.state <> 'cancelled')::integer,
-        run_at = case o.state when 'delayed'
-          then statement_timestamp() + coalesce(make_interval(secs => o.delay),
-                                                conveyor.retry_delay(j.attempt, j.backoff, j.max_backoff))
-          else j.run_at end,
-        finished_at = case when j.cancel_requested or o.state in ('failed', 'cancelled')
-                           then statement_timestamp() end,
-        failure_cause = case when o.state = 'failed' and j.cancel_requested is not true then 'error' end,
-        errors = conveyor.with_error(j.errors, o.error)
-    from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb),
-    lateral (select ctid from conveyor.jobs
-             where id = o.id and (state = 'active' and claim = o.claim and worker_id = worker) is true
-             for no key update skip locked) owned
-    where j.ctid = owned.ctid
-    returning j.id, j.on_child_failure is not null or j.superseded_by is not null as may_be_held)
-  select count(*), array_agg(id) filter (where may_be_held) into recorded, to_hold from returned;
-  if to_hold is not null then  -- The trigger would be too late for the claim in this same transaction.
-    perform conveyor.hold_back(to_hold);
-  end if;
+  update conveyor.jobs j
+  set state = case when j.cancel_requested then 'cancelled' else o.state end,
+      attempt = j.attempt - (o.error is null and o.state <> 'cancelled')::integer,
+      run_at = case o.state when 'delayed'
+        then statement_timestamp() + coalesce(make_interval(secs => o.delay),
+                                              conveyor.retry_delay(j.attempt, j.backoff, j.max_backoff))
+        else j.run_at end,
+      finished_at = case when j.cancel_requested or o.state in ('failed', 'cancelled')
+                         then statement_timestamp() end,
+      failure_cause = case when o.state = 'failed' and j.cancel_requested is not true then 'error' end,
+      errors = conveyor.with_error(j.errors, o.error)
+  from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb),
+  lateral (select ctid from conveyor.jobs
+           where id = o.id and (state = 'active' and claim = o.claim and worker_id = worker) is true
+           for no key update skip locked) owned
+  where j.ctid = owned.ctid;
+  get diagnostics recorded = row_count;
   return recorded = jsonb_array_length(outcomes);
 end $$;
 
@@ -1059,6 +1160,81 @@ begin
 end $$;
 comment on function conveyor.advance_flows() is 'conveyor-pg: anyone may run it';
 
+-- Checks a new job's group, and returns whether its id is the lowest of this statement so far.
+create function conveyor.opens_group_insert(id bigint, group_name conveyor.label) returns boolean language plpgsql as $$
+begin
+  if group_name is null then
+    raise check_violation using message = 'an ordered job needs a group_name';
+  end if;
+  return case when nullif(current_setting('conveyor_pg.lowest_id', true), '')::bigint < id then false
+              else set_config('conveyor_pg.lowest_id', id::text, true) <> '' end;
+end $$;
+
+-- It runs once for a statement, and finds that statement's rows from the first one's id. A trigger with a
+-- transition table would slow the adds that have no group. Tickets for other adds' rows do no harm.
+create function conveyor.on_group_insert() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  forgotten constant text := set_config('conveyor_pg.lowest_id', '', true);
+begin
+  insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
+  select queue_name, group_name, name, priority, ordered, min(id) from conveyor.jobs
+  where id >= new.id and (group_name is not null and state = 'waiting') is true
+  group by 1, 2, 3, 4, 5 order by 6;
+  return null;
+end $$;
+revoke execute on function conveyor.on_group_insert() from public;
+comment on function conveyor.on_group_insert() is 'conveyor-pg: private';
+
+create trigger group_inserted after insert on conveyor.jobs for each row
+  when ((new.group_name is not null or new.ordered) and conveyor.opens_group_insert(new.id, new.group_name))
+  execute function conveyor.on_group_insert();
+
+-- An ordered job that has failed for good holds its group, by a pause under this hold.
+create function conveyor.hold_of_job(id bigint) returns text language sql immutable return 'job ' || id::text;
+
+-- Called by the triggers in job_triggers.sql. `new` is null for a job that has been deleted.
+create function conveyor.follow_group_change(old conveyor.jobs, new conveyor.jobs) returns void language plpgsql as $$
+declare
+  has_moved constant boolean := (old.queue_name, old.group_name, old.ordered)
+    is distinct from (new.queue_name, new.group_name, new.ordered);
+  was_holding constant boolean := old.ordered and old.state = 'failed' and not old.skip_failed;
+  is_holding constant boolean := (new.ordered and new.state = 'failed' and not new.skip_failed) is true;
+begin
+  if has_moved and new.ordered and new.group_name is null then
+    raise check_violation using message = 'an ordered job needs a group_name';
+  elsif has_moved then
+    perform new.group_name::conveyor.label;
+  end if;
+
+  if new.group_name is not null and new.state = 'waiting' then
+    insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
+    values (new.queue_name, new.group_name, new.name, new.priority, new.ordered, new.id);
+  end if;
+  -- It has made room under a limit, or left the line of ordered jobs.
+  if old.group_name is not null and (
+       old.state = 'active' and (has_moved or new.state <> 'active')
+       or old.ordered and old.state not in ('completed', 'failed', 'cancelled')
+          and (has_moved or new.state in ('completed', 'failed', 'cancelled'))) then
+    perform conveyor.recheck_groups(old.queue_name, old.group_name);
+  end if;
+
+  if was_holding and (has_moved or not is_holding) then
+    delete from conveyor.paused_groups
+    where (group_name, queue_name, job_name, hold) = (old.group_name, old.queue_name, '__all__', conveyor.hold_of_job(old.id));
+    -- A worker's call may have revived it. That call will now cross the barrier, so it must not claim.
+    perform set_config('conveyor_pg.has_resumed', 'on', true) where found;
+  end if;
+  if is_holding and (has_moved or not was_holding) then
+    -- Operators can read the reason, so it has only the error's type.
+    insert into conveyor.paused_groups (queue_name, group_name, hold, paused_by, reason)
+    values (new.queue_name, new.group_name, conveyor.hold_of_job(new.id), 'order', concat(
+      'its ordered job ', new.id, ' (', new.name, ') failed', ': ' || left(new.errors -> -1 ->> 'type', 200)))
+    on conflict do nothing;
+  end if;
+end $$;
+
 create or replace function conveyor.on_job_changed() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 declare
@@ -1080,6 +1256,9 @@ begin
     end if;
   elsif is_finished and new.is_key_shared and new.state <> old.state then
     perform conveyor.recheck_key(new);
+  end if;
+  if new.group_name is not null or old.group_name is not null or new.ordered then
+    perform conveyor.follow_group_change(old, new);
   end if;
   if new.parent_id is not null and new.state <> old.state
      and (is_finished or old.state in ('completed', 'failed', 'cancelled')) then
@@ -1106,7 +1285,7 @@ comment on function conveyor.on_job_changed() is 'conveyor-pg: private';
 -- then claimed or completed fires no trigger at all.
 create constraint trigger changed after update on conveyor.jobs
   deferrable initially deferred for each row
-  when (new.state = any ('{waiting,delayed}') or new.parent_id is not null or new.is_key_shared
+  when (new.state = any ('{waiting,delayed,failed,cancelled}') or new.parent_id is not null or new.is_key_shared
         or current_setting('conveyor_pg.unwatched', true) is distinct from 'on')
   execute function conveyor.on_job_changed();
 
@@ -1120,6 +1299,9 @@ begin
   end if;
   if old.is_key_shared and old.finished_at is null then
     perform conveyor.recheck_key(old);
+  end if;
+  if old.group_name is not null then
+    perform conveyor.follow_group_change(old, null);
   end if;
   if old.failure_cause = 'child' then
     delete from conveyor.failed_parents where ctid = any (array(
@@ -1135,7 +1317,8 @@ revoke execute on function conveyor.on_job_deleted() from public;
 comment on function conveyor.on_job_deleted() is 'conveyor-pg: private';
 
 create trigger deleted after delete on conveyor.jobs for each row
-  when (old.dedup_key is not null or old.parent_id is not null and old.state <> 'completed' or old.failure_cause = 'child')
+  when (old.dedup_key is not null or old.parent_id is not null and old.state <> 'completed' or old.failure_cause = 'child'
+        or old.state <> 'completed' and old.ordered or old.state = 'active' and old.group_name is not null)
   execute function conveyor.on_job_deleted();
 
 -- The jobs and all of their descendants.
@@ -1366,9 +1549,12 @@ begin
 
     for job in
       select ctid, finished_at, parent_id, dedup_until,
+             ordered and ending = 'failed' and exists (
+               select from conveyor.group_pauses_covering(queue, '__all__', j.group_name)
+               where hold = conveyor.hold_of_job(j.id) offset 0) as holds_group,
              pg_column_size(data)::bigint + coalesce(pg_column_size(result), 0) + coalesce(pg_column_size(errors), 0)
                + coalesce(pg_column_size(logs), 0) + coalesce(pg_column_size(progress), 0) as bytes
-      from conveyor.jobs
+      from conveyor.jobs j
       where state = ending and state <> 'waiting' and queue_name = queue and name = at_name
         and finished_at >= at_time and finished_at < cutoff
       order by finished_at
@@ -1382,7 +1568,7 @@ begin
         parent := job.parent_id;
         is_needed := conveyor.is_needed_by(parent);
       end if;
-      if is_needed or job.dedup_until > statement_timestamp() then
+      if is_needed or job.holds_group or job.dedup_until > statement_timestamp() then
         kept := kept + 1;
         continue;
       elsif not has_advanced then
@@ -1595,7 +1781,7 @@ begin
 end $$;
 
 -- The first waiting job of a better priority, if there is one.
-create or replace function conveyor.first_before(queue text, worse integer) returns table (priority integer)
+create function conveyor.first_before(queue text, worse bigint) returns table (priority integer)
 language sql stable as $$
   select priority from conveyor.jobs
   where queue_name = queue and state = 'waiting' and group_name is null and priority < worse
@@ -1936,17 +2122,25 @@ begin
 end $$;
 comment on function conveyor.canary(text,integer,text,text) is 'conveyor-pg: private';
 
--- The gates of those of the names that have a limit or a ramp. It reads nothing of any other name.
+-- `room` is what a limit on concurrency leaves, and `pace` is the rate. Either may be null.
 --
 -- A rate of N a period is a bucket that holds 1 + 4% of N and refills at 96% of the rate. So no
 -- window of one period ever sees more than N starts, and a worker that is a little late loses nothing.
+create function conveyor.gate_for(
+  queue text, name text, wanted_group text, room bigint, pace float8, period float8, moment timestamptz
+) returns table (gate conveyor.gate) language sql stable as $$
+  select (name, greatest(0, least(floor(available), room, 1000000)), available, 0.96 * pace, wanted_group)::conveyor.gate
+  from (select case when pace is not null then least(1 + 0.04 * pace * period, coalesce((
+          select tokens + 0.96 * pace * greatest(0, date_part('epoch', moment - counted_at)) from conveyor.buckets
+          where (queue_name, group_name, job_name) = (queue, wanted_group, name)), 1)) end offset 0) bucket (available)
+$$;
+
+-- The gates of those of the names that have a limit or a ramp. It reads nothing of any other name.
 create function conveyor.gates(queue text, names text[], moment timestamptz) returns conveyor.gate[]
 language plpgsql as $$
 begin
   return array(
-    select (gated, greatest(0, least(floor(available), concurrency - running, 1000000)),
-            available, 0.96 * pace)::conveyor.gate
-    from unnest(names) gated,
+    select gate from unnest(names) gated,
     lateral (select max(concurrency), min(per_second), min(period)
              from ((select concurrency, per_second, period from conveyor.limits
                     where queue_name = queue and job_name >= gated and job_name <= gated order by job_name)
@@ -1960,32 +2154,60 @@ begin
                          else (select count(*) from conveyor.jobs
                                where state = 'active' and queue_name = queue and name = gated) end
             ) counted (running),
-    lateral (select case when pace is not null then least(1 + 0.04 * pace * period, coalesce((
-               select tokens + 0.96 * pace * greatest(0, date_part('epoch', moment - counted_at))
-               from conveyor.buckets b where (b.queue_name, b.group_name, b.job_name) = (queue, '__all__', gated)), 1)) end offset 0
-            ) bucket (available));
+    conveyor.gate_for(queue, gated, '__all__', concurrency - running, pace, period, moment));
 end $$;
 
--- Takes tokens for the jobs that start, given by their names. Returns the names that now have no
--- room, and the seconds until a rate that is used up allows more.
+-- One gate for each of the groups, in their order, and then one for each ramp of a name within them. The
+-- caller holds the groups' locks. A group that has used up a rate gets a check for when it has a token again.
+create function conveyor.group_gates(queue text, groups text[], has_ramps boolean, moment timestamptz)
+returns conveyor.gate[] language plpgsql as $$
+declare
+  gates conveyor.gate[] := array(
+    select gate from unnest(groups) gated, conveyor.limit_of_group(queue, gated) rule,
+    lateral (select case when has_ramps then (
+               select per_second from conveyor.ramp_status
+               where (queue_name, group_name, job_name) = (queue, gated, '__all__')) end,
+             case when concurrency is not null then (select running from conveyor.count_running(queue, gated)) end
+             offset 0) found (ramp, running),
+    conveyor.gate_for(queue, '__all__', gated, concurrency - running, least(per_second, ramp),
+                      least(period, case when ramp is not null then 1 end), moment));
+begin
+  if has_ramps then
+    gates := gates || array(
+      select gate from unnest(groups) gated, lateral (
+        select job_name, per_second from conveyor.ramp_status
+        where (queue_name, group_name) = (queue, gated) and job_name <> '__all__' offset 0) ramp,
+      conveyor.gate_for(queue, job_name, gated, null, per_second, 1, moment));
+  end if;
+  perform conveyor.recheck_groups_at(
+    queue, array_agg(group_name), array_agg(moment + make_interval(secs => greatest(0.01, (1 - tokens) / refill))))
+  from unnest(gates) where tokens < 1 having count(*) > 0;
+  return gates;
+end $$;
+
+-- Takes tokens for the jobs that start, given by their names and groups. Returns the names that now have
+-- no room, and the seconds until a rate of a name or of the queue allows more.
 create function conveyor.charge_gates(
-  queue text, gates conveyor.gate[], starting text[], moment timestamptz, out full_names text[], out wait float8
+  queue text, gates conveyor.gate[], names text[], groups text[], moment timestamptz, out full_names text[], out wait float8
 ) language plpgsql as $$
 begin
   with charged as (
-    select job_name, max(allowance) as allowance, max(tokens) as tokens, max(refill) as refill, sum(starts) as spent
+    select job_name, group_name, max(allowance) as allowance, max(tokens) as tokens, max(refill) as refill,
+           sum(starts) as spent
     from (select *, 0 as starts from unnest(gates)
-          union all select name, null, null, null, 1 from unnest(starting) name
-          union all select '__all__', null, null, null, cardinality(starting)) counted
-    group by job_name
+          union all select name, null, null, null, '__all__', 1 from unnest(names) name
+          union all select '__all__', null, null, null, '__all__', cardinality(names)
+          union all select unnest(array[name, '__all__']), null, null, null, its_group, 1
+                    from unnest(names, groups) starting (name, its_group) where groups is not null) counted
+    group by job_name, group_name
   ), saved as (
-    insert into conveyor.buckets
-    select queue, job_name, tokens - spent, moment from charged where spent > 0 and tokens is not null
+    insert into conveyor.buckets (queue_name, job_name, group_name, tokens, counted_at)
+    select queue, job_name, group_name, tokens - spent, moment from charged where spent > 0 and tokens is not null
     on conflict (queue_name, group_name, job_name) do update set tokens = excluded.tokens, counted_at = moment)
   -- It waits at least 10 ms, for a batch, and at most a second, as a ramp's rate may have risen by then.
   select array_agg(job_name) filter (where spent >= allowance and job_name <> '__all__'),
          min(least(1, greatest(0.01, (1 - tokens + spent) / refill))) filter (where tokens - spent < 1)
-  into full_names, wait from charged;
+  into full_names, wait from charged where group_name = '__all__';
 end $$;
 
 -- Starts the clock of each ramp whose jobs are no longer paused, and removes those that are over.
@@ -2038,33 +2260,47 @@ begin
     select (priority, id, name, ctid)::conveyor.candidate from conveyor.jobs where ctid = any (locked) order by 1);
 end $$;
 
--- Of the jobs that a worker is ready to start, returns how many the queue's limit has room for, once
--- room is left for better jobs that only other workers can run. It notes what this worker must wait for.
-create function conveyor.share_room(who conveyor.claimant, ready conveyor.candidate[], room integer) returns integer
-language plpgsql as $$
-declare
-  share constant integer := (
-    select count(*) filter (where is_ours) from (
-      select priority, id, true as is_ours from unnest(ready)
-      union all
-      select priority, id, false from conveyor.limit_waiters, unnest(jobs)
-      where queue_name = who.queue and expires_at > clock_timestamp() and name <> all (who.handled)
-      order by priority, id limit room) best);
-  refused constant conveyor.candidate[] := ready[share + 1:];
+-- Whether the queue's workers differ in the names that they take, and so must share its limit.
+create function conveyor.has_choosy_workers(queue text, moment timestamptz) returns boolean language plpgsql stable as $$
 begin
-  delete from conveyor.limit_waiters
-  where queue_name = who.queue and (expires_at < clock_timestamp() or worker_id = who.worker and refused = '{}');
-  -- The note lapses soon, so that a worker which has frozen or closed keeps no room for long.
-  insert into conveyor.limit_waiters
-  select who.queue, who.worker, refused, clock_timestamp() + '1.5 s' where refused <> '{}'
-  on conflict (queue_name, worker_id) do update set jobs = excluded.jobs, expires_at = excluded.expires_at;
-  return share;
+  return exists (select from conveyor.worker_leases
+                 where queue_name = queue and job_names is not null and seen_at + lease > moment);
 end $$;
 
--- Like lock_next_jobs. `taken` is null if another worker is admitting, and `wait` is the seconds
--- until it is worth asking again, if that is known.
+-- Of the jobs that a worker is ready to start, returns how many the queue's limit has room for, once
+-- room is left for better jobs that only other workers can run. It notes what this worker must wait for,
+-- and says within how many seconds it must ask again.
+create function conveyor.share_room(
+  who conveyor.claimant, waiter text, ready conveyor.candidate[], room integer, out share integer, out wait float8
+) language plpgsql as $$
+declare
+  refused conveyor.candidate[];
+begin
+  select count(*) filter (where is_ours) into share from (
+    select priority, id, true as is_ours from unnest(ready)
+    union all
+    select priority, id, false from conveyor.limit_waiters, unnest(jobs)
+    where queue_name = who.queue and expires_at > clock_timestamp() and name <> all (who.handled)
+    order by priority, id limit room) best;
+  refused := ready[share + 1:];
+  delete from conveyor.limit_waiters
+  where queue_name = who.queue and (expires_at < clock_timestamp() or worker_id = waiter and refused = '{}');
+  -- The note lapses soon, so that a worker which has frozen or closed keeps no room for long.
+  insert into conveyor.limit_waiters
+  select who.queue, waiter, refused, clock_timestamp() + '1.5 s' where refused <> '{}'
+  on conflict (queue_name, worker_id) do update set jobs = excluded.jobs, expires_at = excluded.expires_at;
+  if share < least(room, cardinality(ready)) then  -- It has left room for another worker, which may not use it all.
+    perform conveyor.wake(who.queue);
+    wait := 0.05;
+  elsif refused <> '{}' then  -- It must renew its note.
+    wait := 1;
+  end if;
+end $$;
+
+-- Like lock_next_jobs, for jobs up to the priority `worst`. `taken` is null if another worker is admitting,
+-- and `wait` is the seconds until it is worth asking again, if that is known.
 create function conveyor.admit_jobs(
-  who conveyor.claimant, slots integer, last_priority integer, last_id bigint,
+  who conveyor.claimant, slots integer, last_priority integer, last_id bigint, worst bigint,
   out taken tid[], out started timestamptz, out wait float8
 ) language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
@@ -2080,6 +2316,7 @@ declare
   ready conveyor.candidate[] := '{}';
   overflowing text[];
   share integer;
+  share_wait float8;
   full_names text[];
 begin
   if not pg_try_advisory_xact_lock(conveyor.admission_lock_key(queue)) then
@@ -2090,9 +2327,7 @@ begin
   where exists (select from conveyor.ramps where (queue_name, group_name) = (queue, '__all__'));
   queue_gate := conveyor.gates(queue, '{__all__}', started);
   room := (queue_gate[1]).allowance;
-  is_shared := room is not null and exists (
-    select from conveyor.worker_leases
-    where queue_name = queue and job_names is not null and seen_at + lease > started);
+  is_shared := room is not null and conveyor.has_choosy_workers(queue, started);
   -- A worker that shares the room must know what it would take, even if it may take nothing now. It
   -- looks ahead by the most that the limit can ever let start at once.
   slots := least(slots, room + case when not is_shared then 0 else (
@@ -2115,7 +2350,7 @@ begin
           from (select null::conveyor.candidate, job_name, allowance from unnest(gates)
                 union all select job, job.name, null from unnest(candidates) job) listed (job, name, allowance)
           window of_name as (partition by name order by job nulls first)) judged
-    where (job).id is not null;
+    where (job).id is not null and (job).priority <= worst;
     exit when overflowing is null;
     watched := array(
       select unnest(watched || overflowing)
@@ -2127,7 +2362,10 @@ begin
   end loop;
   ready := ready[:slots];
 
-  share := case when is_shared then conveyor.share_room(who, ready, room) else cardinality(ready) end;
+  share := cardinality(ready);
+  if is_shared then
+    select * into share, share_wait from conveyor.share_room(who, who.worker, ready, room);
+  end if;
   taken := array(select location from unnest(ready[:share]));
   if who.held <> '{}' then
     delete from conveyor.canaries where ctid = any (array(
@@ -2135,22 +2373,17 @@ begin
       where job_id = any (array(select id from unnest(ready[:share]))) for update skip locked));
   end if;
   select * into full_names, wait
-  from conveyor.charge_gates(queue, queue_gate || gates, array(select name from unnest(ready[:share])), started);
+  from conveyor.charge_gates(queue, queue_gate || gates, array(select name from unnest(ready[:share])), null, started);
+  wait := least(wait, share_wait);
 
   full_names := array(select unnest(throttled) except select unnest(watched) union select unnest(full_names) order by 1);
   if full_names <> throttled then
     insert into conveyor.throttled_names values (queue, full_names)
     on conflict (queue_name) do update set names = excluded.names;
   end if;
-  if share < least(room, cardinality(ready)) then  -- It has left room for another worker, which may not use it all.
-    perform conveyor.wake(queue);
-    wait := least(wait, 0.05);
-  elsif share < cardinality(ready) then  -- It must renew its note.
-    wait := least(wait, 1);
-  end if;
 end $$;
-revoke execute on function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint) from public;
-comment on function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint) is 'conveyor-pg: private';
+revoke execute on function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint,bigint) from public;
+comment on function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint,bigint) is 'conveyor-pg: private';
 
 create or replace view conveyor.breaker_status as
   select b.queue_name::text, b.job_name::text, failures::integer, within::interval, cooldown::interval, ramp::interval,
@@ -2430,20 +2663,560 @@ begin
   return moved;
 end $$;
 
+-- Returns the jobs as JSON arrays, with commas between them.
+create function conveyor.start_jobs(who conveyor.claimant, taken tid[], started timestamptz) returns text
+language plpgsql as $$
+declare
+  worker constant text := who.worker;
+  started_epoch constant text := date_part('epoch', started);
+  claimed text;
+begin
+  if who.job_options is not null then
+    taken := taken || conveyor.apply_definitions(who.job_options, taken);
+  end if;
+  -- A reply is one value, so it carries small payloads only. Each travels as a string, which
+  -- lets one that Python cannot decode fail alone. concat() is faster than json_build_array().
+  with activated as (
+    update conveyor.jobs
+    set state = conveyor.constant_state('active'), worker_id = worker, claim = claim + 1, started_at = started,
+        attempt = least(attempt, 1000000000) + 1
+    where ctid = any (taken)
+    returning concat_ws(',', priority, id, claim, to_json(name::text), attempt, max_attempts,
+      stalls, max_stalls, date_part('epoch', created_at), date_part('epoch', run_at),
+      started_epoch, coalesce(date_part('epoch', timeout)::text, '0'), coalesce(parent_id::text, '0'),
+      case when errors is null and progress is null and on_child_failure is null
+            and pg_column_compression(data) is null and pg_column_size(data) <= 8192
+           then to_json(data::text) else 'null' end,
+      case when dedup_key is not null then jsonb_strip_nulls(jsonb_build_object('meta', meta, 'dedup_key', dedup_key))::text
+           when meta is not null then '{"meta":' || meta::text || '}'
+           when group_name is not null then 'null' end,
+      to_json(group_name), case when ordered then 'true' end) as fields)
+  select concat('[', array_to_string(array(select fields from activated), '],['), ']') into claimed;
+  return claimed;
+end $$;
+
+-- The first tickets that a worker may take, from a place in the line and up to the priority `worst`.
+-- `gated` names are left out too. With `locks`, it takes each one's group's lock, or else skips the ticket.
+create function conveyor.next_tickets(
+  who conveyor.claimant, gated text[], from_priority integer, from_turn float8, worst bigint, wanted integer, locks boolean
+) returns conveyor.tickets[] language plpgsql as $$
+declare
+  queue constant text := who.queue;
+  takes_all constant boolean := who.handled is null and who.held = '{}' and gated = '{}';
+  stretch constant integer := case when not takes_all then 200 + 4 * wanted end;
+  found_now conveyor.tickets[] := array(
+    select ticket from (
+      select t as ticket, name, group_name from conveyor.tickets t
+      where queue_name = queue and (priority, turn) >= (from_priority, from_turn) and priority <= worst
+      order by priority, turn limit stretch) line
+    where case when not takes_all and (name = any (gated) or not conveyor.takes_name(who, name)) then false
+               else not locks or pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, group_name)) end
+    limit wanted);
+begin
+  if takes_all or cardinality(found_now) = wanted then
+    return found_now;
+  elsif (select turn from conveyor.tickets
+         where queue_name = queue and (priority, turn) >= (from_priority, from_turn) and priority <= worst
+         order by priority, turn offset stretch limit 1) is null then
+    return found_now;
+  end if;
+  -- Too many are in the way, so it merges the line of each name. It finds the names from their newest
+  -- tickets, as dead ones lie before the oldest.
+  return array(
+    with recursive names (name) as (
+      (select name from conveyor.tickets where queue_name = queue order by name desc, priority desc, turn desc limit 1)
+      union all
+      select (select t.name from conveyor.tickets t where queue_name = queue and t.name < names.name
+              order by t.name desc, priority desc, turn desc limit 1)
+      from names where name is not null)
+    select ticket from (
+      select ticket, group_name
+      from (select name from names where name <> all (gated) and conveyor.takes_name(who, name) offset 0) taken, lateral (
+        select t as ticket, priority, turn, group_name from conveyor.tickets t
+        where queue_name = queue and (t.name, priority, turn) >= (taken.name, from_priority, from_turn) and t.name <= taken.name
+        order by t.name, priority, turn limit 2 * wanted) of_name
+      where priority <= worst order by priority, turn offset 0) line
+    where not locks or pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, group_name))
+    limit wanted);
+end $$;
+
+-- Locks and starts jobs that have been chosen, and charges their gates. A job that someone has locked is
+-- left, and its group gets a check.
+create function conveyor.start_chosen(
+  who conveyor.claimant, rules conveyor.group_rules, chosen tid[], groups text[], gates conveyor.gate[], moment timestamptz,
+  out claimed text, out started integer, out full_names text[], out wait float8
+) language plpgsql as $$
+declare
+  taken tid[];
+  names text[];
+  missed text[];
+  charged record;
+begin
+  select array_agg(locked.ctid) filter (where locked.ctid = location), array_agg(name) filter (where locked.ctid = location),
+         array_agg(its_group) filter (where locked.ctid = location),
+         array_agg(its_group) filter (where locked.ctid is distinct from location)
+  into taken, names, groups, missed
+  from unnest(chosen, groups) given (location, its_group) left join lateral (
+    select ctid, name::text from conveyor.jobs j where ctid = location and conveyor.may_take(who, j)
+    for update skip locked) locked on true
+  where location is not null;
+  if missed is not null then
+    perform conveyor.recheck_groups_at(who.queue, missed, array_fill(moment + '0.5 s', array[cardinality(missed)]));
+  end if;
+  if gates is not null then
+    charged := conveyor.charge_gates(who.queue, gates, coalesce(names, '{}'), groups, moment);
+    full_names := charged.full_names;
+    wait := charged.wait;
+  end if;
+  if rules.has_ramps then  -- A group's ramp begins with its first job.
+    update conveyor.ramps set started_at = moment where ctid = any (array(
+      select ramp.ctid from unnest(names, groups) starting (name, its_group), lateral (
+        select ctid from conveyor.ramps
+        where (queue_name, group_name) = (who.queue, its_group) and (job_name in (name, '__all__') and started_at is null) is true
+        for update skip locked) ramp));
+  end if;
+  started := coalesce(cardinality(taken), 0);
+  claimed := case when started > 0 then conveyor.start_jobs(who, taken, moment) end;
+end $$;
+
+-- Gives each of the groups one turn: up to `share` of its jobs of one priority, oldest first, and `free`
+-- in all. A group's tickets from `since` on are replaced by one for each lane that has more to offer. If
+-- it has had a job, they go to the back of the line, at `back` and in the order of `groups`.
+create function conveyor.serve_groups(
+  who conveyor.claimant, rules conveyor.group_rules, gated text[], groups text[], level integer, since float8, back float8,
+  share integer, free integer, name_gates conveyor.gate[],
+  out claimed text, out started integer, out full_names text[], out wait float8
+) language plpgsql as $$
+declare
+  queue constant text := who.queue;
+  moment constant timestamptz := clock_timestamp();
+  takes_all constant boolean := who.handled is null and who.held = '{}' and gated = '{}';
+  gates conveyor.gate[];
+  -- These run beside `gates`. A group's own gate is at its place, and the others are found by their keys.
+  allowed integer[];
+  room integer[];
+  keys text[];
+  own_count integer := 0;
+  of_group integer;
+  of_name integer;
+  of_lane integer;
+  job record;
+  place bigint := 0;
+  given integer;
+  chosen tid[] := '{}';
+  chosen_groups text[] := '{}';
+  left_over conveyor.tickets[] := '{}';
+  paused text[] := '{}';
+  paused_until timestamptz[] := '{}';
+begin
+  if rules.has_limits or rules.has_ramps then
+    gates := conveyor.group_gates(queue, groups, rules.has_ramps, moment);
+    own_count := cardinality(groups);
+  end if;
+  gates := gates || name_gates;
+  if gates is not null then
+    select array_agg(allowance), array_agg(array[job_name, group_name]::text) filter (where ordinality > own_count)
+    into allowed, keys from unnest(gates) with ordinality;
+    room := allowed;
+  end if;
+
+  -- One snapshot reads the pauses and the ordered heads, so a head that fails is seen together with its hold.
+  for job in
+    with served as (
+      delete from conveyor.tickets t
+      using unnest(groups) with ordinality line (its_group, place), lateral (
+        select ctid, name from conveyor.tickets
+        where group_name >= its_group and group_name <= its_group and queue_name = queue and priority = level and turn >= since
+        order by group_name, queue_name, priority, turn limit 200000) seen
+      where t.ctid = seen.ctid and (takes_all or seen.name <> all (gated) and conveyor.takes_name(who, seen.name))
+      returning line.place, t.name, t.ordered, t.first_id, t.turn)
+    select lane.*, its_pause.ends_at, next.id, next.location
+    from (select served.place, name, ordered, min(first_id) as first_id, min(turn) as turn from served group by 1, 2, 3) lane,
+    lateral (select case when (select min(group_name) from conveyor.paused_groups) is not null then (
+               select coalesce(expires_at, 'infinity') from conveyor.group_pauses_covering(queue, lane.name, groups[lane.place])
+               limit 1) end offset 0) its_pause (ends_at),
+    lateral (
+      (select id, location from conveyor.grouped_jobs j
+       where ends_at is null and not lane.ordered
+         and (queue_name, stage, group_name, j.lane) = (queue, 'waiting', groups[lane.place], lane.name)
+         and (rank, id) >= (level, first_id) and rank <= level
+       order by rank, id limit share + 1)
+      union all
+      select id, location
+      from (select * from conveyor.ordered_head(queue, groups[lane.place]) where ends_at is null and lane.ordered offset 0) head
+      where (head.state, head.name, head.priority) = ('waiting', lane.name, level)
+      union all
+      select null, null where isfinite(ends_at)) next
+    order by lane.place, next.id
+  loop
+    if job.id is null then
+      paused := paused || groups[job.place];
+      paused_until := paused_until || job.ends_at;
+      continue;
+    elsif job.place <> place then
+      place := job.place;
+      given := 0;
+    end if;
+    if gates is not null then
+      of_group := case when own_count > 0 then place end;
+      of_name := own_count + array_position(keys, array[job.name, '__all__']::text);
+      of_lane := own_count + array_position(keys, array[job.name, groups[place]]::text);
+      continue when allowed[of_group] = 0 or allowed[of_lane] = 0;
+    end if;
+    if given < share and free > 0 and (gates is null or least(room[of_group], room[of_name], room[of_lane], 1) > 0) then
+      chosen := chosen || job.location;
+      chosen_groups := chosen_groups || groups[place];
+      given := given + 1;
+      free := free - 1;
+      if gates is not null then
+        foreach of_lane in array array_remove(array[of_group, of_name, of_lane], null) loop
+          room[of_lane] := room[of_lane] - 1;
+        end loop;
+      end if;
+    else
+      left_over := left_over || row(case when given = 0 then job.turn else back + place * 1e-6::float8 end,
+                                    job.id, level, job.ordered, queue, groups[place], job.name)::conveyor.tickets;
+    end if;
+  end loop;
+
+  if left_over <> '{}' then
+    insert into conveyor.tickets
+    select min(turn), min(first_id), level, ordered, queue, group_name, name from unnest(left_over)
+    group by ordered, group_name, name;
+  end if;
+  if paused <> '{}' then
+    perform conveyor.recheck_groups_at(queue, paused, paused_until);
+  end if;
+  select * into claimed, started, full_names, wait
+  from conveyor.start_chosen(who, rules, chosen, chosen_groups, gates, moment);
+end $$;
+
+-- Starts the canaries that have a group, one by one. A pass gets its job past one pause, and past no
+-- limit and no earlier ordered job. `wait` is 0 if another claim had one's group.
+create function conveyor.serve_canaries(
+  who conveyor.claimant, rules conveyor.group_rules, free integer, out claimed text, out started integer, out wait float8
+) language plpgsql as $$
+declare
+  canary record;
+  moment timestamptz;
+  gates conveyor.gate[];
+  is_allowed boolean;
+  one record;
+begin
+  started := 0;
+  for canary in
+    select pass, job.* from conveyor.canaries pass, lateral (
+      select name::text, group_name from conveyor.jobs j
+      where id = pass.job_id and (state = 'waiting' and group_name is not null and conveyor.may_take(who, j)
+                                  and (who.handled is null or name = any (who.handled))) is true offset 0) job
+    where pass.queue_name = who.queue and pass.group_name is not null
+  loop
+    exit when started = free;
+    if not pg_try_advisory_xact_lock(conveyor.group_lock_key(who.queue, canary.group_name)) then
+      wait := 0;
+      continue;
+    end if;
+    moment := clock_timestamp();
+    gates := conveyor.group_gates(who.queue, array[canary.group_name], rules.has_ramps, moment)
+          || case when rules.has_name_gates then conveyor.gates(who.queue, array[canary.name, '__all__'], moment) end;
+    is_allowed := not exists (select from unnest(gates) where allowance = 0 and job_name in (canary.name, '__all__'));
+    select * into one from conveyor.start_chosen(who, rules, array(
+      select j.ctid from conveyor.jobs j, lateral (
+        select from conveyor.canaries where job_id = j.id for update skip locked) still_issued
+      where id = (canary.pass).job_id and (
+        is_allowed and state = 'waiting' and conveyor.pass_frees(canary.pass, name)
+        and (not ordered or id = (select id from conveyor.ordered_head(who.queue, j.group_name)))) is true),
+      array[canary.group_name], gates, moment);
+    wait := least(wait, one.wait);
+    if one.started > 0 then
+      delete from conveyor.canaries where job_id = (canary.pass).job_id;
+      claimed := concat_ws(',', claimed, one.claimed);
+      started := started + 1;
+    end if;
+  end loop;
+end $$;
+
+-- Starts jobs that have no group, up to the priority `worst`.
+create function conveyor.serve_ungrouped(
+  who conveyor.claimant, is_gated boolean, wanted integer, worst bigint, last_priority integer, last_id bigint,
+  out claimed text, out started integer, out wait float8
+) language plpgsql as $$
+declare
+  taken tid[] := '{}';
+  moment timestamptz;
+begin
+  if is_gated then
+    select * into taken, moment, wait from conveyor.admit_jobs(who, wanted, last_priority, last_id, worst);
+  elsif '__all__' <> all (who.held) then
+    taken := conveyor.lock_next_jobs(who, '{}', wanted, last_priority, last_id);
+    started := cardinality(taken);
+    taken := array(select ctid from conveyor.jobs where ctid = any (taken) and priority <= worst);
+    perform conveyor.wake(who.queue) where cardinality(taken) < started;  -- Others may have skipped the rest.
+    moment := clock_timestamp();
+  end if;
+  started := cardinality(taken);
+  claimed := case when started > 0 then conveyor.start_jobs(who, taken, moment) end;
+end $$;
+
+-- How many grouped jobs the queue's own limit or ramp has room for, of which the first is this ticket's.
+create function conveyor.room_for_ticket(
+  who conveyor.claimant, first conveyor.tickets, wanted integer, out room integer, out wait float8
+) language plpgsql as $$
+declare
+  moment constant timestamptz := clock_timestamp();
+  gate constant conveyor.gate[] := conveyor.gates(who.queue, '{__all__}', moment);
+  allowance constant integer := (gate[1]).allowance;
+begin
+  room := least(wanted, allowance);
+  if allowance is not null and conveyor.has_choosy_workers(who.queue, moment) then
+    select * into room, wait from conveyor.share_room(who, who.worker || ' groups', array_fill(
+      row(first.priority, first.first_id, first.name, null)::conveyor.candidate, array[greatest(room, 1)]), allowance);
+  end if;
+  if allowance = 0 then
+    wait := least(wait, (conveyor.charge_gates(who.queue, gate, '{}', null, moment)).wait);
+  end if;
+end $$;
+
+-- `ticket_cursor` is [priority, turn], where the worker's last claim found the line to begin. Like the
+-- cursor in claim.sql, it skips dead index entries and is trusted within its own priority only.
+--
+-- `claimed` is a JSON array, or null for "cannot tell now". `wait` is the seconds until it is worth asking
+-- again, and 0 if another claim is serving the groups that come next.
+create function conveyor.take_turns(
+  who conveyor.claimant, is_gated boolean, slots integer, last_priority integer, last_id bigint,
+  inout ticket_cursor float8[], out claimed text, out started integer, out wait float8
+) language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  queue constant text := who.queue;
+  best constant integer := -2147483648;
+  worst constant integer := 2147483647;
+  -- Dropping the tickets of a great many blocked groups is spread over calls, as a pause waits for each.
+  stop_at constant timestamptz := clock_timestamp() + '50 ms';
+  rules conveyor.group_rules;
+  has_canaries boolean;
+  ungrouped_turn float8;
+  ungrouped_level integer;  -- No job without a group can start at a better priority than this.
+  has_ungrouped boolean;    -- Some may be left at that priority.
+  gated text[] := '{}';     -- the names that have reached their limits
+  name_gates conveyor.gate[];
+  level integer := ticket_cursor[1];
+  since float8 := ticket_cursor[2];
+  is_from_head boolean := ticket_cursor is null;
+  first conveyor.tickets;
+  line conveyor.tickets[];
+  reach integer := 0;
+  groups text[];
+  turns float8[];
+  free integer;
+  share integer;
+  ahead integer;
+  back float8;
+  part record;
+begin
+  begin
+    lock table conveyor.paused_groups, conveyor.group_limits in access share mode nowait;
+  exception when lock_not_available then
+    return;
+  end;
+  if not pg_try_advisory_xact_lock_shared(conveyor.group_barrier_lock_key(queue))
+     or is_gated and not pg_try_advisory_xact_lock(conveyor.admission_lock_key(queue)) then
+    return;
+  end if;
+  select is_gated, exists (select from conveyor.group_limits where queue_name = queue),
+         exists (select from conveyor.ramps where queue_name = queue),
+         exists (select from conveyor.canaries where queue_name = queue and group_name is not null),
+         coalesce((select turn from conveyor.ungrouped_turns where queue_name = queue), 0)
+  into rules.has_name_gates, rules.has_limits, rules.has_ramps, has_canaries, ungrouped_turn;
+  perform conveyor.advance_ramps(who, clock_timestamp()) where is_gated and rules.has_ramps;
+  started := 0;
+  ticket_cursor := array[best, 0];  -- It is never null after a claim, which tells the worker of the groups.
+  if has_canaries then
+    select * into claimed, started, wait from conveyor.serve_canaries(who, rules, slots);
+  end if;
+  if is_from_head or conveyor.next_tickets(who, gated, best, 0, level - 1::bigint, 1, false) <> '{}' then
+    is_from_head := true;
+    level := best;
+    since := 0;
+  end if;
+
+  while started < slots loop
+    first := case when '__all__' <> all (who.held) then (conveyor.next_tickets(
+      who, gated, level, since, case when is_from_head then worst else level end, 1, false))[1] end;
+    if first.turn is null and not is_from_head then
+      is_from_head := true;
+      level := best;
+      since := 0;
+      continue;
+    elsif first.turn is null or first.priority is distinct from ungrouped_level then
+      if first.turn is null or conveyor.can_take_better(who, '{}', first.priority)
+         or is_gated and exists (select from conveyor.canaries where queue_name = queue and group_name is null) then
+        part := conveyor.serve_ungrouped(
+          who, is_gated, slots - started, coalesce(first.priority - 1::bigint, worst), last_priority, last_id);
+        claimed := coalesce(claimed || ',' || part.claimed, claimed, part.claimed);
+        started := started + part.started;
+        wait := least(wait, part.wait);
+      end if;
+      exit when first.turn is null or started = slots;
+      ungrouped_level := first.priority;
+      has_ungrouped := true;
+    end if;
+    level := first.priority;
+    since := first.turn;
+    ticket_cursor := array[level, since];
+    if clock_timestamp() > stop_at then
+      wait := 0.001;
+      exit;
+    end if;
+
+    free := slots - started;
+    if is_gated then
+      part := conveyor.room_for_ticket(who, first, free);
+      free := part.room;
+      wait := least(wait, part.wait);
+      exit when free = 0;
+    end if;
+    line := conveyor.next_tickets(who, gated, level, since, level, free + reach, true);
+    if line = '{}' then
+      wait := 0;
+      exit;
+    end if;
+    select array_agg(group_name), array_agg(turn) into groups, turns
+    from (select group_name, min(turn) as turn from unnest(line) group by 1 order by 2) firsts;
+    back := date_part('epoch', clock_timestamp());
+    share := case when cardinality(line) < free + reach then greatest(1, free / cardinality(groups)) else 1 end;
+
+    ahead := width_bucket(ungrouped_turn, turns);
+    if has_ungrouped and ahead < free and (ahead < cardinality(groups) or cardinality(line) < free + reach) then
+      has_ungrouped := last_id > 0 or (select priority from conveyor.first_before(queue, level + 1::bigint)) is not null;
+      if has_ungrouped and pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, '')) then
+        share := greatest(1, least(share, free / (cardinality(groups) + 1)));
+        part := conveyor.serve_ungrouped(who, is_gated, share, level, last_priority, last_id);
+        claimed := coalesce(claimed || ',' || part.claimed, claimed, part.claimed);
+        started := started + part.started;
+        free := free - part.started;
+        wait := least(wait, part.wait);
+        has_ungrouped := part.started = share;
+        if part.started > 0 then
+          ungrouped_turn := back + (ahead + 0.5) * 1e-6;
+          insert into conveyor.ungrouped_turns values (queue, ungrouped_turn)
+          on conflict (queue_name) do update set turn = excluded.turn;
+        end if;
+        continue when free = 0;
+      end if;
+    end if;
+
+    name_gates := case when is_gated then conveyor.gates(
+      queue, array(select name from unnest(line) union select '__all__'), clock_timestamp()) end;
+    part := conveyor.serve_groups(who, rules, gated, groups, level, since, back, share, free, name_gates);
+    claimed := coalesce(claimed || ',' || part.claimed, claimed, part.claimed);
+    started := started + part.started;
+    wait := least(wait, part.wait);
+    gated := gated || part.full_names;
+    -- While it finds nothing but blocked groups, it reads ever more of the line at once.
+    reach := case when part.started = 0 then least(2 * reach + 8, 1000) else 0 end;
+  end loop;
+  claimed := concat('[', claimed, ']');
+end $$;
+revoke execute on function conveyor.take_turns(conveyor.claimant,boolean,integer,integer,bigint,double precision[]) from public;
+comment on function conveyor.take_turns(conveyor.claimant,boolean,integer,integer,bigint,double precision[]) is 'conveyor-pg: private';
+
+-- Gives a ticket to each lane that has none and that nothing holds back, among the groups that follow
+-- `last_group`. Returns where to go on, which is '' after the last page.
+create function conveyor.sweep_tickets(queue text, inout last_group text, out has_issued boolean) language plpgsql as $$
+declare
+  page constant integer := 200;
+  groups constant text[] := array(
+    with recursive walked (group_name) as (
+      select last_group collate "C"
+      union all
+      select (select min(following) from unnest('{waiting,ordered}'::text[]) wanted, lateral (
+                select j.group_name from conveyor.grouped_jobs j
+                where (queue_name, stage) = (queue, wanted) and j.group_name > walked.group_name
+                order by j.group_name, lane, rank, id limit 1) first (following))
+      from walked where group_name is not null)
+    select group_name from walked where group_name > last_group limit page);
+begin
+  last_group := coalesce(groups[page], '');
+  insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
+  select queue, wanted, lane.* from unnest(groups) wanted, conveyor.lanes_of(queue, wanted) lane
+  where case
+    when (select true from conveyor.tickets t
+          where group_name >= wanted and group_name <= wanted and queue_name = queue and t.priority = lane.priority
+            and (t.name, t.ordered) = (lane.name, lane.ordered) and (t.ordered or t.first_id <= lane.first_id)
+          order by group_name, queue_name, t.priority, turn limit 1) then false
+    when exists (select from conveyor.group_pauses_covering(queue, lane.name, wanted) offset 0) then false
+    when (select true from conveyor.first_check(queue, wanted, '-infinity')) then false
+    else (select case when concurrency is null then true
+                      else concurrency > (select running from conveyor.count_running(queue, wanted)) end
+          from conveyor.limit_of_group(queue, wanted)) end;
+  has_issued := found;
+end $$;
+
+-- Removes the buckets that are full again and the ramps that are over, and starts the ramps that no job has.
+-- `is_fruitful` says that most of the page was removed, so the next is worth reading at once.
+create function conveyor.sweep_gates(queue text, inout last_group text, out is_fruitful boolean) language plpgsql as $$
+declare
+  page constant integer := 1000;
+  groups constant text[] := array(
+    (select group_name from conveyor.buckets where queue_name = queue and group_name > last_group order by group_name limit page)
+    union
+    (select group_name from conveyor.ramps where queue_name = queue and group_name > last_group order by group_name limit page)
+    order by 1 limit page / 2);
+  locked constant text[] := array(
+    select wanted from unnest(groups) wanted
+    where wanted <> '__all__' and pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, wanted)));
+  removed integer;
+begin
+  last_group := coalesce(groups[page / 2], '');
+  with due as (
+    select ramp.* from unnest(locked) wanted, lateral (
+      select ctid, started_at from conveyor.ramps r
+      where (queue_name, group_name) = (queue, wanted) and coalesce(
+        started_at + duration < statement_timestamp(),
+        not conveyor.is_held(queue, job_name) and not exists (select from conveyor.group_pauses_covering(queue, r.job_name, wanted) offset 0))
+      for update skip locked) ramp
+  ), begun as (
+    update conveyor.ramps set started_at = statement_timestamp()
+    where ctid = any (array(select ctid from due where started_at is null)))
+  delete from conveyor.ramps where ctid = any (array(select ctid from due where started_at is not null));
+  -- A group with no bucket has one token, which any bucket has again after two periods.
+  delete from conveyor.buckets where ctid = any (array(
+    select bucket.ctid from unnest(locked) wanted, conveyor.limit_of_group(queue, wanted), lateral (
+      select ctid, counted_at from conveyor.buckets where (queue_name, group_name) = (queue, wanted) offset 0) bucket
+    where counted_at < statement_timestamp() - make_interval(secs => greatest(2 * period, 30))));
+  get diagnostics removed = row_count;
+  is_fruitful := removed > page / 4;
+end $$;
+
+create function conveyor.sweep_groups(queue text, inout ticket_group text, inout gate_group text, out has_acted boolean)
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set enable_memoize = off
+set plan_cache_mode = force_generic_plan set jit = off set lock_timeout = '1s' as $$
+declare
+  is_fruitful boolean;
+begin
+  select * into ticket_group, has_acted from conveyor.sweep_tickets(queue, ticket_group);
+  select * into gate_group, is_fruitful from conveyor.sweep_gates(queue, gate_group);
+  perform conveyor.wake(queue) where has_acted;
+  has_acted := has_acted or is_fruitful;
+end $$;
+revoke execute on function conveyor.sweep_groups(text,text,text) from public;
+comment on function conveyor.sweep_groups(text,text,text) is 'conveyor-pg: private';
+
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
 create function conveyor.claim_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint, skips_last_stalls boolean,
-  out claimed text, out throttled_for float8, out may_leave_room boolean, out has_pauses boolean
+  inout ticket_cursor float8[], out claimed text, out throttled_for float8, out may_leave_room boolean,
+  out has_pauses boolean, out has_tickets boolean
 ) language plpgsql as $$
 declare
   who conveyor.claimant;
   most_held integer;
   worker_is_paused boolean;
   is_gated boolean;
-  defined jsonb;
   taken tid[];
   started timestamptz;
-  started_epoch text;
+  started_count integer;
 begin
   -- An open TRUNCATE owns the table and will want the barrier, so the table comes first.
   begin
@@ -2455,14 +3228,17 @@ begin
     return;
   end if;
 
-  -- This statement's snapshot is newer than the barrier, so it sees every committed pause.
+  -- This statement's snapshot is newer than the barrier, so it sees every committed pause. It looks
+  -- for a ticket at the end of the line, where no dead ones lie in the way.
   select worker, queue, job_names, '{}', revision, skips_last_stalls, false, job_options,
          exists (select from conveyor.paused_job_names where queue_name in (queue, '__all__')),
          exists (select from conveyor.worker_pauses where worker_id = worker),
          exists (select from conveyor.limits where queue_name = queue)
-           or exists (select from conveyor.ramps where (queue_name, group_name) = (queue, '__all__'))
+           or exists (select from conveyor.ramps where (queue_name, group_name) = (queue, '__all__')),
+         revision > 1 and (select priority from conveyor.tickets where queue_name = queue
+                           order by priority desc, turn desc limit 1) is not null
   into who.worker, who.queue, who.handled, who.held, who.revision, who.skips_last_stalls, who.has_more_held,
-       defined, has_pauses, worker_is_paused, is_gated
+       who.job_options, has_pauses, worker_is_paused, is_gated, has_tickets
   from conveyor.worker_leases where id = worker and seen_at + lease > statement_timestamp();
   if not found then  -- A job that was claimed with no lease would be rescued while it ran.
     return;
@@ -2479,40 +3255,22 @@ begin
 
   if worker_is_paused then
     taken := '{}';
+  elsif has_tickets then
+    select * into ticket_cursor, claimed, started_count, throttled_for
+    from conveyor.take_turns(who, is_gated, slots, last_priority, last_id, ticket_cursor);
+    may_leave_room := who.handled is not null or started_count = slots;
+    return;
   elsif is_gated then
     select * into taken, started, throttled_for
-    from conveyor.admit_jobs(who, slots, last_priority, last_id);
+    from conveyor.admit_jobs(who, slots, last_priority, last_id, 2147483647);
   elsif '__all__' = any (who.held) then
     taken := '{}';
   else
     taken := conveyor.lock_next_jobs(who, '{}', slots, last_priority, last_id);
     started := clock_timestamp();
   end if;
-  may_leave_room := is_gated and (worker_is_paused or who.handled is not null or cardinality(taken) = slots);
-  if taken is null or cardinality(taken) = 0 then
-    claimed := case when taken is not null then '[]' end;
-    return;
-  elsif defined is not null then
-    taken := taken || conveyor.apply_definitions(defined, taken);
-  end if;
-
-  started_epoch := date_part('epoch', started);
-  -- A reply is one value, so it carries small payloads only. Each travels as a string, which
-  -- lets one that Python cannot decode fail alone. concat() is faster than json_build_array().
-  with activated as (
-    update conveyor.jobs
-    set state = conveyor.constant_state('active'), worker_id = worker, claim = claim + 1, started_at = started,
-        attempt = least(attempt, 1000000000) + 1
-    where ctid = any (taken)
-    returning concat_ws(',', priority, id, claim, to_json(name::text), attempt, max_attempts,
-      stalls, max_stalls, date_part('epoch', created_at), date_part('epoch', run_at),
-      started_epoch, coalesce(date_part('epoch', timeout)::text, '0'), coalesce(parent_id::text, '0'),
-      case when errors is null and progress is null and on_child_failure is null
-            and pg_column_compression(data) is null and pg_column_size(data) <= 8192
-           then to_json(data::text) else 'null' end,
-      case when dedup_key is null then '{"meta":' || meta::text || '}'
-           else jsonb_strip_nulls(jsonb_build_object('meta', meta, 'dedup_key', dedup_key))::text end) as fields)
-  select concat('[[', array_to_string(array(select fields from activated), '],['), ']]') into claimed;
+  may_leave_room := (is_gated or has_tickets) and (worker_is_paused or who.handled is not null or cardinality(taken) = slots);
+  claimed := case when taken = '{}' then '[]' when taken is not null then '[' || conveyor.start_jobs(who, taken, started) || ']' end;
 end $$;
 
 -- Makes waiting whatever has become ready. Says when to look again, and whether the worker has a
@@ -2544,10 +3302,18 @@ begin
   end if;
 end $$;
 
+-- The seconds until a group of this queue next needs a look.
+create function conveyor.next_group_check(queue text) returns float8 language plpgsql as $$
+begin
+  return (select greatest(0, date_part('epoch', due_at - clock_timestamp())) from conveyor.group_checks
+          where queue_name = queue order by due_at limit 1);
+end $$;
+
+-- `runs_groups` is true once the worker has claimed a job that has a group.
 create function conveyor.settle_and_claim(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
   completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
-  skips_last_stalls boolean default false
+  skips_last_stalls boolean default false, runs_groups boolean default null, ticket_cursor float8[] default null
 ) returns text language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
 set enable_memoize = off set plan_cache_mode = force_generic_plan set lock_timeout = '2s' set extra_float_digits = 1 as $$
@@ -2556,6 +3322,9 @@ declare
   unrecorded json;
   next_due float8;
   chores_due boolean;
+  check_due float8;
+  has_issued boolean;
+  must_not_claim boolean;
   claim record;
 begin
   perform set_config('conveyor_pg.unwatched', 'on', true) where not exists (
@@ -2573,26 +3342,41 @@ begin
   end if;
   -- A worker sends no cursor when something is due, and at least every 100 ms.
   if last_id is null or returned is not null then
+    set constraints conveyor.changed immediate;  -- The claim must see what follows from each change.
     select * into next_due, chores_due from conveyor.find_due_work(worker, queue);
+    must_not_claim := current_setting('conveyor_pg.has_resumed', true) = 'on';
+    check_due := conveyor.next_group_check(queue);
+    has_issued := case when check_due = 0 then conveyor.run_group_checks(queue) end;
   end if;
-  if slots > 0 then
-    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls);
+  if runs_groups and completed_ids is not null then
+    has_issued := conveyor.release_groups(queue, completed_ids, must_not_claim) or has_issued;
+  end if;
+  if slots > 0 and must_not_claim is not true then
+    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls, ticket_cursor);
   else
-    select '[]'::text claimed, null::float8 throttled_for, true may_leave_room, true has_pauses into claim;
+    select null::float8[] ticket_cursor, case when slots = 0 then '[]' end claimed, null::float8 throttled_for,
+           true may_leave_room, true has_pauses, false has_tickets into claim;
   end if;
   -- A breaker's canary runs under its pause, so a queue with no pause is spared this look.
-  if claim.has_pauses is not false and completed_ids is not null then
+  if (claim.has_pauses is not false or runs_groups) and completed_ids is not null then
     perform conveyor.check_breaker(queue, job_name) from conveyor.breakers
     where canary_id = any (completed_ids) and exists (select from conveyor.breakers where queue_name = queue);
     chores_due := chores_due or found;
   end if;
-  -- Jobs that have ended make room under a limit. A worker that may not use it all tells the sleepers.
-  if claim.may_leave_room and (completed_ids is not null or returned is not null) then
+  -- Jobs that have ended make room under a limit, or in a group. A worker that may not use it all tells the sleepers.
+  if has_issued and (claim.may_leave_room is not false or runs_groups is null) then
+    perform conveyor.wake(queue);
+  elsif claim.may_leave_room and (completed_ids is not null or returned is not null) then
     perform conveyor.wake(queue) from conveyor.limits where queue_name = queue and concurrency is not null limit 1;
+  end if;
+  if check_due = 0 or has_issued is not null or claim.has_tickets then
+    check_due := conveyor.next_group_check(queue);
   end if;
   return concat('[', coalesce(claim.claimed, 'null'), ',', coalesce(unrecorded, '[]'), ',',
                 coalesce(next_due::text, 'null'), ',', coalesce(chores_due, false)::text, ',',
-                coalesce(claim.throttled_for::text, 'null'), ']');
+                coalesce(claim.throttled_for::text, 'null'),
+                case when runs_groups is not null and (claim.has_tickets or check_due is not null) then concat(
+                  ',', coalesce(to_json(claim.ticket_cursor), 'null'), ',', coalesce(check_due::text, 'null')) end, ']');
 end $$;
 
 -- This is a procedure so that it commits before it replies, and a worker that freezes with the reply
@@ -2601,15 +3385,16 @@ end $$;
 create procedure conveyor.fetch_next_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
   completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
-  inout reply text default null, skips_last_stalls boolean default false
+  inout reply text default null, skips_last_stalls boolean default false,
+  runs_groups boolean default null, ticket_cursor float8[] default null
 ) language plpgsql as $$
 begin
   if current_setting('transaction_isolation') <> 'read committed' then
     commit;
     set transaction isolation level read committed;
   end if;
-  reply := conveyor.settle_and_claim(worker, queue, slots, last_priority, last_id,
-                                     completed_ids, completed_claims, results, returned, skips_last_stalls);
+  reply := conveyor.settle_and_claim(worker, queue, slots, last_priority, last_id, completed_ids, completed_claims,
+                                     results, returned, skips_last_stalls, runs_groups, ticket_cursor);
   commit;
 end $$;
 
@@ -2994,6 +3779,8 @@ begin
       'select, update, delete on conveyor.failed_parents',
       'select, insert, update on conveyor.dedup_keys',
       'select, delete on conveyor.worker_pauses',
+      'select on conveyor.tickets, conveyor.group_checks',
+      'execute on function conveyor.take_turns, conveyor.release_groups, conveyor.run_group_checks, conveyor.sweep_groups',
       'select on conveyor.paused_job_names, conveyor.ramps, conveyor.breakers, conveyor.breaker_failures',
       'execute on function conveyor.admit_jobs, conveyor.count_failures, conveyor.tend_breakers, '
         'conveyor.pause_from_handler, conveyor.prune_history']

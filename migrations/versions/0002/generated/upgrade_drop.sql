@@ -16,6 +16,8 @@ drop function conveyor.gates(text,timestamp with time zone);
 
 drop function conveyor.lock_next_jobs(text,text[],text[],text[],integer,integer,bigint);
 
+drop function conveyor.first_before(text,integer);
+
 drop function conveyor.lock_by_name(text,conveyor.head[],integer,tid[]);
 
 drop trigger deleted on conveyor.jobs;
