@@ -39,13 +39,14 @@ create function conveyor.sweep_gates(queue text, inout last_group text, out is_f
 declare
   page constant integer := 1000;
   groups constant text[] := array(
-    (select group_name from conveyor.buckets where queue_name = queue and group_name > last_group order by group_name limit page)
+    (select group_name from conveyor.buckets where queue_name = queue and group_name > last_group and group_name <> '__all__'
+     order by group_name limit page)
     union
-    (select group_name from conveyor.ramps where queue_name = queue and group_name > last_group order by group_name limit page)
+    (select group_name from conveyor.ramps where queue_name = queue and group_name > last_group and group_name <> '__all__'
+     order by group_name limit page)
     order by 1 limit page / 2);
   locked constant text[] := array(
-    select wanted from unnest(groups) wanted
-    where wanted <> '__all__' and pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, wanted)));
+    select wanted from unnest(groups) wanted where pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, wanted)));
   removed integer;
 begin
   last_group := coalesce(groups[page / 2], '');

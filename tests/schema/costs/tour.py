@@ -9,6 +9,7 @@ from conveyor_pg._ops.claim.payloads import Children, Load, load_payloads
 from conveyor_pg._ops.enqueue import encoding
 from conveyor_pg._ops.jobs import manage
 from conveyor_pg.values.job import STATES
+from conveyor_pg.worker.maintenance.group_sweeper import GroupSweeper
 from conveyor_pg.worker.maintenance.scheduler import Scheduler
 
 DAY = 86400
@@ -201,6 +202,7 @@ class Tour:
         while not self._run(workers.prune_jobs("q", "completed", DAY, sweep)):
             pass
         self._run(workers.forget_dead_workers())
+        self._run(GroupSweeper("q")())
 
     def report_on_everything(self):
         self._store.get_status()
