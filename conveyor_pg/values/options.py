@@ -40,7 +40,7 @@ class JobOptions(TypedDict, total=False):
     dedup_key: str | Literal[True] | None
     """Add nothing while an unfinished job has this key. True makes it from the name and data."""
     dedup_scope: Literal["name", "queue"] | None
-    """Which jobs the key is compared with: by default those of this name, or the whole queue's."""
+    """Which jobs the key is compared with: by default this name's in this group, or the queue's."""
     dedup_window: Duration | None
     """Throttle: the key also holds for this long after the add, even if its job has finished."""
     dedup_replace: bool | None

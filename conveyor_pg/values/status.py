@@ -162,3 +162,4 @@ class Schedule(msgspec.Struct, frozen=True):
     runs: int
     next_run_at: datetime | None
     last_job_id: int | None
+    group: str | None = None

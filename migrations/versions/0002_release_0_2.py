@@ -6,6 +6,10 @@ from conveyor_pg.schema.steps import Backfill, CreateIndex, DropIndex, Transacti
 revision = "0002"
 down_revision = "0001"
 
+RANK_IN_LINE = (
+    "(case when finished_at is not null then greatest(finished_at, dedup_until) "
+    "when state = 'waiting-children' then '9999-01-01T00:00Z' else 'infinity' end)"
+)
 SMALLER_INDEXES = [
     "worker_leases_by_queue on conveyor.worker_leases (queue_name)",
     "schedules_next on conveyor.schedules (queue_name, next_run_at, key) where next_run_at is not null",
@@ -49,10 +53,13 @@ def upgrade(install: Install) -> None:
         ),
         *(CreateIndex(f"create index {definition}") for definition in SMALLER_INDEXES),
         CreateIndex(
-            'create index jobs_by_key on conveyor.jobs (queue_name, dedup_key collate "C", name, '
-            "(case when finished_at is not null then greatest(finished_at, dedup_until) "
-            "when state = 'waiting-children' then '9999-01-01T00:00Z' else 'infinity' end) desc, id) "
-            "where dedup_key is not null"
+            'create index jobs_by_key on conveyor.jobs (queue_name, dedup_key collate "C", '
+            f"coalesce(group_name, ''), name, {RANK_IN_LINE} desc, id) where dedup_key is not null"
+        ),
+        CreateIndex(
+            "create index jobs_by_key_across_groups on conveyor.jobs "
+            f'(queue_name, dedup_key collate "C", {RANK_IN_LINE} desc, id) '
+            "where dedup_key is not null and group_name is not null"
         ),
         Transaction(
             "replacing the routines",

@@ -56,6 +56,7 @@ class QueueSchedules:
         job = self._encode(new)
         stored_key = _checks.name("key", new.name if key is None else key)
         params = {"queue": self._queue_name, "key": stored_key, "job": job, "max_runs": max_runs}
+        params["has_key"] = key is not None
         content = (timing, start, decode(job))
         # The first may have been removed since, so only the database can tell if there is a clash.
         is_second = key is None and self._saved.get(stored_key) not in (None, content)
@@ -127,7 +128,8 @@ def _save(
 def _from_row(row: tuple[Any, ...]) -> Schedule:
     queue_name, key, job, *rest = row
     template = decode(job)
-    return Schedule(queue_name, key, template["name"], template["data"][0], *rest)
+    [group] = template.get("groups", [None])
+    return Schedule(queue_name, key, template["name"], template["data"][0], *rest, group=group)  # type: ignore[misc]
 
 
 def get_schedules(target: Target) -> Op[list[Schedule]]:

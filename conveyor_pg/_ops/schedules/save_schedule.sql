@@ -14,7 +14,8 @@ with saved as (
     lateral (select case when is_same and old.job -> 'name' = excluded.job -> 'name' then old.runs else 0 end as runs,
                     case when is_same then coalesce(old.next_run_at, %(upcoming)s)
                          else excluded.next_run_at end as following) kept)
-  where %(may_replace)s
+  -- One group's schedule replaces another's only if the caller has named its key.
+  where %(may_replace)s and (%(has_key)s or not old.job ? 'groups' or old.job -> 'groups' = excluded.job -> 'groups')
   returning *)
 select queue_name, key, job::text, cron, tz, every, start_at, end_at, max_runs, runs, next_run_at, last_job_id
 from saved, pg_notify('conveyor', 'schedules:' || queue_name) woken

@@ -53,8 +53,8 @@ begin
     where id = any (array(
         select parent_id from checks
         union
-        select job_id from (select distinct queue_name, dedup_key from checks where dedup_key is not null) keys,
-                           conveyor.jobs_in_line(queue_name, dedup_key, null)))
+        select conveyor.next_in_line(queue_name, dedup_key, keys.job_name, group_name)
+        from (select distinct queue_name, dedup_key, c.job_name, group_name from checks c where dedup_key is not null) keys))
       and case when state <> 'waiting-children' then false
                when dedup_key is not null then conveyor.job_ahead(j) is null
                else not conveyor.has_unfinished_child(id) end

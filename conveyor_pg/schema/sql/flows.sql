@@ -9,7 +9,9 @@ create table conveyor.flow_checks (
   parent_id  bigint not null,
   -- If these are set, the jobs that wait for this key are checked too.
   queue_name text collate "C",
-  dedup_key  text collate "C"
+  dedup_key  text collate "C",
+  job_name   text collate "C",
+  group_name text collate "C"
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = off);
 create index flow_checks_by_parent on conveyor.flow_checks (parent_id);
 alter table conveyor.flow_checks replica identity full;
@@ -31,7 +33,8 @@ end $$;
 
 create function conveyor.recheck_key(job conveyor.jobs) returns void language plpgsql as $$
 begin
-  insert into conveyor.flow_checks (parent_id, queue_name, dedup_key) values (job.id, job.queue_name, job.dedup_key);
+  insert into conveyor.flow_checks (parent_id, queue_name, dedup_key, job_name, group_name)
+  values (job.id, job.queue_name, job.dedup_key, job.name, job.group_name);
   perform conveyor.wake(job.queue_name);
 end $$;
 
@@ -111,9 +114,10 @@ begin
     from judged where p.ctid = location and was <> verdict
     returning id, queue_name, parent_id, state
   ), marked as (  -- The job ahead must ask for a check when it ends. This request makes it do so.
-    insert into conveyor.flow_checks (parent_id, queue_name, dedup_key)
+    insert into conveyor.flow_checks (parent_id, queue_name, dedup_key, job_name, group_name)
     select first.* from judged, lateral (
-      select id, queue_name, dedup_key from conveyor.jobs where id = ahead and is_key_shared is null offset 0) first
+      select id, queue_name, dedup_key, name, group_name from conveyor.jobs
+      where id = ahead and is_key_shared is null offset 0) first
     where ahead is not null
   ), noted as (
     insert into conveyor.failed_parents select queue_name, id from changed where state = 'failed'
@@ -153,9 +157,8 @@ begin
     update conveyor.jobs set is_key_shared = true
     where id = any (array(select parent_id from unnest(key_checks))) and finished_at is null and is_key_shared is null;
     insert into conveyor.flow_checks (parent_id)
-    select job_id from (select distinct queue_name, dedup_key from unnest(key_checks)) keys,
-                       conveyor.jobs_in_line(queue_name, dedup_key, null)
-    where rank = conveyor.rank_in_line('waiting-children', null, null);
+    select distinct conveyor.next_in_line(queue_name, dedup_key, job_name, group_name)
+    from (select distinct queue_name, dedup_key, job_name, group_name from unnest(key_checks)) keys;
   end if;
 
   -- A failure climbs many levels in one call. The rest is reached through the checks that it leaves.

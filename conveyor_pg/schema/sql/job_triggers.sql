@@ -65,7 +65,8 @@ begin
   if old.dedup_key is not null then
     delete from conveyor.dedup_keys where ctid = any (array(
       select ctid from conveyor.dedup_keys
-      where (queue_name, key) = (old.queue_name, old.dedup_key) and job_id = old.id for update skip locked));
+      where queue_name = old.queue_name and key = any (conveyor.keys_to_lock(old.dedup_key, old.group_name, true))
+        and job_id = old.id for update skip locked));
   end if;
   if old.is_key_shared and old.finished_at is null then
     perform conveyor.recheck_key(old);

@@ -31,11 +31,14 @@ begin
     begin
       if keyed <> '{}' then
         insert into conveyor.dedup_keys (queue_name, key, job_id)
-        select queue_name, dedup_key, max(id) from conveyor.jobs where id = any (keyed) group by 1, 2 order by 1, 2
+        select queue_name, key, max(id)
+        from conveyor.jobs, unnest(conveyor.keys_to_lock(dedup_key, group_name, dedup_scope is not null)) key
+        where id = any (keyed) group by 1, 2 order by 1, 2
         on conflict (queue_name, key) do update set job_id = excluded.job_id;
         first_in_line := array(
-          select job_id from (select distinct queue_name, dedup_key from conveyor.jobs where id = any (keyed)) keys,
-                             conveyor.jobs_in_line(queue_name, dedup_key, null));
+          select job_id from (select distinct queue_name, dedup_key, case when dedup_scope is null then name end as name, group_name
+                              from conveyor.jobs where id = any (keyed)) keys,
+                             conveyor.jobs_in_line(queue_name, dedup_key, name, group_name));
       end if;
       perform from conveyor.jobs where id = any (ids || first_in_line) order by id for no key update;
       return;

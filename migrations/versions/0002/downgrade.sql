@@ -31,9 +31,10 @@ select distinct on (queue_name, dedup_key) queue_name, dedup_key, id from convey
 where dedup_key is not null and (finished_at is null or dedup_until > statement_timestamp())
 order by queue_name, dedup_key, finished_at is null desc, id desc
 on conflict (queue_name, key) do update set job_id = excluded.job_id;
-drop index conveyor.jobs_by_key;
+delete from conveyor.dedup_keys k using conveyor.jobs j where j.id = k.job_id and k.key <> j.dedup_key collate "C";
+drop index conveyor.jobs_by_key, conveyor.jobs_by_key_across_groups;
 drop table conveyor.failed_parents;
-alter table conveyor.flow_checks drop column queue_name, drop column dedup_key;
+alter table conveyor.flow_checks drop column queue_name, drop column dedup_key, drop column job_name, drop column group_name;
 
 drop table conveyor.throttled_names, conveyor.limit_waiters;
 drop type conveyor.claimant, conveyor.candidate;

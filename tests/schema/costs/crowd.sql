@@ -26,6 +26,13 @@ select count(*) from conveyor.add_deduplicated_jobs('other', (
   select jsonb_agg(jsonb_build_object('name', 'keyed', 'data', '[1]'::jsonb, 'dedup_key', 'key-' || n))::text
   from some_of));
 
+-- The tour's own key, in many groups: half of the jobs are delayed, and half have an open window.
+select count(*) from conveyor.add_deduplicated_jobs('q', (
+  select jsonb_agg(jsonb_build_object('name', 'keyed', 'data', '[1]'::jsonb, 'groups', array['keyed-' || n],
+    'dedup_key', 'shared', 'dedup_scope', 'name', 'dedup_window', 86400, 'delay', 86400))::text
+  from many));
+update conveyor.jobs set state = 'completed', finished_at = now() where dedup_key = 'shared' and id % 2 = 0;
+
 insert into conveyor.worker_leases (id, queue_name, host, pid, concurrency, paused_locally, lease)
 select 'worker-' || n, 'other', 'host', 1, 1, false, '1 hour' from some_of;
 insert into conveyor.jobs (queue_name, name, state, worker_id, claim, started_at, max_attempts, max_stalls)

@@ -112,6 +112,21 @@ class Tour:
             self._queue.add("soon", dedup_key="key-1", dedup_replace=replaces)
         self._queue.add_bulk([NewJob("soon", dedup_key=f"key-{n}") for n in range(5)])
 
+    def share_a_key_with_many_groups(self):
+        def add(**options):
+            return self._queue.add("keyed", dedup_key="shared", delay="1h", **options)
+
+        first = add(group="mine")
+        assert add(group="mine", dedup_replace=True).id == first.id
+        assert add(group="mine", dedup_scope="queue").is_duplicate
+        assert self._queue.cancel(first.id)
+        second, ungrouped = add(group="mine"), add()
+        assert self._queue.retry(first.id)
+        self._fetch()
+        self._queue.explain(first.id)
+        assert all(self._queue.remove(job.id) for job in (first, second, ungrouped))
+        self._fetch()
+
     def change_one_job(self):
         job = self._queue.add("soon", delay="1h")
         self._queue.get_job(job.id)
