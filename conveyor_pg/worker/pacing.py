@@ -94,7 +94,7 @@ class Pacing:
     def _cursor_after(self, claims: list[Claim]) -> Claim | None:
         """A job that has a group says nothing of where those that have none are up to."""
         for claim in reversed(claims):
-            if claim.group is None:
+            if self.turns is None or claim.group is None:
                 return claim
         return self._cursor or (claims[-1] if claims else None)
 

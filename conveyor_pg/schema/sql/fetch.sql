@@ -9,7 +9,7 @@
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
 create function conveyor.claim_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint, skips_last_stalls boolean,
-  inout ticket_cursor float8[], out claimed text, out throttled_for float8, out may_leave_room boolean,
+  inout ticket_cursor float8[] default null, out claimed text, out throttled_for float8, out may_leave_room boolean,
   out has_pauses boolean, out has_tickets boolean
 ) language plpgsql as $$
 declare

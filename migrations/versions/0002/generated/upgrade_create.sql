@@ -2205,8 +2205,8 @@ comment on function conveyor.canary(text,integer,text,text) is 'conveyor-pg: pri
 -- window of one period ever sees more than N starts, and a worker that is a little late loses nothing.
 create function conveyor.gate_for(
   queue text, name text, wanted_group text, room bigint, pace float8, period float8, moment timestamptz
-) returns table (gate conveyor.gate) language sql stable as $$
-  select (name, greatest(0, least(floor(available), room, 1000000)), available, 0.96 * pace, wanted_group)::conveyor.gate
+) returns setof conveyor.gate language sql stable as $$
+  select name, greatest(0, least(floor(available), room, 1000000))::integer, available, 0.96 * pace, wanted_group
   from (select case when pace is not null then least(1 + 0.04 * pace * period, coalesce((
           select tokens + 0.96 * pace * greatest(0, date_part('epoch', moment - counted_at)) from conveyor.buckets
           where (queue_name, group_name, job_name) = (queue, wanted_group, name)), 1)) end offset 0) bucket (available)
@@ -2231,7 +2231,7 @@ begin
                          else (select count(*) from conveyor.jobs
                                where state = 'active' and queue_name = queue and name = gated) end
             ) counted (running),
-    conveyor.gate_for(queue, gated, '__all__', concurrency - running, pace, period, moment));
+    conveyor.gate_for(queue, gated, '__all__', concurrency - running, pace, period, moment) gate);
 end $$;
 
 -- One gate for each of the groups, in their order, and then one for each ramp of a name within them. The
@@ -2247,14 +2247,14 @@ declare
              case when concurrency is not null then (select running from conveyor.count_running(queue, gated)) end
              offset 0) found (ramp, running),
     conveyor.gate_for(queue, '__all__', gated, concurrency - running, least(per_second, ramp),
-                      least(period, case when ramp is not null then 1 end), moment));
+                      least(period, case when ramp is not null then 1 end), moment) gate);
 begin
   if has_ramps then
     gates := gates || array(
       select gate from unnest(groups) gated, lateral (
         select job_name, per_second from conveyor.ramp_status
         where (queue_name, group_name) = (queue, gated) and job_name <> '__all__' offset 0) ramp,
-      conveyor.gate_for(queue, job_name, gated, null, per_second, 1, moment));
+      conveyor.gate_for(queue, job_name, gated, null, per_second, 1, moment) gate);
   end if;
   perform conveyor.recheck_groups_at(
     queue, array_agg(group_name), array_agg(moment + make_interval(secs => greatest(0.01, (1 - tokens) / refill))))
@@ -3284,7 +3284,7 @@ comment on function conveyor.sweep_groups(text,text,text) is 'conveyor-pg: priva
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
 create function conveyor.claim_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint, skips_last_stalls boolean,
-  inout ticket_cursor float8[], out claimed text, out throttled_for float8, out may_leave_room boolean,
+  inout ticket_cursor float8[] default null, out claimed text, out throttled_for float8, out may_leave_room boolean,
   out has_pauses boolean, out has_tickets boolean
 ) language plpgsql as $$
 declare
