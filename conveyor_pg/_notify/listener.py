@@ -137,12 +137,18 @@ class Listener(Service[Sleeper | Subscription]):
                     sleeper.on_cancel() if kind == "cancel" else sleeper.on_wake()
         elif kind == "pauses":
             self._wake_all()
-            self._check_at = min(self._check_at, time.monotonic() + _CHECK_DELAY)
-            self._loop.call_later(_CHECK_DELAY, self._wakeup.set)
+            self._check_soon()
+        elif kind == "history":  # An entry about a group, which wakes its own queue if need be.
+            if self.pause_subscriptions():
+                self._check_soon()
         elif self._locks is not None:
             handle = self._locks.on_jobs if kind == "jobs" else self._locks.on_handover
             if handle(queue_name):
                 self._wakeup.set()
+
+    def _check_soon(self) -> None:
+        self._check_at = min(self._check_at, time.monotonic() + _CHECK_DELAY)
+        self._loop.call_later(_CHECK_DELAY, self._wakeup.set)
 
     def _wake_all(self) -> None:
         for sleeper in self._sleepers():

@@ -73,6 +73,7 @@ class HistoryReader:
             expired=change.action == "expired",
             still_held=change.still_held,
             detail=change.detail,
+            group=change.group,
         )
         for subscription in subscriptions:
             if subscription._wants(change):

@@ -20,7 +20,7 @@ from conveyor_pg.client.queue import Queue
 from conveyor_pg.values.events import JobChange
 from conveyor_pg.values.job import Job, JobState
 from conveyor_pg.values.options import Duration, JobOptions, NewJob
-from conveyor_pg.values.pauses import Pause, PauseChange, Resumed
+from conveyor_pg.values.pauses import OfGroups, Pause, PauseChange, Resumed
 from conveyor_pg.values.status import Backlog, Breaker, Explanation, GroupLimit, Limit, Schedule
 
 
@@ -195,6 +195,7 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         self,
         job_name: str | None = None,
         *,
+        group: str | None = None,
         reason: str | None = None,
         duration: Duration | None = None,
         until: datetime | None = None,
@@ -202,13 +203,14 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         actor: str | None = None,
     ) -> Pause:
         """Pause one job name, or the whole queue. Once it returns, no such job starts anywhere."""
-        op = pauses.pause(self._target(job_name), reason, duration, until, hold, actor)
+        op = pauses.pause(self._target(job_name, group), reason, duration, until, hold, actor)
         return await self._database.run_async(self._database.with_events(op))
 
     async def resume(
         self,
         job_name: str | None = None,
         *,
+        group: str | None = None,
         reason: str | None = None,
         hold: str = "default",
         force: bool = False,
@@ -216,49 +218,62 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         actor: str | None = None,
     ) -> Resumed:
         """Lift one hold on this target, or with `force` all of them. Other targets' pauses stay."""
-        op = pauses.resume(self._target(job_name), reason, hold, force, actor, ramp)
+        op = pauses.resume(self._target(job_name, group), reason, hold, force, actor, ramp)
         return await self._database.run_async(self._database.with_events(op))
 
     def paused(
         self,
         job_name: str | None = None,
         *,
+        group: str | None = None,
         reason: str | None = None,
         timeout: Duration | None = None,
         resume_on_error: bool = False,
     ) -> AbstractAsyncContextManager[Pause]:
         """A block in which none of these jobs runs: `async with queue.paused(reason="reindex"): ...`."""
-        return self.store._paused(self._target(job_name), reason, timeout, resume_on_error)
+        return self.store._paused(self._target(job_name, group), reason, timeout, resume_on_error)
 
     async def wait_until_idle(
         self,
         job_name: str | None = None,
         timeout: Duration | None = None,
         *,
+        group: str | None = None,
         on_progress: idle.Progress | None = None,
     ) -> None:
         """Return when none of these jobs is running anywhere, or raise `WaitTimeout` naming them."""
         return await self._database.run_async(
-            idle.wait_until_idle(self._target(job_name), timeout, on_progress)
+            idle.wait_until_idle(self._target(job_name, group), timeout, on_progress)
         )
 
-    async def is_paused(self, job_name: str | None = None) -> bool:
+    async def is_paused(self, job_name: str | None = None, *, group: str | None = None) -> bool:
         """Whether any pause holds this name or, with no name, the whole queue."""
-        return await self._database.run_async(pauses.is_paused(self._target(job_name)))
+        return await self._database.run_async(pauses.is_paused(self._target(job_name, group)))
 
     async def get_paused_job_names(self) -> list[str]:
         """The paused names, with "__all__" first if the whole queue is paused."""
         return await self._database.run_async(pauses.get_paused_job_names(self._target()))
 
-    async def get_pauses(self) -> list[Pause]:
+    async def get_pauses(
+        self, *, group: str | None = None, limit: int = 1000, after: str | None = None
+    ) -> list[Pause]:
         """The pauses in force on this queue, those on every queue included."""
-        return await self._database.run_async(pauses.get_pauses(self._target()))
+        return await self._database.run_async(
+            pauses.get_pauses(self._target(None, group), limit, after)
+        )
 
     async def get_pause_history(
-        self, job_name: str | None = None, *, limit: int = 100
+        self,
+        job_name: str | None = None,
+        *,
+        group: str | None = None,
+        limit: int = 100,
+        of_groups: OfGroups = "people",
     ) -> list[PauseChange]:
         """The latest `limit` pauses, resumes and expiries that reached this queue, oldest first."""
-        return await self._database.run_async(pauses.get_history(self._target(job_name), limit))
+        return await self._database.run_async(
+            pauses.get_history(self._target(job_name, group), limit, of_groups)
+        )
 
     async def set_limit(
         self,
@@ -306,10 +321,15 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         return await self._database.run_async(limits.get_group_limits(self.name))
 
     async def canary(
-        self, count: int, job_name: str | None = None, *, actor: str | None = None
+        self,
+        count: int,
+        job_name: str | None = None,
+        *,
+        group: str | None = None,
+        actor: str | None = None,
     ) -> list[int]:
         """Let `count` held jobs through while their pause stays, and return their ids."""
-        op = limits.canary(self._target(job_name), count, actor)
+        op = limits.canary(self._target(job_name, group), count, actor)
         return await self._database.run_async(self._database.with_events(op))
 
     async def set_breaker(

@@ -12,7 +12,7 @@ from conveyor_pg._ops.pauses import idle
 from conveyor_pg.client.store import BaseStore, Store
 from conveyor_pg.values.job import Job, JobState
 from conveyor_pg.values.options import Duration, NewJob
-from conveyor_pg.values.pauses import Pause, PauseChange, Resumed
+from conveyor_pg.values.pauses import OfGroups, Pause, PauseChange, Resumed
 from conveyor_pg.values.status import (
     Activity,
     Breaker,
@@ -78,6 +78,7 @@ class AsyncStore(BaseStore):
         queue_name: str,
         job_name: str | None,
         *,
+        group: str | None = None,
         reason: str | None = None,
         duration: Duration | None = None,
         until: datetime | None = None,
@@ -86,7 +87,7 @@ class AsyncStore(BaseStore):
     ) -> Pause:
         """`AsyncQueue.pause`, for any queue. Either name may be "__all__"."""
         op = pauses.pause(
-            Target.parse_explicit(queue_name, job_name), reason, duration, until, hold, actor
+            Target.parse_explicit(queue_name, job_name, group), reason, duration, until, hold, actor
         )
         return await self._database.run_async(self._database.with_events(op))
 
@@ -95,6 +96,7 @@ class AsyncStore(BaseStore):
         queue_name: str,
         job_name: str | None,
         *,
+        group: str | None = None,
         reason: str | None = None,
         hold: str = "default",
         force: bool = False,
@@ -103,7 +105,7 @@ class AsyncStore(BaseStore):
     ) -> Resumed:
         """`AsyncQueue.resume`, for any queue."""
         op = pauses.resume(
-            Target.parse_explicit(queue_name, job_name), reason, hold, force, actor, ramp
+            Target.parse_explicit(queue_name, job_name, group), reason, hold, force, actor, ramp
         )
         return await self._database.run_async(self._database.with_events(op))
 
@@ -111,6 +113,7 @@ class AsyncStore(BaseStore):
         self,
         job_name: str | None = None,
         *,
+        group: str | None = None,
         reason: str | None = None,
         duration: Duration | None = None,
         until: datetime | None = None,
@@ -118,13 +121,14 @@ class AsyncStore(BaseStore):
         actor: str | None = None,
     ) -> Pause:
         """Pause every queue, present or future, or one job name in all of them."""
-        op = pauses.pause(Target.parse(None, job_name), reason, duration, until, hold, actor)
+        op = pauses.pause(Target.parse(None, job_name, group), reason, duration, until, hold, actor)
         return await self._database.run_async(self._database.with_events(op))
 
     async def resume_all(
         self,
         job_name: str | None = None,
         *,
+        group: str | None = None,
         reason: str | None = None,
         hold: str = "default",
         force: bool = False,
@@ -132,7 +136,7 @@ class AsyncStore(BaseStore):
         actor: str | None = None,
     ) -> Resumed:
         """Lift a `pause_all`. Each queue's own pauses stay."""
-        op = pauses.resume(Target.parse(None, job_name), reason, hold, force, actor, ramp)
+        op = pauses.resume(Target.parse(None, job_name, group), reason, hold, force, actor, ramp)
         return await self._database.run_async(self._database.with_events(op))
 
     async def get_paused_job_names(self, queue_name: str) -> list[str]:
@@ -141,16 +145,31 @@ class AsyncStore(BaseStore):
             pauses.get_paused_job_names(Target.parse_explicit(queue_name))
         )
 
-    async def get_pauses(self, queue_name: str | None = None) -> list[Pause]:
+    async def get_pauses(
+        self,
+        queue_name: str | None = None,
+        *,
+        group: str | None = None,
+        limit: int = 1000,
+        after: str | None = None,
+    ) -> list[Pause]:
         """Every pause in force, or those that reach one queue."""
-        return await self._database.run_async(pauses.get_pauses(Target.parse(queue_name)))
+        return await self._database.run_async(
+            pauses.get_pauses(Target.parse(queue_name, None, group), limit, after)
+        )
 
     async def get_pause_history(
-        self, queue_name: str | None = None, job_name: str | None = None, *, limit: int = 100
+        self,
+        queue_name: str | None = None,
+        job_name: str | None = None,
+        *,
+        group: str | None = None,
+        limit: int = 100,
+        of_groups: OfGroups = "people",
     ) -> list[PauseChange]:
         """The latest `limit` changes, oldest first."""
         return await self._database.run_async(
-            pauses.get_history(Target.parse(queue_name, job_name), limit)
+            pauses.get_history(Target.parse(queue_name, job_name, group), limit, of_groups)
         )
 
     async def wait_until_idle(
@@ -158,23 +177,25 @@ class AsyncStore(BaseStore):
         job_name: str | None = None,
         timeout: Duration | None = None,
         *,
+        group: str | None = None,
         on_progress: idle.Progress | None = None,
     ) -> None:
         """`AsyncQueue.wait_until_idle`, for every queue."""
         return await self._database.run_async(
-            idle.wait_until_idle(Target.parse(None, job_name), timeout, on_progress)
+            idle.wait_until_idle(Target.parse(None, job_name, group), timeout, on_progress)
         )
 
     def paused(
         self,
         job_name: str | None = None,
         *,
+        group: str | None = None,
         reason: str | None = None,
         timeout: Duration | None = None,
         resume_on_error: bool = False,
     ) -> AbstractAsyncContextManager[Pause]:
         """`AsyncQueue.paused`, for every queue."""
-        return self._paused(Target.parse(None, job_name), reason, timeout, resume_on_error)
+        return self._paused(Target.parse(None, job_name, group), reason, timeout, resume_on_error)
 
     @asynccontextmanager
     async def _paused(

@@ -68,8 +68,8 @@ class BaseQueue(Generic[_Store]):
         self._schedules = QueueSchedules(self.name, self._defaults)
         self._database, self._middleware = store._database, store.middleware
 
-    def _target(self, job_name: str | None = None) -> Target:
-        return Target.parse(self.name, job_name)
+    def _target(self, job_name: str | None = None, group: str | None = None) -> Target:
+        return Target.parse(self.name, job_name, group)
 
     def _emit_added(self, added: list[Job[Any]]) -> list[Job[Any]]:
         if self.events._listeners["waiting"] or self.events._listeners["delayed"]:

@@ -18,7 +18,7 @@ from conveyor_pg.client.store import Store
 from conveyor_pg.values.events import JobChange
 from conveyor_pg.values.job import Job, JobState
 from conveyor_pg.values.options import Duration, JobOptions, NewJob
-from conveyor_pg.values.pauses import Pause, PauseChange, Resumed
+from conveyor_pg.values.pauses import OfGroups, Pause, PauseChange, Resumed
 from conveyor_pg.values.status import Backlog, Breaker, Explanation, GroupLimit, Limit, Schedule
 
 
@@ -197,25 +197,27 @@ class Queue(BaseQueue[Store]):
         self,
         job_name: str | None = None,
         *,
+        group: str | None = None,
         reason: str | None = None,
         duration: Duration | None = None,
         until: datetime | None = None,
         hold: str = "default",
         actor: str | None = None,
     ) -> Pause:
-        """Pause one job name, or the whole queue. Once it returns, no such job starts anywhere.
+        """Pause a job name, a `group` or the whole queue. Once it returns, no such job starts anywhere.
 
         Active jobs finish. The pause lasts until `resume`, or for `duration`, or `until` a time.
         Pausing again never shortens it. Pauses under different `hold` names are independent.
         `actor` is who the history names, by default user@host.
         """
-        op = pauses.pause(self._target(job_name), reason, duration, until, hold, actor)
+        op = pauses.pause(self._target(job_name, group), reason, duration, until, hold, actor)
         return self._database.run(self._database.with_events(op))
 
     def resume(
         self,
         job_name: str | None = None,
         *,
+        group: str | None = None,
         reason: str | None = None,
         hold: str = "default",
         force: bool = False,
@@ -224,15 +226,17 @@ class Queue(BaseQueue[Store]):
     ) -> Resumed:
         """Lift one hold on this target, or with `force` all of them. Other targets' pauses stay.
 
-        With `ramp`, the jobs start slowly and reach full speed over that time.
+        With `ramp`, the jobs start slowly and reach full speed over that time. If a `group` has no
+        pause under the default hold, this lifts the hold of its failed ordered job, and so skips it.
         """
-        op = pauses.resume(self._target(job_name), reason, hold, force, actor, ramp)
+        op = pauses.resume(self._target(job_name, group), reason, hold, force, actor, ramp)
         return self._database.run(self._database.with_events(op))
 
     def paused(
         self,
         job_name: str | None = None,
         *,
+        group: str | None = None,
         reason: str | None = None,
         timeout: Duration | None = None,
         resume_on_error: bool = False,
@@ -242,13 +246,14 @@ class Queue(BaseQueue[Store]):
         It takes its own hold, waits until idle, and lifts that hold on exit. If the wait times out
         it lifts the hold and raises. If the block raises, the pause stays unless `resume_on_error`.
         """
-        return self.store._paused(self._target(job_name), reason, timeout, resume_on_error)
+        return self.store._paused(self._target(job_name, group), reason, timeout, resume_on_error)
 
     def wait_until_idle(
         self,
         job_name: str | None = None,
         timeout: Duration | None = None,
         *,
+        group: str | None = None,
         on_progress: idle.Progress | None = None,
     ) -> None:
         """Return when none of these jobs is running anywhere, or raise `WaitTimeout` naming them.
@@ -257,26 +262,43 @@ class Queue(BaseQueue[Store]):
         `on_progress` gets the running jobs at each look.
         """
         return self._database.run(
-            idle.wait_until_idle(self._target(job_name), timeout, on_progress)
+            idle.wait_until_idle(self._target(job_name, group), timeout, on_progress)
         )
 
-    def is_paused(self, job_name: str | None = None) -> bool:
-        """Whether any pause holds this name or, with no name, the whole queue."""
-        return self._database.run(pauses.is_paused(self._target(job_name)))
+    def is_paused(self, job_name: str | None = None, *, group: str | None = None) -> bool:
+        """Whether any pause holds every job of this name and `group` or, with neither, the whole queue."""
+        return self._database.run(pauses.is_paused(self._target(job_name, group)))
 
     def get_paused_job_names(self) -> list[str]:
         """The paused names, with "__all__" first if the whole queue is paused."""
         return self._database.run(pauses.get_paused_job_names(self._target()))
 
-    def get_pauses(self) -> list[Pause]:
-        """The pauses in force on this queue, those on every queue included."""
-        return self._database.run(pauses.get_pauses(self._target()))
+    def get_pauses(
+        self, *, group: str | None = None, limit: int = 1000, after: str | None = None
+    ) -> list[Pause]:
+        """The pauses in force on this queue, those on every queue included.
+
+        Pauses of groups come last, by group, and stop with the group in which `limit` of them is
+        reached. For the next page, give that group as `after`. With `group`, no other's are listed.
+        """
+        return self._database.run(pauses.get_pauses(self._target(None, group), limit, after))
 
     def get_pause_history(
-        self, job_name: str | None = None, *, limit: int = 100
+        self,
+        job_name: str | None = None,
+        *,
+        group: str | None = None,
+        limit: int = 100,
+        of_groups: OfGroups = "people",
     ) -> list[PauseChange]:
-        """The latest `limit` pauses, resumes and expiries that reached this queue, oldest first."""
-        return self._database.run(pauses.get_history(self._target(job_name), limit))
+        """The latest `limit` pauses, resumes and expiries that reached this queue, oldest first.
+
+        With `group`, they are those that reached that group. Otherwise `of_groups` chooses among the
+        entries about groups: "none", those that "people" made, or "all", with those of machines.
+        """
+        return self._database.run(
+            pauses.get_history(self._target(job_name, group), limit, of_groups)
+        )
 
     def set_limit(
         self,
@@ -329,10 +351,15 @@ class Queue(BaseQueue[Store]):
         return self._database.run(limits.get_group_limits(self.name))
 
     def canary(
-        self, count: int, job_name: str | None = None, *, actor: str | None = None
+        self,
+        count: int,
+        job_name: str | None = None,
+        *,
+        group: str | None = None,
+        actor: str | None = None,
     ) -> list[int]:
         """Let `count` held jobs through while their pause stays, and return their ids."""
-        op = limits.canary(self._target(job_name), count, actor)
+        op = limits.canary(self._target(job_name, group), count, actor)
         return self._database.run(self._database.with_events(op))
 
     def set_breaker(

@@ -16,7 +16,7 @@ from conveyor_pg.values.events import PauseEvent
 from conveyor_pg.values.job import Job, JobState
 from conveyor_pg.values.middleware import Middleware, check_middleware
 from conveyor_pg.values.options import Duration, NewJob
-from conveyor_pg.values.pauses import Pause, PauseChange, Resumed
+from conveyor_pg.values.pauses import OfGroups, Pause, PauseChange, Resumed
 from conveyor_pg.values.status import (
     Activity,
     Breaker,
@@ -133,6 +133,7 @@ class Store(BaseStore):
         queue_name: str,
         job_name: str | None,
         *,
+        group: str | None = None,
         reason: str | None = None,
         duration: Duration | None = None,
         until: datetime | None = None,
@@ -141,7 +142,7 @@ class Store(BaseStore):
     ) -> Pause:
         """`Queue.pause`, for any queue. Either name may be "__all__"."""
         op = pauses.pause(
-            Target.parse_explicit(queue_name, job_name), reason, duration, until, hold, actor
+            Target.parse_explicit(queue_name, job_name, group), reason, duration, until, hold, actor
         )
         return self._database.run(self._database.with_events(op))
 
@@ -150,6 +151,7 @@ class Store(BaseStore):
         queue_name: str,
         job_name: str | None,
         *,
+        group: str | None = None,
         reason: str | None = None,
         hold: str = "default",
         force: bool = False,
@@ -158,7 +160,7 @@ class Store(BaseStore):
     ) -> Resumed:
         """`Queue.resume`, for any queue."""
         op = pauses.resume(
-            Target.parse_explicit(queue_name, job_name), reason, hold, force, actor, ramp
+            Target.parse_explicit(queue_name, job_name, group), reason, hold, force, actor, ramp
         )
         return self._database.run(self._database.with_events(op))
 
@@ -166,6 +168,7 @@ class Store(BaseStore):
         self,
         job_name: str | None = None,
         *,
+        group: str | None = None,
         reason: str | None = None,
         duration: Duration | None = None,
         until: datetime | None = None,
@@ -173,13 +176,14 @@ class Store(BaseStore):
         actor: str | None = None,
     ) -> Pause:
         """Pause every queue, present or future, or one job name in all of them."""
-        op = pauses.pause(Target.parse(None, job_name), reason, duration, until, hold, actor)
+        op = pauses.pause(Target.parse(None, job_name, group), reason, duration, until, hold, actor)
         return self._database.run(self._database.with_events(op))
 
     def resume_all(
         self,
         job_name: str | None = None,
         *,
+        group: str | None = None,
         reason: str | None = None,
         hold: str = "default",
         force: bool = False,
@@ -187,45 +191,64 @@ class Store(BaseStore):
         actor: str | None = None,
     ) -> Resumed:
         """Lift a `pause_all`. Each queue's own pauses stay."""
-        op = pauses.resume(Target.parse(None, job_name), reason, hold, force, actor, ramp)
+        op = pauses.resume(Target.parse(None, job_name, group), reason, hold, force, actor, ramp)
         return self._database.run(self._database.with_events(op))
 
     def get_paused_job_names(self, queue_name: str) -> list[str]:
         """The paused names of a queue, with "__all__" first if the whole queue is paused."""
         return self._database.run(pauses.get_paused_job_names(Target.parse_explicit(queue_name)))
 
-    def get_pauses(self, queue_name: str | None = None) -> list[Pause]:
-        """Every pause in force, or those that reach one queue."""
-        return self._database.run(pauses.get_pauses(Target.parse(queue_name)))
+    def get_pauses(
+        self,
+        queue_name: str | None = None,
+        *,
+        group: str | None = None,
+        limit: int = 1000,
+        after: str | None = None,
+    ) -> list[Pause]:
+        """`Queue.get_pauses`, for any queue or all of them."""
+        return self._database.run(
+            pauses.get_pauses(Target.parse(queue_name, None, group), limit, after)
+        )
 
     def get_pause_history(
-        self, queue_name: str | None = None, job_name: str | None = None, *, limit: int = 100
+        self,
+        queue_name: str | None = None,
+        job_name: str | None = None,
+        *,
+        group: str | None = None,
+        limit: int = 100,
+        of_groups: OfGroups = "people",
     ) -> list[PauseChange]:
-        """The latest `limit` changes, oldest first."""
-        return self._database.run(pauses.get_history(Target.parse(queue_name, job_name), limit))
+        """`Queue.get_pause_history`, for any queue or all of them."""
+        return self._database.run(
+            pauses.get_history(Target.parse(queue_name, job_name, group), limit, of_groups)
+        )
 
     def wait_until_idle(
         self,
         job_name: str | None = None,
         timeout: Duration | None = None,
         *,
+        group: str | None = None,
         on_progress: idle.Progress | None = None,
     ) -> None:
         """`Queue.wait_until_idle`, for every queue."""
         return self._database.run(
-            idle.wait_until_idle(Target.parse(None, job_name), timeout, on_progress)
+            idle.wait_until_idle(Target.parse(None, job_name, group), timeout, on_progress)
         )
 
     def paused(
         self,
         job_name: str | None = None,
         *,
+        group: str | None = None,
         reason: str | None = None,
         timeout: Duration | None = None,
         resume_on_error: bool = False,
     ) -> AbstractContextManager[Pause]:
         """`Queue.paused`, for every queue."""
-        return self._paused(Target.parse(None, job_name), reason, timeout, resume_on_error)
+        return self._paused(Target.parse(None, job_name, group), reason, timeout, resume_on_error)
 
     @contextmanager
     def _paused(

@@ -38,6 +38,8 @@ class PauseEvent(msgspec.Struct, frozen=True):
     still_held: bool
     """Whether some pause covered the target after this change."""
     detail: str | None
+    group: str | None = None
+    """Set if it is about one group, or "__all__" for the default limit of each."""
 
 
 class JobEvent(msgspec.Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Pauses as values. In all of them, None for a queue or a job name means all of them."""
+"""Pauses as values. In all of them, None for a queue, a job name or a group means all of them."""
 
 import getpass
 import socket
@@ -9,6 +9,8 @@ from typing import Literal
 import msgspec
 
 from conveyor_pg.values.target import Target
+
+OfGroups = Literal["none", "people", "all"]
 
 
 @cache
@@ -21,7 +23,13 @@ def this_user() -> str:
     return f"{user}@{socket.gethostname()}"
 
 
-class Pause(msgspec.Struct, frozen=True):
+class _WithGroup(msgspec.Struct, frozen=True, kw_only=True):
+    """A keyword-only field comes last in every subclass, after the fields that they add."""
+
+    group: str | None = None
+
+
+class Pause(_WithGroup, frozen=True):
     """One hold on one target."""
 
     queue_name: str | None
@@ -32,9 +40,11 @@ class Pause(msgspec.Struct, frozen=True):
     paused_at: datetime
     expires_at: datetime | None
 
-    def covers(self, queue_name: str | None, job_name: str | None) -> bool:
+    def covers(
+        self, queue_name: str | None, job_name: str | None, group: str | None = None
+    ) -> bool:
         """Whether this pause holds every job of that target."""
-        return Target.of(self).covers(Target(queue_name, job_name))
+        return Target.of(self).covers(Target(queue_name, job_name, group))
 
     @property
     def resume_command(self) -> str:
@@ -59,7 +69,10 @@ class PauseStatus(Pause, frozen=True):
 
 
 class Resumed(msgspec.Struct, frozen=True):
-    """What a resume lifted, and the pauses that still hold some or all of those jobs."""
+    """What a resume lifted, and the pauses that still hold some or all of those jobs.
+
+    After the resume of a queue or a name, `remaining` has at most ten pauses of groups.
+    """
 
     lifted: list[Pause]
     remaining: list[Pause]
@@ -84,3 +97,5 @@ class PauseChange(msgspec.Struct, frozen=True):
     """Whether some pause covered the target after this change."""
     detail: str | None
     """What was set, if this entry is about a limit, a ramp, a canary or a breaker."""
+    group: str | None = None
+    """Set if the entry is about one group, or "__all__" for the default limit of each."""

@@ -82,6 +82,7 @@ class Ramp(msgspec.Struct, frozen=True):
     duration: timedelta
     started_at: datetime | None
     per_second: float
+    group: str | None = None
 
 
 class Breaker(msgspec.Struct, frozen=True):
@@ -117,6 +118,7 @@ class RunningJob(msgspec.Struct, frozen=True):
     name: str
     worker_id: str | None
     started_at: datetime | None
+    group: str | None = None
 
 
 Obstacle = Literal[

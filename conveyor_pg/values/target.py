@@ -2,28 +2,34 @@
 
 import itertools
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self, TypeVar
+
+import msgspec
 
 from conveyor_pg import _checks
 from conveyor_pg._checks import ALL
 
-T = TypeVar("T")
+T = TypeVar("T", bound=msgspec.Struct)
 
 
 class Target(NamedTuple):
-    """A set of jobs, chosen by queue and by name. A part that is None matches every job.
+    """A set of jobs, chosen by queue, name and group. A part that is None matches every job.
 
     The database writes "__all__" where Python has None. `stored` and `from_row` convert.
     """
 
     queue_name: str | None = None
     job_name: str | None = None
+    group: str | None = None
 
     @classmethod
-    def parse(cls, *parts: str | None) -> Self:
-        """Checks a caller's arguments, in which None and "__all__" both mean all."""
-        return cls._from_stored(list(map(_checks.target, cls._fields, parts)))
+    def parse(
+        cls, queue_name: str | None, job_name: str | None = None, group: str | None = None
+    ) -> Self:
+        """Checks a caller's arguments. None means all, as does "__all__" for a queue or a name."""
+        names = _checks.target("queue_name", queue_name), _checks.target("job_name", job_name)
+        return cls(*_from_stored(*names), None if group is None else _checks.name("group", group))
 
     @classmethod
     def parse_explicit(cls, queue_name: str, *parts: str | None) -> Self:
@@ -31,28 +37,24 @@ class Target(NamedTuple):
         return cls.parse(_checks.text("queue_name", queue_name, _checks.MAX_NAME_BYTES), *parts)
 
     @classmethod
-    def of(cls, value: object) -> Self:
+    def of(cls, value: Any) -> Self:
         """The target of a pause, a history entry, a limit, a ramp or a breaker."""
-        return cls(*(getattr(value, field) for field in cls._fields))
+        return cls(value.queue_name, value.job_name, getattr(value, "group", None))
 
     @classmethod
     def of_job(cls, job: Any) -> Self:
         """The narrowest target that includes this job, or the jobs of this schedule."""
-        return cls(job.queue_name, job.name)
-
-    @classmethod
-    def _from_stored(cls, parts: Sequence[str]) -> Self:
-        return cls(*(None if part == ALL else part for part in parts))
+        return cls(job.queue_name, job.name, getattr(job, "group", None))
 
     @property
-    def stored(self) -> tuple[str, ...]:
-        """The parts as the database writes them."""
-        return tuple(ALL if part is None else part for part in self)
+    def stored(self) -> tuple[str, str]:
+        """The queue and the name as the database writes them."""
+        return self.queue_name or ALL, self.job_name or ALL
 
     @property
     def params(self) -> dict[str, str]:
-        """The SQL parameters `%(queue)s` and `%(name)s`."""
-        return dict(zip(("queue", "name"), self.stored, strict=True))
+        """The SQL parameters `%(queue)s`, `%(name)s` and `%(group)s`."""
+        return dict(zip(("queue", "name", "group"), (*self.stored, self.group or ALL), strict=True))
 
     def covering_targets(self) -> set["Target"]:
         """Every target that includes all of this one's jobs, itself among them."""
@@ -69,6 +71,7 @@ class Target(NamedTuple):
     def resume_command(self, hold: str) -> str:
         """The shell command that lifts this hold on this target."""
         options = [] if self.job_name is None else ["--job-name", self.job_name]
+        options += [] if self.group is None else ["--group", self.group]
         options += [] if hold == "default" else ["--hold", hold]
         if self.queue_name is not None and self.queue_name.startswith("-"):
             return shlex.join(["conveyor-pg", "resume", *options, "--", self.queue_name])
@@ -76,11 +79,17 @@ class Target(NamedTuple):
 
     def __str__(self) -> str:
         jobs = "every job" if self.job_name is None else repr(self.job_name)
+        if self.group is not None:
+            jobs += " of each group" if self.group == ALL else f" of group {self.group!r}"
         queues = "every queue" if self.queue_name is None else f"queue {self.queue_name!r}"
         return f"{jobs} in {queues}"
 
 
-def from_row(kind: Callable[..., T], row: Sequence[Any]) -> T:
-    """Builds a value from a row whose first columns are a target."""
-    width = len(Target._fields)
-    return kind(*Target._from_stored(row[:width]), *row[width:])
+def _from_stored(queue_name: str, job_name: str) -> tuple[str | None, str | None]:
+    return None if queue_name == ALL else queue_name, None if job_name == ALL else job_name
+
+
+def from_row(kind: type[T], row: Sequence[Any]) -> T:
+    """Builds a value from a row of its fields, in order, of which the first are a queue and a name."""
+    values = (*_from_stored(*row[:2]), *row[2:])
+    return kind(**dict(zip(kind.__struct_fields__, values, strict=False)))

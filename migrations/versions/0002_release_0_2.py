@@ -6,18 +6,23 @@ from conveyor_pg.schema.steps import Backfill, CreateIndex, DropIndex, Transacti
 revision = "0002"
 down_revision = "0001"
 
+KIND_OF_ENTRY = "(case when group_name is null then 0 when actor ~ '^(job [0-9]+|breaker|order)$' then 2 else 1 end)"
 SMALLER_INDEXES = [
     "worker_leases_by_queue on conveyor.worker_leases (queue_name)",
     "schedules_next on conveyor.schedules (queue_name, next_run_at, key) where next_run_at is not null",
     "breakers_due on conveyor.breakers (queue_name, retry_at) where retry_at is not null",
     "breakers_by_canary on conveyor.breakers (canary_id) where canary_id is not null",
-    "canaries_by_pause on conveyor.canaries (pause_queue, pause_name, pause_hold)",
+    "canaries_by_pause on conveyor.canaries (pause_queue, pause_name, pause_hold, pause_group)",
+    "canaries_by_group on conveyor.canaries (queue_name, group_name)",
     "pauses_by_expiry on conveyor.paused_job_names (expires_at) where expires_at is not null",
-    "history_by_queue on conveyor.pause_history (queue_name, id)",
-    "history_by_name on conveyor.pause_history (job_name, id)",
-    "history_by_target on conveyor.pause_history ((array[queue_name, job_name]), id)",
+    f"history_by_kind on conveyor.pause_history ({KIND_OF_ENTRY}, id)",
+    f"history_by_queue on conveyor.pause_history ({KIND_OF_ENTRY}, queue_name, id)",
+    f"history_by_name on conveyor.pause_history ({KIND_OF_ENTRY}, job_name, id)",
+    f"history_by_target on conveyor.pause_history ({KIND_OF_ENTRY}, (array[queue_name, job_name]), id)",
+    "history_by_group on conveyor.pause_history (group_name, id) where group_name is not null",
     "history_automatic on conveyor.pause_history (id) where hold = 'handler' and actor ~ '^job [0-9]+$' "
-    "or actor = 'breaker' and (hold = 'breaker' or action in ('canary', 'ramp'))",
+    "or actor = 'breaker' and (hold = 'breaker' or action in ('canary', 'ramp')) "
+    "or actor = 'order' and group_name is not null",
 ]
 
 

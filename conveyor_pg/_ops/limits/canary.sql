@@ -1,1 +1,1 @@
-select conveyor.canary(%(queue)s, %(count)s, %(name)s, %(actor)s)
+select conveyor.let_through(%(queue)s, %(name)s, %(group)s, %(count)s, %(actor)s)

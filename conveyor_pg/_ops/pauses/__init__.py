@@ -1,14 +1,18 @@
 """Pausing and resuming. The rules live in the database, so SQL gets the same ones."""
 
 from datetime import datetime
+from typing import get_args
 
 from conveyor_pg import _checks
 from conveyor_pg._checks import ALL
 from conveyor_pg._ops import Op, statement
 from conveyor_pg.errors import InvalidValue
 from conveyor_pg.values.options import Duration
-from conveyor_pg.values.pauses import Pause, PauseChange, Resumed, this_user
+from conveyor_pg.values.pauses import OfGroups, Pause, PauseChange, Resumed, this_user
 from conveyor_pg.values.target import Target, from_row
+
+_GROUPS_REMAINING = 10
+_KINDS = get_args(OfGroups)  # in the order of `conveyor.kind_of_entry`
 
 
 def who_and_why(actor: str | None, reason: str | None) -> dict[str, str | None]:
@@ -55,13 +59,25 @@ def resume(
         ramp=_checks.optional_seconds("ramp", ramp, at_least=0.001),
         force=_checks.flag("force", force),
     )
-    remaining = yield from get_pauses(target)
+    remaining = yield from get_pauses(target, limit=100)
+    if target.group is None:
+        del remaining[sum(pause.group is None for pause in remaining) + _GROUPS_REMAINING :]
     return Resumed([from_row(Pause, row) for row in rows], remaining)
 
 
-def get_pauses(target: Target) -> Op[list[Pause]]:
-    """The pauses that hold any of the target's jobs."""
-    rows = yield statement("pauses/get_pauses", **target.params)
+def get_pauses(target: Target, limit: int = 0, after: str | None = None) -> Op[list[Pause]]:
+    """The pauses that hold any of the target's jobs.
+
+    Unless the target has a group, those of groups come last, by group, and `limit` bounds them.
+    """
+    if after is not None and target.group is not None:
+        raise InvalidValue("give group or after, not both")
+    rows = yield statement(
+        "pauses/get_pauses",
+        **target.params,
+        limit=_checks.integer("limit", limit, 0, 1_000_000),
+        after="" if after is None else _checks.name("after", after),
+    )
     return [from_row(Pause, row) for row in rows]
 
 
@@ -79,12 +95,15 @@ def get_paused_job_names(queue: Target) -> Op[list[str]]:
     return sorted(names, key=lambda name: (name != ALL, name))
 
 
-def get_history(target: Target, limit: int) -> Op[list[PauseChange]]:
+def get_history(target: Target, limit: int, of_groups: OfGroups) -> Op[list[PauseChange]]:
     """The latest changes, oldest first."""
+    if of_groups not in _KINDS:
+        raise InvalidValue(f"of_groups must be one of {_KINDS}, not {of_groups!r}")
     rows = yield statement(
         "pauses/get_pause_history",
         **target.params,
         limit=_checks.integer("limit", limit, 1, 1_000_000),
+        last_kind=_KINDS.index(of_groups),
     )
     return [from_row(PauseChange, row) for row in reversed(rows)]
 

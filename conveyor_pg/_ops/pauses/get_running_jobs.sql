@@ -1,2 +1,2 @@
-select id, queue_name, name, worker_id, started_at
-from conveyor.running_jobs(%(queue)s, %(name)s, make_interval(secs => %(observed)s))
+select id, queue_name, name, worker_id, started_at, group_name
+from conveyor.running_jobs_of(%(queue)s, %(name)s, %(group)s, make_interval(secs => %(observed)s))

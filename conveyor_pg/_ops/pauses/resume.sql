@@ -1,2 +1,3 @@
-select queue_name, job_name, hold, reason, paused_by, paused_at, expires_at from conveyor.resume(
-  %(queue)s, %(name)s, %(reason)s, %(hold)s, %(force)s, %(actor)s, make_interval(secs => %(ramp)s))
+select queue_name, job_name, hold, reason, paused_by, paused_at, expires_at, nullif(group_name, '__all__')
+from conveyor.lift_pauses(
+  %(queue)s, %(name)s, %(group)s, %(reason)s, %(hold)s, %(force)s, %(actor)s, make_interval(secs => %(ramp)s))

@@ -59,8 +59,9 @@ def _flush(using: str, plan: object = None, **kwargs: Any) -> None:
     if plan is not None or not is_testing() or not _has_tables(using):
         return
     store = get_store(using)
-    for pause in store.get_pauses():
-        store.resume_job_name(*Target.of(pause).stored, force=True)
+    while pauses := store.get_pauses():
+        for pause in pauses:
+            store.resume_job_name(*Target.of(pause).stored, group=pause.group, force=True)
     for schedule in store.get_schedules():
         Queue(schedule.queue_name, store=store).remove_schedule(schedule.key)
     for limit in store.get_limits():

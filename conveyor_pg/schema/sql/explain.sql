@@ -1,36 +1,5 @@
--- The two questions of an on-call engineer: has it stopped, and why is this job not running?
--- They live here so that a console gets the same answers as Python. Neither reads a payload.
-
--- Active jobs, less those of a worker that is presumed dead. It reads the index jobs_by_state.
-create function conveyor.running_jobs(queue text, job_name text, observed interval)
-returns table (id bigint, queue_name text, name text, worker_id text, started_at timestamptz)
-language sql stable as $$
-  select id, queue_name, name, worker_id, started_at from conveyor.jobs
-  where state = 'active' and (queue = '__all__' or queue_name = queue)
-    and (job_name = '__all__' or name = job_name) and not conveyor.is_presumed_dead(worker_id, observed)
-  order by started_at, id
-$$;
-
-create procedure conveyor.wait_until_idle(
-  queue_name text, job_name text default '__all__', timeout interval default null
-) language plpgsql as $$
-declare
-  running text;
-begin
-  perform conveyor.check_pause_name('queue_name', queue_name),
-          conveyor.check_pause_name('job_name', job_name);
-  loop
-    commit;  -- This gives each look a new snapshot, and fails if the caller has not committed its pause.
-    select string_agg(format('job %s %s on worker %s', r.id, to_json(r.name), r.worker_id), ', ')
-    into running
-    from conveyor.running_jobs(queue_name, job_name, clock_timestamp() - statement_timestamp()) r;
-    exit when running is null;
-    if clock_timestamp() - statement_timestamp() >= timeout then
-      raise 'still running after %: %', timeout, left(running, 2000);
-    end if;
-    perform pg_sleep(0.05);
-  end loop;
-end $$;
+-- Why is this job not running? The answer lives here so that a console gets the same one as Python.
+-- It reads no payload.
 
 -- Follows a parent's failure down to the job where it began. Only a role that may read errors is told
 -- what they say.

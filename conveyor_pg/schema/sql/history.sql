@@ -23,19 +23,23 @@ create table conveyor.pause_history (
 );
 comment on table conveyor.pause_history is 'conveyor-pg: every pause, resume and expiry';
 
-create function conveyor.record_pause_end(ended conveyor.paused_job_names) returns void
-language plpgsql as $$
+-- `ended` is a row of either table of pauses.
+create function conveyor.record_pause_end(ended anyelement) returns void language plpgsql as $$
+declare
+  its_group constant text := conveyor.group_of(ended);
 begin
-  delete from conveyor.canaries
-  where (pause_queue, pause_name, pause_hold) = (ended.queue_name, ended.job_name, ended.hold);
+  delete from conveyor.canaries where (pause_queue, pause_name, pause_hold, pause_group)
+                                    = (ended.queue_name, ended.job_name, ended.hold, its_group);
   insert into conveyor.pause_history
-    (action, happened_at, actor, reason, queue_name, job_name, hold, expires_at)
+    (action, happened_at, actor, reason, queue_name, job_name, hold, expires_at, group_name)
   select case when expired then 'expired' else 'resumed' end,
          case when expired then ended.expires_at end,
-         case when expired then ended.paused_by else conveyor.actor() end,
+         -- The hold of an ordered job also ends by itself, in a trigger on that job.
+         case when expired or conveyor.is_order_hold(ended.paused_by, ended.hold) and pg_trigger_depth() > 1
+              then ended.paused_by else conveyor.actor() end,
          coalesce(case when not expired then nullif(current_setting('conveyor_pg.reason', true), '') end,
                   ended.reason),
-         ended.queue_name, ended.job_name, ended.hold, ended.expires_at
+         ended.queue_name, ended.job_name, ended.hold, ended.expires_at, nullif(its_group, '__all__')
   from coalesce(ended.expires_at <= clock_timestamp(), false) expired;
 end $$;
 
@@ -44,7 +48,10 @@ security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off 
 declare
   is_same_pause boolean;
 begin
-  if tg_op = 'TRUNCATE' then
+  if tg_op = 'TRUNCATE' and tg_table_name = 'paused_groups' then
+    perform conveyor.record_pause_end(p) from conveyor.paused_groups p;
+    return null;
+  elsif tg_op = 'TRUNCATE' then
     perform conveyor.record_pause_end(p) from conveyor.paused_job_names p;
     return null;
   elsif tg_op = 'UPDATE' and new is not distinct from old then
@@ -53,7 +60,8 @@ begin
 
   -- An UPDATE that moves a pause, or revives an expired one, ends one pause and starts another.
   is_same_pause := tg_op = 'UPDATE'
-    and (new.queue_name, new.job_name, new.hold) = (old.queue_name, old.job_name, old.hold)
+    and (new.queue_name, new.job_name, new.hold, conveyor.group_of(new))
+      = (old.queue_name, old.job_name, old.hold, conveyor.group_of(old))
     and (old.expires_at is null or old.expires_at > clock_timestamp()
          or new.expires_at is not distinct from old.expires_at);
   if tg_op <> 'INSERT' and not is_same_pause then
@@ -63,10 +71,11 @@ begin
     perform conveyor.stop_ramps(new);
   end if;
   if tg_op <> 'DELETE' then
-    insert into conveyor.pause_history (action, actor, queue_name, job_name, hold, reason, expires_at)
+    insert into conveyor.pause_history (action, actor, queue_name, job_name, hold, reason, expires_at, group_name)
     values (case when is_same_pause then 'changed' else 'paused' end,
             case tg_op when 'INSERT' then new.paused_by else conveyor.actor() end,
-            new.queue_name, new.job_name, new.hold, new.reason, new.expires_at);
+            new.queue_name, new.job_name, new.hold, new.reason, new.expires_at,
+            nullif(conveyor.group_of(new), '__all__'));
   end if;
   return null;
 end $$;
@@ -78,14 +87,26 @@ create trigger record_change after update or delete on conveyor.paused_job_names
 create trigger record_truncate before truncate on conveyor.paused_job_names
   when (not conveyor.is_replicating()) execute function conveyor.record_pause_change();
 
+create trigger record after insert on conveyor.paused_groups
+  for each row when (not conveyor.is_copy(new.paused_at) and not conveyor.is_order_hold(new.paused_by, new.hold))
+  execute function conveyor.record_pause_change();
+create trigger record_change after update or delete on conveyor.paused_groups
+  for each row when (not conveyor.is_replicating()) execute function conveyor.record_pause_change();
+create trigger record_truncate before truncate on conveyor.paused_groups
+  when (not conveyor.is_replicating()) execute function conveyor.record_pause_change();
+
 -- session_replication_role = replica must not be a way around the history, or the barrier.
 alter table conveyor.paused_job_names
   enable always trigger prepare, enable always trigger prepare_change, enable always trigger record,
   enable always trigger record_change, enable always trigger record_truncate;
+alter table conveyor.paused_groups
+  enable always trigger prepare, enable always trigger prepare_change, enable always trigger record,
+  enable always trigger record_change, enable always trigger record_truncate;
 
 -- Records a limit, a ramp, a canary or a breaker. Like any entry, it is a barrier and a wake-up.
-create function conveyor.record(action text, queue text, job_name text, detail text) returns void
-language sql as $$
-  insert into conveyor.pause_history (action, queue_name, job_name, detail, actor)
-  values (action, queue, job_name, detail, conveyor.actor())
+-- The group is null unless it is about one group, or with '__all__' about each.
+create function conveyor.record(action text, queue text, job_name text, detail text, group_name text default null)
+returns void language sql as $$
+  insert into conveyor.pause_history (action, queue_name, job_name, detail, actor, group_name)
+  values (action, queue, job_name, detail, conveyor.actor(), group_name)
 $$;

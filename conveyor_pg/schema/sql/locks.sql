@@ -1,6 +1,11 @@
 -- The key of every advisory lock. Each includes the schema's name, so installs share none. The
 -- migration runner has one more, hashtextextended(the schema's name, 1).
 
+-- Held from the barrier to the commit by whoever adds to the history, so that its ids rise in commit
+-- order. It comes before every barrier lock, so that two writers never wait for each other's.
+create function conveyor.history_lock_key() returns bigint language sql immutable
+  return hashtextextended('conveyor', 6);
+
 -- Every claim holds it shared, and a change to a pause takes it exclusively as it commits.
 create function conveyor.barrier_lock_key() returns bigint language sql immutable
   return hashtextextended('conveyor', 0);
@@ -23,8 +28,9 @@ create function conveyor.canary_lock_key(queue text) returns bigint language sql
   return hashtextextended('conveyor' || queue, 3);
 
 -- Held by the writer of one pause, so that two who make it at once do not collide.
-create function conveyor.pause_lock_key(queue text, name text, hold text) returns bigint language sql stable
-  return hashtextextended(jsonb_build_array('conveyor', queue, name, hold)::text, 0);
+create function conveyor.pause_lock_key(queue text, name text, hold text, group_name text default '__all__')
+returns bigint language sql stable
+  return hashtextextended(concat(jsonb_build_array('conveyor', queue, name, hold), nullif(group_name, '__all__')), 0);
 
 -- A queue's sleep lock has two keys: this, and the hash of the queue's name. See wakeups.sql.
 create function conveyor.sleep_lock_class() returns integer language sql immutable

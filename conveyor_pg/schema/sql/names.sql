@@ -1,4 +1,4 @@
--- Which queues and job names exist, found by index probes, and the warning for one that does not.
+-- Which queues, job names and groups exist, found by index probes, and the warning for one that does not.
 
 -- The names that a queue has in one state other than waiting: one probe of jobs_by_state each.
 create function conveyor.names_in_state(queue text, wanted text) returns setof text
@@ -100,4 +100,51 @@ begin
     raise warning 'the % stands, but no job or worker is known for %.%', what, subject, coalesce(
       ' Did you mean ' || to_json(conveyor.closest_name(unknown, known || '__all__'::text))::text || '?', '');
   end if;
+end $$;
+
+-- The groups that sort next to a name in each stage of jobs_by_group: `most` on each side, the name
+-- itself included if it is a group's. Each is one probe.
+create function conveyor.groups_near(queue text, given text, most integer) returns setof text
+language plpgsql stable as $$
+begin
+  return query
+    with recursive near (of_stage, above, below, steps) as (
+      select s, (select group_name from conveyor.grouped_jobs where (queue_name, stage) = (queue, s) and group_name >= given
+                 order by group_name limit 1), given collate "C", 1
+      from unnest('{waiting,ordered,active,delayed,waiting-children,completed,failed,cancelled}'::text[]) s
+      union all
+      select of_stage,
+             (select group_name from conveyor.grouped_jobs where (queue_name, stage) = (queue, of_stage) and group_name > above
+              order by group_name limit 1),
+             (select group_name from conveyor.grouped_jobs where (queue_name, stage) = (queue, of_stage) and group_name < below
+              order by group_name desc limit 1), steps + 1
+      from near where steps < most and coalesce(above, below) is not null)
+    select above from near where above is not null union select below from near where below <> given;
+end $$;
+
+-- There may be a million groups, so it suggests only those that sort near the name, or near its lower
+-- case. A transaction gets at most 20 warnings, as it may be loading a long list.
+create function conveyor.warn_if_unknown_group(what text, queue text, job_name text, given text) returns void
+language plpgsql set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
+set plan_cache_mode = force_generic_plan as $$
+declare
+  queues text[] := array[queue];
+begin
+  if nullif(current_setting('conveyor_pg.unknown_groups', true), '')::integer >= 20 then
+    return;
+  elsif queue = '__all__' then
+    queues := array(select conveyor.known_queues());
+  end if;
+  if given in (select conveyor.groups_near(q, given, 1) from unnest(queues) q) then
+    if job_name = '__all__' or conveyor.has_job_named(queue, job_name) then
+      return;
+    end if;
+  elsif queue = '__all__' or queue in (select conveyor.known_queues()) then
+    raise warning 'the % stands, but no job is known for group % in %.%', what, to_json(given),
+      case queue when '__all__' then 'any queue' else 'queue ' || to_json(queue)::text end,
+      coalesce(' Did you mean ' || to_json(conveyor.closest_name(given, array(
+        select distinct conveyor.groups_near(q, spelling, 25)
+        from unnest(queues) q, (select given union select lower(given)) s (spelling))))::text || '?', '');
+  end if;
+  perform conveyor.warn_if_unknown(what, queue, job_name), conveyor.count_in_transaction('unknown_groups');
 end $$;

@@ -1,5 +1,6 @@
 -- Pauses. A job is held while any unexpired row covers it; no job row is ever rewritten.
 -- Each change to this table is recorded (history.sql), and is a barrier and a wake-up (barrier.sql).
+-- The table in group_pauses.sql has the same triggers, and pausing.sql writes to both.
 
 -- Who is acting. It is the name that the client gave, else the database role.
 create function conveyor.actor() returns text language sql stable
@@ -58,9 +59,16 @@ create function conveyor.held_names(queue text) returns setof text language sql 
   select job_name from conveyor.active_pauses where queue_name in (queue, '__all__')
 $$;
 
+-- The group of a row of either table of pauses, or '__all__' if it is not a group's.
+create function conveyor.group_of(pause anyelement) returns text language sql stable as $$
+  select coalesce(to_jsonb(pause) ->> 'group_name', '__all__')
+$$;
+
 -- Names in messages are JSON strings, so that they cannot carry terminal escapes.
-create function conveyor.describe_target(queue text, job_name text) returns text language sql stable
-  return concat(case job_name when '__all__' then 'every job' else to_json(job_name)::text end, ' in ',
+create function conveyor.describe_target(queue text, job_name text, group_name text default '__all__') returns text
+language sql stable
+  return concat(case job_name when '__all__' then 'every job' else to_json(job_name)::text end,
+                ' of group ' || to_json(nullif(group_name, '__all__'))::text, ' in ',
                 case queue when '__all__' then 'every queue' else 'queue ' || to_json(queue)::text end);
 
 -- A pause that matches nothing is the worst failure, so refuse what no job can be called.
@@ -76,62 +84,90 @@ exception when check_violation then
     case when octet_length(given) > 255 then ' is longer than 255 bytes'
          when trimmed <> given and trimmed <> '' then ' has stray spaces: write ' || to_json(trimmed)::text
          when field = 'hold' then ' is not a name: leave it out for the hold "default"'
+         when field = 'group_name' then ' is not the name of a group'
          else ' matches nothing: write "__all__" to mean all of them' end);
 end $$;
 
--- Locks a pause for writing, or returns false at once. A worker must not wait behind a console.
-create function conveyor.try_lock_pause(queue text, name text, wanted_hold text) returns boolean language sql as $$
-  select pg_try_advisory_xact_lock(conveyor.pause_lock_key(queue, name, wanted_hold)) and (
-    select count(*) from conveyor.paused_job_names where (queue_name, job_name, hold) = (queue, name, wanted_hold)
-  ) = (select count(*) from (
-    select from conveyor.paused_job_names where (queue_name, job_name, hold) = (queue, name, wanted_hold)
-    for update skip locked) locked)
-$$;
+create function conveyor.check_one_group(given text) returns text language plpgsql as $$
+begin
+  if given = '__all__' then
+    raise check_violation using message = 'group_name cannot be "__all__": this applies to one group. '
+      'For every group, pause the queue or the job name, in paused_job_names';
+  end if;
+  perform conveyor.check_pause_name('group_name', given);
+  return given;
+end $$;
+
+-- Counts one more of something, and returns how many this transaction has had.
+create function conveyor.count_in_transaction(what text) returns integer language sql
+  return set_config('conveyor_pg.' || what,
+    (coalesce(nullif(current_setting('conveyor_pg.' || what, true), ''), '0')::integer + 1)::text, true)::integer;
+
+-- When two pauses that are merged end. Pausing again never shortens a pause.
+create function conveyor.later_end(one timestamptz, other timestamptz) returns timestamptz
+language sql immutable strict
+  return greatest(one, other);
 
 create function conveyor.prepare_pause() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 declare
-  existing conveyor.paused_job_names;
-  target text := conveyor.describe_target(new.queue_name, new.job_name);
-  is_new_key boolean := (new.queue_name, new.job_name, new.hold)
-    is distinct from (old.queue_name, old.job_name, old.hold);
+  its_group text := '__all__';
+  ends_at timestamptz;
 begin
   perform conveyor.check_pause_name('queue_name', new.queue_name),
           conveyor.check_pause_name('job_name', new.job_name),
           conveyor.check_pause_name('hold', new.hold);
+  if tg_table_name = 'paused_groups' then
+    its_group := conveyor.check_one_group(new.group_name);
+  end if;
   new.paused_by := coalesce(new.paused_by, conveyor.actor());
 
   if new.expires_at < statement_timestamp() and new.expires_at is distinct from old.expires_at then
     if tg_op = 'INSERT' then
-      raise warning 'expires_at is in the past, so this pause of % holds nothing', target;
+      raise warning 'expires_at is in the past, so this pause of % holds nothing',
+        conveyor.describe_target(new.queue_name, new.job_name, its_group);
     end if;
     new.expires_at := statement_timestamp();  -- the history shows when it really ended
   end if;
-  if tg_op = 'UPDATE' and not is_new_key then
+  if tg_op = 'UPDATE' and (new.queue_name, new.job_name, new.hold, its_group)
+                        = (old.queue_name, old.job_name, old.hold, conveyor.group_of(old)) then
     return new;
   end if;
 
-  perform pg_advisory_xact_lock(conveyor.pause_lock_key(new.queue_name, new.job_name, new.hold));
-  delete from conveyor.paused_job_names
-  where (queue_name, job_name, hold) = (new.queue_name, new.job_name, new.hold)
-    and (expires_at <= clock_timestamp()) is true;
-  perform conveyor.warn_if_unknown('pause', new.queue_name, new.job_name);
-  if tg_op = 'UPDATE' then
-    return new;
+  -- A lock for each of 100,000 groups would fill the server's lock table. Past the first 200, two
+  -- transactions that make the same pause at once meet in the primary key instead.
+  if its_group = '__all__' or conveyor.count_in_transaction('group_pauses') <= 200 then
+    perform pg_advisory_xact_lock(conveyor.pause_lock_key(new.queue_name, new.job_name, new.hold, its_group));
   end if;
-
-  -- Pausing again merges, and never shortens the pause.
-  update conveyor.paused_job_names
-  set reason = coalesce(new.reason, reason),
-      expires_at = case when expires_at is not null and new.expires_at is not null
-                        then greatest(expires_at, new.expires_at) end
-  where (queue_name, job_name, hold) = (new.queue_name, new.job_name, new.hold)
-  returning * into existing;
+  -- A pause of the same key is removed if it has expired, and otherwise an INSERT merges with it.
+  if its_group = '__all__' then
+    perform conveyor.warn_if_unknown('pause', new.queue_name, new.job_name);
+    delete from conveyor.paused_job_names
+    where (queue_name, job_name, hold) = (new.queue_name, new.job_name, new.hold)
+      and (expires_at <= clock_timestamp()) is true;
+    update conveyor.paused_job_names
+    set reason = coalesce(new.reason, reason), expires_at = conveyor.later_end(expires_at, new.expires_at)
+    where (queue_name, job_name, hold) = (new.queue_name, new.job_name, new.hold) and tg_op = 'INSERT'
+    returning expires_at into ends_at;
+  else
+    if new.hold not in ('handler', 'breaker') then  -- A machine names the group of a job that it ran.
+      perform conveyor.warn_if_unknown_group('pause', new.queue_name, new.job_name, its_group);
+    end if;
+    delete from conveyor.paused_groups
+    where (group_name, queue_name, job_name, hold) = (its_group, new.queue_name, new.job_name, new.hold)
+      and (expires_at <= clock_timestamp()) is true;
+    update conveyor.paused_groups
+    set reason = coalesce(new.reason, reason), expires_at = conveyor.later_end(expires_at, new.expires_at)
+    where (group_name, queue_name, job_name, hold) = (its_group, new.queue_name, new.job_name, new.hold)
+      and tg_op = 'INSERT'
+    returning expires_at into ends_at;
+  end if;
   if not found then
     return new;
   end if;
   raise notice '% was already paused under hold %: merged, and it lasts until %',
-    target, to_json(new.hold), coalesce(existing.expires_at::text, 'it is resumed');
+    conveyor.describe_target(new.queue_name, new.job_name, its_group), to_json(new.hold),
+    coalesce(ends_at::text, 'it is resumed');
   return null;
 end $$;
 
@@ -155,76 +191,6 @@ create function conveyor.act_as(actor text, reason text) returns void language s
   select set_config('conveyor_pg.actor', coalesce(actor, ''), true),
          set_config('conveyor_pg.reason', coalesce(reason, ''), true)
 $$;
-
-create function conveyor.pause(
-  queue_name text, job_name text default '__all__', reason text default null,
-  expires_at timestamptz default null, hold text default 'default', actor text default null
-) returns setof conveyor.paused_job_names language plpgsql set lock_timeout = '5s'
-set enable_seqscan = off set jit = off as $$
-begin
-  if expires_at <= statement_timestamp() then
-    raise check_violation using message = format(
-      'the pause would end at %s, which has passed: it is now %s', expires_at, statement_timestamp());
-  end if;
-  perform conveyor.act_as(actor, null);
-  -- ON CONFLICT makes a race at REPEATABLE READ a serialization failure, which clients retry.
-  insert into conveyor.paused_job_names (queue_name, job_name, hold, reason, expires_at)
-  values (queue_name, job_name, hold, reason, expires_at) on conflict do nothing;
-  perform conveyor.act_as(null, null);
-  return query select * from conveyor.paused_job_names p
-    where (p.queue_name, p.job_name, p.hold) = (pause.queue_name, pause.job_name, pause.hold);
-exception when lock_not_available then
-  raise lock_not_available using message = format(
-    'nothing was paused: an open transaction is changing the pause of %s under hold %s. '
-    'End that transaction, or pause under another hold',
-    conveyor.describe_target(queue_name, job_name), to_json(hold));
-end $$;
-
--- Returns the pauses that it lifted.
-create function conveyor.resume(
-  queue_name text, job_name text default '__all__', reason text default null,
-  hold text default 'default', force boolean default false, actor text default null,
-  ramp interval default null
-) returns setof conveyor.paused_job_names language plpgsql set lock_timeout = '5s'
-set enable_seqscan = off set jit = off as $$
-begin
-  perform conveyor.check_pause_name('queue_name', queue_name),
-          conveyor.check_pause_name('job_name', job_name);
-  perform conveyor.act_as(actor, reason);
-  return query
-    with lifted as (
-      delete from conveyor.paused_job_names p
-      where (p.queue_name, p.job_name) = (resume.queue_name, resume.job_name)
-        and (force or p.hold = resume.hold)
-      returning p.*)
-    select * from lifted l where l.expires_at is null or l.expires_at > statement_timestamp();
-  if found and ramp is not null then
-    perform conveyor.start_ramp(queue_name, job_name, ramp);
-  end if;
-  perform conveyor.act_as(null, null);
-exception when lock_not_available then
-  raise lock_not_available using message = format(
-    'nothing was resumed: an open transaction is changing the pause of %s. End that transaction first',
-    conveyor.describe_target(queue_name, job_name));
-end $$;
-
--- An expired row already holds nothing. Removing it records the expiry and wakes the workers.
-create function conveyor.remove_expired_pauses() returns boolean language plpgsql
-security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set enable_sort = off set jit = off as $$
-begin
-  perform set_config('lock_timeout', '2s', true);  -- lasts through the barrier at commit
-  delete from conveyor.paused_job_names where ctid = any (array(
-    select ctid from conveyor.paused_job_names where expires_at <= statement_timestamp()
-    order by expires_at limit 500 for update skip locked));
-  return found;
-end $$;
-
-create function conveyor.next_pause_expiry() returns timestamptz language plpgsql
-set enable_seqscan = off set enable_sort = off set jit = off as $$
-begin
-  return (select expires_at from conveyor.active_pauses where expires_at > statement_timestamp()
-          order by expires_at limit 1);
-end $$;
 
 -- For `raise PauseJobName`: the only pause that a worker's role can make, and only for a job that it
 -- owns. Returns whether the name is now paused for the whole `length`. If not, the worker delays the job.

@@ -18,20 +18,26 @@ create view conveyor.ramp_status as
          group_name
   from conveyor.ramps r,
   coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress,
-  lateral (select coalesce(min(per_second), 10000) from conveyor.limits_covering(r.queue_name, r.job_name)) standing (fastest),
+  lateral (select coalesce(min(per_second), 10000) from (
+    select per_second from conveyor.limits_covering(r.queue_name, r.job_name)
+    union all
+    select per_second from conveyor.limit_of_group(r.queue_name, r.group_name) where r.group_name <> '__all__'
+  ) rates) standing (fastest),
   least(1, fastest / 10) slowest
   where progress < 1;
 
 -- A new pause stops the ramps that it covers. A handler's pause ends by itself, with nobody to ask
 -- for a ramp again, so after one of those they start over.
-create function conveyor.stop_ramps(pause conveyor.paused_job_names) returns void language plpgsql
+create function conveyor.stop_ramps(pause anyelement) returns void language plpgsql
 set enable_seqscan = off set jit = off set plan_cache_mode = force_custom_plan as $$
 declare
+  its_group constant text := conveyor.group_of(pause);
   -- This is the reverse of covering_targets(), in a form that a plan made for this one pause can look up.
   covered constant tid[] := array(
     select ctid from conveyor.ramps
     where (pause.queue_name = '__all__' or queue_name = pause.queue_name)
       and (pause.job_name = '__all__' or job_name = pause.job_name)
+      and (its_group = '__all__' or group_name = its_group)
     for update skip locked);
 begin
   if covered = '{}' then
@@ -43,16 +49,17 @@ begin
   end if;
 end $$;
 
-create function conveyor.start_ramp(queue text, name text, length interval) returns void language plpgsql
-security definer set search_path = pg_catalog, pg_temp as $$
+create function conveyor.start_ramp(queue text, name text, length interval, wanted_group text default '__all__')
+returns void language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
   if length <= '0' then
     raise check_violation using message = 'a ramp must last longer than zero';
   end if;
-  insert into conveyor.ramps
-  select q, name, length
+  insert into conveyor.ramps (queue_name, job_name, duration, group_name)
+  select q, name, length, wanted_group
   from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) q
   on conflict (queue_name, group_name, job_name) do update set duration = excluded.duration, started_at = null;
-  perform conveyor.record('ramp', queue, name, 'over ' || date_part('epoch', length) || ' s');
+  perform conveyor.record('ramp', queue, name, 'over ' || date_part('epoch', length) || ' s',
+                          nullif(wanted_group, '__all__'));
 end $$;
 revoke execute on function conveyor.start_ramp from public;

@@ -115,6 +115,8 @@ create table conveyor.paused_groups (
   constraint reason_must_be_at_most_4096_bytes check (octet_length(reason) <= 4096),
   constraint paused_by_must_be_at_most_255_bytes check (octet_length(paused_by) <= 255)
 );
+create index group_pauses_by_expiry on conveyor.paused_groups (expires_at) where expires_at is not null;
+create index group_pauses_by_queue on conveyor.paused_groups ((array[queue_name, group_name]));
 comment on table conveyor.paused_groups is 'conveyor-pg: INSERT to pause a group, DELETE to resume it';
 
 create table conveyor.group_limits (

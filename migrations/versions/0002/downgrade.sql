@@ -10,6 +10,7 @@ delete from conveyor.canaries where pause_group <> '__all__';
 delete from conveyor.pause_history where group_name is not null;
 alter table conveyor.ramps drop column group_name, add primary key (queue_name, job_name);
 alter table conveyor.buckets drop column group_name, add primary key (queue_name, job_name);
+-- The new indexes of these two tables go with the columns.
 alter table conveyor.canaries drop column pause_group, drop column group_name;
 alter table conveyor.pause_history drop column group_name;
 
@@ -56,8 +57,7 @@ alter table conveyor.jobs
   alter max_stalls set default 3;
 
 drop table conveyor.breaker_checks;
-drop index conveyor.breakers_due, conveyor.breakers_by_canary, conveyor.canaries_by_pause, conveyor.pauses_by_expiry,
-  conveyor.history_by_queue, conveyor.history_by_name, conveyor.history_by_target, conveyor.history_automatic,
+drop index conveyor.breakers_due, conveyor.breakers_by_canary, conveyor.pauses_by_expiry,
   conveyor.schedules_next;
 create index schedules_due on conveyor.schedules (queue_name, next_run_at);
 alter table conveyor.breakers drop column cooldowns;
