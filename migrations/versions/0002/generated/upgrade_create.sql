@@ -3205,6 +3205,7 @@ create or replace view conveyor.pause_status as
   from conveyor.active_pauses p left join totals t using (queue_name, job_name);
 
 -- Any part of the target may be '__all__'. A job whose worker is presumed dead does not count.
+-- It reads the index jobs_by_state, and no payload.
 create function conveyor.running_jobs_of(queue text, job_name text, wanted_group text, observed interval)
 returns table (id bigint, queue_name text, name text, worker_id text, started_at timestamptz, group_name text)
 language sql stable as $$
