@@ -81,15 +81,19 @@ def limit(
 @click.argument("queue")
 @click.argument("count", type=int)
 @name_option
+@click.option("--group", metavar="GROUP", help="Only jobs of this group.")
 @json_option
 @with_store
-def canary(store: Store, queue: str, count: int, job_name: str | None, as_json: bool) -> None:
+def canary(
+    store: Store, queue: str, count: int, job_name: str | None, group: str | None, as_json: bool
+) -> None:
     """Let COUNT held jobs through while their pause stays, and say which."""
-    ids = Queue(queue, store=store).canary(count, job_name)
+    ids = Queue(queue, store=store).canary(count, job_name, group=group)
     if as_json:
         print_json({"job_ids": ids})
     elif ids:
-        say(f"Let {len(ids):,} of {count:,} through: {' '.join(map(str, ids))}")
+        whose = "" if group is None else f" for group {group!r}"
+        say(f"Let {len(ids):,} of {count:,} through{whose}: {' '.join(map(str, ids))}")
         say(f"To see how one did: conveyor-pg jobs show {ids[0]}")
     if not ids:
         raise NotFound("no waiting job is held by this pause alone")

@@ -18,6 +18,7 @@ def target_options(command: Command) -> Command:
         click.option("--all", "every_queue", is_flag=True, help="Every queue, present or future."),
         click.option("--worker", metavar="ID", help="One worker, until its process ends."),
         click.option("--job-name", metavar="NAME", help="Only jobs of this name."),
+        click.option("--group", metavar="GROUP", help="Only jobs of this group."),
         click.option(
             "--hold", default="default", help="Pauses under different holds are independent."
         ),
@@ -64,6 +65,7 @@ def pause(
     every_queue: bool,
     worker: str | None,
     job_name: str | None,
+    group: str | None,
     hold: str,
     reason: str | None,
     as_json: bool,
@@ -71,14 +73,16 @@ def pause(
     wait: bool,
     timeout: str | None,
 ) -> None:
-    """Pause a QUEUE, a job name or a worker. Active jobs finish, and no other starts."""
+    """Pause a QUEUE, a job name, a group or a worker. Active jobs finish, and no other starts."""
     queue_name = _queue_name(queue, every_queue, worker)
     if worker is not None:
         return _show_worker(store.pause_worker(worker, reason=reason), as_json)
     if timeout is not None and not wait:
         raise click.UsageError("--timeout needs --wait; for a pause that ends by itself, use --for")
     limit = optional_seconds("--timeout", timeout)
-    paused = store.pause_job_name(queue_name, job_name, reason=reason, duration=duration, hold=hold)
+    paused = store.pause_job_name(
+        queue_name, job_name, group=group, reason=reason, duration=duration, hold=hold
+    )
     if as_json:
         print_json(paused)
     else:
@@ -107,7 +111,7 @@ def _wait(scope: Store | Queue, paused: Pause, limit: float | None) -> None:
 
     try:
         with errors.status("Waiting for running jobs") as spinner:
-            scope.wait_until_idle(paused.job_name, limit, on_progress=show)
+            scope.wait_until_idle(paused.job_name, limit, group=paused.group, on_progress=show)
     except WaitTimeout as error:
         error.add_note("The pause stays in force.")
         raise
@@ -124,20 +128,21 @@ def resume(
     every_queue: bool,
     worker: str | None,
     job_name: str | None,
+    group: str | None,
     hold: str,
     reason: str | None,
     as_json: bool,
     force: bool,
     ramp: str | None,
 ) -> None:
-    """Lift one hold on a QUEUE, a job name or a worker, and say what still holds the jobs."""
+    """Lift one hold on a QUEUE, a job name, a group or a worker, and say what still holds the jobs."""
     queue_name = _queue_name(queue, every_queue, worker)
     if worker is not None:
         info = store.resume_worker(worker, reason=reason)
         _show_worker(info, as_json)
         sys.exit(Exit.STILL_PAUSED if info.paused else 0)
     resumed = store.resume_job_name(
-        queue_name, job_name, reason=reason, hold=hold, force=force, ramp=ramp
+        queue_name, job_name, group=group, reason=reason, hold=hold, force=force, ramp=ramp
     )
     if as_json:
         print_json(resumed)
@@ -148,10 +153,13 @@ def resume(
             say(f"Ramping up over {ramp}.")
         if not resumed.lifted:
             under = "" if force else f" under hold {hold!r}"
-            say(f"Nothing lifted: there is no pause of {Target.parse(queue, job_name)}{under}.")
+            target = Target.parse(queue, job_name, group)
+            say(f"Nothing lifted: there is no pause of {target}{under}.")
         for remaining in resumed.remaining:
             say(f"Still paused: {remaining}")
             say(f"  To lift it: {remaining.resume_command}")
+        if group is None and any(pause.group for pause in resumed.remaining):
+            say("Groups keep their own pauses, and at most ten of those are shown.")
         if not resumed.remaining:
             say("Nothing holds these jobs.")
     if resumed.remaining and not resumed.lifted:

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from typing import get_args
 
 import click
 from rich.console import Group, RenderableType
@@ -20,9 +21,11 @@ from conveyor_pg import (
     Store,
     WorkerInfo,
 )
+from conveyor_pg._checks import ALL
 from conveyor_pg._display import span
 from conveyor_pg.cli.app import json_option, main, with_store
 from conveyor_pg.cli.output import cell, console, name_or_all, print_json, say, table
+from conveyor_pg.values.pauses import OfGroups
 
 SHOWN = 20  # rows of a table that could have one for each group
 
@@ -178,20 +181,36 @@ def workers(store: Store, queue: str | None, as_json: bool) -> None:
 @main.command()
 @click.argument("queue", required=False)
 @click.option("--job-name", metavar="NAME", help="Only what reached jobs of this name.")
+@click.option("--group", metavar="GROUP", help="Only what reached jobs of this group.")
+@click.option(
+    "--of-groups",
+    type=click.Choice(get_args(OfGroups)),
+    default="people",
+    show_default=True,
+    help="Without --group, which entries about groups to show.",
+)
 @click.option("--limit", default=50, show_default=True, help="How many of the latest entries.")
 @json_option
 @with_store
 def history(
-    store: Store, queue: str | None, job_name: str | None, limit: int, as_json: bool
+    store: Store,
+    queue: str | None,
+    job_name: str | None,
+    group: str | None,
+    of_groups: OfGroups,
+    limit: int,
+    as_json: bool,
 ) -> None:
     """Show who paused and resumed what, when and why."""
-    changes = store.get_pause_history(queue, job_name, limit=limit)
+    changes = store.get_pause_history(
+        queue, job_name, group=group, limit=limit, of_groups=of_groups
+    )
     rows = (
-        (c.happened_at, c.action, name_or_all(c.queue_name), name_or_all(c.job_name), c.worker_id, c.hold,
-         c.expires_at, c.actor, c.reason or c.detail)
+        (c.happened_at, c.action, name_or_all(c.queue_name), name_or_all(c.job_name),
+         "(each)" if c.group == ALL else c.group, c.worker_id, c.hold, c.expires_at, c.actor, c.reason or c.detail)
         for c in changes
     )  # fmt: skip
-    headers = "when, action, queue, job name, worker, hold, until, by, reason or detail"
+    headers = "when, action, queue, job name, group, worker, hold, until, by, reason or detail"
     print_json(changes) if as_json else console().print(table("", headers, rows, "No history."))
 
 

@@ -45,8 +45,9 @@ end $$;
 create constraint trigger defer_barrier after insert on conveyor.pause_history
   deferrable initially deferred for each row when (new.still_held is null and not conveyor.is_replicating())
   execute function conveyor.defer_barrier();
+-- Only defer_barrier() arms this one. It may do so after its query has ended, when is_replicating() cannot tell.
 create constraint trigger cross_barrier after update on conveyor.pause_history
-  deferrable initially deferred for each row when (new.id < 0 and not conveyor.is_replicating())
+  deferrable initially deferred for each row when (new.id < 0 and pg_trigger_depth() > 0)
   execute function conveyor.cross_barrier();
 
 -- A pause that is copied in makes no entry, but it is a barrier and a wake-up all the same.
