@@ -207,7 +207,8 @@ def history(
     )
     rows = (
         (c.happened_at, c.action, name_or_all(c.queue_name), name_or_all(c.job_name),
-         "(each)" if c.group == ALL else c.group, c.worker_id, c.hold, c.expires_at, c.actor, c.reason or c.detail)
+         "(each)" if c.group == ALL else c.group, c.worker_id, c.hold, c.expires_at, c.actor,
+         c.reason or c.detail)
         for c in changes
     )  # fmt: skip
     headers = "when, action, queue, job name, group, worker, hold, until, by, reason or detail"
