@@ -33,13 +33,15 @@ from conveyor_pg.values.events import ErrorEvent, Events, JobChange, JobEvent, P
 from conveyor_pg.values.job import Job, JobError, JobState
 from conveyor_pg.values.middleware import Middleware
 from conveyor_pg.values.options import Duration, JobOptions, NewJob
-from conveyor_pg.values.pauses import Pause, PauseChange, PauseStatus, Resumed
+from conveyor_pg.values.pauses import GroupPauseStatus, Pause, PauseChange, PauseStatus, Resumed
 from conveyor_pg.values.status import (
     Activity,
     Backlog,
     Breaker,
     Explanation,
     GroupLimit,
+    GroupStatus,
+    GroupTotals,
     Limit,
     Ramp,
     RunningJob,
@@ -68,6 +70,9 @@ __all__ = [
     "Events",
     "Explanation",
     "GroupLimit",
+    "GroupPauseStatus",
+    "GroupStatus",
+    "GroupTotals",
     "InvalidType",
     "InvalidValue",
     "Job",

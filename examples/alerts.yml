@@ -30,6 +30,16 @@ groups:
           summary: The breaker of {{ $labels.job_name }} in {{ $labels.queue }} is not closing
           description: Its test jobs keep failing. `conveyor-pg jobs show ID` has their errors.
 
+      # Nothing ends this by itself, and the group's held jobs are not runnable.
+      - alert: ConveyorGroupHeldByFailure
+        expr: max by (queue) (conveyor_groups_held_by_failure) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Failed ordered jobs hold {{ $value }} of the groups in {{ $labels.queue }}
+          description: "`conveyor-pg status` names each job and its cause. Retry it, or remove it."
+
       # Time spent held counts towards a job's age, so `for` gives a resumed queue time to catch up.
       - alert: ConveyorJobsWaitingTooLong
         expr: max by (queue, job_name) (conveyor_oldest_runnable_age_seconds) > 600

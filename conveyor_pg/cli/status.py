@@ -1,4 +1,4 @@
-"""The commands that report: status, workers, history and explain."""
+"""The commands that report: status, groups, workers, history and explain."""
 
 import time
 from contextlib import suppress
@@ -13,8 +13,11 @@ from conveyor_pg import (
     Breaker,
     DatabaseUnavailable,
     GroupLimit,
+    GroupPauseStatus,
+    GroupStatus,
     Limit,
     PauseStatus,
+    Queue,
     Ramp,
     Status,
     Store,
@@ -24,24 +27,52 @@ from conveyor_pg._display import span
 from conveyor_pg.cli.app import json_option, main, with_store
 from conveyor_pg.cli.output import cell, console, name_or_all, print_json, say, table
 
-SHOWN = 20  # rows of a table that could have one for each group
+SHOWN = 10  # rows of a table that could have one for each group
 
 
 def _with_the_rest(shown: RenderableType, more: int) -> RenderableType:
     return Group(shown, Text(f"and {more:,} more", style="dim")) if more > 0 else shown
 
 
-def _pauses(pauses: list[PauseStatus]) -> RenderableType:
-    def ends(p: PauseStatus) -> str:
-        return f"in {span(p.expires_at - p.paused_at - p.age)}" if p.expires_at else "on resume"
+def _ends(p: PauseStatus) -> str:
+    return f"in {span(p.expires_at - p.paused_at - p.age)}" if p.expires_at else "on resume"
 
+
+def _pauses(pauses: list[PauseStatus]) -> RenderableType:
     rows = (
-        (name_or_all(p.queue_name), name_or_all(p.job_name), p.hold, p.held, p.running, p.age, ends(p),
+        (name_or_all(p.queue_name), name_or_all(p.job_name), p.hold, p.held, p.running, p.age, _ends(p),
          p.paused_by, p.reason)
         for p in pauses
     )  # fmt: skip
     headers = "queue, job name, hold, held, running, age, ends, by, reason"
     return table("Pauses", headers, rows, "Nothing is paused.")
+
+
+def _group_pauses(pauses: list[GroupPauseStatus], total: int) -> RenderableType:
+    rows = (
+        (name_or_all(p.queue_name), p.group, name_or_all(p.job_name), p.hold, p.held, p.running, p.age,
+         _ends(p) if p.failed_job_id is None else "on retry, removal or resume", p.paused_by, p.reason)
+        for p in pauses
+    )  # fmt: skip
+    headers = "queue, group, job name, hold, held, running, age, ends, by, reason"
+    return _with_the_rest(table("Paused groups", headers, rows, ""), total - len(pauses))
+
+
+def _groups(groups: list[GroupStatus], most: int) -> RenderableType:
+    def state(g: GroupStatus) -> Text | None:
+        if g.failed_job_id is not None:
+            return Text(f"HELD by failed job {g.failed_job_id}", "bold red")
+        return Text("PAUSED", "bold yellow") if g.paused else None
+
+    rows = [
+        (g.queue_name, g.group, state(g), g.waiting, g.held, g.delayed, g.running, g.failed,
+         g.concurrency, g.rate)
+        for g in groups[:most]
+    ]  # fmt: skip
+    headers = "queue, group, state, waiting, held, delayed, running, failed, concurrency, rate"
+    shown = table("Busiest groups", headers, rows, "No group has an unfinished or failed job.")
+    total = sum({g.queue_name: g.total_groups for g in groups}.values())
+    return _with_the_rest(shown, total - len(rows))
 
 
 def _backlog(backlog: list[Backlog]) -> RenderableType:
@@ -123,8 +154,16 @@ def breakers_table(breakers: list[Breaker]) -> RenderableType:
 
 
 def render(status: Status) -> RenderableType:
-    sections = [_pauses(status.pauses), _backlog(status.backlog)]
+    sections = [_pauses(status.pauses)] if status.pauses or not status.group_pauses else []
+    if status.group_pauses:
+        total = sum(each.pauses for each in status.group_totals)
+        sections.append(_group_pauses(status.group_pauses, total))
+    sections.append(_backlog(status.backlog))
+    sections += [_groups(status.groups, SHOWN)] if status.groups else []
     sections += [limits_table(status.limits)] if status.limits else []
+    if status.group_limits:
+        total = sum(each.limits for each in status.group_totals)
+        sections.append(group_limits_table(status.group_limits, total))
     sections += [_ramps(status.ramps)] if status.ramps else []
     sections += [breakers_table(status.breakers)] if status.breakers else []
     return Group(
@@ -152,17 +191,28 @@ def status(store: Store, queue: str | None, watch: bool, as_json: bool) -> None:
     live = Live(console=screen, auto_refresh=False)
     if watch and screen.is_terminal and not as_json:
         click.get_current_context().with_resource(live)
-    show(store.get_status(queue))
+    show(store.get_status(queue, groups=SHOWN))
     with suppress(KeyboardInterrupt):
         while watch:
             time.sleep(1)
             try:
-                show(store.get_status(queue))
+                show(store.get_status(queue, groups=SHOWN))
             except DatabaseUnavailable as error:  # Old figures must not look current.
                 if live.is_started:
                     live.update(cell(error), refresh=True)
                 else:
                     click.echo(cell(error), err=True)
+
+
+@main.command()
+@click.argument("queue")
+@click.option("--limit", default=50, show_default=True, help="How many groups to list.")
+@json_option
+@with_store
+def groups(store: Store, queue: str, limit: int, as_json: bool) -> None:
+    """List the QUEUE's busiest groups, with their limits and what holds them."""
+    found = Queue(queue, store=store).get_groups(limit)
+    print_json(found) if as_json else console().print(_groups(found, limit))
 
 
 @main.command()

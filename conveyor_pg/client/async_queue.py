@@ -21,7 +21,15 @@ from conveyor_pg.values.events import JobChange
 from conveyor_pg.values.job import Job, JobState
 from conveyor_pg.values.options import Duration, JobOptions, NewJob
 from conveyor_pg.values.pauses import Pause, PauseChange, Resumed
-from conveyor_pg.values.status import Backlog, Breaker, Explanation, GroupLimit, Limit, Schedule
+from conveyor_pg.values.status import (
+    Backlog,
+    Breaker,
+    Explanation,
+    GroupLimit,
+    GroupStatus,
+    Limit,
+    Schedule,
+)
 
 
 class AsyncQueue(BaseQueue[AsyncStore]):
@@ -187,6 +195,10 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         """For each job name: how many are runnable, held, delayed, running and failed."""
         return await self._database.run_async(reports.get_backlog(self._target()))
 
+    async def get_groups(self, limit: int = 50) -> list[GroupStatus]:
+        """The groups with the most unfinished jobs: their counts, limits, and what holds them."""
+        return await self._database.run_async(reports.get_groups(self._target(), limit))
+
     async def explain(self, job_id: int) -> Explanation:
         """Why this job is not running, in plain words: `print(queue.explain(job.id))`."""
         return await self._database.run_async(reports.explain(self.name, job_id))
@@ -303,7 +315,7 @@ class AsyncQueue(BaseQueue[AsyncStore]):
 
     async def get_group_limits(self) -> list[GroupLimit]:
         """The default for each group, if there is one, and then every group's own limit."""
-        return await self._database.run_async(limits.get_group_limits(self.name))
+        return await self._database.run_async(limits.get_group_limits(self._target()))
 
     async def canary(
         self, count: int, job_name: str | None = None, *, actor: str | None = None

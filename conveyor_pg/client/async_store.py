@@ -216,9 +216,9 @@ class AsyncStore(BaseStore):
             reports.get_activity(Target.parse(queue_name, job_name), last, points)
         )
 
-    async def get_status(self, queue_name: str | None = None) -> Status:
+    async def get_status(self, queue_name: str | None = None, *, groups: int = 10) -> Status:
         """The pauses with what they hold, the backlog of each job name, and the live workers."""
-        return await self._database.run_async(reports.get_status(Target.parse(queue_name)))
+        return await self._database.run_async(reports.get_status(Target.parse(queue_name), groups))
 
     async def get_limits(self) -> list[Limit]:
         """The limits of every queue."""

@@ -19,7 +19,15 @@ from conveyor_pg.values.events import JobChange
 from conveyor_pg.values.job import Job, JobState
 from conveyor_pg.values.options import Duration, JobOptions, NewJob
 from conveyor_pg.values.pauses import Pause, PauseChange, Resumed
-from conveyor_pg.values.status import Backlog, Breaker, Explanation, GroupLimit, Limit, Schedule
+from conveyor_pg.values.status import (
+    Backlog,
+    Breaker,
+    Explanation,
+    GroupLimit,
+    GroupStatus,
+    Limit,
+    Schedule,
+)
 
 
 class Queue(BaseQueue[Store]):
@@ -189,6 +197,10 @@ class Queue(BaseQueue[Store]):
         """For each job name: how many are runnable, held, delayed, running and failed."""
         return self._database.run(reports.get_backlog(self._target()))
 
+    def get_groups(self, limit: int = 50) -> list[GroupStatus]:
+        """The groups with the most unfinished jobs: their counts, limits, and what holds them."""
+        return self._database.run(reports.get_groups(self._target(), limit))
+
     def explain(self, job_id: int) -> Explanation:
         """Why this job is not running, in plain words: `print(queue.explain(job.id))`."""
         return self._database.run(reports.explain(self.name, job_id))
@@ -326,7 +338,7 @@ class Queue(BaseQueue[Store]):
 
     def get_group_limits(self) -> list[GroupLimit]:
         """The default for each group, if there is one, and then every group's own limit."""
-        return self._database.run(limits.get_group_limits(self.name))
+        return self._database.run(limits.get_group_limits(self._target()))
 
     def canary(
         self, count: int, job_name: str | None = None, *, actor: str | None = None

@@ -270,9 +270,12 @@ class Store(BaseStore):
             reports.get_activity(Target.parse(queue_name, job_name), last, points)
         )
 
-    def get_status(self, queue_name: str | None = None) -> Status:
-        """The pauses with what they hold, the backlog of each job name, and the live workers."""
-        return self._database.run(reports.get_status(Target.parse(queue_name)))
+    def get_status(self, queue_name: str | None = None, *, groups: int = 10) -> Status:
+        """The pauses with what they hold, the backlog of each job name, and the live workers.
+
+        `groups` bounds each list about groups. With 0 they are empty, and are not worked out.
+        """
+        return self._database.run(reports.get_status(Target.parse(queue_name), groups))
 
     def get_limits(self) -> list[Limit]:
         """The limits of every queue."""

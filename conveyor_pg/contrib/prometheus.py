@@ -55,6 +55,8 @@ _GAUGES: dict[str, tuple[tuple[str, ...], str]] = {
     "pause_age_seconds": (_PAUSE, "How long this pause has been in force."),
     "pause_held_jobs": (_PAUSE, "The waiting jobs that this pause covers."),
     "pause_end_timestamp_seconds": (_PAUSE, "When this pause ends by itself, if it does."),
+    "paused_groups": (("queue",), "Groups that have a pause of their own."),
+    "groups_held_by_failure": (("queue",), "Groups that a failed ordered job holds."),
     "breaker_state": ((*_NAME, "state"), "1 for the state that this breaker is in."),
 }
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
@@ -112,8 +114,12 @@ class _Reading(threading.Thread):
 
     def run(self) -> None:
         try:
-            status, known = self._store.get_status(), self._store.get_job_names()
-            self.samples = [*_queue_samples(status, known), *_pause_samples(status)]
+            status, known = self._store.get_status(groups=0), self._store.get_job_names()
+            self.samples = [
+                *_queue_samples(status, known),
+                *_pause_samples(status),
+                *_group_samples(status, known),
+            ]
         except Exception as error:
             self.error = error
 
@@ -159,6 +165,15 @@ def _pause_samples(status: Status) -> Iterator[_Sample]:
         for state in ("closed", "open", "testing"):
             labels = (*Target.of(breaker).stored, state)
             yield "breaker_state", labels, breaker.state == state
+
+
+def _group_samples(status: Status, known: dict[str, list[str]]) -> Iterator[_Sample]:
+    """Groups are only counted, as a label for each would make series without bound."""
+    totals = {each.queue_name or _checks.ALL: each for each in status.group_totals}
+    for queue in sorted({*known, *totals}):
+        of_queue = totals.get(queue)
+        yield "paused_groups", (queue,), of_queue.paused if of_queue else 0
+        yield "groups_held_by_failure", (queue,), of_queue.held_by_failure if of_queue else 0
 
 
 def instrument(

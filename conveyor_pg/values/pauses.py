@@ -58,6 +58,14 @@ class PauseStatus(Pause, frozen=True):
     running: int
 
 
+class GroupPauseStatus(PauseStatus, frozen=True, kw_only=True):
+    """A pause of one group, with what it holds."""
+
+    group: str
+    failed_job_id: int | None
+    """The failed ordered job that made this pause, if one did."""
+
+
 class Resumed(msgspec.Struct, frozen=True):
     """What a resume lifted, and the pauses that still hold some or all of those jobs."""
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from conveyor_pg.values.job import JobState
-from conveyor_pg.values.pauses import Pause, PauseStatus
+from conveyor_pg.values.pauses import GroupPauseStatus, Pause, PauseStatus
 
 
 class Backlog(msgspec.Struct, frozen=True):
@@ -26,6 +26,40 @@ class Backlog(msgspec.Struct, frozen=True):
     """Of the runnable or held: active jobs whose worker has died, which another must put back."""
     due_schedules: int = 0
     """Of the runnable or held: schedules that are due, which a worker must turn into jobs."""
+
+
+class GroupStatus(msgspec.Struct, frozen=True):
+    """One group's jobs. Those that are due are `held` if a pause holds them, and else `waiting`."""
+
+    queue_name: str
+    group: str
+    waiting: int
+    held: int
+    delayed: int
+    """Jobs that are not due, and ordered jobs behind one that is not."""
+    running: int
+    failed: int
+    paused: bool
+    """Whether a pause of this group holds all of its jobs."""
+    concurrency: int | None
+    """With `rate`, the limit that applies: the group's own, or else the default."""
+    rate: str | None
+    failed_job_id: int | None
+    """The failed ordered job that holds the group, if one does."""
+    total_groups: int
+    """How many groups of this queue have unfinished or failed jobs, listed or not."""
+
+
+class GroupTotals(msgspec.Struct, frozen=True):
+    """How many of a queue's groups are paused or limited. None counts the pauses on every queue."""
+
+    queue_name: str | None
+    paused: int
+    """Groups with any pause."""
+    held_by_failure: int
+    """Of those, the groups that a failed ordered job holds."""
+    pauses: int
+    limits: int
 
 
 class Activity(msgspec.Struct, frozen=True):
@@ -107,6 +141,13 @@ class Status(msgspec.Struct, frozen=True):
     limits: list[Limit]
     ramps: list[Ramp]
     breakers: list[Breaker]
+    groups: list[GroupStatus] = []
+    """The busiest few of each queue."""
+    group_pauses: list[GroupPauseStatus] = []
+    """The latest few that people made, then failed ordered jobs', then breakers' and handlers'."""
+    group_limits: list[GroupLimit] = []
+    """The first few, with the defaults first."""
+    group_totals: list[GroupTotals] = []
 
 
 class RunningJob(msgspec.Struct, frozen=True):
@@ -124,6 +165,7 @@ Obstacle = Literal[
     "not-due",
     "children",
     "same-key",
+    "ordered",
     "breaker",
     "limit",
     "ramp",

@@ -71,7 +71,7 @@ def test_an_operator_writes_the_table_under_the_same_checks(new_role, sync_app, 
 def test_the_command_sets_them_and_keeps_its_list_short(cli, sql):
     sql("insert into conveyor.group_limits select 'q', 'g' || n, 1 from generate_series(1, 50) n")
     listed = cli("limit", "q", "--each-group", "--concurrency", "3").stdout
-    assert "(each)" in listed and "and 31 more" in listed
+    assert "(each)" in listed and "and 41 more" in listed
     shown = json.loads(cli("limit", "q", "--group", "g7", "--rate", "2/s", "--json").stdout)
     assert [tuple(row.values()) for row in shown] == [("q", None, 3, None), ("q", "g7", 1, "2/s")]
     assert cli("limit", "q", "--group", "g7", "--job-name", "a", "--clear").returncode == 2

@@ -71,8 +71,8 @@ def clear_group_limit(queue_name: str, group: str | None, actor: str | None) -> 
     return bool(rows)
 
 
-def get_group_limits(queue_name: str) -> Op[list[GroupLimit]]:
-    rows = yield statement("limits/get_group_limits", queue=queue_name)
+def get_group_limits(target: Target, limit: int | None = None) -> Op[list[GroupLimit]]:
+    rows = yield statement("limits/get_group_limits", **target.params, limit=limit)
     return [GroupLimit(*row) for row in rows]
 
 

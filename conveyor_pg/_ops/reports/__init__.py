@@ -2,13 +2,23 @@
 
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, statement
-from conveyor_pg._ops.limits import get_breakers, get_limits, get_ramps
+from conveyor_pg._ops.limits import get_breakers, get_group_limits, get_limits, get_ramps
 from conveyor_pg._ops.pauses import get_pauses, who_and_why
 from conveyor_pg.errors import NotFound
 from conveyor_pg.values.options import Duration
-from conveyor_pg.values.pauses import PauseStatus
-from conveyor_pg.values.status import Activity, Backlog, Explanation, Status, WorkerInfo
+from conveyor_pg.values.pauses import GroupPauseStatus, PauseStatus
+from conveyor_pg.values.status import (
+    Activity,
+    Backlog,
+    Explanation,
+    GroupStatus,
+    GroupTotals,
+    Status,
+    WorkerInfo,
+)
 from conveyor_pg.values.target import Target, from_row
+
+_MOST_GROUPS = 1_000_000
 
 
 def get_queue_names() -> Op[list[str]]:
@@ -53,13 +63,35 @@ def get_backlog(target: Target) -> Op[list[Backlog]]:
     return [Backlog(*row) for row in rows]
 
 
-def get_status(target: Target) -> Op[Status]:
+def get_groups(target: Target, limit: int) -> Op[list[GroupStatus]]:
+    limit = _checks.integer("limit", limit, 1, _MOST_GROUPS)
+    rows = yield statement("reports/get_groups", **target.params, limit=limit)
+    return [GroupStatus(*row) for row in rows]
+
+
+def _get_group_pauses(target: Target, limit: int) -> Op[list[GroupPauseStatus]]:
+    rows = yield statement("reports/get_group_pauses", **target.params, limit=limit)
+    return [GroupPauseStatus(*row[:-2], group=row[-2], failed_job_id=row[-1]) for row in rows]
+
+
+def get_status(target: Target, groups: int = 0) -> Op[Status]:
+    groups = _checks.integer("groups", groups, 0, _MOST_GROUPS)
     rows = yield statement("reports/get_pause_status", **target.params)
     pauses = [from_row(PauseStatus, row) for row in rows]
-    backlog = yield from get_backlog(target)
-    workers = yield from get_workers(target)
-    limits, ramps = (yield from get_limits(target)), (yield from get_ramps(target))
-    return Status(pauses, backlog, workers, limits, ramps, (yield from get_breakers(target)))
+    rows = yield statement("reports/get_group_totals", **target.params)
+    totals = [GroupTotals(*row) for row in rows]
+    return Status(
+        pauses,
+        backlog=(yield from get_backlog(target)),
+        workers=(yield from get_workers(target)),
+        limits=(yield from get_limits(target)),
+        ramps=(yield from get_ramps(target)),
+        breakers=(yield from get_breakers(target)),
+        groups=(yield from get_groups(target, groups)) if groups else [],
+        group_pauses=(yield from _get_group_pauses(target, groups)) if groups and totals else [],
+        group_limits=(yield from get_group_limits(target, groups)) if groups and totals else [],
+        group_totals=totals,
+    )
 
 
 def explain(queue_name: str | None, job_id: int) -> Op[Explanation]:

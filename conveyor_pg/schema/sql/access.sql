@@ -87,7 +87,7 @@ begin
     when 'operator' then array[
       concat('select, insert, update, delete on conveyor.paused_job_names', console_view),
       format('select (%s) on conveyor.jobs', public_columns),
-      'select on conveyor.pause_status, conveyor.backlog, conveyor.workers, conveyor.worker_leases',
+      'select on conveyor.pause_status, conveyor.group_pause_status, conveyor.backlog, conveyor.workers, conveyor.worker_leases',
       'update (paused) on conveyor.workers',
       'select, insert, update, delete on conveyor.limits, conveyor.group_limits',
       'execute on function conveyor.start_ramp, conveyor.canary, conveyor.set_breaker, conveyor.clear_breaker']

@@ -24,32 +24,35 @@ begin
     where conveyor.is_silent(worker_id);
 end $$;
 
--- When the job of this name that has waited longest became due. It reads each waiting one. The name
--- is written as a range and sorted on, so that only the two indexes by name fit.
+-- When the ungrouped job of this name that has waited longest became due. It reads each waiting one. The
+-- name of a delayed one is written as a range and sorted on, so that only the index by name fits.
 create function conveyor.waiting_since(queue text, wanted text) returns timestamptz language plpgsql stable
 set enable_seqscan = off set enable_sort = off set jit = off set plan_cache_mode = force_generic_plan as $$
 begin
   return (
     select min(greatest(created_at, run_at)) from (
       (select created_at, run_at from conveyor.jobs
-       where queue_name = queue and state = 'waiting' and name >= wanted and name <= wanted
-       order by name, num_nonnulls(group_name), priority, id offset 0)
+       where queue_name = queue and state = 'waiting' and name = wanted and num_nonnulls(group_name) = 0
+       order by priority, id offset 0)
       union all
       (select created_at, run_at from conveyor.jobs
        where queue_name = queue and state = 'delayed' and name >= wanted and name <= wanted
-         and run_at <= statement_timestamp()
+         and run_at <= statement_timestamp() and group_name is null
        order by name, run_at offset 0)) due);
 end $$;
 
 -- The jobs whose children, or the job ahead with their key, have finished since a worker last looked.
 -- See flows.sql. It runs as its owner, since an operator may read neither keys nor flow_checks.
-create function conveyor.count_unblocked() returns table (queue text, job_name text, is_due boolean, jobs bigint)
+create function conveyor.count_unblocked()
+returns table (queue text, job_name text, is_due boolean, is_group_held boolean, jobs bigint)
 language plpgsql stable rows 1 security definer set search_path = pg_catalog, pg_temp
 set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 begin
   return query
     with checks as materialized (select * from conveyor.flow_checks order by parent_id)
-    select queue_name::text, name::text, run_at <= statement_timestamp(), count(*) from conveyor.jobs j
+    select queue_name::text, name::text, run_at <= statement_timestamp(),
+           conveyor.is_group_held(queue_name, name, group_name), count(*)
+    from conveyor.jobs j
     where id = any (array(
         select parent_id from checks
         union
@@ -58,35 +61,43 @@ begin
       and case when state <> 'waiting-children' then false
                when dedup_key is not null then conveyor.job_ahead(j) is null
                else not conveyor.has_unfinished_child(id) end
-    group by 1, 2, 3;
+    group by 1, 2, 3, 4;
 end $$;
 
 -- The work of each name. An autoscaler should read `runnable`, which is all that a worker would
 -- start if there were one. So it includes what only a worker can make waiting: the jobs of a worker
 -- that has died, those that have just been unblocked, and the schedules that are due. Under a pause,
--- all of that is `held` instead.
+-- of its name or of its group, all of that is `held` instead. An ordered job is held or delayed while
+-- the head of its group is.
 create view conveyor.backlog as
   with counted as (
-    select queue_name collate "C", name collate "C", state, jobs, null::timestamptz as since
-    from conveyor.known_queues() q (queue_name), conveyor.count_backlog(q.queue_name)
+    select queue_name collate "C", c.name collate "C", c.state, c.jobs, c.held, c.behind, c.since
+    from conveyor.known_queues() q (queue_name), lateral (
+      select *, 0 as held, 0 as behind, null::timestamptz as since from conveyor.count_backlog(queue_name)
+      union all
+      select job_name, null, 0, held, behind, since from conveyor.count_grouped(queue_name)) c
     union all
-    select queue, job_name, case when is_due then 'waiting' else 'delayed' end as state, jobs, null as since
+    select queue, job_name, case when is_due then 'waiting' else 'delayed' end, jobs,
+           case when is_due and is_group_held then jobs end, 0, null
     from conveyor.count_unblocked()
     union all
-    select queue_name, (job ->> 'name') collate "C", 'scheduled' as state, 1, next_run_at from conveyor.schedules s
+    select queue_name, (job ->> 'name') collate "C", 'scheduled', 1, is_group_held::integer, 0,
+           case when is_group_held is not true then next_run_at end
+    from conveyor.schedules s, conveyor.is_group_held(queue_name, job ->> 'name', job -> 'groups' ->> 0)
     where next_run_at <= statement_timestamp() and conveyor.tick_adds_job(s)
   ), summed as (
     select queue_name, name, conveyor.is_held(queue_name, name) as paused,
-           coalesce(sum(jobs) filter (where state in ('waiting', 'abandoned', 'scheduled')), 0)::bigint as ready,
-           coalesce(sum(jobs) filter (where state = 'delayed'), 0)::bigint as delayed,
+           (coalesce(sum(jobs) filter (where state in ('waiting', 'abandoned', 'scheduled')), 0) - sum(behind))::bigint as ready,
+           coalesce(sum(held), 0)::bigint as held_by_group,
+           (coalesce(sum(jobs) filter (where state = 'delayed'), 0) + sum(behind))::bigint as delayed,
            coalesce(sum(jobs) filter (where state = 'active'), 0)::bigint as active,
            coalesce(sum(jobs) filter (where state = 'failed'), 0)::bigint as failed,
            coalesce(sum(jobs) filter (where state = 'abandoned'), 0)::bigint as abandoned,
            count(*) filter (where state = 'scheduled') as due_schedules, min(since) as since
     from counted group by queue_name, name)
-  select queue_name, name, paused, case when paused then 0 else ready end as runnable,
-         case when paused then ready else 0 end as held, delayed, active - abandoned as running, failed,
-         case when ready > 0 and not paused then
+  select queue_name, name, paused, case when paused then 0 else ready - held_by_group end as runnable,
+         case when paused then ready else held_by_group end as held, delayed, active - abandoned as running, failed,
+         case when ready > held_by_group and not paused then
            greatest(statement_timestamp() - least(since, conveyor.waiting_since(queue_name, name)), '0')
          end as oldest_runnable_age,
          abandoned, due_schedules

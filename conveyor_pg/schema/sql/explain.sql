@@ -75,11 +75,12 @@ declare
   most constant integer := 10000;
   job record;
   able record;
+  rivals record;
   ahead integer;
   is_blocked boolean;
 begin
   select id, queue_name, name, state, priority, attempt, worker_id, run_at, failure_cause, superseded_by,
-         is_key_shared into job
+         is_key_shared, group_name into job
   from conveyor.jobs where id = job_id;
   if not found then
     raise no_data_found using message = format(
@@ -105,13 +106,18 @@ begin
   return query
     select 'paused', concat(
       'It is held by the pause of ', conveyor.describe_target(p.queue_name, p.job_name),
-      ', made by ', to_json(p.paused_by), ' under hold ', to_json(p.hold),
-      ' until ' || date_trunc('second', p.expires_at), ': ' || to_json(p.reason)::text, '.')
+      ', made', conveyor.describe_making(p.paused_by, p.hold, p.expires_at, p.reason))
     from conveyor.pauses_covering(job.queue_name, job.name) p
     where not exists (select from conveyor.canaries c where c.job_id = job.id
-                      and (pause_queue, pause_name, pause_hold) = (p.queue_name, p.job_name, p.hold))
+                      and (pause_queue, pause_name, pause_group, pause_hold) = (p.queue_name, p.job_name, '__all__', p.hold))
     order by p.paused_at;
   is_blocked := found;
+  if job.group_name is not null then
+    for obstacle, sentence in select * from conveyor.explain_group(job.id) loop
+      is_blocked := is_blocked or obstacle in ('paused', 'ordered');
+      return next;
+    end loop;
+  end if;
 
   return query
     select 'breaker', 'Its breaker is ' || case state
@@ -121,7 +127,7 @@ begin
     from conveyor.breaker_status where (queue_name, job_name) = (job.queue_name, job.name) and state <> 'closed';
   return query
     select 'limit', format('There is a limit on %s: %s.', conveyor.describe_target(queue_name, job_name),
-                           concat_ws(', and ', concurrency || ' at once', 'a rate of ' || rate))
+                           conveyor.describe_limit(concurrency, rate))
     from conveyor.limits_covering(job.queue_name, job.name)
     union all
     select 'ramp', format('After a pause, %s is ramping up, now at %s a second.',
@@ -137,27 +143,42 @@ begin
     where job.state = 'delayed' and job.run_at > statement_timestamp();
   is_blocked := is_blocked or found;
 
-  select string_agg(id, ', ') as ids, array_agg(id) filter (where not paused) as unpaused,
-         sum(concurrency) filter (where not paused) as slots into able
-  from conveyor.workers
+  -- A worker of release 0.1 takes no grouped job.
+  select string_agg(id, ', ') filter (where is_able) as ids, string_agg(id, ', ') filter (where not is_able) as outdated,
+         array_agg(id) filter (where is_able and not paused) as unpaused,
+         sum(concurrency) filter (where is_able and not paused) as slots into able
+  from conveyor.workers w, lateral (
+    select job.group_name is null or (select revision > 1 from conveyor.worker_leases where id = w.id)) knows (is_able)
   where queue_name = job.queue_name and (job_names is null or job.name = any (job_names));
   if able.ids is null then
-    return query select 'no-worker', format('No live worker of this queue takes %s.', to_json(job.name));
+    return query select 'no-worker', case when able.outdated is null
+      then format('No live worker of this queue takes %s.', to_json(job.name))
+      else format('Every worker that takes %s is of release 0.1, which takes no job that has a group. Upgrade %s.',
+                  to_json(job.name), able.outdated) end;
   elsif able.slots is null then
     return query select 'workers-paused', format('Every worker that takes it is paused: %s.', able.ids);
   elsif not is_blocked then
-    -- By name, and up to a bound, so that a held backlog is neither counted nor walked.
-    select count(*) into ahead from (
-      select from unnest(conveyor.runnable_heads(job.queue_name, null, '{}')) head, lateral (
-        select from conveyor.jobs a
-        where a.queue_name = job.queue_name and a.state = 'waiting'
-          and (a.name, num_nonnulls(a.group_name), a.priority, a.id) >= (head.name, 0, head.priority, head.id)
-          and (a.name, num_nonnulls(a.group_name), a.priority, a.id) < (head.name, 0, job.priority, job.id)
-        order by a.name, num_nonnulls(a.group_name), a.priority, a.id limit most) of_name
-      limit most) counted;
+    select * into rivals from conveyor.count_rivals(job.queue_name, job.group_name, job.priority);
+    if job.group_name is null then
+      -- By name, and up to a bound, so that a held backlog is neither counted nor walked.
+      select count(*) into ahead from (
+        select from unnest(conveyor.runnable_heads(job.queue_name, null, '{}')) head, lateral (
+          select from conveyor.jobs a
+          where a.queue_name = job.queue_name and a.state = 'waiting'
+            and (a.name, num_nonnulls(a.group_name), a.priority, a.id) >= (head.name, 0, head.priority, head.id)
+            and (a.name, num_nonnulls(a.group_name), a.priority, a.id) < (head.name, 0, job.priority, job.id)
+          order by a.name, num_nonnulls(a.group_name), a.priority, a.id limit most) of_name
+        limit most) counted;
+    else
+      ahead := conveyor.count_ahead_in_group(job.queue_name, job.group_name, job.priority, job.id, most);
+    end if;
     return query select 'waiting-its-turn', format(
-      'It is waiting its turn: %s%s ahead of it, and %s of %s slots busy.',
+      'It is waiting its turn: %s%s ahead of it%s%s, and %s of %s slots busy.',
       ahead, case ahead when most then ' or more' end,
+      case when job.group_name is not null then ' in its group' when rivals.groups > 0 then ' with no group' end,
+      case when rivals.groups > 0 then concat(
+        ', ', rivals.groups, case when rivals.has_more then ' or more' end,
+        case when rivals.groups = 1 and not rivals.has_more then ' other group' else ' other groups' end, ' taking turns') end,
       (select count(*) from conveyor.jobs where state = 'active' and queue_name = job.queue_name
        and worker_id in (select unnest(able.unpaused))), able.slots);
   end if;

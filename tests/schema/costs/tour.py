@@ -175,6 +175,14 @@ class Tour:
             self._queue.set_group_limit(group, concurrency=5)
             assert self._queue.clear_group_limit(group)
 
+    def explain_grouped_jobs(self):
+        added = self._queue.add_bulk(
+            [NewJob("soon", group="mine", ordered=n > 1) for n in range(4)]
+        )
+        for job in added:
+            self._queue.explain(job.id)
+        assert self._queue.purge("soon")
+
     def trip_a_breaker(self):
         self._queue.set_breaker("mine", failures=1)
         claims = self._claim(1)
