@@ -162,17 +162,25 @@ drop function conveyor.child_in(bigint,text[]);
 
 drop function conveyor.recheck_key(conveyor.jobs);
 
+drop function conveyor.next_in_line(text,text,text,text);
+
 drop function conveyor.job_ahead(conveyor.jobs);
 
 drop function conveyor.debounce(text,jsonb);
 
+drop function conveyor.keys_of_run(jsonb);
+
+drop function conveyor.group_of_run(jsonb);
+
 drop function conveyor.name_in_scope(jsonb);
 
-drop function conveyor.job_with_key(text,text,text);
+drop function conveyor.job_with_key(text,text,text,text);
 
-drop function conveyor.jobs_in_line(text,text,text,boolean);
+drop function conveyor.jobs_in_line(text,text,text,text,boolean,timestamp with time zone);
 
 drop function conveyor.rank_in_line(text,timestamp with time zone,timestamp with time zone);
+
+drop function conveyor.keys_to_lock(text,text,boolean);
 
 drop function conveyor.jobs_in(text,jsonb);
 

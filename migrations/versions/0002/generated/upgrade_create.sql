@@ -743,48 +743,74 @@ begin
   return ids;
 end $$;
 
--- The index's expression. Queries must have it exactly, and it is inlined into them.
+-- The rows of dedup_keys to lock for a job. Each group has its own, so that tenants do not wait for each
+-- other. An add for the whole queue need not lock the other groups' rows: if it misses one of their
+-- adds, the result is as if it had come first.
+create function conveyor.keys_to_lock(key text, job_group text, spans_queue boolean) returns text[]
+language sql immutable as $$
+  select case when job_group is null then array[key]
+              when spans_queue then array[key, job_group || chr(31) || key] else array[job_group || chr(31) || key] end
+$$;
+
+-- The indexes' expression. Queries must have it exactly, and it is inlined into them.
 create function conveyor.rank_in_line(state text, finished_at timestamptz, dedup_until timestamptz)
 returns timestamptz language sql immutable as $$
   select case when finished_at is not null then greatest(finished_at, dedup_until)
               when state = 'waiting-children' then '9999-01-01T00:00Z' else 'infinity' end
 $$;
 
--- The first in line of one name, or of each name if `job_name` is null. With `all_unfinished`, also
--- those that wait behind it.
-create function conveyor.jobs_in_line(queue text, wanted text, job_name text, all_unfinished boolean default false)
-returns table (job_id bigint, rank timestamptz) language plpgsql stable rows 1
+-- The first in line of one name and group. If `job_name` is null, the first of each name that has no
+-- group, and the first of all that have one. With `all_unfinished`, also those that wait behind them.
+-- It skips the jobs that rank above `highest`.
+create function conveyor.jobs_in_line(
+  queue text, wanted text, job_name text, job_group text, all_unfinished boolean default false,
+  highest timestamptz default 'infinity'
+) returns table (job_id bigint, rank timestamptz) language plpgsql stable rows 1
 set enable_seqscan = off set enable_sort = off set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
   this_name text collate "C" := job_name;
+  this_group constant text collate "C" := coalesce(case when job_name is not null then job_group end, '');
 begin
   loop
     if job_name is null then
       select name into this_name from conveyor.jobs
-      where queue_name = queue and dedup_key collate "C" = wanted and name > coalesce(this_name, '')
+      where queue_name = queue and dedup_key collate "C" = wanted and coalesce(group_name, '') = this_group
+        and name > coalesce(this_name, '')
       order by name, conveyor.rank_in_line(state, finished_at, dedup_until) desc, id limit 1;
       exit when not found;
     end if;
     for job_id, rank in
       select id, conveyor.rank_in_line(state, finished_at, dedup_until) from conveyor.jobs
-      where queue_name = queue and dedup_key collate "C" = wanted and name = this_name
+      where queue_name = queue and dedup_key collate "C" = wanted and coalesce(group_name, '') = this_group
+        and name = this_name and conveyor.rank_in_line(state, finished_at, dedup_until) <= highest
       order by 2 desc, id limit case when not all_unfinished then 1 end
     loop
       return next;
       exit when rank < '9999-01-01T00:00Z';
     end loop;
-    exit when job_name is not null;
+    if job_name is not null then
+      return;
+    end if;
+  end loop;
+  for job_id, rank in
+    select id, conveyor.rank_in_line(state, finished_at, dedup_until) from conveyor.jobs
+    where queue_name = queue and dedup_key collate "C" = wanted and group_name is not null
+      and conveyor.rank_in_line(state, finished_at, dedup_until) <= highest
+    order by 2 desc, id limit case when not all_unfinished then 1 end
+  loop
+    return next;
+    exit when rank < '9999-01-01T00:00Z';
   end loop;
 end $$;
 
--- The job that holds a key, for one name or, if `job_name` is null, for the whole queue.
-create function conveyor.job_with_key(queue text, wanted text, job_name text default null)
+-- The job that holds a key, for one name and group or, if `job_name` is null, for the whole queue.
+create function conveyor.job_with_key(queue text, wanted text, job_name text default null, job_group text default null)
 returns conveyor.jobs language plpgsql as $$
 declare
   job conveyor.jobs;
 begin
   select * into job from conveyor.jobs
-  where id = (select job_id from conveyor.jobs_in_line(queue, wanted, job_name) order by rank desc, job_id limit 1)
+  where id = (select job_id from conveyor.jobs_in_line(queue, wanted, job_name, job_group) order by rank desc, job_id limit 1)
     and (finished_at is null or dedup_until > clock_timestamp());
   return job;
 end $$;
@@ -794,28 +820,47 @@ end $$;
 create function conveyor.name_in_scope(run jsonb) returns text language sql immutable
   return case when run ->> 'dedup_scope' = 'name' then run ->> 'name' end;
 
--- Puts a run's job in the place of the key's other jobs, which the caller has locked. It replaces one
+create function conveyor.group_of_run(run jsonb) returns text language sql immutable
+  return run -> 'groups' ->> 0;
+
+create function conveyor.keys_of_run(run jsonb) returns text[] language sql immutable
+  return conveyor.keys_to_lock(run ->> 'dedup_key', conveyor.group_of_run(run), conveyor.name_in_scope(run) is null);
+
+-- Puts a run's job in the place of the key's other jobs. It replaces one
 -- that has never started, or else is added. The rest are superseded, and so never start again.
 create function conveyor.debounce(queue text, run jsonb, out job conveyor.jobs, out is_duplicate boolean)
 language plpgsql as $$
 declare
   others bigint[] := array(
-    select job_id from conveyor.jobs_in_line(queue, run ->> 'dedup_key', conveyor.name_in_scope(run), true));
+    select job_id from conveyor.jobs_in_line(
+      queue, run ->> 'dedup_key', conveyor.name_in_scope(run), conveyor.group_of_run(run), true));
   newest bigint;
   must_wait boolean;
 begin
+  -- The caller has locked these jobs, but for any that another group has added since.
+  if conveyor.name_in_scope(run) is null then
+    perform from conveyor.jobs where id = any (others) and (state <> 'completed') is true order by id for no key update;
+  end if;
   select max(id) filter (where finished_at is null and claim = 0 and state <> 'active'), bool_or(state = 'active'),
          array_agg(id) filter (where state <> 'completed')
   into newest, must_wait, others from conveyor.jobs where id = any (others);
   is_duplicate := newest is not null;
   if is_duplicate then
+    if conveyor.name_in_scope(run) is null then  -- A job that leaves its group takes that group's row with it.
+      delete from conveyor.dedup_keys where ctid = any (array(
+        select ctid from conveyor.dedup_keys
+        where queue_name = queue and job_id = newest and key = (
+          select (conveyor.keys_to_lock(dedup_key, group_name, false))[1] from conveyor.jobs
+          where id = newest and (group_name <> coalesce(conveyor.group_of_run(run), '')) is true)
+        for update skip locked));
+    end if;
     update conveyor.jobs
     set (name, data, state, priority, run_at, max_attempts, max_stalls, timeout, backoff, max_backoff, meta,
-         has_default_attempts, has_default_stalls) = (
+         has_default_attempts, has_default_stalls, group_name, ordered, skip_failed) = (
       select n.name, n.data, case when must_wait then 'waiting-children'
                                   when n.run_at > statement_timestamp() then 'delayed' else 'waiting' end,
              n.priority, n.run_at, n.max_attempts, n.max_stalls, n.timeout, n.backoff, n.max_backoff, n.meta,
-             n.has_default_attempts, n.has_default_stalls
+             n.has_default_attempts, n.has_default_stalls, n.group_name, n.ordered, n.skip_failed
       from conveyor.jobs_in(queue, jsonb_build_array(run)) n),
         is_key_shared = case when must_wait then true else is_key_shared end
     where id = newest returning * into job;
@@ -848,33 +893,42 @@ declare
   added bigint[];
   debounced record;
   overwritten int4multirange;
+  spans_groups boolean;
+  locked_key text;
   place integer := 0;
 begin
   -- A lone duplicate takes no lock, so it does not queue behind other callers' transactions.
   if cardinality(runs) = 1 and not run ? 'dedup_replace' then
-    job := conveyor.job_with_key(queue, run ->> 'dedup_key', conveyor.name_in_scope(run));
+    job := conveyor.job_with_key(queue, run ->> 'dedup_key', conveyor.name_in_scope(run), conveyor.group_of_run(run));
     if job.id is not null then
       return query select job, true;
       return;
     end if;
   end if;
   insert into conveyor.dedup_keys (queue_name, key)
-  select distinct queue, g ->> 'dedup_key' from unnest(runs) g where g ? 'dedup_key' order by 2
+  select distinct queue, unnest(conveyor.keys_of_run(g)) from unnest(runs) g where g ? 'dedup_key' order by 2
   on conflict (queue_name, key) do update set job_id = null where false;  -- which still locks the row
   perform from conveyor.jobs where id = any (array(
-    select job_id from unnest(runs) g, conveyor.jobs_in_line(queue, g ->> 'dedup_key', conveyor.name_in_scope(g), true)
-    where g ? 'dedup_replace')) and (state <> 'completed') is true
+    select job_id from (
+      select distinct g ->> 'dedup_key', conveyor.name_in_scope(g),
+             case when conveyor.name_in_scope(g) is not null then conveyor.group_of_run(g) end
+      from unnest(runs) g where g ? 'dedup_replace') lines (wanted, job_name, job_group),
+      conveyor.jobs_in_line(queue, wanted, job_name, job_group, true))) and (state <> 'completed') is true
   order by id for no key update;
 
   -- Of a batch's debounces of one key, only the first and the last need be written. Updating a row
-  -- again and again in one transaction would cost more each time.
+  -- again and again in one transaction would cost more each time. Groups are judged apart, unless
+  -- some key spans them.
   if cardinality(runs) > 2 then
+    spans_groups := exists (select from unnest(runs) g where g ? 'dedup_key' and conveyor.name_in_scope(g) is null);
     select range_agg(int4range(n, n + 1)) into overwritten from (
       select n::integer, lag(kind) over of_key = kind and lead(kind) over of_key = kind as is_between
       from unnest(runs) with ordinality given (g, n),
-           jsonb_build_array(g -> 'name', g -> 'dedup_scope', g -> 'dedup_replace') kind
+           jsonb_build_array(g -> 'name', g -> 'dedup_scope', g -> 'dedup_replace',
+                             case when conveyor.name_in_scope(g) is not null then g -> 'groups' end) kind
       where g ? 'dedup_key'
-      window of_key as (partition by g ->> 'dedup_key' order by n)) judged
+      window of_key as (partition by g ->> 'dedup_key', case when not spans_groups then conveyor.group_of_run(g) end
+                        order by n)) judged
     where is_between;
   end if;
 
@@ -889,7 +943,7 @@ begin
       job := debounced.job;
       is_duplicate := debounced.is_duplicate;
     else
-      job := conveyor.job_with_key(queue, run ->> 'dedup_key', conveyor.name_in_scope(run));
+      job := conveyor.job_with_key(queue, run ->> 'dedup_key', conveyor.name_in_scope(run), conveyor.group_of_run(run));
       is_duplicate := job.id is not null;
       if not is_duplicate then
         added := conveyor.insert_jobs(queue, jsonb_build_array(run));
@@ -899,18 +953,36 @@ begin
     if conveyor.name_in_scope(run) is null and job.dedup_scope is null and (not is_duplicate or run ? 'dedup_replace') then
       update conveyor.jobs set dedup_scope = 'queue' where id = job.id;
     end if;
-    update conveyor.dedup_keys set job_id = job.id
-    where (queue_name, key) = (queue, run ->> 'dedup_key') and (not is_duplicate or job_id is null);
+    if job.group_name is distinct from conveyor.group_of_run(run) then  -- No job would delete this group's row.
+      delete from conveyor.dedup_keys where (queue_name, key) = (queue, (conveyor.keys_of_run(run))[2]) and job_id is null;
+    end if;
+    foreach locked_key in array conveyor.keys_of_run(run) loop
+      update conveyor.dedup_keys set job_id = job.id
+      where (queue_name, key) = (queue, locked_key) and (not is_duplicate or job_id is null);
+    end loop;
     return next;
   end loop;
 end $$;
 comment on function conveyor.add_deduplicated_jobs(text,text) is 'conveyor-pg: private';
 
--- The job that is first in line for this job's key, unless that is the job itself.
+-- The job that this one must wait for: the first in line for its key. Two ordered jobs of one group
+-- never run together anyway, and the earlier would wait for ever if it waited for the later.
 create function conveyor.job_ahead(job conveyor.jobs) returns bigint language sql stable as $$
-  select nullif(job_id, job.id)
-  from conveyor.jobs_in_line(job.queue_name, job.dedup_key, case when job.dedup_scope is null then job.name end)
-  order by rank desc, job_id limit 1
+  select job_id from (
+    select job_id
+    from conveyor.jobs_in_line(job.queue_name, job.dedup_key, case when job.dedup_scope is null then job.name end, job.group_name)
+    order by rank desc, job_id limit 1) first
+  where job_id <> job.id and case when job.ordered and job_id > job.id then not exists (
+    select from conveyor.jobs where id = job_id and (ordered and group_name = job.group_name) is true) else true end
+$$;
+
+-- Who may go next once a job has let go of its key: the first that waits in that job's own name and
+-- group, and the first that wait in the whole queue.
+create function conveyor.next_in_line(queue text, wanted text, job_name text, job_group text) returns setof bigint
+language sql stable as $$
+  select job_id from conveyor.rank_in_line('waiting-children', null, null) waiting, unnest(array[job_name, null]) scope,
+                     conveyor.jobs_in_line(queue, wanted, scope, job_group, false, waiting)
+  where rank = waiting
 $$;
 
 create or replace function conveyor.recheck_parent(parent bigint) returns void language plpgsql as $$
@@ -921,7 +993,8 @@ end $$;
 
 create function conveyor.recheck_key(job conveyor.jobs) returns void language plpgsql as $$
 begin
-  insert into conveyor.flow_checks (parent_id, queue_name, dedup_key) values (job.id, job.queue_name, job.dedup_key);
+  insert into conveyor.flow_checks (parent_id, queue_name, dedup_key, job_name, group_name)
+  values (job.id, job.queue_name, job.dedup_key, job.name, job.group_name);
   perform conveyor.wake(job.queue_name);
 end $$;
 
@@ -1001,9 +1074,10 @@ begin
     from judged where p.ctid = location and was <> verdict
     returning id, queue_name, parent_id, state
   ), marked as (  -- The job ahead must ask for a check when it ends. This request makes it do so.
-    insert into conveyor.flow_checks (parent_id, queue_name, dedup_key)
+    insert into conveyor.flow_checks (parent_id, queue_name, dedup_key, job_name, group_name)
     select first.* from judged, lateral (
-      select id, queue_name, dedup_key from conveyor.jobs where id = ahead and is_key_shared is null offset 0) first
+      select id, queue_name, dedup_key, name, group_name from conveyor.jobs
+      where id = ahead and is_key_shared is null offset 0) first
     where ahead is not null
   ), noted as (
     insert into conveyor.failed_parents select queue_name, id from changed where state = 'failed'
@@ -1043,9 +1117,8 @@ begin
     update conveyor.jobs set is_key_shared = true
     where id = any (array(select parent_id from unnest(key_checks))) and finished_at is null and is_key_shared is null;
     insert into conveyor.flow_checks (parent_id)
-    select job_id from (select distinct queue_name, dedup_key from unnest(key_checks)) keys,
-                       conveyor.jobs_in_line(queue_name, dedup_key, null)
-    where rank = conveyor.rank_in_line('waiting-children', null, null);
+    select distinct conveyor.next_in_line(queue_name, dedup_key, job_name, group_name)
+    from (select distinct queue_name, dedup_key, job_name, group_name from unnest(key_checks)) keys;
   end if;
 
   -- A failure climbs many levels in one call. The rest is reached through the checks that it leaves.
@@ -1116,7 +1189,8 @@ begin
   if old.dedup_key is not null then
     delete from conveyor.dedup_keys where ctid = any (array(
       select ctid from conveyor.dedup_keys
-      where (queue_name, key) = (old.queue_name, old.dedup_key) and job_id = old.id for update skip locked));
+      where queue_name = old.queue_name and key = any (conveyor.keys_to_lock(old.dedup_key, old.group_name, true))
+        and job_id = old.id for update skip locked));
   end if;
   if old.is_key_shared and old.finished_at is null then
     perform conveyor.recheck_key(old);
@@ -1165,11 +1239,14 @@ begin
     begin
       if keyed <> '{}' then
         insert into conveyor.dedup_keys (queue_name, key, job_id)
-        select queue_name, dedup_key, max(id) from conveyor.jobs where id = any (keyed) group by 1, 2 order by 1, 2
+        select queue_name, key, max(id)
+        from conveyor.jobs, unnest(conveyor.keys_to_lock(dedup_key, group_name, dedup_scope is not null)) key
+        where id = any (keyed) group by 1, 2 order by 1, 2
         on conflict (queue_name, key) do update set job_id = excluded.job_id;
         first_in_line := array(
-          select job_id from (select distinct queue_name, dedup_key from conveyor.jobs where id = any (keyed)) keys,
-                             conveyor.jobs_in_line(queue_name, dedup_key, null));
+          select job_id from (select distinct queue_name, dedup_key, case when dedup_scope is null then name end as name, group_name
+                              from conveyor.jobs where id = any (keyed)) keys,
+                             conveyor.jobs_in_line(queue_name, dedup_key, name, group_name));
       end if;
       perform from conveyor.jobs where id = any (ids || first_in_line) order by id for no key update;
       return;
@@ -2817,8 +2894,8 @@ begin
     where id = any (array(
         select parent_id from checks
         union
-        select job_id from (select distinct queue_name, dedup_key from checks where dedup_key is not null) keys,
-                           conveyor.jobs_in_line(queue_name, dedup_key, null)))
+        select conveyor.next_in_line(queue_name, dedup_key, keys.job_name, group_name)
+        from (select distinct queue_name, dedup_key, c.job_name, group_name from checks c where dedup_key is not null) keys))
       and case when state <> 'waiting-children' then false
                when dedup_key is not null then conveyor.job_ahead(j) is null
                else not conveyor.has_unfinished_child(id) end
@@ -2951,6 +3028,14 @@ begin
   into groups, has_more
   from (select group_name, name from conveyor.tickets where queue_name = queue and priority <= worst_priority
         order by priority, turn limit most) first;
+  -- The jobs that have no group take turns as one.
+  if own_group is not null and exists (
+    select from (select name from conveyor.jobs
+                 where queue_name = queue and state = 'waiting' and group_name is null and priority <= worst_priority
+                 order by priority, id limit most) first
+    where not conveyor.is_held(queue, name)) then
+    groups := groups + 1;
+  end if;
 end $$;
 comment on function conveyor.count_rivals(text,text,integer) is 'conveyor-pg: anyone may run it';
 
@@ -3133,9 +3218,6 @@ begin
         limit most) counted;
     else
       ahead := conveyor.count_ahead_in_group(job.queue_name, job.group_name, job.priority, job.id, most);
-      -- The jobs that have no group take turns as one.
-      rivals.groups := rivals.groups
-        + (((conveyor.runnable_heads(job.queue_name, null, '{}'))[1]).priority <= job.priority is true)::integer;
     end if;
     return query select 'waiting-its-turn', format(
       'It is waiting its turn: %s%s ahead of it%s%s, and %s of %s slots busy.',
