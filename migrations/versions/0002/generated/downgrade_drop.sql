@@ -12,6 +12,16 @@ drop function conveyor.explain_key_wait(bigint);
 
 drop function conveyor.explain_child_failure(bigint);
 
+drop function conveyor.count_ahead_in_group(text,text,integer,bigint,integer);
+
+drop function conveyor.count_rivals(text,text,integer);
+
+drop function conveyor.explain_group(bigint);
+
+drop function conveyor.describe_limit(integer,text);
+
+drop function conveyor.describe_making(text,text,timestamp with time zone,text);
+
 drop procedure conveyor.wait_until_group_idle(text,text,text,interval);
 
 drop procedure conveyor.wait_for_jobs(text,text,text,interval);
@@ -23,6 +33,22 @@ drop view conveyor.pause_status;
 drop view conveyor.backlog;
 
 drop function conveyor.count_unblocked();
+
+drop view conveyor.group_pause_status;
+
+drop function conveyor.count_covered(text,text,text,boolean);
+
+drop function conveyor.get_groups(text,integer);
+
+drop function conveyor.count_grouped(text);
+
+drop function conveyor.group_standings(text);
+
+drop function conveyor.has_groups(text);
+
+drop function conveyor.is_group_held(text,text,text);
+
+drop function conveyor.failed_job_of(text,text);
 
 drop function conveyor.warn_if_unknown_group(text,text,text,text);
 

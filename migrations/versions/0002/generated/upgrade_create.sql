@@ -97,7 +97,7 @@ create view conveyor.grouped_jobs as
          group_name,
          case when state = 'waiting' and not ordered then name else '' end as lane,
          case when not ordered then priority when state = 'active' then 0 else 1 end as rank,
-         id, ctid as location, name, state, priority, ordered, created_at, run_at
+         id, ctid as location, name, state, priority, ordered, created_at, run_at, worker_id
   from conveyor.jobs where group_name is not null;
 
 -- The one ordered job of a group that is running, or else the next that must.
@@ -3175,6 +3175,126 @@ begin
   perform conveyor.warn_if_unknown(what, queue, job_name), conveyor.count_in_transaction('unknown_groups');
 end $$;
 
+-- The failed ordered job that a pause of a group stands for, if it is such a pause.
+create function conveyor.failed_job_of(hold text, paused_by text) returns bigint language sql immutable
+  return case when paused_by = 'order' and hold ~ '^job [0-9]{1,18}$' then substr(hold, 5)::bigint end;
+
+create function conveyor.is_group_held(queue text, name text, wanted text) returns boolean language plpgsql stable strict
+set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return exists (select from conveyor.group_pauses_covering(queue, name, wanted));
+end $$;
+
+-- Whether a queue has a grouped job that is unfinished or failed. It spares other queues the counts below.
+create function conveyor.has_groups(queue text) returns boolean language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return exists (select from conveyor.grouped_jobs
+                 where queue_name = queue and stage in ('active', 'delayed', 'failed', 'ordered', 'waiting'));
+end $$;
+
+-- Each grouped job that is unfinished or failed, with how it is counted. `own` is what it would be with
+-- no pause and no job ahead. An ordered job cannot start before its group's head, so it is held while
+-- the head is held, and delayed while the head waits for a time or for children.
+--
+-- Callers turn nested loops off, so that the pauses are read once, whatever the statistics say.
+create function conveyor.group_standings(queue text)
+returns table (group_name text, name text, own text, standing text, due_at timestamptz) language sql stable as $$
+  with jobs as not materialized (
+    select *, case when state = 'active' then case when conveyor.is_silent(worker_id) then 'waiting' else 'running' end
+                   when state = 'delayed' and run_at <= statement_timestamp() then 'waiting' else state end as own
+    from conveyor.grouped_jobs where queue_name = queue
+  ), lined_up as (
+    select group_name, name, own, greatest(created_at, run_at) as due_at, null as head_name, null as head_own
+    from jobs where stage in ('active', 'delayed', 'failed', 'waiting')
+    union all
+    select group_name, name, own, greatest(created_at, run_at), first_value(name) over line, first_value(own) over line
+    from jobs where stage = 'ordered' window line as (partition by group_name order by lane, rank, id rows unbounded preceding)
+  ), paused as (
+    select group_name, array_agg(job_name) as names from conveyor.paused_groups
+    where queue_name in (queue, '__all__') and (expires_at is null or expires_at > statement_timestamp())
+    group by group_name
+  ), held (name) as materialized (select conveyor.held_names(queue))
+  select group_name, name::text, own, case
+    when own <> 'waiting' then own
+    when (select '__all__' in (table held)) or name in (table held)
+         or '__all__' = any (names) or name = any (names) then 'held'
+    when head_own is null or head_own = 'running' then own
+    when head_name in (table held) or head_name = any (names) then 'held'
+    when head_own <> 'waiting' then 'delayed'
+    else own end, due_at
+  from lined_up left join paused using (group_name)
+$$;
+
+-- What groups change in a queue's backlog: of each name's due jobs, those that are held and those
+-- that wait behind a delayed head, and when the oldest of the rest became due.
+create function conveyor.count_grouped(queue text) returns table (job_name text, held bigint, behind bigint, since timestamptz)
+language plpgsql stable rows 1
+set enable_seqscan = off set enable_nestloop = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  if conveyor.has_groups(queue) then
+    return query
+      select name, count(*) filter (where standing = 'held'), count(*) filter (where standing = 'delayed'),
+             min(due_at) filter (where standing = 'waiting')
+      from (select * from conveyor.group_standings(queue) offset 0) jobs where own = 'waiting' group by name;
+  end if;
+end $$;
+
+-- The busiest groups of a queue, by their unfinished jobs. `total_groups` counts those left out too.
+create function conveyor.get_groups(queue_name text, most integer default 50) returns table (
+  group_name text, waiting bigint, held bigint, delayed bigint, running bigint, failed bigint, paused boolean,
+  concurrency integer, rate text, failed_job_id bigint, total_groups bigint
+) language plpgsql stable rows 50 set enable_seqscan = off set enable_nestloop = off set jit = off
+set plan_cache_mode = force_generic_plan set work_mem = '64MB' as $$
+#variable_conflict use_column
+declare
+  queue constant text := queue_name;
+begin
+  if (most >= 0) is not true then
+    raise check_violation using message = 'the number of groups to list must be 0 or more';
+  elsif conveyor.has_groups(queue) then
+    return query
+      with counted as materialized (
+        select group_name, count(*) filter (where standing <> 'failed') as unfinished,
+               count(*) filter (where standing = 'waiting') as waiting, count(*) filter (where standing = 'held') as held,
+               count(*) filter (where standing = 'delayed') as delayed, count(*) filter (where standing = 'running') as running,
+               count(*) filter (where standing = 'failed') as failed
+        from (select * from conveyor.group_standings(queue) offset 0) jobs
+        where standing <> 'waiting-children' group by group_name)
+      select group_name, waiting, held, delayed, running, failed, conveyor.is_group_held(queue, '__all__', group_name),
+             (select concurrency::integer from conveyor.limit_of_group(queue, group_name)),
+             (select rate from conveyor.limit_of_group(queue, group_name)),
+             (select min(conveyor.failed_job_of(hold, paused_by))
+              from conveyor.group_pauses_covering(queue, '__all__', group_name)),
+             (select count(*) from counted)
+      from (select * from counted order by unfinished desc, failed desc, group_name limit most) busiest
+      order by unfinished desc, failed desc, group_name;
+  end if;
+end $$;
+
+-- The jobs of one group that a pause covers: those that are due, or else those that are active.
+create function conveyor.count_covered(queue text, job_name text, wanted text, is_active boolean) returns bigint
+language plpgsql stable set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return (
+    select sum((
+      select count(*) from conveyor.grouped_jobs
+      where (queue_name, stage, group_name) = (each_queue, each_stage, wanted)
+        and (job_name in (name, '__all__') and case when is_active then state = 'active' else
+             state = 'waiting' or state = 'delayed' and run_at <= statement_timestamp() end) is true))
+    from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) each_queue,
+         unnest(case when is_active then '{active,ordered}' else '{waiting,delayed,ordered}' end::text[]) each_stage);
+end $$;
+
+-- As pause_status, for the pauses of groups. Only the rows that are returned are counted.
+create view conveyor.group_pause_status as
+  select queue_name, job_name, group_name, hold, reason, paused_by, paused_at, expires_at,
+         date_trunc('second', statement_timestamp() - paused_at) as age,
+         conveyor.count_covered(queue_name, job_name, group_name, false) as held,
+         conveyor.count_covered(queue_name, job_name, group_name, true) as running,
+         conveyor.failed_job_of(hold, paused_by) as failed_job_id
+  from conveyor.paused_groups where expires_at is null or expires_at > statement_timestamp();
+
 -- It counts from the indexes, whatever the planner believes, as most rows are finished jobs. A job
 -- that is due counts as waiting even if no worker is there to promote it. An active job whose
 -- worker has gone silent is counted once more, as 'abandoned'.
@@ -3199,32 +3319,35 @@ begin
     where conveyor.is_silent(worker_id);
 end $$;
 
--- When the job of this name that has waited longest became due. It reads each waiting one. The name
--- is written as a range and sorted on, so that only the two indexes by name fit.
+-- When the ungrouped job of this name that has waited longest became due. It reads each waiting one. The
+-- name of a delayed one is written as a range and sorted on, so that only the index by name fits.
 create or replace function conveyor.waiting_since(queue text, wanted text) returns timestamptz language plpgsql stable
 set enable_seqscan = off set enable_sort = off set jit = off set plan_cache_mode = force_generic_plan as $$
 begin
   return (
     select min(greatest(created_at, run_at)) from (
       (select created_at, run_at from conveyor.jobs
-       where queue_name = queue and state = 'waiting' and name >= wanted and name <= wanted
-       order by name, num_nonnulls(group_name), priority, id offset 0)
+       where queue_name = queue and state = 'waiting' and name = wanted and num_nonnulls(group_name) = 0
+       order by priority, id offset 0)
       union all
       (select created_at, run_at from conveyor.jobs
        where queue_name = queue and state = 'delayed' and name >= wanted and name <= wanted
-         and run_at <= statement_timestamp()
+         and run_at <= statement_timestamp() and group_name is null
        order by name, run_at offset 0)) due);
 end $$;
 
 -- The jobs whose children, or the job ahead with their key, have finished since a worker last looked.
 -- See flows.sql. It runs as its owner, since an operator may read neither keys nor flow_checks.
-create function conveyor.count_unblocked() returns table (queue text, job_name text, is_due boolean, jobs bigint)
+create function conveyor.count_unblocked()
+returns table (queue text, job_name text, is_due boolean, is_group_held boolean, jobs bigint)
 language plpgsql stable rows 1 security definer set search_path = pg_catalog, pg_temp
 set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 begin
   return query
     with checks as materialized (select * from conveyor.flow_checks order by parent_id)
-    select queue_name::text, name::text, run_at <= statement_timestamp(), count(*) from conveyor.jobs j
+    select queue_name::text, name::text, run_at <= statement_timestamp(),
+           conveyor.is_group_held(queue_name, name, group_name), count(*)
+    from conveyor.jobs j
     where id = any (array(
         select parent_id from checks
         union
@@ -3233,36 +3356,44 @@ begin
       and case when state <> 'waiting-children' then false
                when dedup_key is not null then conveyor.job_ahead(j) is null
                else not conveyor.has_unfinished_child(id) end
-    group by 1, 2, 3;
+    group by 1, 2, 3, 4;
 end $$;
 comment on function conveyor.count_unblocked() is 'conveyor-pg: anyone may run it';
 
 -- The work of each name. An autoscaler should read `runnable`, which is all that a worker would
 -- start if there were one. So it includes what only a worker can make waiting: the jobs of a worker
 -- that has died, those that have just been unblocked, and the schedules that are due. Under a pause,
--- all of that is `held` instead.
+-- of its name or of its group, all of that is `held` instead. An ordered job is held or delayed while
+-- the head of its group is.
 create or replace view conveyor.backlog as
   with counted as (
-    select queue_name collate "C", name collate "C", state, jobs, null::timestamptz as since
-    from conveyor.known_queues() q (queue_name), conveyor.count_backlog(q.queue_name)
+    select queue_name collate "C", c.name collate "C", c.state, c.jobs, c.held, c.behind, c.since
+    from conveyor.known_queues() q (queue_name), lateral (
+      select *, 0 as held, 0 as behind, null::timestamptz as since from conveyor.count_backlog(queue_name)
+      union all
+      select job_name, null, 0, held, behind, since from conveyor.count_grouped(queue_name)) c
     union all
-    select queue, job_name, case when is_due then 'waiting' else 'delayed' end as state, jobs, null as since
+    select queue, job_name, case when is_due then 'waiting' else 'delayed' end, jobs,
+           case when is_due and is_group_held then jobs end, 0, null
     from conveyor.count_unblocked()
     union all
-    select queue_name, (job ->> 'name') collate "C", 'scheduled' as state, 1, next_run_at from conveyor.schedules s
+    select queue_name, (job ->> 'name') collate "C", 'scheduled', 1, is_group_held::integer, 0,
+           case when is_group_held is not true then next_run_at end
+    from conveyor.schedules s, conveyor.is_group_held(queue_name, job ->> 'name', job -> 'groups' ->> 0)
     where next_run_at <= statement_timestamp() and conveyor.tick_adds_job(s)
   ), summed as (
     select queue_name, name, conveyor.is_held(queue_name, name) as paused,
-           coalesce(sum(jobs) filter (where state in ('waiting', 'abandoned', 'scheduled')), 0)::bigint as ready,
-           coalesce(sum(jobs) filter (where state = 'delayed'), 0)::bigint as delayed,
+           (coalesce(sum(jobs) filter (where state in ('waiting', 'abandoned', 'scheduled')), 0) - sum(behind))::bigint as ready,
+           coalesce(sum(held), 0)::bigint as held_by_group,
+           (coalesce(sum(jobs) filter (where state = 'delayed'), 0) + sum(behind))::bigint as delayed,
            coalesce(sum(jobs) filter (where state = 'active'), 0)::bigint as active,
            coalesce(sum(jobs) filter (where state = 'failed'), 0)::bigint as failed,
            coalesce(sum(jobs) filter (where state = 'abandoned'), 0)::bigint as abandoned,
            count(*) filter (where state = 'scheduled') as due_schedules, min(since) as since
     from counted group by queue_name, name)
-  select queue_name, name, paused, case when paused then 0 else ready end as runnable,
-         case when paused then ready else 0 end as held, delayed, active - abandoned as running, failed,
-         case when ready > 0 and not paused then
+  select queue_name, name, paused, case when paused then 0 else ready - held_by_group end as runnable,
+         case when paused then ready else held_by_group end as held, delayed, active - abandoned as running, failed,
+         case when ready > held_by_group and not paused then
            greatest(statement_timestamp() - least(since, conveyor.waiting_since(queue_name, name)), '0')
          end as oldest_runnable_age,
          abandoned, due_schedules
@@ -3334,6 +3465,108 @@ begin
   call conveyor.wait_for_jobs(queue_name, job_name, conveyor.check_one_group(group_name), timeout);
 end $$;
 
+create function conveyor.describe_making(paused_by text, hold text, expires_at timestamptz, reason text) returns text
+language sql stable
+  return concat(' by ', to_json(paused_by), ' under hold ', to_json(hold),
+                ' until ' || date_trunc('second', expires_at), ': ' || to_json(reason)::text, '.');
+
+create function conveyor.describe_limit(concurrency integer, rate text) returns text language sql stable
+  return concat_ws(', and ', concurrency || ' at once', 'a rate of ' || rate);
+
+-- One row for each thing about its group that keeps a job from running, or may slow it.
+create function conveyor.explain_group(job_id bigint) returns table (obstacle text, sentence text)
+language plpgsql stable set enable_seqscan = off set jit = off as $$
+declare
+  job record;
+  subject text;
+begin
+  select id, queue_name, name, group_name, ordered into job from conveyor.jobs where id = job_id;
+  subject := 'Its group, ' || to_json(job.group_name)::text || ',';
+  return query
+    select 'paused', case when failed.id is null then concat(
+        subject, ' is paused', ' for ' || to_json(nullif(p.job_name, '__all__'))::text,
+        case p.queue_name when '__all__' then ' in every queue' end,
+        conveyor.describe_making(p.paused_by, p.hold, p.expires_at, p.reason))
+      else concat(
+        subject, ' is held because ordered job ', failed.id, ' failed', ': ' || to_json(p.reason)::text,
+        '. Retry that job to keep the order. To go on without it, remove it, or resume the group under hold ',
+        to_json(p.hold), '.') end
+    from conveyor.group_pauses_covering(job.queue_name, job.name, job.group_name) p,
+         conveyor.failed_job_of(p.hold, p.paused_by) failed (id)
+    where not exists (
+      select from conveyor.canaries c where c.job_id = job.id
+        and ((pause_queue, pause_name, pause_group, pause_hold) = (p.queue_name, p.job_name, p.group_name, p.hold)) is true)
+    order by p.paused_at;
+
+  return query
+    select 'ordered', format('It is ordered, and waits for job %s %s of its group, which is %s.', id, to_json(name), case
+      when state = 'active' then 'running'
+      when state = 'waiting-children' then 'waiting for another job'
+      when state = 'delayed' and run_at > statement_timestamp()
+        then 'not due for another ' || date_trunc('second', run_at - statement_timestamp())
+      when conveyor.is_held(queue_name, name) or conveyor.is_group_held(queue_name, name, group_name) then 'held by a pause'
+      else 'waiting to start' end)
+    from conveyor.ordered_head(job.queue_name, job.group_name) head where job.ordered and head.id <> job.id;
+
+  return query
+    select 'limit', format('%s has a limit: %s.%s', subject, conveyor.describe_limit(concurrency, rate), case
+      when running >= concurrency then format(' It is full, with %s running.', running)
+      when concurrency is not null then format(' It has room, with %s running.', running) end)
+    from conveyor.limit_of_group(job.queue_name, job.group_name), conveyor.count_running(job.queue_name, job.group_name)
+    where concurrency is not null or rate is not null
+    union all
+    select 'ramp', format('%s is ramping up%s after a pause, now at %s a second.', subject,
+                          ' ' || to_json(nullif(job_name, '__all__'))::text, round(per_second::numeric, 1))
+    from unnest(array[job.name, '__all__']) wide_name, lateral (
+      select * from conveyor.ramp_status
+      where (queue_name, group_name, job_name) = (job.queue_name, job.group_name, wide_name) offset 0) ramp;
+end $$;
+
+-- How many groups other than this one may have work at a priority or a better one, among the first
+-- thousand tickets. It runs as its owner, since tickets are private.
+create function conveyor.count_rivals(queue text, own_group text, worst_priority integer, out groups bigint, out has_more boolean)
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
+declare
+  most constant integer := 1000;
+begin
+  select count(distinct group_name) filter (
+           where group_name is distinct from own_group and not conveyor.is_held(queue, name)
+             and not conveyor.is_group_held(queue, name, group_name)),
+         count(*) = most
+  into groups, has_more
+  from (select group_name, name from conveyor.tickets where queue_name = queue and priority <= worst_priority
+        order by priority, turn limit most) first;
+  -- The jobs that have no group take turns as one.
+  if own_group is not null and exists (
+    select from (select name from conveyor.jobs
+                 where queue_name = queue and state = 'waiting' and group_name is null and priority <= worst_priority
+                 order by priority, id limit most) first
+    where not conveyor.is_held(queue, name)) then
+    groups := groups + 1;
+  end if;
+end $$;
+comment on function conveyor.count_rivals(text,text,integer) is 'conveyor-pg: anyone may run it';
+
+-- How many of its own group's waiting jobs come before a job, up to a bound. It steps over held names.
+create function conveyor.count_ahead_in_group(queue text, wanted text, job_priority integer, job_id bigint, most integer)
+returns bigint language sql stable set enable_seqscan = off set enable_sort = off set jit = off as $$
+  with recursive lanes (name) as (
+    select ''::text collate "C"
+    union all
+    select (select lane from conveyor.grouped_jobs
+            where (queue_name, stage, group_name) = (queue, 'waiting', wanted) and lane > lanes.name order by lane limit 1)
+    from lanes where name is not null)
+  select count(*) from (
+    select from lanes, lateral (
+      select from conveyor.grouped_jobs
+      where (queue_name, stage, group_name, lane) = (queue, 'waiting', wanted, lanes.name)
+        and (rank, id) < (job_priority, job_id)
+      order by rank, id limit most) of_name
+    where lanes.name <> '' and not conveyor.is_held(queue, lanes.name) and not conveyor.is_group_held(queue, lanes.name, wanted)
+    limit most) counted
+$$;
+
 -- Follows a parent's failure down to the job where it began. Only a role that may read errors is told
 -- what they say.
 create function conveyor.explain_child_failure(parent bigint) returns text language plpgsql stable as $$
@@ -3377,11 +3610,12 @@ declare
   most constant integer := 10000;
   job record;
   able record;
+  rivals record;
   ahead integer;
   is_blocked boolean;
 begin
   select id, queue_name, name, state, priority, attempt, worker_id, run_at, failure_cause, superseded_by,
-         is_key_shared into job
+         is_key_shared, group_name into job
   from conveyor.jobs where id = job_id;
   if not found then
     raise no_data_found using message = format(
@@ -3407,13 +3641,18 @@ begin
   return query
     select 'paused', concat(
       'It is held by the pause of ', conveyor.describe_target(p.queue_name, p.job_name),
-      ', made by ', to_json(p.paused_by), ' under hold ', to_json(p.hold),
-      ' until ' || date_trunc('second', p.expires_at), ': ' || to_json(p.reason)::text, '.')
+      ', made', conveyor.describe_making(p.paused_by, p.hold, p.expires_at, p.reason))
     from conveyor.pauses_covering(job.queue_name, job.name) p
     where not exists (select from conveyor.canaries c where c.job_id = job.id
-                      and (pause_queue, pause_name, pause_hold) = (p.queue_name, p.job_name, p.hold))
+                      and (pause_queue, pause_name, pause_group, pause_hold) = (p.queue_name, p.job_name, '__all__', p.hold))
     order by p.paused_at;
   is_blocked := found;
+  if job.group_name is not null then
+    for obstacle, sentence in select * from conveyor.explain_group(job.id) loop
+      is_blocked := is_blocked or obstacle in ('paused', 'ordered');
+      return next;
+    end loop;
+  end if;
 
   return query
     select 'breaker', 'Its breaker is ' || case state
@@ -3423,7 +3662,7 @@ begin
     from conveyor.breaker_status where (queue_name, job_name) = (job.queue_name, job.name) and state <> 'closed';
   return query
     select 'limit', format('There is a limit on %s: %s.', conveyor.describe_target(queue_name, job_name),
-                           concat_ws(', and ', concurrency || ' at once', 'a rate of ' || rate))
+                           conveyor.describe_limit(concurrency, rate))
     from conveyor.limits_covering(job.queue_name, job.name)
     union all
     select 'ramp', format('After a pause, %s is ramping up, now at %s a second.',
@@ -3439,27 +3678,42 @@ begin
     where job.state = 'delayed' and job.run_at > statement_timestamp();
   is_blocked := is_blocked or found;
 
-  select string_agg(id, ', ') as ids, array_agg(id) filter (where not paused) as unpaused,
-         sum(concurrency) filter (where not paused) as slots into able
-  from conveyor.workers
+  -- A worker of release 0.1 takes no grouped job.
+  select string_agg(id, ', ') filter (where is_able) as ids, string_agg(id, ', ') filter (where not is_able) as outdated,
+         array_agg(id) filter (where is_able and not paused) as unpaused,
+         sum(concurrency) filter (where is_able and not paused) as slots into able
+  from conveyor.workers w, lateral (
+    select job.group_name is null or (select revision > 1 from conveyor.worker_leases where id = w.id)) knows (is_able)
   where queue_name = job.queue_name and (job_names is null or job.name = any (job_names));
   if able.ids is null then
-    return query select 'no-worker', format('No live worker of this queue takes %s.', to_json(job.name));
+    return query select 'no-worker', case when able.outdated is null
+      then format('No live worker of this queue takes %s.', to_json(job.name))
+      else format('Every worker that takes %s is of release 0.1, which takes no job that has a group. Upgrade %s.',
+                  to_json(job.name), able.outdated) end;
   elsif able.slots is null then
     return query select 'workers-paused', format('Every worker that takes it is paused: %s.', able.ids);
   elsif not is_blocked then
-    -- By name, and up to a bound, so that a held backlog is neither counted nor walked.
-    select count(*) into ahead from (
-      select from unnest(conveyor.runnable_heads(job.queue_name, null, '{}')) head, lateral (
-        select from conveyor.jobs a
-        where a.queue_name = job.queue_name and a.state = 'waiting'
-          and (a.name, num_nonnulls(a.group_name), a.priority, a.id) >= (head.name, 0, head.priority, head.id)
-          and (a.name, num_nonnulls(a.group_name), a.priority, a.id) < (head.name, 0, job.priority, job.id)
-        order by a.name, num_nonnulls(a.group_name), a.priority, a.id limit most) of_name
-      limit most) counted;
+    select * into rivals from conveyor.count_rivals(job.queue_name, job.group_name, job.priority);
+    if job.group_name is null then
+      -- By name, and up to a bound, so that a held backlog is neither counted nor walked.
+      select count(*) into ahead from (
+        select from unnest(conveyor.runnable_heads(job.queue_name, null, '{}')) head, lateral (
+          select from conveyor.jobs a
+          where a.queue_name = job.queue_name and a.state = 'waiting'
+            and (a.name, num_nonnulls(a.group_name), a.priority, a.id) >= (head.name, 0, head.priority, head.id)
+            and (a.name, num_nonnulls(a.group_name), a.priority, a.id) < (head.name, 0, job.priority, job.id)
+          order by a.name, num_nonnulls(a.group_name), a.priority, a.id limit most) of_name
+        limit most) counted;
+    else
+      ahead := conveyor.count_ahead_in_group(job.queue_name, job.group_name, job.priority, job.id, most);
+    end if;
     return query select 'waiting-its-turn', format(
-      'It is waiting its turn: %s%s ahead of it, and %s of %s slots busy.',
+      'It is waiting its turn: %s%s ahead of it%s%s, and %s of %s slots busy.',
       ahead, case ahead when most then ' or more' end,
+      case when job.group_name is not null then ' in its group' when rivals.groups > 0 then ' with no group' end,
+      case when rivals.groups > 0 then concat(
+        ', ', rivals.groups, case when rivals.has_more then ' or more' end,
+        case when rivals.groups = 1 and not rivals.has_more then ' other group' else ' other groups' end, ' taking turns') end,
       (select count(*) from conveyor.jobs where state = 'active' and queue_name = job.queue_name
        and worker_id in (select unnest(able.unpaused))), able.slots);
   end if;
@@ -3548,7 +3802,7 @@ begin
       concat('select, insert, update, delete on conveyor.paused_job_names', console_view),
       'select, insert, update, delete on conveyor.paused_groups',
       format('select (%s) on conveyor.jobs', public_columns),
-      'select on conveyor.pause_status, conveyor.backlog, conveyor.workers, conveyor.worker_leases',
+      'select on conveyor.pause_status, conveyor.group_pause_status, conveyor.backlog, conveyor.workers, conveyor.worker_leases',
       'update (paused) on conveyor.workers',
       'select, insert, update, delete on conveyor.limits, conveyor.group_limits',
       'execute on function conveyor.let_through',
