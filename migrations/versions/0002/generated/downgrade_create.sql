@@ -31,6 +31,39 @@ begin
   perform pg_notify('conveyor', 'handover:' || queue);
 end $$;
 
+-- Names in messages are JSON strings, so that they cannot carry terminal escapes.
+create function conveyor.describe_target(queue text, job_name text) returns text language sql stable
+  return concat(case job_name when '__all__' then 'every job' else to_json(job_name)::text end, ' in ',
+                case queue when '__all__' then 'every queue' else 'queue ' || to_json(queue)::text end);
+
+-- A pause that matches nothing is the worst failure, so refuse what no job can be called.
+create or replace function conveyor.check_pause_name(field text, given text) returns void language plpgsql as $$
+declare
+  trimmed text := btrim(given, E' \t\r\n\xc2\xa0');
+begin
+  if given <> '__all__' or given is null then
+    perform coalesce(given, '')::conveyor.label;
+  end if;
+exception when check_violation then
+  raise check_violation using message = concat(field, ' ', coalesce(to_json(left(given, 60))::text, 'NULL'),
+    case when octet_length(given) > 255 then ' is longer than 255 bytes'
+         when trimmed <> given and trimmed <> '' then ' has stray spaces: write ' || to_json(trimmed)::text
+         when field = 'hold' then ' is not a name: leave it out for the hold "default"'
+         else ' matches nothing: write "__all__" to mean all of them' end);
+end $$;
+
+create function conveyor.pause_lock_key(queue text, name text, hold text) returns bigint language sql stable
+  return hashtextextended(jsonb_build_array('conveyor', queue, name, hold)::text, 0);
+
+-- For a worker, which must not wait behind a console: true if it can now write this pause at once.
+create function conveyor.try_lock_pause(queue text, name text, wanted_hold text) returns boolean language sql as $$
+  select pg_try_advisory_xact_lock(conveyor.pause_lock_key(queue, name, wanted_hold)) and (
+    select count(*) from conveyor.paused_job_names where (queue_name, job_name, hold) = (queue, name, wanted_hold)
+  ) = (select count(*) from (
+    select from conveyor.paused_job_names where (queue_name, job_name, hold) = (queue, name, wanted_hold)
+    for update skip locked) locked)
+$$;
+
 create or replace function conveyor.prepare_pause() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
 declare
@@ -146,6 +179,22 @@ begin
   return found;
 end $$;
 comment on function conveyor.remove_expired_pauses() is NULL;
+
+create function conveyor.record_pause_end(ended conveyor.paused_job_names) returns void
+language plpgsql as $$
+begin
+  delete from conveyor.canaries
+  where (pause_queue, pause_name, pause_hold) = (ended.queue_name, ended.job_name, ended.hold);
+  insert into conveyor.pause_history
+    (action, happened_at, actor, reason, queue_name, job_name, hold, expires_at)
+  select case when expired then 'expired' else 'resumed' end,
+         case when expired then ended.expires_at end,
+         case when expired then ended.paused_by else conveyor.actor() end,
+         coalesce(case when not expired then nullif(current_setting('conveyor_pg.reason', true), '') end,
+                  ended.reason),
+         ended.queue_name, ended.job_name, ended.hold, ended.expires_at
+  from coalesce(ended.expires_at <= clock_timestamp(), false) expired;
+end $$;
 
 create or replace function conveyor.record_pause_change() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
@@ -838,6 +887,13 @@ begin
     queue, coalesce(heads, conveyor.runnable_heads(queue, handled, gated)), slots - cardinality(taken), taken);
 end $$;
 
+-- An entry in the history is also a barrier and a wake-up, so each of these applies at once.
+create function conveyor.record(action text, queue text, job_name text, detail text) returns void
+language sql as $$
+  insert into conveyor.pause_history (action, queue_name, job_name, detail, actor)
+  values (action, queue, job_name, detail, conveyor.actor())
+$$;
+
 create or replace function conveyor.record_limit() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
 begin
@@ -881,7 +937,7 @@ create view conveyor.ramp_status as
 
 -- A new pause stops the ramps that it covers. A handler's pause ends by itself, with nobody to ask
 -- for a ramp again, so after one of those they start over.
-create or replace function conveyor.stop_ramps(pause conveyor.paused_job_names) returns void language sql as $$
+create function conveyor.stop_ramps(pause conveyor.paused_job_names) returns void language sql as $$
   with covered as (
     select ctid from conveyor.ramps
     where pause.queue_name in (queue_name, '__all__') and pause.job_name in (job_name, '__all__')
@@ -892,7 +948,7 @@ create or replace function conveyor.stop_ramps(pause conveyor.paused_job_names) 
   delete from conveyor.ramps where pause.hold <> 'handler' and ctid = any (array(select ctid from covered))
 $$;
 
-create or replace function conveyor.start_ramp(queue text, name text, length interval) returns void language plpgsql
+create function conveyor.start_ramp(queue text, name text, length interval) returns void language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
 begin
   if length <= '0' then
@@ -904,7 +960,7 @@ begin
   on conflict (queue_name, job_name) do update set duration = excluded.duration, started_at = null;
   perform conveyor.record('ramp', queue, name, 'over ' || date_part('epoch', length) || ' s');
 end $$;
-comment on function conveyor.start_ramp(text,text,interval) is NULL;
+revoke execute on function conveyor.start_ramp(text,text,interval) from public;
 
 -- Whether no pause but the given one holds a job of this name.
 create function conveyor.is_held_only_by(queue text, name text, pause_queue text, pause_name text, pause_hold text)
@@ -916,7 +972,7 @@ returns boolean language sql stable
 
 -- Gives passes to waiting jobs near the head, and returns their ids. It prefers those that have
 -- failed least, so that one bad job does not speak for all.
-create or replace function conveyor.issue_canaries(queue text, wanted_name text, count integer, pause conveyor.paused_job_names)
+create function conveyor.issue_canaries(queue text, wanted_name text, count integer, pause conveyor.paused_job_names)
 returns bigint[] language plpgsql as $$
 declare
   issued bigint[];
@@ -1468,6 +1524,16 @@ create view conveyor.pause_status as
          date_trunc('second', statement_timestamp() - p.paused_at) as age,
          coalesce(t.held, 0) as held, coalesce(t.running, 0) as running
   from conveyor.active_pauses p left join totals t using (queue_name, job_name);
+
+-- Active jobs, less those of a worker that is presumed dead. Needs jobs_by_state.
+create or replace function conveyor.running_jobs(queue text, job_name text, observed interval)
+returns table (id bigint, queue_name text, name text, worker_id text, started_at timestamptz)
+language sql stable as $$
+  select id, queue_name, name, worker_id, started_at from conveyor.jobs
+  where state = 'active' and (queue = '__all__' or queue_name = queue)
+    and (job_name = '__all__' or name = job_name) and not conveyor.is_presumed_dead(worker_id, observed)
+  order by started_at, id
+$$;
 
 create or replace procedure conveyor.wait_until_idle(
   queue_name text, job_name text default '__all__', timeout interval default null

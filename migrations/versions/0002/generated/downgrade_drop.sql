@@ -12,11 +12,47 @@ drop function conveyor.explain_key_wait(bigint);
 
 drop function conveyor.explain_child_failure(bigint);
 
+drop function conveyor.count_ahead_in_group(text,text,integer,bigint,integer);
+
+drop function conveyor.count_rivals(text,text,integer);
+
+drop function conveyor.explain_group(bigint);
+
+drop function conveyor.describe_limit(integer,text);
+
+drop function conveyor.describe_making(text,text,timestamp with time zone,text);
+
+drop procedure conveyor.wait_until_group_idle(text,text,text,interval);
+
+drop procedure conveyor.wait_for_jobs(text,text,text,interval);
+
+drop function conveyor.running_jobs_of(text,text,text,interval);
+
 drop view conveyor.pause_status;
 
 drop view conveyor.backlog;
 
 drop function conveyor.count_unblocked();
+
+drop view conveyor.group_pause_status;
+
+drop function conveyor.count_covered(text,text,text,boolean);
+
+drop function conveyor.get_groups(text,integer);
+
+drop function conveyor.count_grouped(text);
+
+drop function conveyor.group_standings(text);
+
+drop function conveyor.has_groups(text);
+
+drop function conveyor.is_group_held(text,text,text);
+
+drop function conveyor.failed_job_of(text,text);
+
+drop function conveyor.warn_if_unknown_group(text,text,text,text);
+
+drop function conveyor.groups_near(text,text,integer);
 
 drop procedure conveyor.fetch_next_jobs(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,text,boolean,boolean,double precision[]);
 
@@ -84,7 +120,23 @@ drop function conveyor.gates(text,text[],timestamp with time zone);
 
 drop function conveyor.gate_for(text,text,text,bigint,double precision,double precision,timestamp with time zone);
 
+drop function conveyor.group_canary(text,text,integer,text,text);
+
+drop function conveyor.let_through(text,text,text,integer,text);
+
+drop function conveyor.issue_canaries(text,text,integer,anyelement,text);
+
+drop function conveyor.front_of_name(text,text,integer);
+
+drop function conveyor.front_of_group(text,text,text,integer);
+
+drop function conveyor.pass_frees(conveyor.canaries,text);
+
 drop function conveyor.is_held_only_by(text,text,text,text,text);
+
+drop function conveyor.start_ramp(text,text,interval,text);
+
+drop function conveyor.stop_ramps(anyelement);
 
 drop view conveyor.ramp_status;
 
@@ -206,11 +258,15 @@ drop function conveyor.is_silent(text);
 
 drop trigger cross_barrier_unrecorded on conveyor.paused_job_names;
 
+drop trigger cross_barrier_unrecorded on conveyor.paused_groups;
+
 drop function conveyor.cross_barrier_unrecorded();
 
 drop trigger cross_barrier on conveyor.pause_history;
 
 drop trigger defer_barrier on conveyor.pause_history;
+
+drop function conveyor.take_barrier(text,text,boolean);
 
 drop function conveyor.prune_history(bigint);
 
@@ -218,7 +274,19 @@ drop function conveyor.history_after(bigint,integer);
 
 drop function conveyor.history_id_at(timestamp with time zone);
 
-drop function conveyor.latest_history(text,text,integer);
+drop function conveyor.latest_group_history(text,text,text,integer);
+
+drop function conveyor.latest_history(text,text,integer,integer);
+
+drop function conveyor.kind_of_entry(text,text);
+
+drop function conveyor.record(text,text,text,text,text);
+
+drop trigger record_truncate on conveyor.paused_groups;
+
+drop trigger record_change on conveyor.paused_groups;
+
+drop trigger record on conveyor.paused_groups;
 
 drop trigger record_truncate on conveyor.paused_job_names;
 
@@ -226,9 +294,31 @@ drop trigger record_change on conveyor.paused_job_names;
 
 drop trigger record on conveyor.paused_job_names;
 
-drop function conveyor.group_pauses_covering(text,text,text);
+drop function conveyor.record_pause_end(anyelement);
 
 drop function conveyor.next_pause_expiry();
+
+drop function conveyor.resume_group(text,text,text,text,text,boolean,text,interval);
+
+drop function conveyor.pause_group(text,text,text,text,timestamp with time zone,text,text);
+
+drop function conveyor.lift_pauses(text,text,text,text,text,boolean,text,interval);
+
+drop function conveyor.add_pause(text,text,text,text,timestamp with time zone,text,text);
+
+drop function conveyor.try_lock_pause(text,text,text,text);
+
+drop trigger prepare_change on conveyor.paused_groups;
+
+drop trigger prepare on conveyor.paused_groups;
+
+drop function conveyor.is_order_hold(text,text);
+
+drop function conveyor.list_group_pauses(text,text,text,integer);
+
+drop function conveyor.pauses_holding(text,text,text);
+
+drop function conveyor.group_pauses_covering(text,text,text);
 
 drop trigger prepare_change on conveyor.paused_job_names;
 
@@ -237,6 +327,16 @@ drop trigger prepare on conveyor.paused_job_names;
 drop function conveyor.is_copy(timestamp with time zone);
 
 drop function conveyor.is_replicating();
+
+drop function conveyor.later_end(timestamp with time zone,timestamp with time zone);
+
+drop function conveyor.count_in_transaction(text);
+
+drop function conveyor.check_one_group(text);
+
+drop function conveyor.describe_target(text,text,text);
+
+drop function conveyor.group_of(anyelement);
 
 drop function conveyor.held_names(text);
 
@@ -270,6 +370,8 @@ drop view conveyor.grouped_jobs;
 
 drop function conveyor.sleep_lock_class();
 
+drop function conveyor.pause_lock_key(text,text,text,text);
+
 drop function conveyor.canary_lock_key(text);
 
 drop function conveyor.admission_lock_key(text);
@@ -279,6 +381,8 @@ drop function conveyor.group_lock_key(text,text);
 drop function conveyor.group_barrier_lock_key(text);
 
 drop function conveyor.barrier_lock_key();
+
+drop function conveyor.history_lock_key();
 
 drop trigger default_options on conveyor.jobs;
 

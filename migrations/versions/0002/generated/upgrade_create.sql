@@ -23,6 +23,11 @@ create trigger default_options before insert on conveyor.jobs for each row
   when (new.max_attempts is null or new.max_stalls is null) execute function conveyor.default_options();
 alter table conveyor.jobs enable always trigger default_options;
 
+-- Held from the barrier to the commit by whoever adds to the history, so that its ids rise in commit
+-- order. It comes before every barrier lock, so that two writers never wait for each other's.
+create function conveyor.history_lock_key() returns bigint language sql immutable
+  return hashtextextended('conveyor', 6);
+
 -- Every claim holds it shared, and a change to a pause takes it exclusively as it commits.
 create function conveyor.barrier_lock_key() returns bigint language sql immutable
   return hashtextextended('conveyor', 0);
@@ -43,6 +48,11 @@ create function conveyor.admission_lock_key(queue text) returns bigint language 
 -- Held while choosing a queue's canaries, so that two callers get different jobs.
 create function conveyor.canary_lock_key(queue text) returns bigint language sql immutable
   return hashtextextended('conveyor' || queue, 3);
+
+-- Held by the writer of one pause, so that two who make it at once do not collide.
+create function conveyor.pause_lock_key(queue text, name text, hold text, group_name text default '__all__')
+returns bigint language sql stable
+  return hashtextextended(concat(jsonb_build_array('conveyor', queue, name, hold), nullif(group_name, '__all__')), 0);
 
 -- A queue's sleep lock has two keys: this, and the hash of the queue's name. See wakeups.sql.
 create function conveyor.sleep_lock_class() returns integer language sql immutable
@@ -87,7 +97,7 @@ create view conveyor.grouped_jobs as
          group_name,
          case when state = 'waiting' and not ordered then name else '' end as lane,
          case when not ordered then priority when state = 'active' then 0 else 1 end as rank,
-         id, ctid as location, name, state, priority, ordered, created_at, run_at
+         id, ctid as location, name, state, priority, ordered, created_at, run_at, worker_id
   from conveyor.jobs where group_name is not null;
 
 -- The one ordered job of a group that is running, or else the next that must.
@@ -249,50 +259,115 @@ create function conveyor.held_names(queue text) returns setof text language sql 
   select job_name from conveyor.active_pauses where queue_name in (queue, '__all__')
 $$;
 
+-- The group of a row of either table of pauses, or '__all__' if it is not a group's.
+create function conveyor.group_of(pause anyelement) returns text language sql stable as $$
+  select coalesce(to_jsonb(pause) ->> 'group_name', '__all__')
+$$;
+
+-- Names in messages are JSON strings, so that they cannot carry terminal escapes.
+create function conveyor.describe_target(queue text, job_name text, group_name text default '__all__') returns text
+language sql stable
+  return concat(case job_name when '__all__' then 'every job' else to_json(job_name)::text end,
+                ' of group ' || to_json(nullif(group_name, '__all__'))::text, ' in ',
+                case queue when '__all__' then 'every queue' else 'queue ' || to_json(queue)::text end);
+
+-- A pause that matches nothing is the worst failure, so refuse what no job can be called.
+create or replace function conveyor.check_pause_name(field text, given text) returns void language plpgsql as $$
+declare
+  trimmed text := btrim(given, E' \t\r\n\xc2\xa0');
+begin
+  if given <> '__all__' or given is null then
+    perform coalesce(given, '')::conveyor.label;
+  end if;
+exception when check_violation then
+  raise check_violation using message = concat(field, ' ', coalesce(to_json(left(given, 60))::text, 'NULL'),
+    case when octet_length(given) > 255 then ' is longer than 255 bytes'
+         when trimmed <> given and trimmed <> '' then ' has stray spaces: write ' || to_json(trimmed)::text
+         when field = 'hold' then ' is not a name: leave it out for the hold "default"'
+         when field = 'group_name' then ' is not the name of a group'
+         else ' matches nothing: write "__all__" to mean all of them' end);
+end $$;
+
+create function conveyor.check_one_group(given text) returns text language plpgsql as $$
+begin
+  if given = '__all__' then
+    raise check_violation using message = 'group_name cannot be "__all__": this applies to one group. '
+      'For every group, pause the queue or the job name, in paused_job_names';
+  end if;
+  perform conveyor.check_pause_name('group_name', given);
+  return given;
+end $$;
+
+-- Counts one more of something, and returns how many this transaction has had.
+create function conveyor.count_in_transaction(what text) returns integer language sql
+  return set_config('conveyor_pg.' || what,
+    (coalesce(nullif(current_setting('conveyor_pg.' || what, true), ''), '0')::integer + 1)::text, true)::integer;
+
+-- When two pauses that are merged end. Pausing again never shortens a pause.
+create function conveyor.later_end(one timestamptz, other timestamptz) returns timestamptz
+language sql immutable strict
+  return greatest(one, other);
+
 create or replace function conveyor.prepare_pause() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 declare
-  existing conveyor.paused_job_names;
-  target text := conveyor.describe_target(new.queue_name, new.job_name);
-  is_new_key boolean := (new.queue_name, new.job_name, new.hold)
-    is distinct from (old.queue_name, old.job_name, old.hold);
+  its_group text := '__all__';
+  ends_at timestamptz;
 begin
   perform conveyor.check_pause_name('queue_name', new.queue_name),
           conveyor.check_pause_name('job_name', new.job_name),
           conveyor.check_pause_name('hold', new.hold);
+  if tg_table_name = 'paused_groups' then
+    its_group := conveyor.check_one_group(new.group_name);
+  end if;
   new.paused_by := coalesce(new.paused_by, conveyor.actor());
 
   if new.expires_at < statement_timestamp() and new.expires_at is distinct from old.expires_at then
     if tg_op = 'INSERT' then
-      raise warning 'expires_at is in the past, so this pause of % holds nothing', target;
+      raise warning 'expires_at is in the past, so this pause of % holds nothing',
+        conveyor.describe_target(new.queue_name, new.job_name, its_group);
     end if;
     new.expires_at := statement_timestamp();  -- the history shows when it really ended
   end if;
-  if tg_op = 'UPDATE' and not is_new_key then
+  if tg_op = 'UPDATE' and (new.queue_name, new.job_name, new.hold, its_group)
+                        = (old.queue_name, old.job_name, old.hold, conveyor.group_of(old)) then
     return new;
   end if;
 
-  perform pg_advisory_xact_lock(conveyor.pause_lock_key(new.queue_name, new.job_name, new.hold));
-  delete from conveyor.paused_job_names
-  where (queue_name, job_name, hold) = (new.queue_name, new.job_name, new.hold)
-    and (expires_at <= clock_timestamp()) is true;
-  perform conveyor.warn_if_unknown('pause', new.queue_name, new.job_name);
-  if tg_op = 'UPDATE' then
-    return new;
+  -- A lock for each of 100,000 groups would fill the server's lock table. Past the first 200, two
+  -- transactions that make the same pause at once meet in the primary key instead.
+  if its_group = '__all__' or conveyor.count_in_transaction('group_pauses') <= 200 then
+    perform pg_advisory_xact_lock(conveyor.pause_lock_key(new.queue_name, new.job_name, new.hold, its_group));
   end if;
-
-  -- Pausing again merges, and never shortens the pause.
-  update conveyor.paused_job_names
-  set reason = coalesce(new.reason, reason),
-      expires_at = case when expires_at is not null and new.expires_at is not null
-                        then greatest(expires_at, new.expires_at) end
-  where (queue_name, job_name, hold) = (new.queue_name, new.job_name, new.hold)
-  returning * into existing;
+  -- A pause of the same key is removed if it has expired, and otherwise an INSERT merges with it.
+  if its_group = '__all__' then
+    perform conveyor.warn_if_unknown('pause', new.queue_name, new.job_name);
+    delete from conveyor.paused_job_names
+    where (queue_name, job_name, hold) = (new.queue_name, new.job_name, new.hold)
+      and (expires_at <= clock_timestamp()) is true;
+    update conveyor.paused_job_names
+    set reason = coalesce(new.reason, reason), expires_at = conveyor.later_end(expires_at, new.expires_at)
+    where (queue_name, job_name, hold) = (new.queue_name, new.job_name, new.hold) and tg_op = 'INSERT'
+    returning expires_at into ends_at;
+  else
+    if new.hold not in ('handler', 'breaker') then  -- A machine names the group of a job that it ran.
+      perform conveyor.warn_if_unknown_group('pause', new.queue_name, new.job_name, its_group);
+    end if;
+    delete from conveyor.paused_groups
+    where (group_name, queue_name, job_name, hold) = (its_group, new.queue_name, new.job_name, new.hold)
+      and (expires_at <= clock_timestamp()) is true;
+    update conveyor.paused_groups
+    set reason = coalesce(new.reason, reason), expires_at = conveyor.later_end(expires_at, new.expires_at)
+    where (group_name, queue_name, job_name, hold) = (its_group, new.queue_name, new.job_name, new.hold)
+      and tg_op = 'INSERT'
+    returning expires_at into ends_at;
+  end if;
   if not found then
     return new;
   end if;
   raise notice '% was already paused under hold %: merged, and it lasts until %',
-    target, to_json(new.hold), coalesce(existing.expires_at::text, 'it is resumed');
+    conveyor.describe_target(new.queue_name, new.job_name, its_group), to_json(new.hold),
+    coalesce(ends_at::text, 'it is resumed');
   return null;
 end $$;
 revoke execute on function conveyor.prepare_pause() from public;
@@ -315,77 +390,6 @@ alter table conveyor.paused_job_names enable always trigger prepare;
 create trigger prepare_change before update on conveyor.paused_job_names
   for each row when (not conveyor.is_replicating()) execute function conveyor.prepare_pause();
 alter table conveyor.paused_job_names enable always trigger prepare_change;
-
-create or replace function conveyor.pause(
-  queue_name text, job_name text default '__all__', reason text default null,
-  expires_at timestamptz default null, hold text default 'default', actor text default null
-) returns setof conveyor.paused_job_names language plpgsql set lock_timeout = '5s'
-set enable_seqscan = off set jit = off as $$
-begin
-  if expires_at <= statement_timestamp() then
-    raise check_violation using message = format(
-      'the pause would end at %s, which has passed: it is now %s', expires_at, statement_timestamp());
-  end if;
-  perform conveyor.act_as(actor, null);
-  -- ON CONFLICT makes a race at REPEATABLE READ a serialization failure, which clients retry.
-  insert into conveyor.paused_job_names (queue_name, job_name, hold, reason, expires_at)
-  values (queue_name, job_name, hold, reason, expires_at) on conflict do nothing;
-  perform conveyor.act_as(null, null);
-  return query select * from conveyor.paused_job_names p
-    where (p.queue_name, p.job_name, p.hold) = (pause.queue_name, pause.job_name, pause.hold);
-exception when lock_not_available then
-  raise lock_not_available using message = format(
-    'nothing was paused: an open transaction is changing the pause of %s under hold %s. '
-    'End that transaction, or pause under another hold',
-    conveyor.describe_target(queue_name, job_name), to_json(hold));
-end $$;
-
--- Returns the pauses that it lifted.
-create or replace function conveyor.resume(
-  queue_name text, job_name text default '__all__', reason text default null,
-  hold text default 'default', force boolean default false, actor text default null,
-  ramp interval default null
-) returns setof conveyor.paused_job_names language plpgsql set lock_timeout = '5s'
-set enable_seqscan = off set jit = off as $$
-begin
-  perform conveyor.check_pause_name('queue_name', queue_name),
-          conveyor.check_pause_name('job_name', job_name);
-  perform conveyor.act_as(actor, reason);
-  return query
-    with lifted as (
-      delete from conveyor.paused_job_names p
-      where (p.queue_name, p.job_name) = (resume.queue_name, resume.job_name)
-        and (force or p.hold = resume.hold)
-      returning p.*)
-    select * from lifted l where l.expires_at is null or l.expires_at > statement_timestamp();
-  if found and ramp is not null then
-    perform conveyor.start_ramp(queue_name, job_name, ramp);
-  end if;
-  perform conveyor.act_as(null, null);
-exception when lock_not_available then
-  raise lock_not_available using message = format(
-    'nothing was resumed: an open transaction is changing the pause of %s. End that transaction first',
-    conveyor.describe_target(queue_name, job_name));
-end $$;
-
--- An expired row already holds nothing. Removing it records the expiry and wakes the workers.
-create or replace function conveyor.remove_expired_pauses() returns boolean language plpgsql
-security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set enable_sort = off set jit = off as $$
-begin
-  perform set_config('lock_timeout', '2s', true);  -- lasts through the barrier at commit
-  delete from conveyor.paused_job_names where ctid = any (array(
-    select ctid from conveyor.paused_job_names where expires_at <= statement_timestamp()
-    order by expires_at limit 500 for update skip locked));
-  return found;
-end $$;
-comment on function conveyor.remove_expired_pauses() is 'conveyor-pg: anyone may run it';
-
-create function conveyor.next_pause_expiry() returns timestamptz language plpgsql
-set enable_seqscan = off set enable_sort = off set jit = off as $$
-begin
-  return (select expires_at from conveyor.active_pauses where expires_at > statement_timestamp()
-          order by expires_at limit 1);
-end $$;
 
 -- For `raise PauseJobName`: the only pause that a worker's role can make, and only for a job that it
 -- owns. Returns whether the name is now paused for the whole `length`. If not, the worker delays the job.
@@ -424,12 +428,236 @@ language sql stable as $$
                                  and (expires_at is null or expires_at > statement_timestamp())) is true
 $$;
 
+-- Every pause that holds a job, whose group may be null. Those of names and queues have the group '__all__'.
+create function conveyor.pauses_holding(queue text, name text, wanted text) returns setof conveyor.paused_groups
+language sql stable as $$
+  select *, '__all__' collate "C" from conveyor.pauses_covering(queue, name)
+  union all
+  select * from conveyor.group_pauses_covering(queue, name, wanted)
+$$;
+
+-- The pauses of one group, or else those of the groups that follow `after` by name: `most` of them, and
+-- the rest of the last group's. The queue may be '__all__'.
+create function conveyor.list_group_pauses(queue text, wanted text, after text, most integer)
+returns setof conveyor.paused_groups language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
+begin
+  if wanted <> '__all__' then
+    return query select * from conveyor.paused_groups
+      where group_name = wanted and (conveyor.intersects(queue_name, job_name, queue, '__all__')
+                                     and (expires_at is null or expires_at > statement_timestamp())) is true;
+  elsif queue = '__all__' then
+    return query select * from conveyor.paused_groups
+      where group_name > after and (expires_at is null or expires_at > statement_timestamp()) is true
+      order by group_name fetch first most rows with ties;
+  else
+    return query select p.* from unnest(array[queue, '__all__']) q, lateral (
+      select * from conveyor.paused_groups
+      where array[queue_name, group_name] > array[q, after] and array[queue_name, group_name] < array[q || E'\x01']
+        and (expires_at is null or expires_at > statement_timestamp()) is true
+      order by array[queue_name, group_name] fetch first most rows with ties) p
+    order by group_name fetch first most rows with ties;
+  end if;
+end $$;
+
+-- Whether a pause is the hold that a failed ordered job puts on its group. A claim may insert one, so
+-- that insert takes no lock and makes no entry in the history.
+create function conveyor.is_order_hold(paused_by text, hold text) returns boolean language sql immutable
+  return coalesce(paused_by = 'order' and hold ~ '^job [0-9]+$', false);
+
+create trigger prepare before insert on conveyor.paused_groups
+  for each row when (not conveyor.is_copy(new.paused_at) and not conveyor.is_order_hold(new.paused_by, new.hold))
+  execute function conveyor.prepare_pause();
+alter table conveyor.paused_groups enable always trigger prepare;
+
+create trigger prepare_change before update on conveyor.paused_groups
+  for each row when (not conveyor.is_replicating()) execute function conveyor.prepare_pause();
+alter table conveyor.paused_groups enable always trigger prepare_change;
+
+-- Locks a pause for writing, or returns false at once. A worker must not wait behind a console.
+create function conveyor.try_lock_pause(queue text, name text, wanted_hold text, wanted_group text default '__all__')
+returns boolean language plpgsql as $$
+begin
+  if not pg_try_advisory_xact_lock(conveyor.pause_lock_key(queue, name, wanted_hold, wanted_group)) then
+    return false;
+  elsif wanted_group = '__all__' then
+    perform from conveyor.paused_job_names where (queue_name, job_name, hold) = (queue, name, wanted_hold)
+    for update skip locked;
+    return found or not exists (
+      select from conveyor.paused_job_names where (queue_name, job_name, hold) = (queue, name, wanted_hold));
+  end if;
+  perform from conveyor.paused_groups
+  where (group_name, queue_name, job_name, hold) = (wanted_group, queue, name, wanted_hold) for update skip locked;
+  return found or not exists (
+    select from conveyor.paused_groups
+    where (group_name, queue_name, job_name, hold) = (wanted_group, queue, name, wanted_hold));
+end $$;
+
+create function conveyor.add_pause(
+  queue text, name text, wanted_group text, why text, ends_at timestamptz, wanted_hold text, actor text
+) returns setof conveyor.paused_groups language plpgsql set lock_timeout = '5s'
+set enable_seqscan = off set jit = off as $$
+begin
+  if ends_at <= statement_timestamp() then
+    raise check_violation using message = format(
+      'the pause would end at %s, which has passed: it is now %s', ends_at, statement_timestamp());
+  end if;
+  perform conveyor.act_as(actor, null);
+  -- ON CONFLICT makes a race at REPEATABLE READ a serialization failure, which clients retry.
+  if wanted_group = '__all__' then
+    insert into conveyor.paused_job_names (queue_name, job_name, hold, reason, expires_at)
+    values (queue, name, wanted_hold, why, ends_at) on conflict do nothing;
+    return query select *, wanted_group from conveyor.paused_job_names
+      where (queue_name, job_name, hold) = (queue, name, wanted_hold);
+  else
+    insert into conveyor.paused_groups as p (group_name, queue_name, job_name, hold, reason, expires_at)
+    values (wanted_group, queue, name, wanted_hold, why, ends_at)
+    on conflict on constraint paused_groups_pkey do update  -- It has raced with a load that took no lock.
+    set reason = coalesce(why, p.reason), expires_at = conveyor.later_end(p.expires_at, ends_at);
+    return query select * from conveyor.paused_groups
+      where (group_name, queue_name, job_name, hold) = (wanted_group, queue, name, wanted_hold);
+  end if;
+  perform conveyor.act_as(null, null);
+exception when lock_not_available then
+  raise lock_not_available using message = format(
+    'nothing was paused: an open transaction is changing the pause of %s under hold %s. '
+    'End that transaction, or pause under another hold',
+    conveyor.describe_target(queue, name, wanted_group), to_json(wanted_hold));
+end $$;
+
+-- Returns the pauses that it lifted. The default hold also stands for those of a group's failed ordered
+-- jobs, but only if it lifts nothing else. So ending another pause never skips such a job unseen.
+create function conveyor.lift_pauses(
+  queue text, name text, wanted_group text, why text, wanted_hold text, force boolean, actor text, ramp interval
+) returns setof conveyor.paused_groups language plpgsql set lock_timeout = '5s'
+set enable_seqscan = off set jit = off as $$
+begin
+  perform conveyor.check_pause_name('queue_name', queue), conveyor.check_pause_name('job_name', name);
+  perform conveyor.act_as(actor, why);
+  if wanted_group = '__all__' then
+    return query
+      with lifted as (
+        delete from conveyor.paused_job_names
+        where (queue_name, job_name) = (queue, name) and (force or hold = wanted_hold) returning *)
+      select *, wanted_group from lifted where expires_at is null or expires_at > statement_timestamp();
+  else
+    return query
+      with lifted as (
+        delete from conveyor.paused_groups
+        where (group_name, queue_name, job_name) = (wanted_group, queue, name) and (force or hold = wanted_hold)
+        returning *)
+      select * from lifted where expires_at is null or expires_at > statement_timestamp();
+    if not found and wanted_hold = 'default' then
+      return query
+        delete from conveyor.paused_groups
+        where (group_name, queue_name, job_name) = (wanted_group, queue, name)
+          and conveyor.is_order_hold(paused_by, hold)
+        returning *;
+    end if;
+  end if;
+  if found and ramp is not null then
+    perform conveyor.start_ramp(queue, name, ramp, wanted_group);
+  end if;
+  perform conveyor.act_as(null, null);
+exception when lock_not_available then
+  raise lock_not_available using message = format(
+    'nothing was resumed: an open transaction is changing the pause of %s. End that transaction first',
+    conveyor.describe_target(queue, name, wanted_group));
+end $$;
+
+create or replace function conveyor.pause(
+  queue_name text, job_name text default '__all__', reason text default null,
+  expires_at timestamptz default null, hold text default 'default', actor text default null
+) returns setof conveyor.paused_job_names language sql as $$
+  select p.queue_name, p.job_name, p.hold, p.reason, p.paused_by, p.paused_at, p.expires_at
+  from conveyor.add_pause(queue_name, job_name, '__all__', reason, expires_at, hold, actor) p
+$$;
+
+create or replace function conveyor.resume(
+  queue_name text, job_name text default '__all__', reason text default null,
+  hold text default 'default', force boolean default false, actor text default null,
+  ramp interval default null
+) returns setof conveyor.paused_job_names language sql as $$
+  select p.queue_name, p.job_name, p.hold, p.reason, p.paused_by, p.paused_at, p.expires_at
+  from conveyor.lift_pauses(queue_name, job_name, '__all__', reason, hold, force, actor, ramp) p
+$$;
+
+create function conveyor.pause_group(
+  queue_name text, group_name text, job_name text default '__all__', reason text default null,
+  expires_at timestamptz default null, hold text default 'default', actor text default null
+) returns setof conveyor.paused_groups language sql as $$
+  select * from conveyor.add_pause(
+    queue_name, job_name, conveyor.check_one_group(group_name), reason, expires_at, hold, actor)
+$$;
+
+create function conveyor.resume_group(
+  queue_name text, group_name text, job_name text default '__all__', reason text default null,
+  hold text default 'default', force boolean default false, actor text default null,
+  ramp interval default null
+) returns setof conveyor.paused_groups language sql as $$
+  select * from conveyor.lift_pauses(
+    queue_name, job_name, conveyor.check_one_group(group_name), reason, hold, force, actor, ramp)
+$$;
+
+-- An expired row already holds nothing. Removing it records the expiry and wakes the workers. Returns
+-- whether to call again at once.
+create or replace function conveyor.remove_expired_pauses() returns boolean language plpgsql
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set enable_sort = off set jit = off as $$
+declare
+  of_groups integer;
+begin
+  perform set_config('lock_timeout', '2s', true);  -- lasts through the barrier at commit
+  delete from conveyor.paused_job_names where ctid = any (array(
+    select ctid from conveyor.paused_job_names where expires_at <= statement_timestamp()
+    order by expires_at limit 500 for update skip locked));
+  if found then  -- With those of groups in the same commit, every queue would wait for them all.
+    return true;
+  end if;
+  delete from conveyor.paused_groups where ctid = any (array(
+    select ctid from conveyor.paused_groups where expires_at <= statement_timestamp()
+    order by expires_at limit 100 for update skip locked));
+  get diagnostics of_groups = row_count;
+  return of_groups = 100;
+end $$;
+comment on function conveyor.remove_expired_pauses() is 'conveyor-pg: anyone may run it';
+
+-- Every listener looks again at this time, so groups are left out. A claim times its own look at those.
+create function conveyor.next_pause_expiry() returns timestamptz language plpgsql
+set enable_seqscan = off set enable_sort = off set jit = off as $$
+begin
+  return (select expires_at from conveyor.active_pauses where expires_at > statement_timestamp()
+          order by expires_at limit 1);
+end $$;
+
+-- `ended` is a row of either table of pauses.
+create function conveyor.record_pause_end(ended anyelement) returns void language plpgsql as $$
+declare
+  its_group constant text := conveyor.group_of(ended);
+begin
+  delete from conveyor.canaries where (pause_queue, pause_name, pause_hold, pause_group)
+                                    = (ended.queue_name, ended.job_name, ended.hold, its_group);
+  insert into conveyor.pause_history
+    (action, happened_at, actor, reason, queue_name, job_name, hold, expires_at, group_name)
+  select case when expired then 'expired' else 'resumed' end,
+         case when expired then ended.expires_at end,
+         -- The hold of an ordered job also ends by itself, in a trigger on that job.
+         case when expired or conveyor.is_order_hold(ended.paused_by, ended.hold) and pg_trigger_depth() > 1
+              then ended.paused_by else conveyor.actor() end,
+         coalesce(case when not expired then nullif(current_setting('conveyor_pg.reason', true), '') end,
+                  ended.reason),
+         ended.queue_name, ended.job_name, ended.hold, ended.expires_at, nullif(its_group, '__all__')
+  from coalesce(ended.expires_at <= clock_timestamp(), false) expired;
+end $$;
+
 create or replace function conveyor.record_pause_change() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 declare
   is_same_pause boolean;
 begin
-  if tg_op = 'TRUNCATE' then
+  if tg_op = 'TRUNCATE' and tg_table_name = 'paused_groups' then
+    perform conveyor.record_pause_end(p) from conveyor.paused_groups p;
+    return null;
+  elsif tg_op = 'TRUNCATE' then
     perform conveyor.record_pause_end(p) from conveyor.paused_job_names p;
     return null;
   elsif tg_op = 'UPDATE' and new is not distinct from old then
@@ -438,7 +666,8 @@ begin
 
   -- An UPDATE that moves a pause, or revives an expired one, ends one pause and starts another.
   is_same_pause := tg_op = 'UPDATE'
-    and (new.queue_name, new.job_name, new.hold) = (old.queue_name, old.job_name, old.hold)
+    and (new.queue_name, new.job_name, new.hold, conveyor.group_of(new))
+      = (old.queue_name, old.job_name, old.hold, conveyor.group_of(old))
     and (old.expires_at is null or old.expires_at > clock_timestamp()
          or new.expires_at is not distinct from old.expires_at);
   if tg_op <> 'INSERT' and not is_same_pause then
@@ -448,10 +677,11 @@ begin
     perform conveyor.stop_ramps(new);
   end if;
   if tg_op <> 'DELETE' then
-    insert into conveyor.pause_history (action, actor, queue_name, job_name, hold, reason, expires_at)
+    insert into conveyor.pause_history (action, actor, queue_name, job_name, hold, reason, expires_at, group_name)
     values (case when is_same_pause then 'changed' else 'paused' end,
             case tg_op when 'INSERT' then new.paused_by else conveyor.actor() end,
-            new.queue_name, new.job_name, new.hold, new.reason, new.expires_at);
+            new.queue_name, new.job_name, new.hold, new.reason, new.expires_at,
+            nullif(conveyor.group_of(new), '__all__'));
   end if;
   return null;
 end $$;
@@ -470,28 +700,80 @@ create trigger record_truncate before truncate on conveyor.paused_job_names
   when (not conveyor.is_replicating()) execute function conveyor.record_pause_change();
 alter table conveyor.paused_job_names enable always trigger record_truncate;
 
--- The latest entries that reach any of a target's jobs, newest first.
-create function conveyor.latest_history(queue text, name text, most integer) returns setof conveyor.pause_history
-language plpgsql stable set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
+create trigger record after insert on conveyor.paused_groups
+  for each row when (not conveyor.is_copy(new.paused_at) and not conveyor.is_order_hold(new.paused_by, new.hold))
+  execute function conveyor.record_pause_change();
+alter table conveyor.paused_groups enable always trigger record;
+
+create trigger record_change after update or delete on conveyor.paused_groups
+  for each row when (not conveyor.is_replicating()) execute function conveyor.record_pause_change();
+alter table conveyor.paused_groups enable always trigger record_change;
+
+create trigger record_truncate before truncate on conveyor.paused_groups
+  when (not conveyor.is_replicating()) execute function conveyor.record_pause_change();
+alter table conveyor.paused_groups enable always trigger record_truncate;
+
+-- Records a limit, a ramp, a canary or a breaker. Like any entry, it is a barrier and a wake-up.
+-- The group is null unless it is about one group, or with '__all__' about each.
+create function conveyor.record(action text, queue text, job_name text, detail text, group_name text default null)
+returns void language sql as $$
+  insert into conveyor.pause_history (action, queue_name, job_name, detail, actor, group_name)
+  values (action, queue, job_name, detail, conveyor.actor(), group_name)
+$$;
+
+-- Entries about groups can outnumber the rest by thousands, so each kind is read apart: 0 is about no
+-- group, 1 is what a person did to one, and 2 is what a machine did. The indexes spell this out.
+create function conveyor.kind_of_entry(group_name text, actor text) returns integer language sql immutable
+  return case when group_name is null then 0 when actor ~ '^(job [0-9]+|breaker|order)$' then 2 else 1 end;
+
+-- The latest entries of the kinds up to `last_kind` that reach any of a target's jobs, newest first.
+create function conveyor.latest_history(queue text, name text, most integer, last_kind integer default 2)
+returns setof conveyor.pause_history language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
 begin
-  if queue = '__all__' and name = '__all__' then
+  if queue = '__all__' and name = '__all__' and last_kind = 2 then
     return query select * from conveyor.pause_history order by id desc limit most;
+  elsif queue = '__all__' and name = '__all__' then
+    return query select h.* from generate_series(0, last_kind) kind, lateral (
+      select * from conveyor.pause_history where conveyor.kind_of_entry(group_name, actor) between kind and kind
+      order by conveyor.kind_of_entry(group_name, actor) desc, id desc limit most) h
+    order by id desc limit most;
   elsif name = '__all__' then
-    return query select h.* from unnest(array[queue, '__all__']) q, lateral (
-      select * from conveyor.pause_history where queue_name >= q and queue_name <= q
+    return query select h.* from unnest(array[queue, '__all__']) q, generate_series(0, last_kind) kind, lateral (
+      select * from conveyor.pause_history
+      where conveyor.kind_of_entry(group_name, actor) = kind and queue_name between q and q
       order by queue_name desc, id desc limit most) h
     order by id desc limit most;
   elsif queue = '__all__' then
-    return query select h.* from unnest(array[name, '__all__']) n, lateral (
-      select * from conveyor.pause_history where job_name >= n and job_name <= n
+    return query select h.* from unnest(array[name, '__all__']) n, generate_series(0, last_kind) kind, lateral (
+      select * from conveyor.pause_history
+      where conveyor.kind_of_entry(group_name, actor) = kind and job_name between n and n
       order by job_name desc, id desc limit most) h
     order by id desc limit most;
   else
-    return query select h.* from unnest(array[queue, '__all__']) q, unnest(array[name, '__all__']) n, lateral (
-      select * from conveyor.pause_history where array[queue_name, job_name] between array[q, n] and array[q, n]
+    return query select h.*
+    from unnest(array[queue, '__all__']) q, unnest(array[name, '__all__']) n, generate_series(0, last_kind) kind, lateral (
+      select * from conveyor.pause_history
+      where conveyor.kind_of_entry(group_name, actor) = kind
+        and array[queue_name, job_name] between array[q, n] and array[q, n]
       order by array[queue_name, job_name] desc, id desc limit most) h
     order by id desc limit most;
   end if;
+end $$;
+
+-- The same for one group's jobs. It reads no entry of any other group.
+create function conveyor.latest_group_history(queue text, name text, wanted text, most integer)
+returns setof conveyor.pause_history language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
+begin
+  return query
+    select * from conveyor.latest_history(queue, name, most, 0)
+    union all
+    select h.* from unnest(array[wanted, '__all__']) g, lateral (
+      select * from conveyor.pause_history
+      where group_name between g and g and conveyor.intersects(queue_name, job_name, queue, name) is true
+      order by group_name desc, id desc limit most) h
+    order by id desc limit most;
 end $$;
 
 -- The id of the last entry that was written before a moment, or 0. An expiry cannot tell, as it bears
@@ -515,6 +797,7 @@ end $$;
 --
 -- The entry that last began or ended each hold stays. So a reader that has been away, for however
 -- long, still ends up knowing what is paused. So does the newest entry, whose id tells of changes.
+-- Groups come and go without end, so for them only the start of a pause that is still there stays.
 create function conveyor.prune_history(last_id bigint) returns bigint language plpgsql
 security definer set search_path = pg_catalog, pg_temp
 set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
@@ -522,25 +805,37 @@ declare
   newest constant bigint := (select id from conveyor.pause_history order by id desc limit 1);
   entry conveyor.pause_history;
   target text[] collate "C";
+  is_needed boolean;
   doomed bigint[] := '{}';
 begin
   for entry in
     select * from conveyor.pause_history
     where id > last_id and id < newest
       and (hold = 'handler' and actor ~ '^job [0-9]+$'
-           or actor = 'breaker' and (hold = 'breaker' or action in ('canary', 'ramp')))
+           or actor = 'breaker' and (hold = 'breaker' or action in ('canary', 'ramp'))
+           or actor = 'order' and group_name is not null)
     order by id limit 1000
   loop
     exit when entry.happened_at
       > statement_timestamp() - case when entry.id < newest - 200000 then interval '1 hour' else '30 days' end;
     last_id := entry.id;
     target := array[entry.queue_name, entry.job_name];
-    if entry.action not in ('paused', 'resumed', 'expired') or (
-      select true from conveyor.pause_history
-      where array[queue_name, job_name] <= target and (array[queue_name, job_name], id) > (target, entry.id)
-        and hold = entry.hold and action in ('paused', 'resumed', 'expired')
-      order by array[queue_name, job_name], id limit 1)
-    then
+    if entry.action not in ('paused', 'resumed', 'expired') then
+      is_needed := false;
+    elsif entry.group_name is null then
+      is_needed := (
+        select false from conveyor.pause_history
+        where conveyor.kind_of_entry(group_name, actor) = 0
+          and array[queue_name, job_name] <= target and (array[queue_name, job_name], id) > (target, entry.id)
+          and hold = entry.hold and action in ('paused', 'resumed', 'expired')
+        order by array[queue_name, job_name], id limit 1) is null;
+    else
+      is_needed := entry.action = 'paused' and exists (
+        select from conveyor.paused_groups
+        where (group_name, queue_name, job_name, hold) = (entry.group_name, entry.queue_name, entry.job_name, entry.hold)
+          and paused_at <= entry.happened_at);
+    end if;
+    if not is_needed then
       doomed := doomed || entry.id;
     end if;
   end loop;
@@ -550,6 +845,19 @@ begin
 end $$;
 revoke execute on function conveyor.prune_history(bigint) from public;
 comment on function conveyor.prune_history(bigint) is 'conveyor-pg: private';
+
+create function conveyor.take_barrier(queue text, group_name text, may_unblock boolean) returns void
+language plpgsql as $$
+begin
+  perform pg_advisory_xact_lock(conveyor.history_lock_key());
+  perform pg_advisory_xact_lock(case when group_name is null or queue = '__all__' then conveyor.barrier_lock_key()
+                                     else conveyor.group_barrier_lock_key(queue) end);
+  if group_name is not null and may_unblock then
+    perform conveyor.recheck_groups(queue, group_name);
+  end if;
+  -- 'history' names no queue, as release 0.1 takes a payload that it does not know for a queue's handover.
+  perform pg_notify('conveyor', case when group_name is null then 'pauses' else 'history' end);
+end $$;
 
 -- SET CONSTRAINTS ALL IMMEDIATE would fire a deferred trigger early, and the barrier would then
 -- stop every claim until that transaction ended. So the first trigger only arms a second one.
@@ -566,13 +874,12 @@ comment on function conveyor.defer_barrier() is 'conveyor-pg: private';
 create or replace function conveyor.cross_barrier() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 begin
-  perform pg_advisory_xact_lock(conveyor.barrier_lock_key());
+  perform conveyor.take_barrier(new.queue_name, new.group_name, new.action <> 'paused');
   update conveyor.pause_history
   set id = default,
       happened_at = coalesce(happened_at, clock_timestamp()),
-      still_held = exists (select from conveyor.pauses_covering(new.queue_name, new.job_name))
+      still_held = exists (select from conveyor.pauses_holding(new.queue_name, new.job_name, new.group_name))
   where id = new.id;
-  perform pg_notify('conveyor', 'pauses');
   return null;
 end $$;
 revoke execute on function conveyor.cross_barrier() from public;
@@ -584,18 +891,31 @@ create constraint trigger defer_barrier after insert on conveyor.pause_history
   execute function conveyor.defer_barrier();
 alter table conveyor.pause_history enable always trigger defer_barrier;
 
+-- Only defer_barrier() arms this one. It may do so after its query has ended, when is_replicating() cannot tell.
 create constraint trigger cross_barrier after update on conveyor.pause_history
-  deferrable initially deferred for each row when (new.id < 0 and not conveyor.is_replicating())
+  deferrable initially deferred for each row when (new.id < 0 and pg_trigger_depth() > 0)
   execute function conveyor.cross_barrier();
 alter table conveyor.pause_history enable always trigger cross_barrier;
 
 -- A pause that is copied in makes no entry, but it is a barrier and a wake-up all the same.
-create function conveyor.cross_barrier_unrecorded() returns trigger language plpgsql as $$
+create function conveyor.cross_barrier_unrecorded() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
 begin
-  perform pg_advisory_xact_lock(conveyor.barrier_lock_key());
-  perform pg_notify('conveyor', 'pauses');
+  if tg_op <> 'INSERT' then
+    perform conveyor.take_barrier(old.queue_name, nullif(conveyor.group_of(old), '__all__'), true);
+  end if;
+  if tg_op <> 'DELETE' and not (tg_table_name = 'paused_groups' and conveyor.is_order_hold(new.paused_by, new.hold)) then
+    perform conveyor.take_barrier(new.queue_name, nullif(conveyor.group_of(new), '__all__'), false);
+  end if;
   return null;
 end $$;
+revoke execute on function conveyor.cross_barrier_unrecorded() from public;
+comment on function conveyor.cross_barrier_unrecorded() is 'conveyor-pg: private';
+
+create constraint trigger cross_barrier_unrecorded after insert or update or delete on conveyor.paused_groups
+  deferrable initially deferred for each row when (current_setting('session_replication_role') = 'replica')
+  execute function conveyor.cross_barrier_unrecorded();
+alter table conveyor.paused_groups enable always trigger cross_barrier_unrecorded;
 
 create constraint trigger cross_barrier_unrecorded after insert or update or delete on conveyor.paused_job_names
   deferrable initially deferred for each row when (current_setting('session_replication_role') = 'replica')
@@ -2097,20 +2417,26 @@ create or replace view conveyor.ramp_status as
          group_name
   from conveyor.ramps r,
   coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress,
-  lateral (select coalesce(min(per_second), 10000) from conveyor.limits_covering(r.queue_name, r.job_name)) standing (fastest),
+  lateral (select coalesce(min(per_second), 10000) from (
+    select per_second from conveyor.limits_covering(r.queue_name, r.job_name)
+    union all
+    select per_second from conveyor.limit_of_group(r.queue_name, r.group_name) where r.group_name <> '__all__'
+  ) rates) standing (fastest),
   least(1, fastest / 10) slowest
   where progress < 1;
 
 -- A new pause stops the ramps that it covers. A handler's pause ends by itself, with nobody to ask
 -- for a ramp again, so after one of those they start over.
-create or replace function conveyor.stop_ramps(pause conveyor.paused_job_names) returns void language plpgsql
+create function conveyor.stop_ramps(pause anyelement) returns void language plpgsql
 set enable_seqscan = off set jit = off set plan_cache_mode = force_custom_plan as $$
 declare
+  its_group constant text := conveyor.group_of(pause);
   -- This is the reverse of covering_targets(), in a form that a plan made for this one pause can look up.
   covered constant tid[] := array(
     select ctid from conveyor.ramps
     where (pause.queue_name = '__all__' or queue_name = pause.queue_name)
       and (pause.job_name = '__all__' or job_name = pause.job_name)
+      and (its_group = '__all__' or group_name = its_group)
     for update skip locked);
 begin
   if covered = '{}' then
@@ -2122,19 +2448,21 @@ begin
   end if;
 end $$;
 
-create or replace function conveyor.start_ramp(queue text, name text, length interval) returns void language plpgsql
-security definer set search_path = pg_catalog, pg_temp as $$
+create function conveyor.start_ramp(queue text, name text, length interval, wanted_group text default '__all__')
+returns void language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 begin
   if length <= '0' then
     raise check_violation using message = 'a ramp must last longer than zero';
   end if;
-  insert into conveyor.ramps
-  select q, name, length
+  insert into conveyor.ramps (queue_name, job_name, duration, group_name)
+  select q, name, length, wanted_group
   from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) q
   on conflict (queue_name, group_name, job_name) do update set duration = excluded.duration, started_at = null;
-  perform conveyor.record('ramp', queue, name, 'over ' || date_part('epoch', length) || ' s');
+  perform conveyor.record('ramp', queue, name, 'over ' || date_part('epoch', length) || ' s',
+                          nullif(wanted_group, '__all__'));
 end $$;
-comment on function conveyor.start_ramp(text,text,interval) is 'conveyor-pg: private';
+revoke execute on function conveyor.start_ramp(text,text,interval,text) from public;
+comment on function conveyor.start_ramp(text,text,interval,text) is 'conveyor-pg: private';
 
 -- Whether no pause but the given one holds a job of this name.
 create or replace function conveyor.is_held_only_by(queue text, name text, pause_queue text, pause_name text, pause_hold text)
@@ -2143,61 +2471,143 @@ returns boolean language sql stable
     select from conveyor.pauses_covering(queue, name) p
     where (p.queue_name, p.job_name, p.hold) <> (pause_queue, pause_name, pause_hold));
 
--- Gives passes to waiting jobs near the head, and returns their ids. It prefers those that have
--- failed least, so that one bad job does not speak for all.
-create or replace function conveyor.issue_canaries(queue text, wanted_name text, count integer, pause conveyor.paused_job_names)
-returns bigint[] language plpgsql set enable_seqscan = off set enable_sort = off set jit = off as $$
+-- Whether no pause but the pass's own holds its job, which has this name.
+create function conveyor.pass_frees(pass conveyor.canaries, name text) returns boolean language plpgsql stable as $$
+begin
+  return not exists (
+    select from conveyor.pauses_holding(pass.queue_name, name, pass.group_name) p
+    where (p.queue_name, p.job_name, p.hold, p.group_name)
+       <> (pass.pause_queue, pass.pause_name, pass.pause_hold, pass.pause_group));
+end $$;
+
+-- The first jobs that have no pass yet in each of a group's lanes, and its ordered head. The name may be '__all__'.
+create function conveyor.front_of_group(queue text, wanted_name text, wanted_group text, most integer)
+returns setof bigint language plpgsql stable as $$
+begin
+  return query
+    with recursive lanes (name) as (
+      select (case wanted_name when '__all__' then '' else wanted_name end) collate "C"
+      union all
+      select (select lane::text from conveyor.grouped_jobs
+              where (queue_name, stage, group_name) = (queue, 'waiting', wanted_group) and lane > lanes.name
+              order by lane limit 1)
+      from lanes where wanted_name = '__all__' and name is not null)
+    select near.id from lanes, lateral (
+      select id from conveyor.grouped_jobs j
+      where (queue_name, stage, group_name, lane) = (queue, 'waiting', wanted_group, lanes.name)
+        and not exists (select from conveyor.canaries where job_id = j.id offset 0)
+      order by rank, id limit most) near
+    union all
+    select id from conveyor.ordered_head(queue, wanted_group) where wanted_name in (name, '__all__');
+end $$;
+
+-- The first jobs of a name that have no pass yet, with and without a group. One group that is paused or
+-- ordered may have all of those, so the groups whose turn is next add their first jobs too.
+create function conveyor.front_of_name(queue text, wanted_name text, most integer)
+returns setof bigint language plpgsql stable as $$
+begin
+  return query
+    select near.id from generate_series(0, 1) has_group, lateral (
+      select id from conveyor.jobs j
+      where queue_name = queue and state = 'waiting' and name = wanted_name
+        and num_nonnulls(group_name) between has_group and has_group
+        and not exists (select from conveyor.canaries where job_id = j.id offset 0)
+      order by num_nonnulls(group_name), priority, id limit most) near
+    union
+    select conveyor.front_of_group(queue, wanted_name, group_name, 1) from (
+      select group_name from conveyor.tickets where queue_name = queue and name >= wanted_name and name <= wanted_name
+      order by name, priority, turn limit most) next_groups;
+end $$;
+
+-- Gives passes to waiting jobs near the head that could then start, and returns their ids. It prefers
+-- those that have failed least, and takes the groups in turn, so that no bad job or group speaks for all.
+-- `pause` is a row of either table of pauses, and the group is by default that pause's.
+create function conveyor.issue_canaries(
+  queue text, wanted_name text, count integer, pause anyelement, wanted_group text default null
+) returns bigint[] language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
 declare
+  its_group constant text := conveyor.group_of(pause);
+  near bigint[];
   issued bigint[];
 begin
   perform pg_advisory_xact_lock(conveyor.canary_lock_key(queue));
+  wanted_group := coalesce(wanted_group, its_group);
+  if wanted_group <> '__all__' then
+    near := array(select conveyor.front_of_group(queue, wanted_name, wanted_group, count + 100));
+  else
+    near := array(select conveyor.front_of_name(queue, name, count + 100) from unnest(
+      case wanted_name when '__all__' then array(select name from conveyor.waiting_heads(queue))
+      else array[wanted_name] end) name);
+  end if;
   with passes as (
     insert into conveyor.canaries
-    select near.id, queue, pause.queue_name, pause.job_name, pause.hold
-    from unnest(case wanted_name when '__all__' then array(select name from conveyor.waiting_heads(queue))
-                else array[wanted_name] end) head (name), lateral (
-      select id, priority, attempt from conveyor.jobs j
-      where queue_name = queue and state = 'waiting' and name >= head.name and name <= head.name
-        and not exists (select from conveyor.canaries where job_id = j.id offset 0)
-      order by name, num_nonnulls(group_name), priority, id limit count + 100) near
-    where conveyor.is_held_only_by(queue, head.name, pause.queue_name, pause.job_name, pause.hold)
-    order by near.attempt, near.priority, near.id limit count
+    select (pass).* from unnest(near) near_id, lateral (
+      select id, name, priority, attempt, group_name, ordered,
+             (id, queue, pause.queue_name, pause.job_name, pause.hold, its_group, group_name)::conveyor.canaries as pass
+      from conveyor.jobs where id = near_id and (state = 'waiting') is true offset 0) j
+    where conveyor.pass_frees(pass, name)
+      and (not ordered or id = (select head.id from conveyor.ordered_head(queue, j.group_name) head))
+      and not exists (select from conveyor.canaries where job_id = j.id offset 0)
+    order by attempt, priority, row_number() over (partition by group_name order by attempt, priority, id), id
+    limit count
     on conflict do nothing returning job_id)
   select array_agg(job_id) into issued from passes;
   if issued is not null then
     perform conveyor.record('canary', queue, wanted_name,
-      format('past hold %s: jobs %s', to_json(pause.hold), array_to_string(issued, ', ')));
+      format('past hold %s: jobs %s', to_json(pause.hold), array_to_string(issued, ', ')),
+      nullif(wanted_group, '__all__'));
   end if;
   return issued;
 end $$;
 
-create or replace function conveyor.canary(
-  queue_name text, count integer, job_name text default '__all__', actor text default null
-) returns setof bigint language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+create function conveyor.let_through(queue text, name text, wanted_group text, count integer, actor text)
+returns setof bigint language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
 declare
-  holding conveyor.paused_job_names[] := array(
-    select locked.p from conveyor.covering_targets(canary.queue_name, canary.job_name), lateral (
-      select p from conveyor.paused_job_names p
-      where (p.queue_name, p.job_name) = (wide_queue, wide_name)
+  -- A resume waits for these locks, and so sees the passes that it must remove.
+  holding constant conveyor.paused_groups[] := array(
+    select (p.*, '__all__')::conveyor.paused_groups from conveyor.covering_targets(queue, name), lateral (
+      select * from conveyor.paused_job_names
+      where (queue_name, job_name) = (wide_queue, wide_name)
         and (expires_at is null or expires_at > statement_timestamp())
-      for key share) locked);  -- A resume waits for this lock, and so sees the passes that it must remove.
+      for key share) p
+  ) || array(
+    select p from conveyor.paused_groups p
+    where group_name = wanted_group and (queue_name in (queue, '__all__') and job_name in (name, '__all__')
+                                         and (expires_at is null or expires_at > statement_timestamp())) is true
+    for key share);
 begin
-  perform conveyor.check_one_queue(queue_name, job_name);
+  perform conveyor.check_one_queue(queue, name);
   if (count between 1 and 1000) is not true then
     raise check_violation using message = 'a canary is 1 to 1,000 jobs';
   elsif cardinality(holding) = 0 then
     raise check_violation using message = format(
-      'no pause holds %s, so there is nothing to let through', conveyor.describe_target(queue_name, job_name));
+      'no pause holds %s, so there is nothing to let through', conveyor.describe_target(queue, name, wanted_group));
   elsif cardinality(holding) > 1 then
     raise check_violation using message = 'a canary gets past one pause only, and these jobs have several: ' || (
-      select string_agg(format('%s under hold %s', conveyor.describe_target(p.queue_name, p.job_name),
+      select string_agg(format('%s under hold %s', conveyor.describe_target(p.queue_name, p.job_name, p.group_name),
                                to_json(p.hold)), '; ') from unnest(holding) p);
   end if;
   perform conveyor.act_as(actor, null);
-  return query select unnest(conveyor.issue_canaries(queue_name, job_name, count, holding[1]));
+  return query select unnest(conveyor.issue_canaries(queue, name, count, holding[1], wanted_group));
   perform conveyor.act_as(null, null);
 end $$;
+revoke execute on function conveyor.let_through(text,text,text,integer,text) from public;
+comment on function conveyor.let_through(text,text,text,integer,text) is 'conveyor-pg: private';
+
+create or replace function conveyor.canary(
+  queue_name text, count integer, job_name text default '__all__', actor text default null
+) returns setof bigint language sql security definer set search_path = pg_catalog, pg_temp as $$
+  select conveyor.let_through(queue_name, job_name, '__all__', count, actor)
+$$;
 comment on function conveyor.canary(text,integer,text,text) is 'conveyor-pg: private';
+
+create function conveyor.group_canary(
+  queue_name text, group_name text, count integer, job_name text default '__all__', actor text default null
+) returns setof bigint language sql as $$
+  select conveyor.let_through(queue_name, job_name, conveyor.check_one_group(group_name), count, actor)
+$$;
 
 -- `room` is what a limit on concurrency leaves, and `pace` is the rate. Either may be null.
 --
@@ -3504,6 +3914,173 @@ language sql stable rows 10 set enable_seqscan = off set enable_sort = off set j
   union select queue from served where queue <> ''
 $$;
 
+-- The groups that sort next to a name in each stage of jobs_by_group: `most` on each side, the name
+-- itself included if it is a group's. Each is one probe.
+create function conveyor.groups_near(queue text, given text, most integer) returns setof text
+language plpgsql stable as $$
+begin
+  return query
+    with recursive near (of_stage, above, below, steps) as (
+      select s, (select group_name from conveyor.grouped_jobs where (queue_name, stage) = (queue, s) and group_name >= given
+                 order by group_name limit 1), given collate "C", 1
+      from unnest('{waiting,ordered,active,delayed,waiting-children,completed,failed,cancelled}'::text[]) s
+      union all
+      select of_stage,
+             (select group_name from conveyor.grouped_jobs where (queue_name, stage) = (queue, of_stage) and group_name > above
+              order by group_name limit 1),
+             (select group_name from conveyor.grouped_jobs where (queue_name, stage) = (queue, of_stage) and group_name < below
+              order by group_name desc limit 1), steps + 1
+      from near where steps < most and coalesce(above, below) is not null)
+    select above from near where above is not null union select below from near where below <> given;
+end $$;
+
+-- There may be a million groups, so it suggests only those that sort near the name, or near its lower
+-- case. A transaction gets at most 20 warnings, as it may be loading a long list.
+create function conveyor.warn_if_unknown_group(what text, queue text, job_name text, given text) returns void
+language plpgsql set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
+set plan_cache_mode = force_generic_plan as $$
+declare
+  queues text[] := array[queue];
+begin
+  if nullif(current_setting('conveyor_pg.unknown_groups', true), '')::integer >= 20 then
+    return;
+  elsif queue = '__all__' then
+    queues := array(select conveyor.known_queues());
+  end if;
+  if given in (select conveyor.groups_near(q, given, 1) from unnest(queues) q) then
+    if job_name = '__all__' or conveyor.has_job_named(queue, job_name) then
+      return;
+    end if;
+  elsif queue = '__all__' or queue in (select conveyor.known_queues()) then
+    raise warning 'the % stands, but no job is known for group % in %.%', what, to_json(given),
+      case queue when '__all__' then 'any queue' else 'queue ' || to_json(queue)::text end,
+      coalesce(' Did you mean ' || to_json(conveyor.closest_name(given, array(
+        select distinct conveyor.groups_near(q, spelling, 25)
+        from unnest(queues) q, (select given union select lower(given)) s (spelling))))::text || '?', '');
+  end if;
+  perform conveyor.warn_if_unknown(what, queue, job_name), conveyor.count_in_transaction('unknown_groups');
+end $$;
+
+-- The failed ordered job that a pause of a group stands for, if it is such a pause.
+create function conveyor.failed_job_of(hold text, paused_by text) returns bigint language sql immutable
+  return case when paused_by = 'order' and hold ~ '^job [0-9]{1,18}$' then substr(hold, 5)::bigint end;
+
+create function conveyor.is_group_held(queue text, name text, wanted text) returns boolean language plpgsql stable strict
+set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return exists (select from conveyor.group_pauses_covering(queue, name, wanted));
+end $$;
+
+-- Whether a queue has a grouped job that is unfinished or failed. It spares other queues the counts below.
+create function conveyor.has_groups(queue text) returns boolean language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return exists (select from conveyor.grouped_jobs
+                 where queue_name = queue and stage in ('active', 'delayed', 'failed', 'ordered', 'waiting'));
+end $$;
+
+-- Each grouped job that is unfinished or failed, with how it is counted. `own` is what it would be with
+-- no pause and no job ahead. An ordered job cannot start before its group's head, so it is held while
+-- the head is held, and delayed while the head waits for a time or for children.
+--
+-- Callers turn nested loops off, so that the pauses are read once, whatever the statistics say.
+create function conveyor.group_standings(queue text)
+returns table (group_name text, name text, own text, standing text, due_at timestamptz) language sql stable as $$
+  with jobs as not materialized (
+    select *, case when state = 'active' then case when conveyor.is_silent(worker_id) then 'waiting' else 'running' end
+                   when state = 'delayed' and run_at <= statement_timestamp() then 'waiting' else state end as own
+    from conveyor.grouped_jobs where queue_name = queue
+  ), lined_up as (
+    select group_name, name, own, greatest(created_at, run_at) as due_at, null as head_name, null as head_own
+    from jobs where stage in ('active', 'delayed', 'failed', 'waiting')
+    union all
+    select group_name, name, own, greatest(created_at, run_at), first_value(name) over line, first_value(own) over line
+    from jobs where stage = 'ordered' window line as (partition by group_name order by lane, rank, id rows unbounded preceding)
+  ), paused as (
+    select group_name, array_agg(job_name) as names from conveyor.paused_groups
+    where queue_name in (queue, '__all__') and (expires_at is null or expires_at > statement_timestamp())
+    group by group_name
+  ), held (name) as materialized (select conveyor.held_names(queue))
+  select group_name, name::text, own, case
+    when own <> 'waiting' then own
+    when (select '__all__' in (table held)) or name in (table held)
+         or '__all__' = any (names) or name = any (names) then 'held'
+    when head_own is null or head_own = 'running' then own
+    when head_name in (table held) or head_name = any (names) then 'held'
+    when head_own <> 'waiting' then 'delayed'
+    else own end, due_at
+  from lined_up left join paused using (group_name)
+$$;
+
+-- What groups change in a queue's backlog: of each name's due jobs, those that are held and those
+-- that wait behind a delayed head, and when the oldest of the rest became due.
+create function conveyor.count_grouped(queue text) returns table (job_name text, held bigint, behind bigint, since timestamptz)
+language plpgsql stable rows 1
+set enable_seqscan = off set enable_nestloop = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  if conveyor.has_groups(queue) then
+    return query
+      select name, count(*) filter (where standing = 'held'), count(*) filter (where standing = 'delayed'),
+             min(due_at) filter (where standing = 'waiting')
+      from (select * from conveyor.group_standings(queue) offset 0) jobs where own = 'waiting' group by name;
+  end if;
+end $$;
+
+-- The busiest groups of a queue, by their unfinished jobs. `total_groups` counts those left out too.
+create function conveyor.get_groups(queue_name text, most integer default 50) returns table (
+  group_name text, waiting bigint, held bigint, delayed bigint, running bigint, failed bigint, paused boolean,
+  concurrency integer, rate text, failed_job_id bigint, total_groups bigint
+) language plpgsql stable rows 50 set enable_seqscan = off set enable_nestloop = off set jit = off
+set plan_cache_mode = force_generic_plan set work_mem = '64MB' as $$
+#variable_conflict use_column
+declare
+  queue constant text := queue_name;
+begin
+  if (most >= 0) is not true then
+    raise check_violation using message = 'the number of groups to list must be 0 or more';
+  elsif conveyor.has_groups(queue) then
+    return query
+      with counted as materialized (
+        select group_name, count(*) filter (where standing <> 'failed') as unfinished,
+               count(*) filter (where standing = 'waiting') as waiting, count(*) filter (where standing = 'held') as held,
+               count(*) filter (where standing = 'delayed') as delayed, count(*) filter (where standing = 'running') as running,
+               count(*) filter (where standing = 'failed') as failed
+        from (select * from conveyor.group_standings(queue) offset 0) jobs
+        where standing <> 'waiting-children' group by group_name)
+      select group_name, waiting, held, delayed, running, failed, conveyor.is_group_held(queue, '__all__', group_name),
+             (select concurrency::integer from conveyor.limit_of_group(queue, group_name)),
+             (select rate from conveyor.limit_of_group(queue, group_name)),
+             (select min(conveyor.failed_job_of(hold, paused_by))
+              from conveyor.group_pauses_covering(queue, '__all__', group_name)),
+             (select count(*) from counted)
+      from (select * from counted order by unfinished desc, failed desc, group_name limit most) busiest
+      order by unfinished desc, failed desc, group_name;
+  end if;
+end $$;
+
+-- The jobs of one group that a pause covers: those that are due, or else those that are active.
+create function conveyor.count_covered(queue text, job_name text, wanted text, is_active boolean) returns bigint
+language plpgsql stable set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return (
+    select sum((
+      select count(*) from conveyor.grouped_jobs
+      where (queue_name, stage, group_name) = (each_queue, each_stage, wanted)
+        and (job_name in (name, '__all__') and case when is_active then state = 'active' else
+             state = 'waiting' or state = 'delayed' and run_at <= statement_timestamp() end) is true))
+    from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) each_queue,
+         unnest(case when is_active then '{active,ordered}' else '{waiting,delayed,ordered}' end::text[]) each_stage);
+end $$;
+
+-- As pause_status, for the pauses of groups. Only the rows that are returned are counted.
+create view conveyor.group_pause_status as
+  select queue_name, job_name, group_name, hold, reason, paused_by, paused_at, expires_at,
+         date_trunc('second', statement_timestamp() - paused_at) as age,
+         conveyor.count_covered(queue_name, job_name, group_name, false) as held,
+         conveyor.count_covered(queue_name, job_name, group_name, true) as running,
+         conveyor.failed_job_of(hold, paused_by) as failed_job_id
+  from conveyor.paused_groups where expires_at is null or expires_at > statement_timestamp();
+
 -- It counts from the indexes, whatever the planner believes, as most rows are finished jobs. A job
 -- that is due counts as waiting even if no worker is there to promote it. An active job whose
 -- worker has gone silent is counted once more, as 'abandoned'.
@@ -3528,32 +4105,35 @@ begin
     where conveyor.is_silent(worker_id);
 end $$;
 
--- When the job of this name that has waited longest became due. It reads each waiting one. The name
--- is written as a range and sorted on, so that only the two indexes by name fit.
+-- When the ungrouped job of this name that has waited longest became due. It reads each waiting one. The
+-- name of a delayed one is written as a range and sorted on, so that only the index by name fits.
 create or replace function conveyor.waiting_since(queue text, wanted text) returns timestamptz language plpgsql stable
 set enable_seqscan = off set enable_sort = off set jit = off set plan_cache_mode = force_generic_plan as $$
 begin
   return (
     select min(greatest(created_at, run_at)) from (
       (select created_at, run_at from conveyor.jobs
-       where queue_name = queue and state = 'waiting' and name >= wanted and name <= wanted
-       order by name, num_nonnulls(group_name), priority, id offset 0)
+       where queue_name = queue and state = 'waiting' and name = wanted and num_nonnulls(group_name) = 0
+       order by priority, id offset 0)
       union all
       (select created_at, run_at from conveyor.jobs
        where queue_name = queue and state = 'delayed' and name >= wanted and name <= wanted
-         and run_at <= statement_timestamp()
+         and run_at <= statement_timestamp() and group_name is null
        order by name, run_at offset 0)) due);
 end $$;
 
 -- The jobs whose children, or the job ahead with their key, have finished since a worker last looked.
 -- See flows.sql. It runs as its owner, since an operator may read neither keys nor flow_checks.
-create function conveyor.count_unblocked() returns table (queue text, job_name text, is_due boolean, jobs bigint)
+create function conveyor.count_unblocked()
+returns table (queue text, job_name text, is_due boolean, is_group_held boolean, jobs bigint)
 language plpgsql stable rows 1 security definer set search_path = pg_catalog, pg_temp
 set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 begin
   return query
     with checks as materialized (select * from conveyor.flow_checks order by parent_id)
-    select queue_name::text, name::text, run_at <= statement_timestamp(), count(*) from conveyor.jobs j
+    select queue_name::text, name::text, run_at <= statement_timestamp(),
+           conveyor.is_group_held(queue_name, name, group_name), count(*)
+    from conveyor.jobs j
     where id = any (array(
         select parent_id from checks
         union
@@ -3562,36 +4142,44 @@ begin
       and case when state <> 'waiting-children' then false
                when dedup_key is not null then conveyor.job_ahead(j) is null
                else not conveyor.has_unfinished_child(id) end
-    group by 1, 2, 3;
+    group by 1, 2, 3, 4;
 end $$;
 comment on function conveyor.count_unblocked() is 'conveyor-pg: anyone may run it';
 
 -- The work of each name. An autoscaler should read `runnable`, which is all that a worker would
 -- start if there were one. So it includes what only a worker can make waiting: the jobs of a worker
 -- that has died, those that have just been unblocked, and the schedules that are due. Under a pause,
--- all of that is `held` instead.
+-- of its name or of its group, all of that is `held` instead. An ordered job is held or delayed while
+-- the head of its group is.
 create or replace view conveyor.backlog as
   with counted as (
-    select queue_name collate "C", name collate "C", state, jobs, null::timestamptz as since
-    from conveyor.known_queues() q (queue_name), conveyor.count_backlog(q.queue_name)
+    select queue_name collate "C", c.name collate "C", c.state, c.jobs, c.held, c.behind, c.since
+    from conveyor.known_queues() q (queue_name), lateral (
+      select *, 0 as held, 0 as behind, null::timestamptz as since from conveyor.count_backlog(queue_name)
+      union all
+      select job_name, null, 0, held, behind, since from conveyor.count_grouped(queue_name)) c
     union all
-    select queue, job_name, case when is_due then 'waiting' else 'delayed' end as state, jobs, null as since
+    select queue, job_name, case when is_due then 'waiting' else 'delayed' end, jobs,
+           case when is_due and is_group_held then jobs end, 0, null
     from conveyor.count_unblocked()
     union all
-    select queue_name, (job ->> 'name') collate "C", 'scheduled' as state, 1, next_run_at from conveyor.schedules s
+    select queue_name, (job ->> 'name') collate "C", 'scheduled', 1, is_group_held::integer, 0,
+           case when is_group_held is not true then next_run_at end
+    from conveyor.schedules s, conveyor.is_group_held(queue_name, job ->> 'name', job -> 'groups' ->> 0)
     where next_run_at <= statement_timestamp() and conveyor.tick_adds_job(s)
   ), summed as (
     select queue_name, name, conveyor.is_held(queue_name, name) as paused,
-           coalesce(sum(jobs) filter (where state in ('waiting', 'abandoned', 'scheduled')), 0)::bigint as ready,
-           coalesce(sum(jobs) filter (where state = 'delayed'), 0)::bigint as delayed,
+           (coalesce(sum(jobs) filter (where state in ('waiting', 'abandoned', 'scheduled')), 0) - sum(behind))::bigint as ready,
+           coalesce(sum(held), 0)::bigint as held_by_group,
+           (coalesce(sum(jobs) filter (where state = 'delayed'), 0) + sum(behind))::bigint as delayed,
            coalesce(sum(jobs) filter (where state = 'active'), 0)::bigint as active,
            coalesce(sum(jobs) filter (where state = 'failed'), 0)::bigint as failed,
            coalesce(sum(jobs) filter (where state = 'abandoned'), 0)::bigint as abandoned,
            count(*) filter (where state = 'scheduled') as due_schedules, min(since) as since
     from counted group by queue_name, name)
-  select queue_name, name, paused, case when paused then 0 else ready end as runnable,
-         case when paused then ready else 0 end as held, delayed, active - abandoned as running, failed,
-         case when ready > 0 and not paused then
+  select queue_name, name, paused, case when paused then 0 else ready - held_by_group end as runnable,
+         case when paused then ready else held_by_group end as held, delayed, active - abandoned as running, failed,
+         case when ready > held_by_group and not paused then
            greatest(statement_timestamp() - least(since, conveyor.waiting_since(queue_name, name)), '0')
          end as oldest_runnable_age,
          abandoned, due_schedules
@@ -3611,19 +4199,36 @@ create or replace view conveyor.pause_status as
          coalesce(t.held, 0) as held, coalesce(t.running, 0) as running
   from conveyor.active_pauses p left join totals t using (queue_name, job_name);
 
-create or replace procedure conveyor.wait_until_idle(
-  queue_name text, job_name text default '__all__', timeout interval default null
-) language plpgsql as $$
+-- Any part of the target may be '__all__'. A job whose worker is presumed dead does not count.
+-- It reads the index jobs_by_state, and no payload.
+create function conveyor.running_jobs_of(queue text, job_name text, wanted_group text, observed interval)
+returns table (id bigint, queue_name text, name text, worker_id text, started_at timestamptz, group_name text)
+language sql stable as $$
+  select id, queue_name, name, worker_id, started_at, group_name from conveyor.jobs
+  where state = 'active' and (queue = '__all__' or queue_name = queue) and (job_name = '__all__' or name = job_name)
+    and (wanted_group = '__all__' or group_name = wanted_group) is true
+    and not conveyor.is_presumed_dead(worker_id, observed)
+  order by started_at, id
+$$;
+
+-- Release 0.1 calls this one.
+create or replace function conveyor.running_jobs(queue text, job_name text, observed interval)
+returns table (id bigint, queue_name text, name text, worker_id text, started_at timestamptz)
+language sql stable as $$
+  select id, queue_name, name, worker_id, started_at from conveyor.running_jobs_of(queue, job_name, '__all__', observed)
+$$;
+
+create procedure conveyor.wait_for_jobs(queue text, job_name text, wanted_group text, timeout interval)
+language plpgsql as $$
 declare
   running text;
 begin
-  perform conveyor.check_pause_name('queue_name', queue_name),
-          conveyor.check_pause_name('job_name', job_name);
+  perform conveyor.check_pause_name('queue_name', queue), conveyor.check_pause_name('job_name', job_name);
   loop
     commit;  -- This gives each look a new snapshot, and fails if the caller has not committed its pause.
     select string_agg(format('job %s %s on worker %s', r.id, to_json(r.name), r.worker_id), ', ')
     into running
-    from conveyor.running_jobs(queue_name, job_name, clock_timestamp() - statement_timestamp()) r;
+    from conveyor.running_jobs_of(queue, job_name, wanted_group, clock_timestamp() - statement_timestamp()) r;
     exit when running is null;
     if clock_timestamp() - statement_timestamp() >= timeout then
       raise 'still running after %: %', timeout, left(running, 2000);
@@ -3631,6 +4236,122 @@ begin
     perform pg_sleep(0.05);
   end loop;
 end $$;
+
+create or replace procedure conveyor.wait_until_idle(
+  queue_name text, job_name text default '__all__', timeout interval default null
+) language plpgsql as $$
+begin
+  call conveyor.wait_for_jobs(queue_name, job_name, '__all__', timeout);
+end $$;
+
+create procedure conveyor.wait_until_group_idle(
+  queue_name text, group_name text, job_name text default '__all__', timeout interval default null
+) language plpgsql as $$
+begin
+  call conveyor.wait_for_jobs(queue_name, job_name, conveyor.check_one_group(group_name), timeout);
+end $$;
+
+create function conveyor.describe_making(paused_by text, hold text, expires_at timestamptz, reason text) returns text
+language sql stable
+  return concat(' by ', to_json(paused_by), ' under hold ', to_json(hold),
+                ' until ' || date_trunc('second', expires_at), ': ' || to_json(reason)::text, '.');
+
+create function conveyor.describe_limit(concurrency integer, rate text) returns text language sql stable
+  return concat_ws(', and ', concurrency || ' at once', 'a rate of ' || rate);
+
+-- One row for each thing about its group that keeps a job from running, or may slow it.
+create function conveyor.explain_group(job_id bigint) returns table (obstacle text, sentence text)
+language plpgsql stable set enable_seqscan = off set jit = off as $$
+declare
+  job record;
+  subject text;
+begin
+  select id, queue_name, name, group_name, ordered into job from conveyor.jobs where id = job_id;
+  subject := 'Its group, ' || to_json(job.group_name)::text || ',';
+  return query
+    select 'paused', case when failed.id is null then concat(
+        subject, ' is paused', ' for ' || to_json(nullif(p.job_name, '__all__'))::text,
+        case p.queue_name when '__all__' then ' in every queue' end,
+        conveyor.describe_making(p.paused_by, p.hold, p.expires_at, p.reason))
+      else concat(
+        subject, ' is held because ordered job ', failed.id, ' failed', ': ' || to_json(p.reason)::text,
+        '. Retry that job to keep the order. To go on without it, remove it, or resume the group under hold ',
+        to_json(p.hold), '.') end
+    from conveyor.group_pauses_covering(job.queue_name, job.name, job.group_name) p,
+         conveyor.failed_job_of(p.hold, p.paused_by) failed (id)
+    where not exists (
+      select from conveyor.canaries c where c.job_id = job.id
+        and ((pause_queue, pause_name, pause_group, pause_hold) = (p.queue_name, p.job_name, p.group_name, p.hold)) is true)
+    order by p.paused_at;
+
+  return query
+    select 'ordered', format('It is ordered, and waits for job %s %s of its group, which is %s.', id, to_json(name), case
+      when state = 'active' then 'running'
+      when state = 'waiting-children' then 'waiting for another job'
+      when state = 'delayed' and run_at > statement_timestamp()
+        then 'not due for another ' || date_trunc('second', run_at - statement_timestamp())
+      when conveyor.is_held(queue_name, name) or conveyor.is_group_held(queue_name, name, group_name) then 'held by a pause'
+      else 'waiting to start' end)
+    from conveyor.ordered_head(job.queue_name, job.group_name) head where job.ordered and head.id <> job.id;
+
+  return query
+    select 'limit', format('%s has a limit: %s.%s', subject, conveyor.describe_limit(concurrency, rate), case
+      when running >= concurrency then format(' It is full, with %s running.', running)
+      when concurrency is not null then format(' It has room, with %s running.', running) end)
+    from conveyor.limit_of_group(job.queue_name, job.group_name), conveyor.count_running(job.queue_name, job.group_name)
+    where concurrency is not null or rate is not null
+    union all
+    select 'ramp', format('%s is ramping up%s after a pause, now at %s a second.', subject,
+                          ' ' || to_json(nullif(job_name, '__all__'))::text, round(per_second::numeric, 1))
+    from unnest(array[job.name, '__all__']) wide_name, lateral (
+      select * from conveyor.ramp_status
+      where (queue_name, group_name, job_name) = (job.queue_name, job.group_name, wide_name) offset 0) ramp;
+end $$;
+
+-- How many groups other than this one may have work at a priority or a better one, among the first
+-- thousand tickets. It runs as its owner, since tickets are private.
+create function conveyor.count_rivals(queue text, own_group text, worst_priority integer, out groups bigint, out has_more boolean)
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
+declare
+  most constant integer := 1000;
+begin
+  select count(distinct group_name) filter (
+           where group_name is distinct from own_group and not conveyor.is_held(queue, name)
+             and not conveyor.is_group_held(queue, name, group_name)),
+         count(*) = most
+  into groups, has_more
+  from (select group_name, name from conveyor.tickets where queue_name = queue and priority <= worst_priority
+        order by priority, turn limit most) first;
+  -- The jobs that have no group take turns as one.
+  if own_group is not null and exists (
+    select from (select name from conveyor.jobs
+                 where queue_name = queue and state = 'waiting' and group_name is null and priority <= worst_priority
+                 order by priority, id limit most) first
+    where not conveyor.is_held(queue, name)) then
+    groups := groups + 1;
+  end if;
+end $$;
+comment on function conveyor.count_rivals(text,text,integer) is 'conveyor-pg: anyone may run it';
+
+-- How many of its own group's waiting jobs come before a job, up to a bound. It steps over held names.
+create function conveyor.count_ahead_in_group(queue text, wanted text, job_priority integer, job_id bigint, most integer)
+returns bigint language sql stable set enable_seqscan = off set enable_sort = off set jit = off as $$
+  with recursive lanes (name) as (
+    select ''::text collate "C"
+    union all
+    select (select lane from conveyor.grouped_jobs
+            where (queue_name, stage, group_name) = (queue, 'waiting', wanted) and lane > lanes.name order by lane limit 1)
+    from lanes where name is not null)
+  select count(*) from (
+    select from lanes, lateral (
+      select from conveyor.grouped_jobs
+      where (queue_name, stage, group_name, lane) = (queue, 'waiting', wanted, lanes.name)
+        and (rank, id) < (job_priority, job_id)
+      order by rank, id limit most) of_name
+    where lanes.name <> '' and not conveyor.is_held(queue, lanes.name) and not conveyor.is_group_held(queue, lanes.name, wanted)
+    limit most) counted
+$$;
 
 -- Follows a parent's failure down to the job where it began. Only a role that may read errors is told
 -- what they say.
@@ -3675,11 +4396,12 @@ declare
   most constant integer := 10000;
   job record;
   able record;
+  rivals record;
   ahead integer;
   is_blocked boolean;
 begin
   select id, queue_name, name, state, priority, attempt, worker_id, run_at, failure_cause, superseded_by,
-         is_key_shared into job
+         is_key_shared, group_name into job
   from conveyor.jobs where id = job_id;
   if not found then
     raise no_data_found using message = format(
@@ -3705,13 +4427,18 @@ begin
   return query
     select 'paused', concat(
       'It is held by the pause of ', conveyor.describe_target(p.queue_name, p.job_name),
-      ', made by ', to_json(p.paused_by), ' under hold ', to_json(p.hold),
-      ' until ' || date_trunc('second', p.expires_at), ': ' || to_json(p.reason)::text, '.')
+      ', made', conveyor.describe_making(p.paused_by, p.hold, p.expires_at, p.reason))
     from conveyor.pauses_covering(job.queue_name, job.name) p
     where not exists (select from conveyor.canaries c where c.job_id = job.id
-                      and (pause_queue, pause_name, pause_hold) = (p.queue_name, p.job_name, p.hold))
+                      and (pause_queue, pause_name, pause_group, pause_hold) = (p.queue_name, p.job_name, '__all__', p.hold))
     order by p.paused_at;
   is_blocked := found;
+  if job.group_name is not null then
+    for obstacle, sentence in select * from conveyor.explain_group(job.id) loop
+      is_blocked := is_blocked or obstacle in ('paused', 'ordered');
+      return next;
+    end loop;
+  end if;
 
   return query
     select 'breaker', 'Its breaker is ' || case state
@@ -3721,7 +4448,7 @@ begin
     from conveyor.breaker_status where (queue_name, job_name) = (job.queue_name, job.name) and state <> 'closed';
   return query
     select 'limit', format('There is a limit on %s: %s.', conveyor.describe_target(queue_name, job_name),
-                           concat_ws(', and ', concurrency || ' at once', 'a rate of ' || rate))
+                           conveyor.describe_limit(concurrency, rate))
     from conveyor.limits_covering(job.queue_name, job.name)
     union all
     select 'ramp', format('After a pause, %s is ramping up, now at %s a second.',
@@ -3737,27 +4464,42 @@ begin
     where job.state = 'delayed' and job.run_at > statement_timestamp();
   is_blocked := is_blocked or found;
 
-  select string_agg(id, ', ') as ids, array_agg(id) filter (where not paused) as unpaused,
-         sum(concurrency) filter (where not paused) as slots into able
-  from conveyor.workers
+  -- A worker of release 0.1 takes no grouped job.
+  select string_agg(id, ', ') filter (where is_able) as ids, string_agg(id, ', ') filter (where not is_able) as outdated,
+         array_agg(id) filter (where is_able and not paused) as unpaused,
+         sum(concurrency) filter (where is_able and not paused) as slots into able
+  from conveyor.workers w, lateral (
+    select job.group_name is null or (select revision > 1 from conveyor.worker_leases where id = w.id)) knows (is_able)
   where queue_name = job.queue_name and (job_names is null or job.name = any (job_names));
   if able.ids is null then
-    return query select 'no-worker', format('No live worker of this queue takes %s.', to_json(job.name));
+    return query select 'no-worker', case when able.outdated is null
+      then format('No live worker of this queue takes %s.', to_json(job.name))
+      else format('Every worker that takes %s is of release 0.1, which takes no job that has a group. Upgrade %s.',
+                  to_json(job.name), able.outdated) end;
   elsif able.slots is null then
     return query select 'workers-paused', format('Every worker that takes it is paused: %s.', able.ids);
   elsif not is_blocked then
-    -- By name, and up to a bound, so that a held backlog is neither counted nor walked.
-    select count(*) into ahead from (
-      select from unnest(conveyor.runnable_heads(job.queue_name, null, '{}')) head, lateral (
-        select from conveyor.jobs a
-        where a.queue_name = job.queue_name and a.state = 'waiting'
-          and (a.name, num_nonnulls(a.group_name), a.priority, a.id) >= (head.name, 0, head.priority, head.id)
-          and (a.name, num_nonnulls(a.group_name), a.priority, a.id) < (head.name, 0, job.priority, job.id)
-        order by a.name, num_nonnulls(a.group_name), a.priority, a.id limit most) of_name
-      limit most) counted;
+    select * into rivals from conveyor.count_rivals(job.queue_name, job.group_name, job.priority);
+    if job.group_name is null then
+      -- By name, and up to a bound, so that a held backlog is neither counted nor walked.
+      select count(*) into ahead from (
+        select from unnest(conveyor.runnable_heads(job.queue_name, null, '{}')) head, lateral (
+          select from conveyor.jobs a
+          where a.queue_name = job.queue_name and a.state = 'waiting'
+            and (a.name, num_nonnulls(a.group_name), a.priority, a.id) >= (head.name, 0, head.priority, head.id)
+            and (a.name, num_nonnulls(a.group_name), a.priority, a.id) < (head.name, 0, job.priority, job.id)
+          order by a.name, num_nonnulls(a.group_name), a.priority, a.id limit most) of_name
+        limit most) counted;
+    else
+      ahead := conveyor.count_ahead_in_group(job.queue_name, job.group_name, job.priority, job.id, most);
+    end if;
     return query select 'waiting-its-turn', format(
-      'It is waiting its turn: %s%s ahead of it, and %s of %s slots busy.',
+      'It is waiting its turn: %s%s ahead of it%s%s, and %s of %s slots busy.',
       ahead, case ahead when most then ' or more' end,
+      case when job.group_name is not null then ' in its group' when rivals.groups > 0 then ' with no group' end,
+      case when rivals.groups > 0 then concat(
+        ', ', rivals.groups, case when rivals.has_more then ' or more' end,
+        case when rivals.groups = 1 and not rivals.has_more then ' other group' else ' other groups' end, ' taking turns') end,
       (select count(*) from conveyor.jobs where state = 'active' and queue_name = job.queue_name
        and worker_id in (select unnest(able.unpaused))), able.slots);
   end if;
@@ -3844,10 +4586,12 @@ begin
   privileges := case part
     when 'operator' then array[
       concat('select, insert, update, delete on conveyor.paused_job_names', console_view),
+      'select, insert, update, delete on conveyor.paused_groups',
       format('select (%s) on conveyor.jobs', public_columns),
-      'select on conveyor.pause_status, conveyor.backlog, conveyor.workers, conveyor.worker_leases',
+      'select on conveyor.pause_status, conveyor.group_pause_status, conveyor.backlog, conveyor.workers, conveyor.worker_leases',
       'update (paused) on conveyor.workers',
       'select, insert, update, delete on conveyor.limits, conveyor.group_limits',
+      'execute on function conveyor.let_through',
       'execute on function conveyor.start_ramp, conveyor.canary, conveyor.set_breaker, conveyor.clear_breaker']
     when 'producer' then producing
     when 'worker' then producing || array[

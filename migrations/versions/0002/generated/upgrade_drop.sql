@@ -14,6 +14,14 @@ drop function conveyor.admit_jobs(text,text[],text[],integer,integer,bigint);
 
 drop function conveyor.gates(text,timestamp with time zone);
 
+drop function conveyor.issue_canaries(text,text,integer,conveyor.paused_job_names);
+
+drop function conveyor.start_ramp(text,text,interval);
+
+drop function conveyor.stop_ramps(conveyor.paused_job_names);
+
+drop function conveyor.record(text,text,text,text);
+
 drop function conveyor.lock_next_jobs(text,text[],text[],text[],integer,integer,bigint);
 
 drop function conveyor.first_before(text,integer);
@@ -36,4 +44,12 @@ drop trigger record_truncate on conveyor.paused_job_names;
 
 drop trigger record on conveyor.paused_job_names;
 
+drop function conveyor.record_pause_end(conveyor.paused_job_names);
+
 drop trigger prepare on conveyor.paused_job_names;
+
+drop function conveyor.try_lock_pause(text,text,text);
+
+drop function conveyor.pause_lock_key(text,text,text);
+
+drop function conveyor.describe_target(text,text);
