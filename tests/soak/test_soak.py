@@ -40,9 +40,9 @@ def finds(kinds, *arguments):
 
 def test_the_checker_fails_without_the_barrier():
     def sabotage(cluster):
-        rewrite(r"pg_advisory_xact_lock\(.*\)", "true", "cross_barrier")(cluster)
+        rewrite(r"pg_advisory_xact_lock\(.*\)", "true", "take_barrier")(cluster)
         # A slow claim makes the race easy to lose.
-        rewrite("started_epoch :=", r"perform pg_sleep(0.03); \g<0>", "claim_jobs")(cluster)
+        rewrite("return claimed;", r"perform pg_sleep(0.03); \g<0>", "start_jobs")(cluster)
 
     assert finds({"became active under a pause"}, 1000, ["lose_reply"] * 4, sabotage)
 
