@@ -116,6 +116,7 @@ class Ramp(msgspec.Struct, frozen=True):
     duration: timedelta
     started_at: datetime | None
     per_second: float
+    group: str | None = None
 
 
 class Breaker(msgspec.Struct, frozen=True):
@@ -158,6 +159,7 @@ class RunningJob(msgspec.Struct, frozen=True):
     name: str
     worker_id: str | None
     started_at: datetime | None
+    group: str | None = None
 
 
 Obstacle = Literal[
