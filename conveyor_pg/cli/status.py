@@ -128,18 +128,15 @@ def group_limits_table(limits: list[GroupLimit], total: int) -> RenderableType:
     return _with_the_rest(shown, total - len(limits))
 
 
-def _ramps(ramps: list[Ramp]) -> RenderableType:
+def _ramps(ramps: list[Ramp], of_groups: int) -> RenderableType:
+    listed = [r for r in ramps if r.group is not None][:SHOWN]
     rows = (
-        (
-            r.queue_name,
-            name_or_all(r.job_name),
-            f"{r.per_second:,.1f}/s",
-            r.duration,
-            r.started_at or "not yet",
-        )
-        for r in ramps
-    )
-    return table("Ramps", "queue, job name, rate now, over, started", rows, "No ramps.")
+        (r.queue_name, r.group, name_or_all(r.job_name), f"{r.per_second:,.1f}/s", r.duration,
+         r.started_at or "not yet")
+        for r in [r for r in ramps if r.group is None] + listed
+    )  # fmt: skip
+    shown = table("Ramps", "queue, group, job name, rate now, over, started", rows, "No ramps.")
+    return _with_the_rest(shown, of_groups - len(listed))
 
 
 def breakers_table(breakers: list[Breaker]) -> RenderableType:
@@ -167,7 +164,8 @@ def render(status: Status) -> RenderableType:
     if status.group_limits:
         total = sum(each.limits for each in status.group_totals)
         sections.append(group_limits_table(status.group_limits, total))
-    sections += [_ramps(status.ramps)] if status.ramps else []
+    if status.ramps:
+        sections.append(_ramps(status.ramps, sum(each.ramps for each in status.group_totals)))
     sections += [breakers_table(status.breakers)] if status.breakers else []
     return Group(
         *(part for section in sections for part in (section, "")), _workers(status.workers)

@@ -17,6 +17,7 @@ from conveyor_pg.values.status import (
     Activity,
     Breaker,
     Explanation,
+    GroupLimit,
     Limit,
     Ramp,
     Schedule,
@@ -248,6 +249,10 @@ class AsyncStore(BaseStore):
     async def get_ramps(self) -> list[Ramp]:
         """The ramps that are under way, or waiting to start, in every queue."""
         return await self._database.run_async(limits.get_ramps(Target()))
+
+    async def get_group_limits(self) -> list[GroupLimit]:
+        """Every queue's limits for groups."""
+        return await self._database.run_async(limits.get_group_limits(Target()))
 
     async def get_breakers(self) -> list[Breaker]:
         """The breakers of every queue."""

@@ -21,6 +21,7 @@ from conveyor_pg.values.status import (
     Activity,
     Breaker,
     Explanation,
+    GroupLimit,
     Limit,
     Ramp,
     Schedule,
@@ -307,6 +308,10 @@ class Store(BaseStore):
     def get_ramps(self) -> list[Ramp]:
         """The ramps that are under way, or waiting to start, in every queue."""
         return self._database.run(limits.get_ramps(Target()))
+
+    def get_group_limits(self) -> list[GroupLimit]:
+        """Every queue's limits for groups."""
+        return self._database.run(limits.get_group_limits(Target()))
 
     def get_breakers(self) -> list[Breaker]:
         """The breakers of every queue."""

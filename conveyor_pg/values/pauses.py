@@ -68,10 +68,9 @@ class PauseStatus(Pause, frozen=True):
     running: int
 
 
-class GroupPauseStatus(PauseStatus, frozen=True, kw_only=True):
+class GroupPauseStatus(PauseStatus, frozen=True):
     """A pause of one group, with what it holds."""
 
-    group: str
     failed_job_id: int | None
     """The failed ordered job that made this pause, if one did."""
 

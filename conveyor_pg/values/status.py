@@ -51,7 +51,7 @@ class GroupStatus(msgspec.Struct, frozen=True):
 
 
 class GroupTotals(msgspec.Struct, frozen=True):
-    """How many of a queue's groups are paused or limited. None counts the pauses on every queue."""
+    """How many of a queue's groups are paused, limited or ramping. None counts the pauses on every queue."""
 
     queue_name: str | None
     paused: int
@@ -60,6 +60,7 @@ class GroupTotals(msgspec.Struct, frozen=True):
     """Of those, the groups that a failed ordered job holds."""
     pauses: int
     limits: int
+    ramps: int
 
 
 class Activity(msgspec.Struct, frozen=True):

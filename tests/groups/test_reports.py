@@ -141,11 +141,19 @@ def test_many_groups_make_no_long_report_and_no_series(operator, sync_app, sql, 
     sql("""insert into conveyor.paused_groups (queue_name, group_name, hold)
            select 'q', 'g' || n, hold
            from generate_series(1, 100) n, unnest('{handler,breaker}'::text[]) hold;
-           insert into conveyor.group_limits select 'q', 'g' || n, 1 from generate_series(1, 50) n""")
+           insert into conveyor.group_limits select 'q', 'g' || n, 1 from generate_series(1, 50) n;
+           select conveyor.start_ramp('q', '__all__', '1 hour', 'g' || n) from generate_series(1, 130) n""")
 
     shown = cli("status").stdout
-    assert len(shown.splitlines()) < 70 and "\x1b" not in shown
-    order = ["un\\x1bpaid", f"job {failed.id}", "and 190 more", "and 291 more", "and 40 more"]
+    assert len(shown.splitlines()) < 85 and "\x1b" not in shown
+    order = [
+        "un\\x1bpaid",
+        f"job {failed.id}",
+        "and 190 more",
+        "and 291 more",
+        "and 40 more",
+        "and 120 more",
+    ]
     assert sorted(order, key=shown.index) == order
     assert "and 299 more" in cli("groups", "q", "--limit", "2").stdout
     assert len(json.loads(cli("groups", "q", "--json").stdout)) == 50
@@ -183,6 +191,12 @@ def test_explain_names_what_the_group_waits_for(operator, sync_app, sql):
     operator.clear_group_limit()
     sql(PAUSE, "q", "a", "acme", "billing")
     says(job, "paused", 'Its group, "acme", is paused for "a" ', 'hold "billing".')
+
+    assert [(p.group, p.hold) for p in operator.explain(job.id).pauses] == [("acme", "billing")]
+    assert operator.canary(1, "a", group="acme") == [job.id]
+    says(job, "waiting-its-turn")
+    operator.resume("a", group="acme", hold="billing", ramp="1h")
+    says(job, "ramp waiting-its-turn", '"acme", is ramping up "a" after a pause')
 
     head, second, third = add(sync_app, "order", "aaa", ordered=True)
     says(head, "waiting-its-turn")

@@ -67,6 +67,19 @@ def test_an_operator_writes_the_table_under_the_same_checks(new_role, sync_app, 
     ]
 
 
+def test_a_misspelt_group_is_warned_of_and_a_long_list_only_at_its_start(sync_app, sql, caplog):
+    queue = sync_app.queue()
+    queue.add("a", group="acme")
+    queue.set_group_limit("acme", concurrency=1)
+    queue.set_group_limit(concurrency=1)
+    assert not caplog.messages
+    queue.set_group_limit("acmee", concurrency=1)
+    assert 'Did you mean "acme"?' in caplog.text
+    sql.add_notice_handler((notices := []).append)
+    sql("insert into conveyor.group_limits select 'q', 'g' || n, 1 from generate_series(1, 200) n")
+    assert len(notices) == 20
+
+
 @pytest.mark.slow
 def test_the_command_sets_them_and_keeps_its_list_short(cli, sql):
     sql("insert into conveyor.group_limits select 'q', 'g' || n, 1 from generate_series(1, 50) n")

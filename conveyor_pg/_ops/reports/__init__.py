@@ -71,7 +71,7 @@ def get_groups(target: Target, limit: int) -> Op[list[GroupStatus]]:
 
 def _get_group_pauses(target: Target, limit: int) -> Op[list[GroupPauseStatus]]:
     rows = yield statement("reports/get_group_pauses", **target.params, limit=limit)
-    return [GroupPauseStatus(*row[:-2], group=row[-2], failed_job_id=row[-1]) for row in rows]
+    return [from_row(GroupPauseStatus, row) for row in rows]
 
 
 def get_status(target: Target, groups: int = 0) -> Op[Status]:
@@ -99,6 +99,6 @@ def explain(queue_name: str | None, job_id: int) -> Op[Explanation]:
     if not rows or queue_name not in (None, rows[0][0]):
         where = "" if queue_name is None else f" in queue {queue_name!r}"
         raise NotFound(f"there is no job {job_id}{where}; a finished job may have been pruned")
-    [(queue, name, state, text, obstacles)] = rows
-    pauses = (yield from get_pauses(Target(queue, name))) if "paused" in obstacles else []
+    [(queue, name, group, state, text, obstacles)] = rows
+    pauses = (yield from get_pauses(Target(queue, name, group))) if "paused" in obstacles else []
     return Explanation(job_id, state, list(dict.fromkeys(obstacles)), pauses, text)

@@ -1,6 +1,6 @@
 -- The latest of each kind, so that no kind hides another: people's, failed ordered jobs', and the rest.
-select nullif(queue_name, '__all__'), nullif(job_name, '__all__'), hold, reason, paused_by, paused_at, expires_at,
-       age, held, running, group_name, failed_job_id
+select queue_name, job_name, hold, reason, paused_by, paused_at, expires_at,
+       age, held, running, failed_job_id, group_name
 from generate_series(1, 3) kind, lateral (
   select * from conveyor.group_pause_status
   where (%(queue)s = '__all__' or queue_name in (%(queue)s, '__all__'))

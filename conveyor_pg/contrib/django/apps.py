@@ -66,6 +66,8 @@ def _flush(using: str, plan: object = None, **kwargs: Any) -> None:
         Queue(schedule.queue_name, store=store).remove_schedule(schedule.key)
     for limit in store.get_limits():
         Queue(limit.queue_name, store=store).clear_limit(limit.job_name)
+    for of_group in store.get_group_limits():
+        Queue(of_group.queue_name, store=store).clear_group_limit(of_group.group)
     for breaker in store.get_breakers():
         Queue(breaker.queue_name, store=store).clear_breaker(breaker.job_name)
     queues = [Queue(name, store=store) for name in store.get_queue_names()]

@@ -2,7 +2,7 @@
 
 -- The failed ordered job that a pause of a group stands for, if it is such a pause.
 create function conveyor.failed_job_of(hold text, paused_by text) returns bigint language sql immutable
-  return case when paused_by = 'order' and hold ~ '^job [0-9]{1,18}$' then substr(hold, 5)::bigint end;
+  return case when conveyor.is_order_hold(paused_by, hold) and length(hold) <= 22 then substr(hold, 5)::bigint end;
 
 create function conveyor.is_group_held(queue text, name text, wanted text) returns boolean language plpgsql stable strict
 set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
