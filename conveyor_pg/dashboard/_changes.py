@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import UNSET, UnsetType
 from starlette.exceptions import HTTPException
 
-from conveyor_pg import NotFound, Queue, Store
+from conveyor_pg import NotFound, Queue, Resumed, Store
 from conveyor_pg.client.job_actions import CANCEL, PROMOTE, RETRY, JobAction, LeftAlone, find_job
 from conveyor_pg.values.target import Target
 
@@ -22,12 +22,13 @@ def pause(
     *,
     queue_name: str,
     job_name: str | None = None,
+    group: str | None = None,
     reason: str | None = None,
     duration: str | float | None = None,
     hold: str = "default",
 ) -> Done:
     made = store.pause_job_name(
-        queue_name, job_name, reason=reason, duration=duration, hold=hold, actor=actor
+        queue_name, job_name, group=group, reason=reason, duration=duration, hold=hold, actor=actor
     )
     return Done(f"Paused {Target.of(made)}.", made)
 
@@ -38,23 +39,43 @@ def resume(
     *,
     queue_name: str,
     job_name: str | None = None,
+    group: str | None = None,
     reason: str | None = None,
     ramp: str | float | None = None,
     hold: str = "default",
     force: bool = False,
 ) -> Done:
-    resumed = store.resume_job_name(
-        queue_name, job_name, reason=reason, hold=hold, force=force, ramp=ramp, actor=actor
-    )
+    target = Target.parse_explicit(queue_name, job_name, group)
+    # A second click must not go on to lift the hold of a failed ordered job, as the default hold can.
+    held = store.get_pauses(queue_name, group=group) if group is not None and not force else None
+    if held is not None and (target, hold) not in [(Target.of(p), p.hold) for p in held]:
+        resumed = Resumed([], [p for p in held if Target.of(p).overlaps(target)])
+    else:
+        resumed = store.resume_job_name(
+            queue_name,
+            job_name,
+            group=group,
+            reason=reason,
+            hold=hold,
+            force=force,
+            ramp=ramp,
+            actor=actor,
+        )
     lifted = [f"Resumed {Target.of(p)}." for p in resumed.lifted[:1]]
     remaining = [f"Still paused: {other}." for other in resumed.remaining[:3]]
     return Done(" ".join((lifted or ["There was no such pause."]) + remaining), resumed)
 
 
 def canary(
-    store: Store, actor: str, *, queue_name: str, count: int, job_name: str | None = None
+    store: Store,
+    actor: str,
+    *,
+    queue_name: str,
+    count: int,
+    job_name: str | None = None,
+    group: str | None = None,
 ) -> Done:
-    ids = Queue(queue_name, store=store).canary(count, job_name, actor=actor)
+    ids = Queue(queue_name, store=store).canary(count, job_name, group=group, actor=actor)
     return Done(f"Let {len(ids):,} through. The pause stays.", [str(each) for each in ids])
 
 

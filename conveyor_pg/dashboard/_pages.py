@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from conveyor_pg import Backlog, JobState, Status, Store
+from conveyor_pg import Backlog, Job, JobState, Pause, Status, Store
 from conveyor_pg.client.job_actions import find_job
 from conveyor_pg.dashboard import _charts
 from conveyor_pg.values.job import FINISHED, STATES
+from conveyor_pg.values.pauses import OfGroups
 from conveyor_pg.values.target import Target
 
 Context = dict[str, Any]
@@ -64,6 +65,7 @@ def overview(store: Store, *, queue_name: str | None = None, last: Period = "15m
     }
     return {
         "status": status,
+        "pause_count": len(status.pauses) + sum(each.pauses for each in status.group_totals),
         "names": names,
         "total": _total("", False, status.backlog),
         "queues": _queues(status, {queue_name: names.get(queue_name, [])} if queue_name else names),
@@ -73,12 +75,18 @@ def overview(store: Store, *, queue_name: str | None = None, last: Period = "15m
 
 def charts(store: Store, *, queue_name: str | None = None, last: Period = "15m") -> Context:
     points = store.get_activity(queue_name, last=last)
-    history = store.get_pause_history(queue_name, limit=2000)
+    history = store.get_pause_history(queue_name, limit=2000, of_groups="none")
     return {
         "charts": [_charts.throughput(points), _charts.backlog(points)],
-        "bands": _charts.bands(points, history, store.get_pauses(queue_name)),
+        "bands": _charts.bands(points, history, store.get_pauses(queue_name, limit=0)),
         "names": {},
     }
+
+
+def _pauses_for(store: Store, queue_name: str | None, shown: list[Job[Any]]) -> set[Pause]:
+    """The pauses that may hold these jobs, however many other groups are paused."""
+    groups = {None, *(job.group for job in shown if job.state == "waiting")}
+    return {p for group in groups for p in store.get_pauses(queue_name, group=group, limit=0)}
 
 
 def jobs(
@@ -97,7 +105,7 @@ def jobs(
         "jobs": found[:_PAGE],
         "has_more": len(found) > _PAGE,
         "states": STATES,
-        "pauses": store.get_pauses(queue_name),
+        "pauses": _pauses_for(store, queue_name, found),
     }
 
 
@@ -109,7 +117,7 @@ def job(store: Store, *, id: int) -> Context:
         "explanation": None if found.state in FINISHED else store.explain(id),
         "children": children[:_PAGE],
         "has_more": len(children) > _PAGE,
-        "pauses": store.get_pauses(),
+        "pauses": _pauses_for(store, None, [found, *children]),
     }
 
 
@@ -129,8 +137,10 @@ def schedules(store: Store) -> Context:
     return {"schedules": store.get_schedules()}
 
 
-def history(store: Store, *, queue_name: str | None = None, limit: int = 200) -> Context:
-    return {"changes": store.get_pause_history(queue_name, limit=limit)[::-1]}
+def history(
+    store: Store, *, queue_name: str | None = None, of_groups: OfGroups = "people", limit: int = 200
+) -> Context:
+    return {"changes": store.get_pause_history(queue_name, limit=limit, of_groups=of_groups)[::-1]}
 
 
 PAGES: list[Callable[..., Context]] = [

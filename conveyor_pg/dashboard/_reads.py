@@ -8,6 +8,7 @@ import msgspec
 
 from conveyor_pg import Job, JobState, Store
 from conveyor_pg.client.job_actions import find_job
+from conveyor_pg.values.pauses import OfGroups
 
 _IDS = ("id", "job_id", "parent_id", "last_job_id")
 _USERS_OWN = ("data", "result", "progress", "meta")
@@ -50,9 +51,17 @@ def activity(
 
 
 def history(
-    store: Store, *, queue_name: str | None = None, job_name: str | None = None, limit: int = 100
+    store: Store,
+    *,
+    queue_name: str | None = None,
+    job_name: str | None = None,
+    group: str | None = None,
+    of_groups: OfGroups = "people",
+    limit: int = 100,
 ) -> object:
-    return store.get_pause_history(queue_name, job_name, limit=limit)
+    return store.get_pause_history(
+        queue_name, job_name, group=group, limit=limit, of_groups=of_groups
+    )
 
 
 def schedules(store: Store, *, queue_name: str | None = None) -> object:

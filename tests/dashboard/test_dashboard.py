@@ -1,6 +1,7 @@
 """The dashboard over HTTP: who gets in, and its JSON API."""
 
 import importlib
+import json
 import re
 import subprocess
 import sys
@@ -64,6 +65,27 @@ def post(web, operation, status=200, **body):
     response = web.post(f"api/{operation}", json=body)
     assert response.status_code == status, response.text
     return response.json()
+
+
+def test_a_groups_pause_is_named_and_its_button_lifts_only_that_pause(web, sync_app, sql):
+    queue = sync_app.queue()
+    queue.add("a", group="<acme>"), queue.add("a", group="zeta")
+    post(web, "pause", queue_name="q", group="<acme>")
+    for page in ("", "history"):
+        assert 'of group</span> <bdi class="name">&lt;acme&gt;' in web.get(page).text
+    assert web.get("jobs").text.count(">held<") == 1
+    buttons = dict(re.findall(r"data-dialog=\"(\w+)\"[^>]*fixed='(.*?)'", web.get("").text))
+    post(web, "canary", count=1, **json.loads(buttons["canary"]))
+
+    queue.pause()
+    sql("""insert into conveyor.paused_groups (queue_name, group_name, hold, paused_by)
+           values ('q', '<acme>', 'job 7', 'order')""")
+    for _ in range(2):
+        post(web, "resume", **json.loads(buttons["resume"]))
+        assert [(p.group, p.hold) for p in queue.get_pauses()] == [
+            (None, "default"),
+            ("<acme>", "job 7"),
+        ]
 
 
 def test_a_state_may_be_in_capitals_or_spelt_canceled(web, sync_app):
