@@ -2291,15 +2291,10 @@ create function conveyor.check_limit_key(queue text, field text, subject text) r
 $$;
 
 create function conveyor.record_limit_change(queue text, field text, subject text, detail text) returns void
-language plpgsql as $$
-begin
-  if field = 'job_name' then
-    perform conveyor.record('limit', queue, subject, detail);
-  else
-    insert into conveyor.pause_history (action, queue_name, job_name, group_name, detail, actor)
-    values ('limit', queue, '__all__', subject, detail, conveyor.actor());
-  end if;
-end $$;
+language sql as $$
+  select conveyor.record('limit', queue, case field when 'job_name' then subject else '__all__' end, detail,
+                         case field when 'group_name' then subject end)
+$$;
 
 create or replace function conveyor.record_limit() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
@@ -2327,7 +2322,8 @@ begin
       perform conveyor.record_limit_change(old.queue_name, field, old_subject, 'cleared');
     end if;
     if tg_op <> 'DELETE' then
-      perform conveyor.warn_if_unknown('limit', new.queue_name, case field when 'job_name' then subject else '__all__' end),
+      perform case when field = 'job_name' or subject = '__all__' then conveyor.warn_if_unknown('limit', new.queue_name, subject)
+                   else conveyor.warn_if_unknown_group('limit', new.queue_name, '__all__', subject) end,
               conveyor.record_limit_change(new.queue_name, field, subject,
                                            concat_ws(', ', 'concurrency ' || new.concurrency, 'rate ' || new.rate));
     end if;
@@ -3963,7 +3959,7 @@ end $$;
 
 -- The failed ordered job that a pause of a group stands for, if it is such a pause.
 create function conveyor.failed_job_of(hold text, paused_by text) returns bigint language sql immutable
-  return case when paused_by = 'order' and hold ~ '^job [0-9]{1,18}$' then substr(hold, 5)::bigint end;
+  return case when conveyor.is_order_hold(paused_by, hold) and length(hold) <= 22 then substr(hold, 5)::bigint end;
 
 create function conveyor.is_group_held(queue text, name text, wanted text) returns boolean language plpgsql stable strict
 set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
