@@ -100,7 +100,7 @@ def test_an_add_that_commits_while_a_job_finishes_is_not_stranded(sync_app, url,
     rng, add = random.Random(0), """insert into conveyor.jobs (queue_name, name, group_name, ordered)
                                     values ('q', 'job', 'a', %s)"""  # fmt: skip
     for _ in range(2):
-        sync_app.worker(Recorder(), store=sync_app.new_store())
+        sync_app.worker(Recorder(), store=sync_app.new_store(), concurrency=2)
     with Sql.connect(url) as late:
         for _ in range(40):
             late(add, guard == "order")
@@ -117,7 +117,9 @@ def test_a_killed_workers_jobs_are_rescued_in_their_places(sync_app, sql, queue,
     ordered = queue.add_bulk([NewJob("job", group="a", ordered=True)] * 3)
     queue.add_bulk([NewJob("job", group="limited")] * 3)
     queue.add_bulk([NewJob("job", group="doomed", ordered=True, max_stalls=1)] * 2)
-    victim = spawn('worker = Worker("q", lambda job: time.sleep(60), store=Store(), lease=1)')
+    victim = spawn(
+        'worker = Worker("q", lambda job: time.sleep(60), store=Store(), lease=1, concurrency=9)'
+    )
     wait_for(lambda: queue.get_job_counts()["active"] == 3)
     sync_app.worker(recorder := Recorder(), lease=1)
     wait_until_asleep(sql)

@@ -60,7 +60,9 @@ def test_no_window_sees_more_starts_than_a_groups_rate(sync_app, sql, queue):
     starts = defaultdict(list)
     for _ in range(2):
         sync_app.worker(
-            lambda job: starts[job.group].append(job.started_at), store=sync_app.new_store()
+            lambda job: starts[job.group].append(job.started_at),
+            store=sync_app.new_store(),
+            concurrency=9,
         )
     wait_for(lambda: queue.get_job_counts()["completed"] == 75)
     for times in map(sorted, starts.values()):
@@ -74,7 +76,7 @@ def test_a_group_that_waits_for_its_rate_gathers_no_checks_and_heeds_a_new_one(
     sync_app, sql, queue
 ):
     queue.set_group_limit(rate="1/h")
-    sync_app.worker(recorder := Recorder())
+    sync_app.worker(recorder := Recorder(), concurrency=9)
     for _ in range(5):
         queue.add("job", group="a")
         wait_for(lambda: not sql("table conveyor.tickets"))
@@ -87,7 +89,7 @@ def test_a_group_that_waits_for_its_rate_gathers_no_checks_and_heeds_a_new_one(
 def test_a_limit_on_a_name_or_the_queue_binds_groups_which_still_take_turns(sync_app, queue, name):
     fill(queue, [None, "a", "b", "c"], 3)
     queue.set_limit(name, concurrency=1)
-    sync_app.worker(recorder := Recorder(is_open=False))
+    sync_app.worker(recorder := Recorder(is_open=False), concurrency=9)
     wait_for(lambda: recorder.jobs)
     stays(lambda: len(recorder.jobs) == 1, 0.1)
     recorder.gate.set()
@@ -99,7 +101,9 @@ def test_room_under_a_queues_limit_reaches_a_worker_whose_jobs_have_groups(sync_
     [ours] = fill(queue, "a", 1, "ours", delay=0.2)
     fill(queue, "c", 3000, "theirs")
     queue.set_limit(concurrency=1)
-    sync_app.worker({"theirs": lambda job: time.sleep(0.01)}, store=sync_app.new_store())
+    sync_app.worker(
+        {"theirs": lambda job: time.sleep(0.01)}, store=sync_app.new_store(), concurrency=9
+    )
     sync_app.worker({"ours": Recorder()})
     wait_for_state(queue, ours, "completed", 10)
 
@@ -110,7 +114,7 @@ def test_a_ramp_slows_only_what_was_resumed(sync_app, sql, queue, name):
     fill(queue, "a", 20, "other")
     queue.pause(name, group="a")
     queue.resume(name, group="a", ramp="1h")
-    sync_app.worker(recorder := Recorder())
+    sync_app.worker(recorder := Recorder(), concurrency=9)
     free = 20 if name else 0
     wait_for(lambda: running(recorder)["b"] == 20 and running(recorder)["a"] >= free + 2)
     [ramp] = sync_app.store.get_ramps()
@@ -123,7 +127,7 @@ def test_canaries_pass_one_pause_but_neither_order_nor_limits(sync_app, sql, que
     fill(queue, "a", 6)
     queue.set_group_limit(concurrency=2)
     queue.pause(group="a")
-    sync_app.worker(recorder := Recorder(is_open=False))
+    sync_app.worker(recorder := Recorder(is_open=False), concurrency=9)
     wait_until_asleep(sql)
     passed = queue.canary(3, group="a")
     wait_for(lambda: len(recorder.jobs) == 2, PROMPTLY)

@@ -50,7 +50,7 @@ def test_order_holds_through_names_priorities_retries_and_snoozes_on_many_worker
 def test_a_head_that_cannot_start_holds_back_only_the_ordered_jobs_of_its_group(sync_app, queue):
     head, second = queue.add("job", delay="1h"), queue.add("job", priority=-1)
     free = [queue.add("job", ordered=False), queue.add("job", group="b")]
-    sync_app.worker(recorder := Recorder())
+    sync_app.worker(recorder := Recorder(), concurrency=9)
     wait_for(lambda: sorted(recorder.ids) == [job.id for job in free])
     stays(lambda: len(recorder.jobs) == 2)
     queue.cancel(head.id)
@@ -61,7 +61,7 @@ def test_a_head_that_cannot_start_holds_back_only_the_ordered_jobs_of_its_group(
 def test_a_head_that_fails_for_good_holds_its_group_until_someone_acts(sync_app, sql, queue, way):
     head, following = queue.add("job", "bad"), queue.add("job")
     sync_app.worker(fails, start=False, retention=0).drain()
-    sync_app.worker(fails)
+    sync_app.worker(fails, concurrency=9)
     wait_until_asleep(sql)
     assert [queue.get_job(job.id).state for job in (head, following)] == ["failed", "waiting"]
     [pause] = queue.get_pauses()
@@ -92,7 +92,7 @@ def test_retention_keeps_a_job_that_holds_its_group(sync_app, sql, queue):
 def test_skip_failed_lets_the_group_go_on(sync_app, queue):
     queue.add("job", "bad", skip_failed=True)
     following = queue.add("job")
-    sync_app.worker(fails)
+    sync_app.worker(fails, concurrency=9)
     wait_for_state(queue, following, "completed", PROMPTLY)
     assert queue.get_pauses() == []
 
@@ -100,7 +100,7 @@ def test_skip_failed_lets_the_group_go_on(sync_app, queue):
 def test_an_earlier_job_that_commits_late_waits_for_the_one_that_runs(sync_app, console, queue):
     late = console.value(INSERT)
     running, last = queue.add("job"), queue.add("job")
-    sync_app.worker(recorder := Recorder(is_open=False))
+    sync_app.worker(recorder := Recorder(is_open=False), concurrency=9)
     wait_for(lambda: recorder.jobs)
     console.commit()
     stays(lambda: recorder.ids == [running.id])
@@ -113,7 +113,7 @@ def test_a_parent_that_fails_for_its_child_holds_its_group_until_it_revives(sync
     root = NewJob("job", queue_name="q", group="a", ordered=True, children=[child])
     [child] = sync_app.store.add_flow(root).children
     following = queue.add("job")
-    sync_app.worker(fails)
+    sync_app.worker(fails, concurrency=9)
     wait_for(queue.get_pauses)
     assert queue.get_job(following.id).state == "waiting"
     sql("delete from conveyor.jobs where id = %s", child.id)
