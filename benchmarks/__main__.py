@@ -58,6 +58,42 @@ SCENARIOS = {
     "producers: NOTIFY, a worker": ("producers", {"notify": True, "worker": True}),
     "idle": ("idle", {}),
 }
+BLOCKED = {
+    "full": "a full group of 1,000,000",
+    "paused": "100,000 paused groups",
+    "backoff": "100,000 ordered groups in backoff",
+    "name": "a paused name in 100,000 groups",
+}
+SPREADS = {0: "no groups", 1: "one group", 1000: "1,000 groups", 10**9: "a group for each job"}
+GROUP_SCENARIOS = {
+    **{f"groups, drain: {text}": ("drain", {"groups": n}) for n, text in SPREADS.items()},
+    "groups, drain: 1,000 groups, ordered": ("drain", {"groups": 1000, "ordered": True}),
+    **{
+        f"groups, drain: 1,000 groups, {key} limit": (
+            "drain",
+            {"groups": 1000, "limit": {key: value}},
+        )
+        for key, value in (("concurrency", 3), ("rate", "1000/s"))
+    },
+    **{
+        f"groups, drain: 1,000 groups behind {text}": ("drain", {"groups": 1000, "blocked": kind})
+        for kind, text in BLOCKED.items()
+    },
+    **{
+        f"groups, quiet: {text}": ("quiet", {"blocked": kind})
+        for kind, text in ({None: "no jobs"} | BLOCKED).items()
+    },
+    **{
+        f"groups, newcomer: beside 1,000,000 {flood}": ("newcomer", {"flood": flood})
+        for flood in ("grouped", "ungrouped")
+    },
+    **{
+        f"groups, add: {count} at once, {SPREADS[n]}": ("add", {"groups": n, "producers": count})
+        for count in (1, 32)
+        for n in (0, 1)
+    },
+    **{f"groups, bulk add: {text}": ("add_bulk", {"groups": n}) for n, text in SPREADS.items()},
+}
 LONG_SCENARIOS = {  # once each
     "old transaction, 60 s": ("old_transaction", {}),
     "steady load, 10 minutes": ("steady", {"minutes": 10}),
@@ -144,13 +180,13 @@ class Bench:
                 )
 
     def run_scenario(self, title):
-        scenario, arguments = (SCENARIOS | LONG_SCENARIOS)[title]
+        scenario, arguments = (SCENARIOS | GROUP_SCENARIOS | LONG_SCENARIOS)[title]
         if scenario == "producers":
             arguments = arguments | {"pgbench": str(self.server.binaries / "pgbench")}
         command = [
             sys.executable,
             "-m",
-            "benchmarks.scenarios",
+            "benchmarks.groups" if title in GROUP_SCENARIOS else "benchmarks.scenarios",
             self.url,
             scenario,
             json.dumps(arguments),
@@ -191,7 +227,7 @@ def main(only, peers, repeats, save):
         bench = Bench(server)
         for title in chosen(RACES):
             bench.run_race(title, contestants, repeats)
-        for title in chosen(SCENARIOS) * repeats + chosen(LONG_SCENARIOS):
+        for title in chosen(SCENARIOS | GROUP_SCENARIOS) * repeats + chosen(LONG_SCENARIOS):
             bench.run_scenario(title)
         for title in chosen(WIDE):
             bench.run_wide(title)

@@ -176,6 +176,7 @@ begin
       where round = 2 and job_name <> '__all__' and conveyor.takes_name(who, job_name));
   end loop;
   ready := ready[:slots];
+  started := clock_timestamp();  -- after the end of every job that has made room for these
 
   share := cardinality(ready);
   if is_shared then

@@ -13,7 +13,14 @@ comment on table conveyor.buckets is 'conveyor-pg: private; the state of each ra
 
 -- A gate is a job name and a group, either of which may be '__all__', with how many of its jobs may start now.
 create type conveyor.gate as (
-  job_name text collate "C", allowance integer, tokens float8, refill float8, group_name text collate "C");
+  job_name   text collate "C",
+  allowance  integer,
+  tokens     float8,  -- null if it has no rate
+  refill     float8,  -- tokens a second
+  group_name text collate "C",
+  capacity   float8,
+  counted_at timestamptz
+);
 
 -- `room` is what a limit on concurrency leaves, and `pace` is the rate. Either may be null.
 --
@@ -22,7 +29,8 @@ create type conveyor.gate as (
 create function conveyor.gate_for(
   queue text, name text, wanted_group text, room bigint, pace float8, period float8, moment timestamptz
 ) returns setof conveyor.gate language sql stable as $$
-  select name, greatest(0, least(floor(available), room, 1000000))::integer, available, 0.96 * pace, wanted_group
+  select name, greatest(0, least(floor(available), room, 1000000))::integer, available, 0.96 * pace, wanted_group,
+         1 + 0.04 * pace * period, moment
   from (select case when pace is not null then least(1 + 0.04 * pace * period, coalesce((
           select tokens + 0.96 * pace * greatest(0, date_part('epoch', moment - counted_at)) from conveyor.buckets
           where (queue_name, group_name, job_name) = (queue, wanted_group, name)), 1)) end offset 0) bucket (available)
@@ -78,8 +86,8 @@ begin
   return gates;
 end $$;
 
--- Takes tokens for the jobs that start, given by their names and groups. Returns the names that now have
--- no room, and the seconds until a rate of a name or of the queue allows more.
+-- Takes tokens for the jobs that start at `moment`, given by their names and groups. Returns the names that
+-- now have no room, and the seconds until a rate of a name or of the queue allows more.
 create function conveyor.charge_gates(
   queue text, gates conveyor.gate[], names text[], groups text[], moment timestamptz, out full_names text[], out wait float8
 ) language plpgsql as $$
@@ -87,10 +95,11 @@ begin
   with charged as (
     select job_name, group_name, max(allowance) as allowance, max(tokens) as tokens, max(refill) as refill,
            sum(starts) as spent
-    from (select *, 0 as starts from unnest(gates)
-          union all select name, null, null, null, '__all__', 1 from unnest(names) name
-          union all select '__all__', null, null, null, '__all__', cardinality(names)
-          union all select unnest(array[name, '__all__']), null, null, null, its_group, 1
+    from (select job_name, group_name, allowance, refill, 0 as starts,
+                 least(capacity, tokens + refill * date_part('epoch', moment - counted_at)) as tokens from unnest(gates)
+          union all select name, '__all__', null, null, 1, null from unnest(names) name
+          union all select '__all__', '__all__', null, null, cardinality(names), null
+          union all select unnest(array[name, '__all__']), its_group, null, null, 1, null
                     from unnest(names, groups) starting (name, its_group) where groups is not null) counted
     group by job_name, group_name
   ), saved as (

@@ -7,10 +7,11 @@ create type conveyor.group_rules as (has_name_gates boolean, has_limits boolean,
 -- Locks and starts jobs that have been chosen, and charges their gates. A job that someone has locked is
 -- left, and its group gets a check.
 create function conveyor.start_chosen(
-  who conveyor.claimant, rules conveyor.group_rules, chosen tid[], groups text[], gates conveyor.gate[], moment timestamptz,
+  who conveyor.claimant, rules conveyor.group_rules, chosen tid[], groups text[], gates conveyor.gate[],
   out claimed text, out started integer, out full_names text[], out wait float8
 ) language plpgsql as $$
 declare
+  moment constant timestamptz := clock_timestamp();  -- after the end of every job that has made room for these
   taken tid[];
   names text[];
   missed text[];
@@ -53,7 +54,6 @@ create function conveyor.serve_groups(
 ) language plpgsql as $$
 declare
   queue constant text := who.queue;
-  moment constant timestamptz := clock_timestamp();
   takes_all constant boolean := who.handled is null and who.held = '{}' and gated = '{}';
   gates conveyor.gate[];
   -- These run beside `gates`. A group's own gate is at its place, and the others are found by their keys.
@@ -74,7 +74,7 @@ declare
   paused_until timestamptz[] := '{}';
 begin
   if rules.has_limits or rules.has_ramps then
-    gates := conveyor.group_gates(queue, groups, rules.has_ramps, moment);
+    gates := conveyor.group_gates(queue, groups, rules.has_ramps, clock_timestamp());
     own_count := cardinality(groups);
   end if;
   gates := gates || name_gates;
@@ -152,7 +152,7 @@ begin
     perform conveyor.recheck_groups_at(queue, paused, paused_until);
   end if;
   select * into claimed, started, full_names, wait
-  from conveyor.start_chosen(who, rules, chosen, chosen_groups, gates, moment);
+  from conveyor.start_chosen(who, rules, chosen, chosen_groups, gates);
 end $$;
 
 -- Starts the canaries that have a group, one by one. A pass gets its job past one pause, and past no
@@ -190,7 +190,7 @@ begin
       where id = (canary.pass).job_id and (
         is_allowed and state = 'waiting' and conveyor.pass_frees(canary.pass, name)
         and (not ordered or id = (select id from conveyor.ordered_head(who.queue, j.group_name)))) is true),
-      array[canary.group_name], gates, moment);
+      array[canary.group_name], gates);
     wait := least(wait, one.wait);
     if one.started > 0 then
       delete from conveyor.canaries where job_id = (canary.pass).job_id;

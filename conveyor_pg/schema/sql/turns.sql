@@ -161,8 +161,10 @@ begin
     ahead := width_bucket(ungrouped_turn, turns);
     if has_ungrouped and ahead < free and (ahead < cardinality(groups) or cardinality(line) < free + reach) then
       has_ungrouped := last_id > 0 or (select priority from conveyor.first_before(queue, level + 1::bigint)) is not null;
-      if has_ungrouped and pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, '')) then
-        share := greatest(1, least(share, free / (cardinality(groups) + 1)));
+      share := greatest(1, least(share, free / (cardinality(groups) + (has_ungrouped is true)::integer)));
+      if has_ungrouped and is_gated and ahead > 0 then
+        groups := groups[:ahead];  -- Room under a limit may be scarce, so those that are ahead go first.
+      elsif has_ungrouped and pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, '')) then
         part := conveyor.serve_ungrouped(who, is_gated, share, level, last_priority, last_id);
         claimed := coalesce(claimed || ',' || part.claimed, claimed, part.claimed);
         started := started + part.started;
@@ -178,8 +180,10 @@ begin
       end if;
     end if;
 
-    name_gates := case when is_gated then conveyor.gates(
-      queue, array(select name from unnest(line) union select '__all__'), clock_timestamp()) end;
+    if is_gated then
+      name_gates := conveyor.gates(queue, array(select name from unnest(line) union select '__all__'), clock_timestamp());
+      share := least(share, (select min(greatest(1, allowance / cardinality(groups))) from unnest(name_gates)));
+    end if;
     part := conveyor.serve_groups(who, rules, gated, groups, level, since, back, share, free, name_gates);
     claimed := coalesce(claimed || ',' || part.claimed, claimed, part.claimed);
     started := started + part.started;

@@ -41,7 +41,7 @@ alter table conveyor.flow_checks drop column queue_name, drop column dedup_key, 
 drop table conveyor.throttled_names, conveyor.limit_waiters;
 drop type conveyor.claimant, conveyor.candidate;
 alter type conveyor.head drop attribute room;
-alter type conveyor.gate drop attribute group_name;
+alter type conveyor.gate drop attribute group_name, drop attribute capacity, drop attribute counted_at;
 
 alter table conveyor.worker_leases drop column revision, drop column job_options;
 

@@ -12,4 +12,5 @@ insert into conveyor.breaker_checks (queue_name, job_name) select queue_name, jo
 
 alter table conveyor.ramps drop constraint ramps_pkey, add primary key (queue_name, group_name, job_name);
 alter table conveyor.buckets drop constraint buckets_pkey, add primary key (queue_name, group_name, job_name);
-alter type conveyor.gate add attribute group_name text collate "C";
+alter type conveyor.gate
+  add attribute group_name text collate "C", add attribute capacity float8, add attribute counted_at timestamptz;
