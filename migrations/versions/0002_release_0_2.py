@@ -14,6 +14,7 @@ SMALLER_INDEXES = [
     "worker_leases_by_queue on conveyor.worker_leases (queue_name)",
     "schedules_next on conveyor.schedules (queue_name, next_run_at, key) where next_run_at is not null",
     "breakers_due on conveyor.breakers (queue_name, retry_at) where retry_at is not null",
+    "failures_by_breaker on conveyor.breaker_failures (queue_name, job_name, group_name, failed_at)",
     "breakers_by_canary on conveyor.breakers (canary_id) where canary_id is not null",
     "canaries_by_pause on conveyor.canaries (pause_queue, pause_name, pause_hold)",
     "pauses_by_expiry on conveyor.paused_job_names (expires_at) where expires_at is not null",
@@ -79,6 +80,7 @@ def upgrade(install: Install) -> None:
         ),
         DropIndex("jobs_waiting", table="jobs"),
         DropIndex("jobs_waiting_by_name", table="jobs"),
+        DropIndex("breaker_failures_recent", table="breaker_failures"),
         DropIndex("schedules_due", table="schedules"),
         Transaction("cleaning up", "0002/drop_gate.sql"),
     )

@@ -59,12 +59,15 @@ create table conveyor.limit_waiters (
 ) with (fillfactor = 20);
 comment on table conveyor.limit_waiters is 'conveyor-pg: private; workers that wait for room under a limit';
 
-alter table conveyor.breakers add column cooldowns smallint;
+alter table conveyor.breakers add column cooldowns smallint, add column per_group boolean not null default false,
+  add column group_name text collate "C" not null default '__all__';
+alter table conveyor.breaker_failures add column group_name text collate "C" not null default '__all__';
 
 create table conveyor.breaker_checks (
   queue_name text collate "C" not null,
   job_name   text collate "C" not null,
-  due_at     timestamptz not null default statement_timestamp()
+  due_at     timestamptz not null default statement_timestamp(),
+  group_name text collate "C" not null default '__all__'
 );
 alter table conveyor.breaker_checks replica identity full;
 create index breaker_checks_due on conveyor.breaker_checks (queue_name, due_at);

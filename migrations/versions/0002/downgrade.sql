@@ -61,6 +61,12 @@ drop index conveyor.breakers_due, conveyor.breakers_by_canary, conveyor.canaries
   conveyor.history_by_queue, conveyor.history_by_name, conveyor.history_by_target, conveyor.history_automatic,
   conveyor.schedules_next;
 create index schedules_due on conveyor.schedules (queue_name, next_run_at);
-alter table conveyor.breakers drop column cooldowns;
+-- A breaker for each group would trip for the whole name. One that is open for the name stays, to close it.
+delete from conveyor.breakers where group_name <> '__all__' or per_group and retry_at is null;
+alter table conveyor.breakers drop column cooldowns, drop column per_group, drop column group_name,
+  add primary key (queue_name, job_name);
+delete from conveyor.breaker_failures where group_name <> '__all__';
+alter table conveyor.breaker_failures drop column group_name;
+create index breaker_failures_recent on conveyor.breaker_failures (queue_name, job_name, failed_at);
 -- 0001 takes a retry_at that has passed for work that is due, even while a canary is out.
 update conveyor.breakers set retry_at = null where canary_id is not null;

@@ -6,6 +6,7 @@ declare
      where min_revision is not null or group_name is not null),
     (select nullif(count(*), 0) || ' pauses of groups' from conveyor.paused_groups),
     (select nullif(count(*), 0) || ' limits for groups' from conveyor.group_limits),
+    (select nullif(count(*), 0) || ' breakers for each group' from conveyor.breakers where per_group and group_name = '__all__'),
     (select nullif(count(*), 0) || ' history entries about groups' from conveyor.pause_history where group_name is not null),
     -- 0.1 would start the first kind beside the job that it waits for, and retry the second with old data.
     (select nullif(count(*), 0) || ' jobs that wait for another with their dedup_key' from conveyor.jobs j

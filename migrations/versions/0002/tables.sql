@@ -9,6 +9,7 @@ alter table conveyor.jobs alter max_attempts drop default, alter max_stalls drop
 
 -- The routines of 0001 looked at every breaker each time, and so left no checks.
 insert into conveyor.breaker_checks (queue_name, job_name) select queue_name, job_name from conveyor.breakers;
+alter table conveyor.breakers drop constraint breakers_pkey, add primary key (queue_name, job_name, group_name);
 
 alter table conveyor.ramps drop constraint ramps_pkey, add primary key (queue_name, group_name, job_name);
 alter table conveyor.buckets drop constraint buckets_pkey, add primary key (queue_name, group_name, job_name);
