@@ -28,7 +28,7 @@ from conveyor_pg.errors import (
     Stalled,
     WaitTimeout,
 )
-from conveyor_pg.values.directives import PauseJobName, Snooze, Unrecoverable
+from conveyor_pg.values.directives import PauseGroup, PauseJobName, Snooze, Unrecoverable
 from conveyor_pg.values.events import ErrorEvent, Events, JobChange, JobEvent, PauseEvent
 from conveyor_pg.values.job import Job, JobError, JobState
 from conveyor_pg.values.middleware import Middleware
@@ -91,6 +91,7 @@ __all__ = [
     "Pause",
     "PauseChange",
     "PauseEvent",
+    "PauseGroup",
     "PauseJobName",
     "PauseStatus",
     "PayloadError",

@@ -106,17 +106,26 @@ def canary(
 @click.option("--within", metavar="DURATION", help="...in this time pause the name.")
 @click.option("--cooldown", metavar="DURATION", help="The wait before a canary.")
 @click.option("--ramp", metavar="DURATION", help="The ramp after a good canary.")
-@click.option("--clear", is_flag=True, help="Remove the breaker, and lift its pause.")
+@click.option("--per-group/--no-per-group", default=None, help="Trip for the failing group alone.")
+@click.option("--clear", is_flag=True, help="Remove the breaker, and lift its pauses.")
 @json_option
 @with_store
 def breaker(
-    store: Store, queue: str, job_name: str | None, clear: bool, as_json: bool, **settings: Any
+    store: Store,
+    queue: str,
+    job_name: str | None,
+    per_group: bool | None,
+    clear: bool,
+    as_json: bool,
+    **settings: Any,
 ) -> None:
     """Set or clear the circuit breaker of JOB_NAME, and list the QUEUE's breakers.
 
     An option that is left out stays as it is, and the value "none" clears one.
     """
     chosen, given = Queue(queue, store=store), _given(settings, count="failures")
+    if per_group is not None:
+        given["per_group"] = per_group
     if clear and given:
         raise click.UsageError("--clear takes no settings")
     if job_name is None:

@@ -139,10 +139,20 @@ def _ramps(ramps: list[Ramp], of_groups: int) -> RenderableType:
     return _with_the_rest(shown, of_groups - len(listed))
 
 
+def _breaker_state(breaker: Breaker) -> Text:
+    state: str = breaker.state
+    if breaker.group is not None:
+        state += f" for {breaker.group!r}"
+    elif breaker.open_groups and state == "closed":
+        state = f"open for {breaker.open_groups:,} of its groups"
+    return Text(state, "" if state == "closed" else "bold yellow")
+
+
 def breakers_table(breakers: list[Breaker]) -> RenderableType:
     rows = (
-        (b.queue_name, b.job_name, Text(b.state, "" if b.state == "closed" else "bold yellow"),
-         f"{b.failures} in {span(b.within)}", b.cooldown, b.ramp, b.retry_at)
+        (b.queue_name, b.job_name, _breaker_state(b),
+         f"{b.failures} in {span(b.within)}" + (" per group" if b.per_group else ""),
+         b.cooldown, b.ramp, b.retry_at)
         for b in breakers
     )  # fmt: skip
     return table(

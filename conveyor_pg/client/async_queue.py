@@ -352,18 +352,21 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         cooldown: Duration | UnsetType | None = UNSET,
         *,
         ramp: Duration | UnsetType | None = UNSET,
+        per_group: bool | UnsetType = UNSET,
         actor: str | None = None,
     ) -> None:
         """Pause a name when this many attempts fail `within` a time, on any workers."""
-        op = limits.set_breaker(self.name, job_name, failures, within, cooldown, ramp, actor)
+        op = limits.set_breaker(
+            self.name, job_name, failures, within, cooldown, ramp, per_group, actor
+        )
         return await self._database.run_async(self._database.with_events(op))
 
     async def clear_breaker(self, job_name: str, *, actor: str | None = None) -> bool:
-        """Remove a breaker and lift its pause, and say whether there was one."""
+        """Remove a breaker and lift its pauses, and say whether there was one."""
         return await self._database.run_async(
             self._database.with_events(limits.clear_breaker(self.name, job_name, actor))
         )
 
     async def get_breakers(self) -> list[Breaker]:
-        """This queue's breakers."""
+        """This queue's breakers, each followed by up to 20 of the groups that it is open for."""
         return await self._database.run_async(limits.get_breakers(self._target()))

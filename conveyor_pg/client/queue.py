@@ -382,22 +382,26 @@ class Queue(BaseQueue[Store]):
         cooldown: Duration | UnsetType | None = UNSET,
         *,
         ramp: Duration | UnsetType | None = UNSET,
+        per_group: bool | UnsetType = UNSET,
         actor: str | None = None,
     ) -> None:
         """Pause a name when this many attempts fail `within` a time, on any workers.
 
         After `cooldown` it tries one job. Success resumes over `ramp`; failure waits twice as long.
+        With `per_group`, it counts, pauses and tests each group of that name alone.
         A setting that is left out stays as it is, or takes [its default](limits.md#circuit-breakers).
         """
-        op = limits.set_breaker(self.name, job_name, failures, within, cooldown, ramp, actor)
+        op = limits.set_breaker(
+            self.name, job_name, failures, within, cooldown, ramp, per_group, actor
+        )
         return self._database.run(self._database.with_events(op))
 
     def clear_breaker(self, job_name: str, *, actor: str | None = None) -> bool:
-        """Remove a breaker and lift its pause, and say whether there was one."""
+        """Remove a breaker and lift its pauses, and say whether there was one."""
         return self._database.run(
             self._database.with_events(limits.clear_breaker(self.name, job_name, actor))
         )
 
     def get_breakers(self) -> list[Breaker]:
-        """This queue's breakers."""
+        """This queue's breakers, each followed by up to 20 of the groups that it is open for."""
         return self._database.run(limits.get_breakers(self._target()))

@@ -58,6 +58,7 @@ _GAUGES: dict[str, tuple[tuple[str, ...], str]] = {
     "paused_groups": (("queue",), "Groups that have a pause of their own."),
     "groups_held_by_failure": (("queue",), "Groups that a failed ordered job holds."),
     "breaker_state": ((*_NAME, "state"), "1 for the state that this breaker is in."),
+    "breaker_open_groups": (_NAME, "Groups that this breaker is open for, or is testing."),
 }
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
 
@@ -162,6 +163,10 @@ def _pause_samples(status: Status) -> Iterator[_Sample]:
         if pause.expires_at is not None:
             yield "pause_end_timestamp_seconds", labels, pause.expires_at.timestamp()
     for breaker in status.breakers:
+        if breaker.group is not None:
+            continue
+        if breaker.per_group or breaker.open_groups:
+            yield "breaker_open_groups", Target.of(breaker).stored, breaker.open_groups
         for state in ("closed", "open", "testing"):
             labels = (*Target.of(breaker).stored, state)
             yield "breaker_state", labels, breaker.state == state

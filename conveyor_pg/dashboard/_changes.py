@@ -89,9 +89,12 @@ def set_breaker(
     within: str | float | UnsetType | None = UNSET,
     cooldown: str | float | UnsetType | None = UNSET,
     ramp: str | float | UnsetType | None = UNSET,
+    per_group: bool | UnsetType = UNSET,
 ) -> Done:
     queue = Queue(queue_name, store=store)
-    queue.set_breaker(job_name, failures, within, cooldown, ramp=ramp, actor=actor)
+    queue.set_breaker(
+        job_name, failures, within, cooldown, ramp=ramp, per_group=per_group, actor=actor
+    )
     return Done(f"Set a breaker on {Target(queue_name, job_name)}.")
 
 

@@ -132,6 +132,12 @@ class Breaker(msgspec.Struct, frozen=True):
     state: Literal["closed", "open", "testing"]
     trips: int
     retry_at: datetime | None
+    per_group: bool = False
+    """It trips for one group at a time, and stays "closed" for the name."""
+    group: str | None = None
+    """Set if this is the state of one such group, and not the breaker itself."""
+    open_groups: int = 0
+    """How many groups the breaker is open for, or is testing."""
 
 
 class Status(msgspec.Struct, frozen=True):

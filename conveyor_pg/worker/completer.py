@@ -6,8 +6,8 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 from conveyor_pg._ops import Op
-from conveyor_pg._ops.claim import Outcome, pause_from_handler
-from conveyor_pg.values.directives import PauseJobName
+from conveyor_pg._ops.claim import Outcome, pause_from_handlers
+from conveyor_pg.values.directives import HandlerPause, PauseGroup
 from conveyor_pg.values.events import Events
 from conveyor_pg.values.job import JobError
 from conveyor_pg.worker.attempt import Attempt
@@ -18,6 +18,7 @@ logger = logging.getLogger("conveyor_pg.worker")
 _BATCH_BYTES = 8 * 1024 * 1024
 _ERROR_BYTES = 8 * 1024
 _LOCKED_RETRY = 0.1
+_PAUSES_AT_ONCE = 200  # Each takes an advisory lock.
 
 
 class Completer:
@@ -27,7 +28,7 @@ class Completer:
         self._batch: list[Attempt] = []  # If a call fails, the same batch is sent again.
         self._locked: set[Attempt] = set()  # Someone else had the job's row locked.
         self._orphans: list[Outcome] = []
-        self._pause_requests: list[tuple[Attempt, PauseJobName]] = []
+        self._pause_requests: list[tuple[Attempt, HandlerPause]] = []
 
     @property
     def is_empty(self) -> bool:
@@ -45,7 +46,7 @@ class Completer:
         if error is not None:
             if outcome.error is not None:
                 attempt.error = error
-            elif isinstance(error, PauseJobName):
+            elif isinstance(error, HandlerPause):
                 self._pause_requests.append((attempt, error))
         if not self.unsent:  # Otherwise it has been woken already.
             self._wake_fetcher()
@@ -64,14 +65,21 @@ class Completer:
     def write_pauses(self) -> Op[None]:
         """Makes the pauses that handlers raised, while their claims still prove the right to."""
         while requests := sorted(self._pause_requests, key=lambda request: request[1].seconds):
-            longest = {attempt.claim.name: (attempt, pause) for attempt, pause in requests}
-            not_paused = set()
-            for name, (attempt, pause) in longest.items():
-                if not (yield from pause_from_handler(self._worker_id, attempt.claim, pause)):
-                    not_paused.add(name)
+            longest = {
+                _target(attempt, pause): (attempt.claim, pause) for attempt, pause in requests
+            }
+            too_short: set[int] = set()
+            # A name's pause stops every queue's claims while it commits, so groups commit apart.
+            for kind in ("name", "group"):
+                chosen = [request for target, request in longest.items() if target[0] == kind]
+                for start in range(0, len(chosen), _PAUSES_AT_ONCE):
+                    batch = chosen[start : start + _PAUSES_AT_ONCE]
+                    too_short |= yield from pause_from_handlers(self._worker_id, batch)
             for attempt, pause in requests:
-                if attempt.claim.name in not_paused:  # The job itself waits as long as it asked.
-                    attempt.outcome = given_back(attempt.claim, pause.seconds)
+                if longest[_target(attempt, pause)][0].id in too_short:
+                    attempt.outcome = given_back(
+                        attempt.claim, pause.seconds
+                    )  # It waits by itself.
             del self._pause_requests[: len(requests)]
 
     def next_batch(self) -> list[Outcome]:
@@ -136,6 +144,11 @@ class Completer:
         self._locked.remove(attempt)
         self.unsent.append(attempt)
         self._wake_fetcher()
+
+
+def _target(attempt: Attempt, pause: HandlerPause) -> tuple[str, str | None]:
+    is_for_group = isinstance(pause, PauseGroup)
+    return ("group", attempt.job.group) if is_for_group else ("name", attempt.claim.name)
 
 
 def _log_failure(attempt: Attempt) -> None:

@@ -8,7 +8,7 @@ from conveyor_pg import _payloads
 from conveyor_pg._checks import optional_seconds
 from conveyor_pg._ops.claim import Claim, Outcome
 from conveyor_pg.errors import JobTimeout, PayloadError
-from conveyor_pg.values.directives import PauseJobName, Snooze, Unrecoverable
+from conveyor_pg.values.directives import HandlerPause, PauseGroup, Snooze, Unrecoverable
 from conveyor_pg.worker.attempt import Attempt
 from conveyor_pg.worker.handlers import Handler
 
@@ -61,9 +61,9 @@ def given_back(claim: Claim, delay: float = 0) -> Outcome:
 
 
 def _after_error(attempt: Attempt, handler: Handler, error: BaseException) -> Decision:
-    if isinstance(error, Snooze):
+    if isinstance(error, Snooze) or (isinstance(error, PauseGroup) and attempt.job.group is None):
         return given_back(attempt.claim, error.seconds), None
-    if isinstance(error, PauseJobName):
+    if isinstance(error, HandlerPause):
         return given_back(attempt.claim), error
     outcome, _ = failed(attempt.claim, error, is_final=isinstance(error, Unrecoverable))
     if outcome.state == "delayed" and handler.retry_delay is not None:

@@ -1,6 +1,6 @@
 """Claiming jobs, and the writes that a claim entitles a worker to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, Literal
 
@@ -8,7 +8,7 @@ import msgspec
 
 from conveyor_pg._ops import Op, Statement, load_sql, statement
 from conveyor_pg._ops.workers import Lease
-from conveyor_pg.values.directives import PauseJobName
+from conveyor_pg.values.directives import HandlerPause, PauseGroup
 from conveyor_pg.values.job import Job, build_job
 
 
@@ -119,14 +119,20 @@ def get_claims(lease: Lease) -> Op[dict[tuple[int, int], bool]]:
     return {(job_id, claim): is_cancelled for job_id, claim, is_cancelled in rows}
 
 
-def pause_from_handler(worker_id: str, claim: Claim, pause: PauseJobName) -> Op[bool]:
-    """False if the name's pause may end sooner than was asked."""
+def pause_from_handlers(
+    worker_id: str, requests: Sequence[tuple[Claim, HandlerPause]]
+) -> Op[set[int]]:
+    """Takes requests of one kind. Returns the ids of the jobs whose pause may end too soon."""
+    encoded = _encode(
+        [
+            {"id": c.id, "claim": c.claim, "seconds": p.seconds, "reason": p.reason}
+            for c, p in requests
+        ]
+    )
     rows = yield statement(
         "claim/pause_from_handler",
         worker=worker_id,
-        id=claim.id,
-        claim=claim.claim,
-        seconds=pause.seconds,
-        reason=pause.reason,
+        requests=encoded.decode(),
+        is_for_group=isinstance(requests[0][1], PauseGroup),
     )
-    return rows == [(True,)]
+    return {job_id for (job_id,) in rows}

@@ -98,6 +98,7 @@ def set_breaker(
     within: Duration | UnsetType | None,
     cooldown: Duration | UnsetType | None,
     ramp: Duration | UnsetType | None,
+    per_group: bool | UnsetType,
     actor: str | None,
 ) -> Op[None]:
     yield statement(
@@ -109,6 +110,7 @@ def set_breaker(
         within=_seconds("within", within, at_least=0.001),
         cooldown=_seconds("cooldown", cooldown, at_least=0.01),
         ramp=_seconds("ramp", ramp, at_least=0),
+        per_group=None if per_group is UNSET else _checks.flag("per_group", per_group),
     )
 
 

@@ -35,6 +35,7 @@ from conveyor_pg import (
     ConveyorError,
     Job,
     JobError,
+    PauseGroup,
     PauseJobName,
     Queue,
     Snooze,
@@ -235,7 +236,7 @@ def _run(task: Task, call: _Call, job: Job[Any], worker_id: str) -> Any:
         else:
             value = task.call(*args, **call.kwargs)
         value = _as_json(value)
-    except (Snooze, PauseJobName, KeyboardInterrupt):
+    except (Snooze, PauseJobName, PauseGroup, KeyboardInterrupt):
         raise
     except BaseException as error:
         kind = type(error)

@@ -93,7 +93,11 @@ begin
       when 'testing' then format('trying job %s as a canary.', canary_id)
       else format('open, and will try a canary in %s.',
                   date_trunc('second', greatest(retry_at - statement_timestamp(), '0'))) end
-    from conveyor.breaker_status where (queue_name, job_name) = (job.queue_name, job.name) and state <> 'closed';
+    from (select state, canary_id, retry_at from conveyor.breaker_status
+          where (queue_name, job_name) = (job.queue_name, job.name) and state <> 'closed'
+          union all
+          select state, canary_id, retry_at from conveyor.group_breaker_status
+          where (queue_name, job_name, group_name) = (job.queue_name, job.name, job.group_name)) breakers;
   return query
     select 'limit', format('There is a limit on %s: %s.', conveyor.describe_target(queue_name, job_name),
                            conveyor.describe_limit(concurrency, rate))

@@ -188,7 +188,7 @@ begin
   end if;
   -- A breaker's canary runs under its pause, so a queue with no pause is spared this look.
   if claim.has_pauses is not false and completed_ids is not null then
-    perform conveyor.check_breaker(queue, job_name) from conveyor.breakers
+    perform conveyor.check_breaker(queue, job_name, group_name) from conveyor.breakers
     where canary_id = any (completed_ids) and exists (select from conveyor.breakers where queue_name = queue);
     chores_due := chores_due or found;
   end if;

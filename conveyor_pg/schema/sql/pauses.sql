@@ -191,32 +191,3 @@ create function conveyor.act_as(actor text, reason text) returns void language s
   select set_config('conveyor_pg.actor', coalesce(actor, ''), true),
          set_config('conveyor_pg.reason', coalesce(reason, ''), true)
 $$;
-
--- For `raise PauseJobName`: the only pause that a worker's role can make, and only for a job that it
--- owns. Returns whether the name is now paused for the whole `length`. If not, the worker delays the job.
---
--- Jobs that are running when one of them pauses their name tend to ask for the same, a moment later.
--- Each extension would be an entry in the history, a barrier and a wake-up, so a small one is not made.
-create function conveyor.pause_from_handler(worker text, job_id bigint, job_claim bigint, length interval, why text)
-returns boolean language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
-declare
-  job record;
-  shortfall interval;
-begin
-  select queue_name, name into job from conveyor.jobs
-  where id = job_id and (state = 'active' and claim = job_claim and worker_id = worker) is true;
-  if not found then
-    return false;
-  end if;
-  select coalesce(statement_timestamp() + length - expires_at, '0') into shortfall from conveyor.paused_job_names
-  where (queue_name, job_name, hold) = (job.queue_name, job.name, 'handler');
-  if shortfall <= least(length / 4, '5 s') then
-    return shortfall <= '0';
-  elsif not conveyor.try_lock_pause(job.queue_name, job.name, 'handler') then
-    return false;
-  end if;
-  perform conveyor.pause(job.queue_name, job.name, why, statement_timestamp() + length, 'handler', 'job ' || job_id);
-  return true;
-end $$;
-revoke execute on function conveyor.pause_from_handler from public;

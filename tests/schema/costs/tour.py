@@ -201,7 +201,7 @@ class Tour:
     def trip_a_breaker(self):
         self._queue.set_breaker("mine", failures=1)
         claims = self._claim(1)
-        assert self._run(claim.pause_from_handler("w", claims[0], PauseJobName("1h")))
+        assert not self._run(claim.pause_from_handlers("w", [(claims[0], PauseJobName("1h"))]))
         self._end(claims, "failed")
         assert self._run(limits.tend_breakers("q"))
         assert self._queue.clear_breaker("mine")

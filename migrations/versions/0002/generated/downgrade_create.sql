@@ -1124,7 +1124,7 @@ begin
 end $$;
 revoke execute on function conveyor.admit_jobs(text,text[],text[],integer,integer,bigint) from public;
 
-create or replace view conveyor.breaker_status as
+create view conveyor.breaker_status as
   select b.queue_name::text, b.job_name::text, failures::integer, within::interval, cooldown::interval, ramp::interval,
          case when p.hold is null then 'closed' when canary_id is null then 'open' else 'testing' end as state,
          trips, case when p.hold is not null then retry_at end as retry_at, canary_id
@@ -1132,7 +1132,7 @@ create or replace view conveyor.breaker_status as
   using (queue_name, job_name);
 
 -- What each breaker of a queue should do next, if anything.
-create or replace function conveyor.breaker_steps(queue text) returns table (job_name text, step text, retry_at timestamptz)
+create function conveyor.breaker_steps(queue text) returns table (job_name text, step text, retry_at timestamptz)
 language sql stable as $$
   select b.job_name, case
     when b.state = 'closed' then case when b.failures <= (
@@ -1164,7 +1164,7 @@ grant execute on function conveyor.on_breaker_closed() to public;
 comment on function conveyor.on_breaker_closed() is NULL;
 
 -- Called with a worker's outcomes. It also forgets failures that have left the window.
-create or replace function conveyor.count_failures(queue text, worker text, outcomes jsonb) returns void language plpgsql
+create function conveyor.count_failures(queue text, worker text, outcomes jsonb) returns void language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
 begin
   with forgotten as (
@@ -1182,7 +1182,7 @@ begin
                                 and (errors -> -1 ->> 'at')::timestamptz = statement_timestamp()) is true) j
   where o.error is not null and j.name in (select job_name from conveyor.breakers where queue_name = queue);
 end $$;
-comment on function conveyor.count_failures(text,text,jsonb) is NULL;
+revoke execute on function conveyor.count_failures(text,text,jsonb) from public;
 
 create or replace function conveyor.tend_breakers(queue text) returns boolean language plpgsql
 security definer set search_path = pg_catalog, pg_temp set lock_timeout = '1s' as $$
@@ -1266,7 +1266,7 @@ end $$;
 comment on function conveyor.clear_breaker(text,text,text) is NULL;
 
 -- For `raise PauseJobName`: the only pause that a worker's role can make, and only for a job that it owns.
-create or replace function conveyor.pause_from_handler(worker text, job_id bigint, job_claim bigint, length interval, why text)
+create function conveyor.pause_from_handler(worker text, job_id bigint, job_claim bigint, length interval, why text)
 returns boolean language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
   job record;
@@ -1279,7 +1279,7 @@ begin
   perform conveyor.pause(job.queue_name, job.name, why, statement_timestamp() + length, 'handler', 'job ' || job_id);
   return true;
 end $$;
-comment on function conveyor.pause_from_handler(text,bigint,bigint,interval,text) is NULL;
+revoke execute on function conveyor.pause_from_handler(text,bigint,bigint,interval,text) from public;
 
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
 create function conveyor.claim_jobs(

@@ -8,7 +8,13 @@ drop function conveyor.look_ahead(text);
 
 drop function conveyor.claim_jobs(text,text,integer,integer,bigint);
 
+drop function conveyor.pause_from_handler(text,bigint,bigint,interval,text);
+
 drop function conveyor.set_breaker(text,text,integer,interval,interval,interval,text);
+
+drop function conveyor.count_failures(text,text,jsonb);
+
+drop function conveyor.breaker_steps(text);
 
 drop function conveyor.admit_jobs(text,text[],text[],integer,integer,bigint);
 
