@@ -13,3 +13,4 @@ alter table conveyor.breakers drop constraint breakers_pkey, add primary key (qu
 
 alter table conveyor.ramps drop constraint ramps_pkey, add primary key (queue_name, group_name, job_name);
 alter table conveyor.buckets drop constraint buckets_pkey, add primary key (queue_name, group_name, job_name);
+alter type conveyor.gate add attribute group_name text collate "C";

@@ -47,4 +47,8 @@ union all select 'q', 'later-' || n, 'default' from some_of;
 insert into conveyor.limits (queue_name, job_name, concurrency) select 'q', 'bulk-' || n, 100 from some_of;
 insert into conveyor.group_limits (queue_name, group_name, concurrency) select 'q', 'limited-' || n, 100 from some_of;
 select count(conveyor.set_breaker('q', 'bulk-' || n)) from some_of;
+select conveyor.set_breaker('q', 'broken', within => '1 day', cooldown => '1 day', per_group => true);
+insert into conveyor.paused_groups (queue_name, job_name, group_name, hold) select 'q', 'broken', 'down-' || n, 'breaker' from some_of;
+insert into conveyor.breaker_failures (queue_name, job_name, group_name, job_id, error)
+select 'q', 'broken', 'down-' || n, n, 'E' from some_of;
 delete from conveyor.breaker_checks;  -- as a worker would have by now

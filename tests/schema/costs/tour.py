@@ -2,13 +2,14 @@
 
 import time
 
-from conveyor_pg import NewJob, PauseJobName, Queue, Store
+from conveyor_pg import NewJob, PauseGroup, PauseJobName, Queue, Store
 from conveyor_pg._db.session import begin_setup
 from conveyor_pg._ops import claim, jobs, limits, pauses, schedules, statement, workers
 from conveyor_pg._ops.claim.payloads import Children, Load, load_payloads
 from conveyor_pg._ops.enqueue import encoding
 from conveyor_pg._ops.jobs import manage
 from conveyor_pg.values.job import STATES
+from conveyor_pg.worker.maintenance.group_sweeper import GroupSweeper
 from conveyor_pg.worker.maintenance.scheduler import Scheduler
 
 DAY = 86400
@@ -207,6 +208,25 @@ class Tour:
         assert self._queue.clear_breaker("mine")
         self._queue.resume("mine", force=True)
 
+    def trip_a_groups_breaker(self):
+        def tend(state):
+            self._sql("update conveyor.breakers set retry_at = now() where group_name = 'mine'")
+            assert self._run(limits.tend_breakers("q"))
+            assert self._queue.is_paused("mine", group="mine") == (state == "open")
+
+        self._queue.set_breaker("mine", failures=1, ramp=None, per_group=True)
+        claims = self._claim(1, group="mine")
+        assert not self._run(claim.pause_from_handlers("w", [(claims[0], PauseGroup("1h"))]))
+        self._queue.resume(group="mine", hold="handler")
+        self._end(claims, "failed")
+        tend("open")
+        self._queue.add("mine", group="mine")
+        tend("open")
+        self._end(self._fetch(slots=1, cursor=self._cursor), "completed")
+        tend("closed")
+        tend("closed")
+        assert self._queue.clear_breaker("mine") and self._queue.clean("failed", "mine")
+
     def schedule(self):
         self._queue.every(0.01, "soon")
         time.sleep(0.02)
@@ -224,6 +244,7 @@ class Tour:
         while not self._run(workers.prune_jobs("q", "completed", DAY, sweep)):
             pass
         self._run(workers.forget_dead_workers())
+        self._run(GroupSweeper("q")())
 
     def report_on_everything(self):
         self._store.get_status()

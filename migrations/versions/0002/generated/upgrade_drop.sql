@@ -30,6 +30,8 @@ drop function conveyor.record(text,text,text,text);
 
 drop function conveyor.lock_next_jobs(text,text[],text[],text[],integer,integer,bigint);
 
+drop function conveyor.first_before(text,integer);
+
 drop function conveyor.lock_by_name(text,conveyor.head[],integer,tid[]);
 
 drop trigger deleted on conveyor.jobs;
