@@ -2,16 +2,15 @@
 
 import asyncio
 import json
-import threading
 
 import pytest
 
 from conveyor_pg import InvalidType, InvalidValue, NewJob, PauseGroup, PauseJobName
 from tests.support import wait_for, wait_for_state
 
-LEFT_OVER = ("breakers", "breaker_failures", "breaker_checks", "paused_groups", "ramps")
 STATE = "select " + " + ".join(
-    f"(select count(*) from conveyor.{table} where group_name <> '__all__')" for table in LEFT_OVER
+    f"(select count(*) from conveyor.{table} where group_name <> '__all__')"
+    for table in ("breakers", "breaker_failures", "breaker_checks", "paused_groups", "ramps")
 )
 
 
@@ -159,17 +158,20 @@ def test_many_open_groups_are_listed_briefly_and_cleared_together(sync_app, sql)
 
 
 @pytest.mark.parametrize("per_group", [False, True])
-def test_what_is_open_still_closes_after_per_group_changes(sync_app, per_group):
-    queue, is_up = sync_app.queue(backoff=0, max_attempts=10_000), threading.Event()
-    queue.set_breaker("a", failures=1, cooldown=0.02, ramp=None, per_group=per_group)
+def test_a_names_breaker_and_a_groups_do_not_hold_each_other_after_a_change(
+    sync_app, sql, per_group
+):
+    queue = sync_app.queue()
+    queue.set_breaker("a", cooldown=0.02, ramp=None, per_group=True)
     job = queue.add("a", group="x")
-    sync_app.worker(lambda job: 1 / is_up.is_set())
-    trips = wait_for(lambda: queue.get_breakers()[-1].trips)
-    queue.set_breaker("a", per_group=not per_group)
-    wait_for(lambda: max(b.trips for b in queue.get_breakers()) >= trips + 2)
-    is_up.set()
+    for group in ("x", None):
+        queue.pause("a", group=group, hold="breaker")
+    queue.set_breaker("a", per_group=per_group)
+    sync_app.worker(failing_for([]))
     wait_for_state(queue, job, "completed")
     wait_for(lambda: not queue.is_paused("a", group="x"))
+    tried_for = sql.value("select group_name from conveyor.pause_history where action = 'canary'")
+    assert tried_for == ("x" if per_group else None)
 
 
 @pytest.mark.slow
