@@ -296,3 +296,23 @@ def test_an_operator_may_do_all_of_it(new_role, url, sql):
         assert operator.value("select conveyor.group_canary('q', 'acme', 1)") == job_id
         assert operator("select conveyor.resume_group('q', 'acme', ramp => '1 min')")
         assert operator.value("select group_name from conveyor.ramp_status") == "acme"
+
+
+def test_the_commands_take_a_group_and_name_it(sync_app, sql, url):
+    def run(line, status=0):
+        result = CliRunner().invoke(main, [*shlex.split(line), "--url", url])
+        assert result.exit_code == status, result.output
+        return result.output
+
+    add(sql, "busy"), sql(ACTIVATE)
+    [job_id] = add(sql, "a corp")
+    assert "To lift it: conveyor-pg resume q --group 'a corp'" in run(
+        "pause q --group 'a corp' --wait"
+    )
+    assert f"for group 'a corp': {job_id}" in run("canary q 1 --group 'a corp'")
+    assert "Still paused: every job of group 'a corp'" in run("resume q", status=5)
+    assert "no pause of every job of group 'busy'" in run("resume q --group busy")
+    assert "Lifted: every job of group 'a corp'" in run("resume q --group 'a corp'")
+    assert run("history q").count("a corp") == run("history --group 'a corp'").count("a corp") == 3
+    assert "No history" in run("history q --group busy") == run("history q --of-groups none")
+    assert "does not apply to --worker" in run("pause --worker w --group busy", status=2)

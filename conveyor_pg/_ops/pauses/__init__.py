@@ -82,8 +82,8 @@ def get_pauses(target: Target, limit: int = 0, after: str | None = None) -> Op[l
 
 
 def is_paused(target: Target) -> Op[bool]:
-    pauses = yield from get_pauses(target)
-    return any(Target.of(pause).covers(target) for pause in pauses)
+    [(is_held,)] = yield statement("pauses/is_paused", **target.params)
+    return bool(is_held)
 
 
 def get_paused_job_names(queue: Target) -> Op[list[str]]:

@@ -52,7 +52,7 @@ begin
 end $$;
 
 -- The first jobs of a name that have no pass yet, with and without a group. One group that is paused or
--- ordered may have all of those, so the groups whose turn is next add their first jobs too.
+-- ordered may have all of those, so the unpaused groups whose turn is next add their first jobs too.
 create function conveyor.front_of_name(queue text, wanted_name text, most integer)
 returns setof bigint language plpgsql stable as $$
 begin
@@ -65,8 +65,11 @@ begin
       order by num_nonnulls(group_name), priority, id limit most) near
     union
     select conveyor.front_of_group(queue, wanted_name, group_name, 1) from (
-      select group_name from conveyor.tickets where queue_name = queue and name >= wanted_name and name <= wanted_name
-      order by name, priority, turn limit most) next_groups;
+      select group_name from (
+        select group_name from conveyor.tickets where queue_name = queue and name >= wanted_name and name <= wanted_name
+        order by name, priority, turn limit 10000) in_turn
+      where not exists (select from conveyor.group_pauses_covering(queue, wanted_name, in_turn.group_name) offset 0)
+      limit most) next_groups;
 end $$;
 
 -- Gives passes to waiting jobs near the head that could then start, and returns their ids. It prefers

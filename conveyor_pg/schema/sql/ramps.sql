@@ -14,16 +14,17 @@ comment on table conveyor.ramps is 'conveyor-pg: private; read the view ramp_sta
 -- The rate grows by the same factor every second, from at most one job a second to the standing
 -- rate limit, or else to 10,000 a second. Then the ramp is gone.
 create view conveyor.ramp_status as
-  select queue_name, job_name, duration::interval, started_at, slowest * (fastest / slowest) ^ progress as per_second,
+  select queue_name, job_name, duration::interval, started_at,
+         (select slowest * (fastest / slowest) ^ progress
+          from (select coalesce(min(per_second), 10000) from (
+                  select per_second from conveyor.limits_covering(r.queue_name, r.job_name)
+                  union all
+                  select per_second from conveyor.limit_of_group(r.queue_name, r.group_name) where r.group_name <> '__all__'
+                ) rates) standing (fastest),
+               least(1, fastest / 10) slowest) as per_second,
          group_name
   from conveyor.ramps r,
-  coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress,
-  lateral (select coalesce(min(per_second), 10000) from (
-    select per_second from conveyor.limits_covering(r.queue_name, r.job_name)
-    union all
-    select per_second from conveyor.limit_of_group(r.queue_name, r.group_name) where r.group_name <> '__all__'
-  ) rates) standing (fastest),
-  least(1, fastest / 10) slowest
+  coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress
   where progress < 1;
 
 -- A new pause stops the ramps that it covers. A handler's pause ends by itself, with nobody to ask

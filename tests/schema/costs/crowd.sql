@@ -44,6 +44,14 @@ select 'q', 'schedule-' || n, '{"name": "later-0", "data": [null]}', '1 day', no
 insert into conveyor.paused_job_names (queue_name, job_name, hold)
 select 'q', 'held', 'default' union all select 'other', 'job', 'hold-' || n from some_of
 union all select 'q', 'later-' || n, 'default' from some_of;
+-- Groups that are paused, or are ramping up, and what people and machines have left in the history.
+insert into conveyor.paused_groups (queue_name, group_name, paused_by, expires_at)
+select queue_name, 'keyed-' || n, paused_by, now() + '1 day'
+from some_of, (values ('q', 'breaker'), ('other', 'ann')) whose (queue_name, paused_by);
+insert into conveyor.jobs (queue_name, name, group_name, priority, max_attempts, max_stalls)
+select 'q', 'grouped', 'waiting-' || n, 9, 10, 3 from many;
+insert into conveyor.ramps (queue_name, job_name, duration, group_name)
+select 'q', '__all__', '1 day', 'ramping-' || n from some_of;
 insert into conveyor.limits (queue_name, job_name, concurrency) select 'q', 'bulk-' || n, 100 from some_of;
 insert into conveyor.group_limits (queue_name, group_name, concurrency) select 'q', 'limited-' || n, 100 from some_of;
 select count(conveyor.set_breaker('q', 'bulk-' || n)) from some_of;

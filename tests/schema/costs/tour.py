@@ -171,6 +171,36 @@ class Tour:
         self._store.pause_worker("w")
         self._store.resume_worker("w")
 
+    def pause_a_group(self):
+        added = self._queue.add_bulk(
+            [NewJob("soon", group="mine", ordered=n > 1) for n in range(4)]
+        )
+        self._queue.pause("soon", group="mine", duration="1h")
+        assert (
+            self._queue.is_paused("soon", group="mine")
+            and len(self._queue.canary(9, "soon", group="mine")) == 3
+        )
+        assert not self._queue.is_paused(group="mine")
+        self._queue.wait_until_idle(group="mine")
+        self._queue.resume("soon", group="mine", ramp="10ms")
+        for queue_name in ("q", None):
+            self._store.get_pauses(queue_name, limit=5, after="keyed-1")
+            self._store.get_pause_history(queue_name, group="mine", limit=5)
+            for name in ("soon", None):
+                self._store.get_pause_history(queue_name, name, limit=5, of_groups="none")
+        assert self._queue.purge("soon") == len(added)
+
+    def misspell_a_group(self):
+        self._queue.pause("keyed", group="keyed-1x")
+        self._queue.resume("keyed", group="keyed-1x")
+
+    def try_a_name_that_has_many_groups(self):
+        job = self._queue.add("grouped", group="mine", priority=9)
+        self._queue.pause("grouped")
+        assert self._queue.canary(1, "grouped")
+        self._queue.remove(job.id)
+        self._queue.resume("grouped")
+
     def follow_the_history(self):
         [latest] = self._store.get_pause_history(limit=1)
         self._run(pauses.get_history_id_at(latest.happened_at))
@@ -178,7 +208,7 @@ class Tour:
         self._run(pauses.prune_history(0))
 
     def limit(self):
-        self._sql("delete from conveyor.ramps")
+        self._sql("delete from conveyor.ramps where group_name not like 'ramping-%'")
         for name in ("mine", None):
             self._queue.set_limit(name, concurrency=5, rate="1000000/s")
         self._end(self._claim(1), "completed")
