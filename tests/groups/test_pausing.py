@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from conveyor_pg import InvalidValue, WaitTimeout
 from conveyor_pg.cli import main
 from tests.conftest import Sql
-from tests.support import changed, wait_for
+from tests.support import Recorder, changed, wait_for, wait_until_asleep
 
 INSERT = "insert into conveyor.paused_groups (queue_name, group_name) values (%s, %s)"
 ORDER_HOLD = """insert into conveyor.paused_groups (queue_name, group_name, hold, paused_by, reason)
@@ -316,3 +316,41 @@ def test_the_commands_take_a_group_and_name_it(sync_app, sql, url):
     assert run("history q").count("a corp") == run("history --group 'a corp'").count("a corp") == 3
     assert "No history" in run("history q --group busy") == run("history q --of-groups none")
     assert "does not apply to --worker" in run("pause --worker w --group busy", status=2)
+
+
+def test_workers_follow_a_groups_canary_ramp_and_expiry_with_no_polling(sync_app, sql):
+    queue, handler, heard = sync_app.queue(), Recorder(), []
+    queue.events.on("resumed", heard.append)
+    sync_app.store.pause_all(group="acme")
+    queue.pause(group="zeta", duration="1h")
+    acme, zeta = add(sql, "acme", 3), add(sql, "zeta")
+    sync_app.worker(handler, concurrency=4)
+    wait_until_asleep(sql)
+    assert queue.canary(1, group="acme") == acme[:1] == wait_for(lambda: handler.ids)
+    sync_app.store.resume_all(group="acme", ramp="100ms")
+    wait_for(lambda: sorted(handler.ids) == acme)
+    sql("update conveyor.paused_groups set expires_at = now() + '100 ms'")
+    wait_for(lambda: handler.ids[3:] == zeta and len(heard) == 2)
+    assert [(event.group, event.expired) for event in heard] == [("acme", False), ("zeta", True)]
+
+
+def test_a_names_canary_finds_a_group_behind_those_that_cannot_start(sync_app, sql):
+    queue, handler = sync_app.queue(), Recorder()
+    queue.pause("a")
+    sql("""insert into conveyor.jobs (queue_name, name, group_name)
+           select 'q', 'a', 'unpaid-' || n from generate_series(1, 110) n;
+           insert into conveyor.paused_groups (queue_name, group_name)
+           select queue_name, group_name from conveyor.jobs""")
+    ordered = add(sql, "acme", 2, ordered=True)
+    sync_app.worker(handler)
+    assert queue.canary(1, "a") == ordered[:1] == wait_for(lambda: handler.ids)
+
+
+def test_the_history_says_whether_a_person_or_a_retry_ended_a_failed_jobs_hold(sync_app):
+    queue = sync_app.queue()
+    job = queue.add("a", group="acme", ordered=True, max_attempts=1)
+    sync_app.worker(lambda job: 1 / 0)
+    for end in (lambda: queue.retry(job.id), lambda: queue.resume(group="acme", actor="ann")):
+        wait_for(lambda: queue.is_paused(group="acme"))
+        end()
+    assert [change.actor for change in queue.get_pause_history(group="acme")] == ["order", "ann"]

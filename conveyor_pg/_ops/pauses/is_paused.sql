@@ -1,1 +1,1 @@
-select conveyor.is_held(%(queue)s, %(name)s) or conveyor.failed_job_of(%(queue)s, %(name)s, %(group)s)
+select conveyor.is_held(%(queue)s, %(name)s) or conveyor.is_group_held(%(queue)s, %(name)s, %(group)s)
