@@ -21,6 +21,7 @@ SMALLER_INDEXES = [
     "breakers_by_canary on conveyor.breakers (canary_id) where canary_id is not null",
     "canaries_by_pause on conveyor.canaries (pause_queue, pause_name, pause_hold, pause_group)",
     "canaries_by_group on conveyor.canaries (queue_name, group_name)",
+    "ramps_by_name on conveyor.ramps ((array[queue_name, job_name]))",
     "pauses_by_expiry on conveyor.paused_job_names (expires_at) where expires_at is not null",
     f"history_by_kind on conveyor.pause_history ({KIND_OF_ENTRY}, id)",
     f"history_by_queue on conveyor.pause_history ({KIND_OF_ENTRY}, queue_name, id)",

@@ -61,7 +61,7 @@ alter table conveyor.jobs
 
 drop table conveyor.breaker_checks;
 drop index conveyor.breakers_due, conveyor.breakers_by_canary, conveyor.pauses_by_expiry,
-  conveyor.schedules_next;
+  conveyor.ramps_by_name, conveyor.schedules_next;
 create index schedules_due on conveyor.schedules (queue_name, next_run_at);
 alter table conveyor.breakers drop column cooldowns;
 -- 0001 takes a retry_at that has passed for work that is due, even while a canary is out.

@@ -51,7 +51,7 @@ from some_of, (values ('q', 'breaker'), ('other', 'ann')) whose (queue_name, pau
 insert into conveyor.jobs (queue_name, name, group_name, priority, max_attempts, max_stalls)
 select 'q', 'grouped', 'waiting-' || n, 9, 10, 3 from many;
 insert into conveyor.ramps (queue_name, job_name, duration, group_name)
-select 'q', '__all__', '1 day', 'ramping-' || n from some_of;
+select 'q', '__all__', '1 day', 'ramping-' || n from many;
 insert into conveyor.limits (queue_name, job_name, concurrency) select 'q', 'bulk-' || n, 100 from some_of;
 insert into conveyor.group_limits (queue_name, group_name, concurrency) select 'q', 'limited-' || n, 100 from some_of;
 select count(conveyor.set_breaker('q', 'bulk-' || n)) from some_of;

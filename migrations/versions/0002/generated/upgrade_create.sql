@@ -2431,9 +2431,11 @@ declare
   -- This is the reverse of covering_targets(), in a form that a plan made for this one pause can look up.
   covered constant tid[] := array(
     select ctid from conveyor.ramps
-    where (pause.queue_name = '__all__' or queue_name = pause.queue_name)
-      and (pause.job_name = '__all__' or job_name = pause.job_name)
-      and (its_group = '__all__' or group_name = its_group)
+    where case when its_group = '__all__' and '__all__' not in (pause.queue_name, pause.job_name)
+      then array[queue_name, job_name] = array[pause.queue_name, pause.job_name]
+      else (pause.queue_name = '__all__' or queue_name = pause.queue_name)
+       and (its_group = '__all__' or group_name = its_group)
+       and (pause.job_name = '__all__' or job_name = pause.job_name) end
     for update skip locked);
 begin
   if covered = '{}' then
