@@ -61,7 +61,7 @@ alter table conveyor.jobs
 
 drop table conveyor.breaker_checks;
 drop index conveyor.breakers_due, conveyor.breakers_by_canary, conveyor.pauses_by_expiry,
-  conveyor.schedules_next;
+  conveyor.ramps_by_name, conveyor.schedules_next;
 create index schedules_due on conveyor.schedules (queue_name, next_run_at);
 -- A breaker for each group would trip for the whole name. One that is open for the name stays, to close it.
 delete from conveyor.breakers where group_name <> '__all__' or per_group and retry_at is null;
