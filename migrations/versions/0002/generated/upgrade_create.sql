@@ -2380,16 +2380,17 @@ $$;
 -- The rate grows by the same factor every second, from at most one job a second to the standing
 -- rate limit, or else to 10,000 a second. Then the ramp is gone.
 create or replace view conveyor.ramp_status as
-  select queue_name, job_name, duration::interval, started_at, slowest * (fastest / slowest) ^ progress as per_second,
+  select queue_name, job_name, duration::interval, started_at,
+         (select slowest * (fastest / slowest) ^ progress
+          from (select coalesce(min(per_second), 10000) from (
+                  select per_second from conveyor.limits_covering(r.queue_name, r.job_name)
+                  union all
+                  select per_second from conveyor.limit_of_group(r.queue_name, r.group_name) where r.group_name <> '__all__'
+                ) rates) standing (fastest),
+               least(1, fastest / 10) slowest) as per_second,
          group_name
   from conveyor.ramps r,
-  coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress,
-  lateral (select coalesce(min(per_second), 10000) from (
-    select per_second from conveyor.limits_covering(r.queue_name, r.job_name)
-    union all
-    select per_second from conveyor.limit_of_group(r.queue_name, r.group_name) where r.group_name <> '__all__'
-  ) rates) standing (fastest),
-  least(1, fastest / 10) slowest
+  coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress
   where progress < 1;
 
 -- A new pause stops the ramps that it covers. A handler's pause ends by itself, with nobody to ask
@@ -2401,9 +2402,11 @@ declare
   -- This is the reverse of covering_targets(), in a form that a plan made for this one pause can look up.
   covered constant tid[] := array(
     select ctid from conveyor.ramps
-    where (pause.queue_name = '__all__' or queue_name = pause.queue_name)
-      and (pause.job_name = '__all__' or job_name = pause.job_name)
-      and (its_group = '__all__' or group_name = its_group)
+    where case when its_group = '__all__' and '__all__' not in (pause.queue_name, pause.job_name)
+      then array[queue_name, job_name] = array[pause.queue_name, pause.job_name]
+      else (pause.queue_name = '__all__' or queue_name = pause.queue_name)
+       and (its_group = '__all__' or group_name = its_group)
+       and (pause.job_name = '__all__' or job_name = pause.job_name) end
     for update skip locked);
 begin
   if covered = '{}' then
@@ -2469,7 +2472,7 @@ begin
 end $$;
 
 -- The first jobs of a name that have no pass yet, with and without a group. One group that is paused or
--- ordered may have all of those, so the groups whose turn is next add their first jobs too.
+-- ordered may have all of those, so the unpaused groups whose turn is next add their first jobs too.
 create function conveyor.front_of_name(queue text, wanted_name text, most integer)
 returns setof bigint language plpgsql stable as $$
 begin
@@ -2482,8 +2485,11 @@ begin
       order by num_nonnulls(group_name), priority, id limit most) near
     union
     select conveyor.front_of_group(queue, wanted_name, group_name, 1) from (
-      select group_name from conveyor.tickets where queue_name = queue and name >= wanted_name and name <= wanted_name
-      order by name, priority, turn limit most) next_groups;
+      select group_name from (
+        select group_name from conveyor.tickets where queue_name = queue and name >= wanted_name and name <= wanted_name
+        order by name, priority, turn limit 10000) in_turn
+      where not exists (select from conveyor.group_pauses_covering(queue, wanted_name, in_turn.group_name) offset 0)
+      limit most) next_groups;
 end $$;
 
 -- Gives passes to waiting jobs near the head that could then start, and returns their ids. It prefers
