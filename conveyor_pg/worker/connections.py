@@ -56,6 +56,7 @@ class ClaimConnections:
             throttled_for,
             _least(first.ticket_cursor, second.ticket_cursor),
             _least(first.check_due, second.check_due),
+            first.is_tripping or second.is_tripping,
         )
 
     async def stop(self, *tasks: asyncio.Task[None] | None) -> None:

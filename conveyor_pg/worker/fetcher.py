@@ -105,7 +105,7 @@ class Fetcher:
 
     async def _after_fetch(self, outcomes: list[Outcome], slots: int, fetched: Fetched) -> float:
         if fetched.chores_due:
-            await self._request_chores(outcomes)
+            await self._request_chores(fetched)
         rest = self._pacing.after_fetch(monotonic(), slots, fetched)
         if rest.wants_notify:
             self._sleeper.sleep()
@@ -113,10 +113,10 @@ class Fetcher:
             self._sleeper.stay_awake()
         return min(rest.until, self._reconciler.due_at, self._progress.due_at)
 
-    async def _request_chores(self, outcomes: list[Outcome]) -> None:
+    async def _request_chores(self, fetched: Fetched) -> None:
         done = self._chores.request()
-        if any(outcome.error for outcome in outcomes):
-            # These failures may trip a breaker, and claiming on would only add to them.
+        if fetched.is_tripping:
+            # Claiming on would only add to the failures. For one group's, the others do not wait.
             with suppress(TimeoutError):
                 await asyncio.wait_for(asyncio.shield(done), _WAIT_FOR_A_BREAKER)
 
@@ -149,7 +149,7 @@ class DrainingFetcher(Fetcher):
             return monotonic()  # A fetch promotes one batch, and ours may be in a later one.
         return await self._tidy_up_and_close()
 
-    async def _request_chores(self, outcomes: list[Outcome]) -> None:
+    async def _request_chores(self, fetched: Fetched) -> None:
         """A drain has done them already, on its own connection, so that it sees them fail."""
 
     async def _do(self, chores: Sequence[Chore]) -> bool:

@@ -4,7 +4,7 @@
 -- It locks job rows, then the pause table, then the barrier, and waits for none of them.
 --
 -- Release 0.1 decodes the reply strictly, and may still be running. So only a caller that gives
--- `runs_groups` gets the reply's last two elements.
+-- `runs_groups` gets the reply's last three elements.
 
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
 create function conveyor.claim_jobs(
@@ -128,6 +128,7 @@ declare
   check_due float8;
   has_issued boolean;
   must_not_claim boolean;
+  is_tripping boolean;
   claim record;
 begin
   perform set_config('conveyor_pg.unwatched', 'on', true) where not exists (
@@ -137,7 +138,7 @@ begin
   end if;
   if returned is not null then
     all_recorded := conveyor.return_jobs(worker, returned) and all_recorded is not false;
-    perform conveyor.count_failures(queue, worker, returned)
+    select conveyor.count_failures(queue, worker, returned) into is_tripping
     where exists (select from conveyor.breakers where queue_name = queue);
   end if;
   if not all_recorded then
@@ -162,7 +163,7 @@ begin
   end if;
   -- A breaker's canary runs under its pause, so a queue with no pause is spared this look.
   if (claim.has_pauses is not false or runs_groups) and completed_ids is not null then
-    perform conveyor.check_breaker(queue, job_name) from conveyor.breakers
+    perform conveyor.check_breaker(queue, job_name, group_name) from conveyor.breakers
     where canary_id = any (completed_ids) and exists (select from conveyor.breakers where queue_name = queue);
     chores_due := chores_due or found;
   end if;
@@ -178,8 +179,9 @@ begin
   return concat('[', coalesce(claim.claimed, 'null'), ',', coalesce(unrecorded, '[]'), ',',
                 coalesce(next_due::text, 'null'), ',', coalesce(chores_due, false)::text, ',',
                 coalesce(claim.throttled_for::text, 'null'),
-                case when runs_groups is not null and (claim.has_tickets or check_due is not null) then concat(
-                  ',', coalesce(to_json(claim.ticket_cursor), 'null'), ',', coalesce(check_due::text, 'null')) end, ']');
+                case when runs_groups is not null and (claim.has_tickets or check_due is not null or is_tripping) then concat(
+                  ',', coalesce(to_json(claim.ticket_cursor), 'null'), ',', coalesce(check_due::text, 'null'),
+                  ',' || is_tripping::text) end, ']');
 end $$;
 
 -- This is a procedure so that it commits before it replies, and a worker that freezes with the reply
