@@ -88,19 +88,43 @@ drop function conveyor.start_jobs(conveyor.claimant,tid[],timestamp with time zo
 
 drop function conveyor.apply_definitions(jsonb,tid[]);
 
-drop function conveyor.set_breaker(text,text,integer,interval,interval,interval,text);
+drop function conveyor.try_lock_breaker(text,text,text);
 
 drop function conveyor.tend_breaker(conveyor.breakers);
+
+drop function conveyor.forget_group(conveyor.breakers);
+
+drop function conveyor.may_have_jobs(text,text,text);
+
+drop function conveyor.next_breaker_look(text);
+
+drop function conveyor.breaker_steps(text);
+
+drop function conveyor.count_failures(text,text,jsonb);
+
+drop function conveyor.has_failed_enough(text,text,text,integer,interval);
+
+drop function conveyor.set_breaker(text,text,integer,interval,interval,interval,text,boolean);
+
+drop trigger breaker_closed on conveyor.paused_groups;
+
+drop trigger breaker_opened on conveyor.paused_groups;
 
 drop trigger breaker_opened on conveyor.paused_job_names;
 
 drop function conveyor.on_breaker_opened();
 
-drop function conveyor.check_breaker(text,text,timestamp with time zone);
+drop function conveyor.add_group_breaker(conveyor.breakers,text);
 
-drop function conveyor.next_breaker_look(text);
+drop function conveyor.check_breaker(text,text,text);
 
-drop function conveyor.has_failed_enough(text,text,integer,interval);
+drop view conveyor.group_breaker_status;
+
+drop view conveyor.breaker_status;
+
+drop view conveyor.breaker_states;
+
+drop function conveyor.pause_from_handler(text,bigint,bigint,interval,text,boolean);
 
 drop function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint,bigint);
 

@@ -391,35 +391,6 @@ create trigger prepare_change before update on conveyor.paused_job_names
   for each row when (not conveyor.is_replicating()) execute function conveyor.prepare_pause();
 alter table conveyor.paused_job_names enable always trigger prepare_change;
 
--- For `raise PauseJobName`: the only pause that a worker's role can make, and only for a job that it
--- owns. Returns whether the name is now paused for the whole `length`. If not, the worker delays the job.
---
--- Jobs that are running when one of them pauses their name tend to ask for the same, a moment later.
--- Each extension would be an entry in the history, a barrier and a wake-up, so a small one is not made.
-create or replace function conveyor.pause_from_handler(worker text, job_id bigint, job_claim bigint, length interval, why text)
-returns boolean language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
-declare
-  job record;
-  shortfall interval;
-begin
-  select queue_name, name into job from conveyor.jobs
-  where id = job_id and (state = 'active' and claim = job_claim and worker_id = worker) is true;
-  if not found then
-    return false;
-  end if;
-  select coalesce(statement_timestamp() + length - expires_at, '0') into shortfall from conveyor.paused_job_names
-  where (queue_name, job_name, hold) = (job.queue_name, job.name, 'handler');
-  if shortfall <= least(length / 4, '5 s') then
-    return shortfall <= '0';
-  elsif not conveyor.try_lock_pause(job.queue_name, job.name, 'handler') then
-    return false;
-  end if;
-  perform conveyor.pause(job.queue_name, job.name, why, statement_timestamp() + length, 'handler', 'job ' || job_id);
-  return true;
-end $$;
-comment on function conveyor.pause_from_handler(text,bigint,bigint,interval,text) is 'conveyor-pg: private';
-
 -- The pauses of its group that hold a job. It is one probe, as a group has few pauses.
 create function conveyor.group_pauses_covering(queue text, name text, wanted text) returns setof conveyor.paused_groups
 language sql stable as $$
@@ -2409,16 +2380,17 @@ $$;
 -- The rate grows by the same factor every second, from at most one job a second to the standing
 -- rate limit, or else to 10,000 a second. Then the ramp is gone.
 create or replace view conveyor.ramp_status as
-  select queue_name, job_name, duration::interval, started_at, slowest * (fastest / slowest) ^ progress as per_second,
+  select queue_name, job_name, duration::interval, started_at,
+         (select slowest * (fastest / slowest) ^ progress
+          from (select coalesce(min(per_second), 10000) from (
+                  select per_second from conveyor.limits_covering(r.queue_name, r.job_name)
+                  union all
+                  select per_second from conveyor.limit_of_group(r.queue_name, r.group_name) where r.group_name <> '__all__'
+                ) rates) standing (fastest),
+               least(1, fastest / 10) slowest) as per_second,
          group_name
   from conveyor.ramps r,
-  coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress,
-  lateral (select coalesce(min(per_second), 10000) from (
-    select per_second from conveyor.limits_covering(r.queue_name, r.job_name)
-    union all
-    select per_second from conveyor.limit_of_group(r.queue_name, r.group_name) where r.group_name <> '__all__'
-  ) rates) standing (fastest),
-  least(1, fastest / 10) slowest
+  coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress
   where progress < 1;
 
 -- A new pause stops the ramps that it covers. A handler's pause ends by itself, with nobody to ask
@@ -2430,9 +2402,11 @@ declare
   -- This is the reverse of covering_targets(), in a form that a plan made for this one pause can look up.
   covered constant tid[] := array(
     select ctid from conveyor.ramps
-    where (pause.queue_name = '__all__' or queue_name = pause.queue_name)
-      and (pause.job_name = '__all__' or job_name = pause.job_name)
-      and (its_group = '__all__' or group_name = its_group)
+    where case when its_group = '__all__' and '__all__' not in (pause.queue_name, pause.job_name)
+      then array[queue_name, job_name] = array[pause.queue_name, pause.job_name]
+      else (pause.queue_name = '__all__' or queue_name = pause.queue_name)
+       and (its_group = '__all__' or group_name = its_group)
+       and (pause.job_name = '__all__' or job_name = pause.job_name) end
     for update skip locked);
 begin
   if covered = '{}' then
@@ -2498,7 +2472,7 @@ begin
 end $$;
 
 -- The first jobs of a name that have no pass yet, with and without a group. One group that is paused or
--- ordered may have all of those, so the groups whose turn is next add their first jobs too.
+-- ordered may have all of those, so the unpaused groups whose turn is next add their first jobs too.
 create function conveyor.front_of_name(queue text, wanted_name text, most integer)
 returns setof bigint language plpgsql stable as $$
 begin
@@ -2511,8 +2485,11 @@ begin
       order by num_nonnulls(group_name), priority, id limit most) near
     union
     select conveyor.front_of_group(queue, wanted_name, group_name, 1) from (
-      select group_name from conveyor.tickets where queue_name = queue and name >= wanted_name and name <= wanted_name
-      order by name, priority, turn limit most) next_groups;
+      select group_name from (
+        select group_name from conveyor.tickets where queue_name = queue and name >= wanted_name and name <= wanted_name
+        order by name, priority, turn limit 10000) in_turn
+      where not exists (select from conveyor.group_pauses_covering(queue, wanted_name, in_turn.group_name) offset 0)
+      limit most) next_groups;
 end $$;
 
 -- Gives passes to waiting jobs near the head that could then start, and returns their ids. It prefers
@@ -2871,36 +2848,301 @@ end $$;
 revoke execute on function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint,bigint) from public;
 comment on function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint,bigint) is 'conveyor-pg: private';
 
-create or replace view conveyor.breaker_status as
-  select b.queue_name::text, b.job_name::text, failures::integer, within::interval, cooldown::interval, ramp::interval,
-         case when p.hold is null then 'closed' when canary_id is null then 'open' else 'testing' end as state,
-         trips, case when p.hold is not null and canary_id is null then retry_at end as retry_at, canary_id
-  from conveyor.breakers b left join (select * from conveyor.paused_job_names where hold = 'breaker') p
-  using (queue_name, job_name);
+-- Returns whether the job's name, or its group, is now paused for the whole `length`. If not, the worker
+-- delays the job.
+--
+-- Jobs that are running when one of them pauses their name tend to ask for the same, a moment later.
+-- Each extension would be an entry in the history, a barrier and a wake-up, so a small one is not made.
+--
+-- One statement calls this for many groups. So it inserts the pause itself, where add_pause would start
+-- a subtransaction for each.
+create function conveyor.pause_from_handler(
+  worker text, job_id bigint, job_claim bigint, length interval, why text, is_for_group boolean default false
+) returns boolean language plpgsql security definer set search_path = pg_catalog, pg_temp
+set lock_timeout = '5s' set enable_seqscan = off set jit = off as $$
+declare
+  ends_at constant timestamptz := statement_timestamp() + length;
+  queue text;
+  its_name text;
+  its_group text;
+  shortfall interval;
+begin
+  select queue_name, case when is_for_group then '__all__' else name end,
+         case when is_for_group then group_name else '__all__' end
+  into queue, its_name, its_group from conveyor.jobs
+  where id = job_id and (state = 'active' and claim = job_claim and worker_id = worker) is true;
+  if its_group is null then
+    return false;
+  elsif is_for_group then
+    select coalesce(ends_at - expires_at, '0') into shortfall from conveyor.paused_groups
+    where (group_name, queue_name, job_name, hold) = (its_group, queue, its_name, 'handler');
+  else
+    select coalesce(ends_at - expires_at, '0') into shortfall from conveyor.paused_job_names
+    where (queue_name, job_name, hold) = (queue, its_name, 'handler');
+  end if;
+  if shortfall <= least(length / 4, '5 s') then
+    return shortfall <= '0';
+  elsif not conveyor.try_lock_pause(queue, its_name, 'handler', its_group) then
+    return false;
+  end if;
+  perform conveyor.act_as('job ' || job_id, null);
+  if is_for_group then
+    insert into conveyor.paused_groups (group_name, queue_name, hold, reason, expires_at)
+    values (its_group, queue, 'handler', why, ends_at) on conflict do nothing;
+  else
+    insert into conveyor.paused_job_names (queue_name, job_name, hold, reason, expires_at)
+    values (queue, its_name, 'handler', why, ends_at) on conflict do nothing;
+  end if;
+  perform conveyor.act_as(null, null);
+  return true;
+end $$;
+revoke execute on function conveyor.pause_from_handler(text,bigint,bigint,interval,text,boolean) from public;
+comment on function conveyor.pause_from_handler(text,bigint,bigint,interval,text,boolean) is 'conveyor-pg: private';
 
-create function conveyor.has_failed_enough(queue text, name text, failures integer, within interval) returns boolean
-language plpgsql stable as $$
+-- Both kinds of row. Each pause is looked up, so that no plan reads them all.
+create view conveyor.breaker_states as
+  select queue_name::text, job_name::text, failures::integer, within::interval, cooldown::interval, ramp::interval,
+         case when paused_at is null then 'closed' when canary_id is null then 'open' else 'testing' end as state,
+         trips, case when paused_at is not null and canary_id is null then retry_at end as retry_at, canary_id,
+         per_group, group_name, paused_at
+  from conveyor.breakers b, lateral (select case group_name
+    when '__all__' then (select paused_at from conveyor.paused_job_names p
+                         where (p.queue_name, p.job_name, hold) = (b.queue_name, b.job_name, 'breaker'))
+    else (select paused_at from conveyor.paused_groups p where p.group_name = b.group_name
+            and ((p.queue_name, p.job_name, hold) = (b.queue_name, b.job_name, 'breaker')) is true)
+    end offset 0) its_pause (paused_at);
+
+create or replace view conveyor.breaker_status as
+  select queue_name, job_name, failures, within, cooldown, ramp, state, trips, retry_at, canary_id, per_group,
+         (select count(*) from conveyor.breakers g where (g.queue_name, g.job_name) = (b.queue_name, b.job_name)
+            and g.group_name <> '__all__' and cooldowns is not null) as open_groups
+  from conveyor.breaker_states b where group_name = '__all__';
+
+create view conveyor.group_breaker_status as
+  select queue_name, job_name, group_name, state, trips, retry_at, canary_id
+  from conveyor.breaker_states where group_name <> '__all__' and state <> 'closed';
+
+create function conveyor.check_breaker(queue text, name text, wanted_group text default '__all__')
+returns void language plpgsql as $$
+begin
+  insert into conveyor.breaker_checks (queue_name, job_name, group_name) values (queue, name, wanted_group);
+end $$;
+
+-- Gives a group its own row, unless it has one. The caller has locked the name's row, `of_name`, so that
+-- the settings cannot change meanwhile, and the group's pause, so that this waits for nobody.
+create function conveyor.add_group_breaker(of_name conveyor.breakers, wanted_group text) returns void
+language plpgsql as $$
+begin
+  insert into conveyor.breakers (queue_name, job_name, failures, within, cooldown, ramp, per_group, group_name, retry_at)
+  values (of_name.queue_name, of_name.job_name, of_name.failures, of_name.within, of_name.cooldown, of_name.ramp,
+          of_name.per_group, wanted_group, clock_timestamp() + of_name.within)
+  on conflict do nothing;
+end $$;
+
+-- A person may open a breaker too, by pausing under its hold.
+create function conveyor.on_breaker_opened() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+declare
+  its_group constant text := conveyor.group_of(new);
+  of_name conveyor.breakers;
+begin
+  if its_group = '__all__' then
+    perform conveyor.check_breaker(queue_name, job_name) from conveyor.breakers
+    where (queue_name, job_name, group_name) = (new.queue_name, new.job_name, '__all__');
+    return null;
+  end if;
+  select * into of_name from conveyor.breakers
+  where (queue_name, job_name, group_name) = (new.queue_name, new.job_name, '__all__') and per_group for key share;
+  if found then
+    perform conveyor.add_group_breaker(of_name, its_group), conveyor.wake(new.queue_name);
+    update conveyor.breakers set retry_at = clock_timestamp() + cooldown, cooldowns = 1
+    where (queue_name, job_name, group_name) = (new.queue_name, new.job_name, its_group);
+  end if;
+  return null;
+end $$;
+revoke execute on function conveyor.on_breaker_opened() from public;
+comment on function conveyor.on_breaker_opened() is 'conveyor-pg: private';
+
+create trigger breaker_opened after insert on conveyor.paused_job_names
+  for each row when (new.hold = 'breaker') execute function conveyor.on_breaker_opened();
+
+create trigger breaker_opened after insert on conveyor.paused_groups
+  for each row when (new.hold = 'breaker' and new.paused_by <> 'breaker') execute function conveyor.on_breaker_opened();
+
+-- However its pause ends, a person's resume included, a breaker starts afresh.
+create or replace function conveyor.on_breaker_closed() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+declare
+  its_group constant text := conveyor.group_of(old);
+begin
+  update conveyor.breakers
+  set closed_at = clock_timestamp(), canary_id = null, cooldowns = null,
+      retry_at = case when its_group <> '__all__' then clock_timestamp() + ramp + within end
+  where (queue_name, job_name, group_name) = (old.queue_name, old.job_name, its_group);
+  delete from conveyor.breaker_failures where (queue_name, job_name, group_name) = (old.queue_name, old.job_name, its_group);
+  return null;
+end $$;
+revoke execute on function conveyor.on_breaker_closed() from public;
+comment on function conveyor.on_breaker_closed() is 'conveyor-pg: private';
+
+create trigger breaker_closed after delete on conveyor.paused_groups
+  for each row when (old.hold = 'breaker') execute function conveyor.on_breaker_closed();
+
+-- A setting that is left out stays as it is; the arguments' defaults stand for "left out". Null clears
+-- the ramp, and gives any other setting its default. These are the only defaults that a breaker has.
+-- For `per_group`, null means "left out". When it changes, whatever is open still closes in the usual way.
+create function conveyor.set_breaker(
+  queue_name text, job_name text, failures integer default -2147483648, within interval default '-2147483648 s',
+  cooldown interval default '-2147483648 s', ramp interval default '-2147483648 s', actor text default null,
+  per_group boolean default null
+) returns void language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
+declare
+  same constant interval := '-2147483648 s';
+  fresh constant conveyor.breakers := jsonb_populate_record(null::conveyor.breakers, jsonb_build_object(
+    'queue_name', queue_name, 'job_name', job_name, 'group_name', '__all__', 'trips', 0, 'per_group', false,
+    'failures', 5, 'within', '1 min', 'cooldown', '30 s', 'ramp', '1 min'));
+  is_new boolean;
+  old conveyor.breakers;
+begin
+  insert into conveyor.breakers values (fresh.*) on conflict do nothing;
+  is_new := found;
+  select * into old from conveyor.breakers b
+  where (b.queue_name, b.job_name, b.group_name) = (fresh.queue_name, fresh.job_name, '__all__') for update;
+  failures := case failures when -2147483648 then old.failures else coalesce(failures, fresh.failures) end;
+  within := case within when same then old.within else coalesce(within, fresh.within) end;
+  cooldown := case cooldown when same then old.cooldown else coalesce(cooldown, fresh.cooldown) end;
+  ramp := case ramp when same then old.ramp else coalesce(ramp, '0') end;
+  per_group := coalesce(per_group, old.per_group);
+  if not is_new and (failures, within, cooldown, ramp, per_group)
+                  = (old.failures, old.within, old.cooldown, old.ramp, old.per_group) then
+    return;
+  end if;
+  update conveyor.breakers b
+  set (failures, within, cooldown, ramp) = (set_breaker.failures, set_breaker.within, set_breaker.cooldown, set_breaker.ramp),
+      per_group = set_breaker.per_group,
+      -- An open breaker's wait follows the new cooldown.
+      retry_at = case when canary_id is not null or group_name <> '__all__' and cooldowns is null then retry_at
+        else retry_at + (set_breaker.cooldown - old.cooldown) * coalesce(cooldowns, 2 ^ least(trips - 1, 4)) end
+  where (b.queue_name, b.job_name) = (old.queue_name, old.job_name);
+  perform conveyor.check_breaker(queue_name, job_name), conveyor.act_as(actor, null);
+  perform conveyor.warn_if_unknown('breaker', queue_name, job_name),
+          conveyor.record('breaker', queue_name, job_name, format(
+    '%s failures within %s s%s; cooldown %s s', failures, date_part('epoch', within),
+    case when per_group then ', for each group' end, date_part('epoch', cooldown)));
+  perform conveyor.act_as(null, null);
+end $$;
+revoke execute on function conveyor.set_breaker(text,text,integer,interval,interval,interval,text,boolean) from public;
+comment on function conveyor.set_breaker(text,text,integer,interval,interval,interval,text,boolean) is 'conveyor-pg: private';
+
+-- Nothing else would lift its pauses, so this does.
+create or replace function conveyor.clear_breaker(queue_name text, job_name text, actor text default null) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+declare
+  groups text[];
+begin
+  delete from conveyor.breakers b
+  where (b.queue_name, b.job_name, b.group_name) = (clear_breaker.queue_name, clear_breaker.job_name, '__all__');
+  if not found then
+    return false;
+  end if;
+  with cleared as (  -- With the name's row gone, no group can be added.
+    delete from conveyor.breakers b where (b.queue_name, b.job_name) = (clear_breaker.queue_name, clear_breaker.job_name)
+    returning group_name)
+  select array_agg(group_name) into groups from cleared;
+  delete from conveyor.breaker_failures f
+  where (f.queue_name, f.job_name) = (clear_breaker.queue_name, clear_breaker.job_name);
+  -- The groups come first, so that the barrier of every queue is taken only at the end of the commit.
+  perform conveyor.act_as(actor, 'the breaker was cleared');
+  delete from conveyor.paused_groups p where p.group_name = any (groups)
+    and ((p.queue_name, p.job_name, hold) = (clear_breaker.queue_name, clear_breaker.job_name, 'breaker')) is true;
+  perform conveyor.record('breaker', queue_name, job_name, 'cleared');
+  perform conveyor.resume(queue_name, job_name, 'the breaker was cleared', 'breaker', actor => actor);
+  return true;
+end $$;
+comment on function conveyor.clear_breaker(text,text,text) is 'conveyor-pg: private';
+
+create function conveyor.has_failed_enough(queue text, name text, wanted_group text, failures integer, within interval)
+returns boolean language plpgsql stable as $$
 begin
   return exists (
     select from conveyor.breaker_failures
-    where (queue_name, job_name) = (queue, name) and failed_at > statement_timestamp() - within offset failures - 1);
+    where (queue_name, job_name, group_name) = (queue, name, wanted_group) and failed_at > statement_timestamp() - within
+    offset failures - 1);
 end $$;
 
+-- Called with a worker's outcomes. For the breakers that count them, it also forgets failures that have
+-- left the window. An error that is the job's own fault says nothing of the name, and is not counted.
+-- Nor does a breaker for each group count a job that has none, as no pause could hold those alone.
+-- Returns whether a whole name has now failed enough to trip.
+create function conveyor.count_failures(queue text, worker text, outcomes jsonb) returns boolean language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  names text[];
+  groups text[];
+  is_tripping boolean;
+begin
+  perform conveyor.check_breaker(queue, job_name, group_name) from conveyor.breakers
+  where canary_id = any (array(select id from jsonb_to_recordset(outcomes) o (id bigint)));
+  with counted as (
+    insert into conveyor.breaker_failures (queue_name, job_name, job_id, error, group_name)
+    select queue, j.name, o.id, concat(o.error ->> 'type'), counted_for
+    from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, error jsonb, is_own_fault boolean),
+    lateral (select name, group_name from conveyor.jobs  -- recorded by this very call, so counted once
+             where id = o.id and (claim = o.claim and worker_id = worker and state <> 'cancelled'
+                                  and (errors -> -1 ->> 'at')::timestamptz = statement_timestamp()) is true offset 0) j,
+    lateral (select coalesce((select group_name from conveyor.breakers where canary_id = o.id limit 1),
+                             case when per_group then j.group_name else '__all__' end)
+             from conveyor.breakers where (queue_name, job_name, group_name) = (queue, j.name, '__all__')
+             offset 0) guarded (counted_for)
+    where o.error is not null and o.is_own_fault is not true and counted_for is not null
+    returning job_name, group_name)
+  select array_agg(job_name), array_agg(group_name) into names, groups from (select distinct * from counted) targets;
+  if names is null then
+    return false;
+  end if;
+
+  with counting as materialized (
+    select name, its_group, within, conveyor.has_failed_enough(queue, name, its_group, failures, within) as is_enough
+    from unnest(names, groups) target (name, its_group), lateral (
+      select failures, within from conveyor.breakers
+      where (queue_name, job_name, group_name) = (queue, name, '__all__') offset 0) settings
+    where (select canary_id from conveyor.breakers where (queue_name, job_name, group_name) = (queue, name, its_group)) is null
+  ), forgotten as (
+    delete from conveyor.breaker_failures where ctid = any (array(
+      select old.ctid from counting, lateral (
+        select ctid from conveyor.breaker_failures
+        where (queue_name, job_name, group_name) = (queue, name, its_group) and failed_at < statement_timestamp() - within
+        for update skip locked) old))
+  ), checked as (
+    -- Failures that other workers are committing may complete the count, so there is a check even if
+    -- these do not. Such checks fall due together, ten times a second.
+    insert into conveyor.breaker_checks (queue_name, job_name, group_name, due_at)
+    select queue, name, its_group, case when is_enough then statement_timestamp()
+                                        else date_bin('100 ms', statement_timestamp(), 'epoch') + '100 ms' end
+    from counting)
+  select bool_or(is_enough and its_group = '__all__') into is_tripping from counting;
+  return is_tripping is true;
+end $$;
+revoke execute on function conveyor.count_failures(text,text,jsonb) from public;
+comment on function conveyor.count_failures(text,text,jsonb) is 'conveyor-pg: private';
+
 -- What each breaker of a queue should do next, if anything. It is inlined, so a caller pays only for
--- the names that it asks for.
-create or replace function conveyor.breaker_steps(queue text) returns table (job_name text, step text, retry_at timestamptz)
+-- the rows that it asks for.
+create function conveyor.breaker_steps(queue text)
+returns table (job_name text, step text, retry_at timestamptz, group_name text, paused_at timestamptz)
 language sql stable as $$
   select b.job_name, case
-    when b.state = 'closed' then case when conveyor.has_failed_enough(queue, b.job_name, b.failures, b.within)
-      then 'trip' end
+    when b.state = 'closed' then case when b.per_group = (b.group_name <> '__all__')
+      and conveyor.has_failed_enough(queue, b.job_name, b.group_name, b.failures, b.within) then 'trip' end
     when b.state = 'open' then case when (b.retry_at > statement_timestamp()) is not true then 'test' end
     when canary.state = 'completed' then 'close'
     when b.canary_id = any (array(select job_id from conveyor.breaker_failures f
-                                  where (f.queue_name, f.job_name) = (queue, b.job_name))) then 'trip'
+                                  where (f.queue_name, f.job_name, f.group_name) = (queue, b.job_name, b.group_name))) then 'trip'
     when canary.state = 'active' then null
     when canary.state = 'waiting' and (select true from conveyor.canaries where job_id = b.canary_id) then null
-    else 'wait' end, b.retry_at
-  from conveyor.breaker_status b
+    else 'wait' end, b.retry_at, b.group_name, b.paused_at
+  from conveyor.breaker_states b
   left join lateral (select state from conveyor.jobs where id = b.canary_id offset 0) canary on true
   where b.queue_name = queue
 $$;
@@ -2913,103 +3155,90 @@ begin
     (select retry_at from conveyor.breakers where queue_name = queue and retry_at is not null order by retry_at limit 1));
 end $$;
 
-create function conveyor.check_breaker(queue text, name text, due_at timestamptz default statement_timestamp())
-returns void language plpgsql as $$
+-- False only if a group has no unfinished job of this name. It gives up after 100 jobs of other names.
+create function conveyor.may_have_jobs(queue text, wanted_name text, wanted_group text) returns boolean
+language plpgsql stable as $$
 begin
-  insert into conveyor.breaker_checks values (queue, name, due_at);
+  return exists (
+    select from unnest('{waiting,delayed,active,ordered,waiting-children}'::text[]) unfinished
+    where (select bool_or(name = wanted_name) or count(*) = 100 from (
+      select name from conveyor.grouped_jobs
+      where (queue_name, stage, group_name, lane)
+          = (queue, unfinished, wanted_group, case unfinished when 'waiting' then wanted_name else '' end)
+      order by rank, id limit 100) first));
 end $$;
 
--- A person may open a breaker too, by pausing under its hold.
-create function conveyor.on_breaker_opened() returns trigger language plpgsql
-security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
-begin
-  perform conveyor.check_breaker(queue_name, job_name) from conveyor.breakers
-  where (queue_name, job_name) = (new.queue_name, new.job_name);
-  return null;
-end $$;
-revoke execute on function conveyor.on_breaker_opened() from public;
-comment on function conveyor.on_breaker_opened() is 'conveyor-pg: private';
-
-create trigger breaker_opened after insert on conveyor.paused_job_names
-  for each row when (new.hold = 'breaker') execute function conveyor.on_breaker_opened();
-
--- However its pause ends, a person's resume included, a breaker starts afresh.
-create or replace function conveyor.on_breaker_closed() returns trigger language plpgsql
-security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
-begin
-  update conveyor.breakers set closed_at = clock_timestamp(), retry_at = null, canary_id = null
-  where (queue_name, job_name) = (old.queue_name, old.job_name);
-  delete from conveyor.breaker_failures where (queue_name, job_name) = (old.queue_name, old.job_name);
-  return null;
-end $$;
-revoke execute on function conveyor.on_breaker_closed() from public;
-comment on function conveyor.on_breaker_closed() is 'conveyor-pg: private';
-
--- Called with a worker's outcomes. For the names among them, it also forgets failures that have left
--- the window. An error that is the job's own fault says nothing of the name, and is not counted.
-create or replace function conveyor.count_failures(queue text, worker text, outcomes jsonb) returns void language plpgsql
-security definer set search_path = pg_catalog, pg_temp as $$
+-- For a closed group: deletes what no longer matters, and returns when the rest will not, or null if
+-- nothing is left. A ramp that has not started by then had no job to slow down.
+create function conveyor.forget_group(b conveyor.breakers) returns timestamptz language plpgsql as $$
 declare
-  names text[];
-  b conveyor.breakers;
+  needed_until constant timestamptz := greatest(
+    b.closed_at + b.ramp + b.within,
+    (select failed_at + b.within from conveyor.breaker_failures
+     where (queue_name, job_name, group_name) = (b.queue_name, b.job_name, b.group_name) order by failed_at desc limit 1),
+    (select started_at + duration from conveyor.ramps
+     where (queue_name, group_name, job_name) = (b.queue_name, b.group_name, b.job_name) and b.closed_at is not null));
 begin
-  perform conveyor.check_breaker(queue, job_name) from conveyor.breakers
-  where canary_id = any (array(select id from jsonb_to_recordset(outcomes) o (id bigint)));
-  with counted as (
-    insert into conveyor.breaker_failures (queue_name, job_name, job_id, error)
-    select queue, j.name, o.id, concat(o.error ->> 'type')
-    from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, error jsonb, is_own_fault boolean),
-    lateral (select name from conveyor.jobs  -- recorded by this very call, so counted once
-             where id = o.id and (claim = o.claim and worker_id = worker and state <> 'cancelled'
-                                  and (errors -> -1 ->> 'at')::timestamptz = statement_timestamp()) is true offset 0) j,
-    lateral (select from conveyor.breakers where (queue_name, job_name) = (queue, j.name) offset 0) guarded
-    where o.error is not null and o.is_own_fault is not true
-    returning job_name)
-  select array_agg(distinct job_name) into names from counted;
-
-  for b in select one.* from unnest(names) name, lateral (
-    select * from conveyor.breakers where (queue_name, job_name) = (queue, name) and canary_id is null offset 0) one
-  loop
-    delete from conveyor.breaker_failures where ctid = any (array(
-      select ctid from conveyor.breaker_failures
-      where (queue_name, job_name) = (queue, b.job_name) and failed_at < statement_timestamp() - b.within
-      for update skip locked));
-    -- Failures that other workers are committing may complete the count, so there is a check even if
-    -- these do not. Such checks fall due together, ten times a second.
-    perform conveyor.check_breaker(queue, b.job_name, case
-      when conveyor.has_failed_enough(queue, b.job_name, b.failures, b.within) then statement_timestamp()
-      else date_bin('100 ms', statement_timestamp(), 'epoch') + '100 ms' end);
-  end loop;
+  if needed_until > statement_timestamp() then
+    return needed_until;
+  end if;
+  delete from conveyor.breaker_failures
+  where (queue_name, job_name, group_name) = (b.queue_name, b.job_name, b.group_name)
+    and failed_at <= statement_timestamp() - b.within;
+  delete from conveyor.ramps where ctid = (
+    select ctid from conveyor.ramps
+    where (queue_name, group_name, job_name) = (b.queue_name, b.group_name, b.job_name)
+      and (b.closed_at is not null and duration = b.ramp) is true for update skip locked);
+  delete from conveyor.breakers where (queue_name, job_name, group_name) = (b.queue_name, b.job_name, b.group_name);
+  return null;
 end $$;
-comment on function conveyor.count_failures(text,text,jsonb) is 'conveyor-pg: private';
 
 -- Takes one breaker's next step. The caller has locked its row.
 create function conveyor.tend_breaker(b conveyor.breakers) returns void language plpgsql as $$
 declare
   queue constant text := b.queue_name;
-  next_step constant text := (select step from conveyor.breaker_steps(queue) where job_name = b.job_name);
-  its_pause constant conveyor.paused_job_names := (
-    select p from conveyor.paused_job_names p where (queue_name, job_name, hold) = (queue, b.job_name, 'breaker'));
-  -- Nothing announces that a job has come for it to try, or that its canary was cancelled or rescued.
-  -- It looks for those less often as the outage goes on.
-  next_look constant timestamptz :=
-    clock_timestamp() + least(b.cooldown, greatest('1 s', (clock_timestamp() - its_pause.paused_at) / 10));
+  is_group constant boolean := b.group_name <> '__all__';
+  next_step text;
+  opened_at timestamptz;
+  next_look timestamptz;
 begin
+  select step, paused_at into next_step, opened_at from conveyor.breaker_steps(queue)
+  where (job_name, group_name) = (b.job_name, b.group_name);
+  -- Nothing announces that a job has come for it to try, or that its canary was cancelled or rescued.
+  -- It looks for those less often as the outage goes on, and less often still if it is one of many groups.
+  next_look := clock_timestamp() + least(b.cooldown * case when is_group then 16 else 1 end,
+                                         greatest(least('1 s', b.cooldown), (clock_timestamp() - opened_at) / 10));
   if next_step is null then
     if (b.retry_at <= statement_timestamp()) is not true then
       return;
+    elsif opened_at is not null then
+      b.retry_at := next_look;
+    else
+      b.retry_at := case when is_group then conveyor.forget_group(b) end;
+      b.canary_id := null;  -- A TRUNCATE of the pauses leaves these set.
+      b.cooldowns := null;
     end if;
-    b.retry_at := case when its_pause.hold is not null then next_look end;
-  elsif not conveyor.try_lock_pause(queue, b.job_name, 'breaker')
+  elsif not conveyor.try_lock_pause(queue, b.job_name, 'breaker', b.group_name)
       or next_step = 'test' and not pg_try_advisory_xact_lock(conveyor.canary_lock_key(queue)) then
     b.retry_at := clock_timestamp() + '100 ms';
+  elsif next_step = 'test' and is_group and not conveyor.may_have_jobs(queue, b.job_name, b.group_name) then
+    perform conveyor.lift_pauses(queue, b.job_name, b.group_name, 'the group has no jobs left to try',
+                                 'breaker', false, 'breaker', null);
+    return;
   elsif next_step = 'test' then
     perform conveyor.act_as('breaker', null);
-    b.canary_id := (conveyor.issue_canaries(queue, b.job_name, 1, its_pause))[1];
+    b.canary_id := (conveyor.issue_canaries(queue, b.job_name, 1,
+      (queue, b.job_name, 'breaker', null, 'breaker', opened_at, null, b.group_name)::conveyor.paused_groups))[1];
     b.retry_at := next_look;
+    -- A name's pause and a group's would hold each other's canaries for ever, so the one out of date gives way.
+    if b.canary_id is null and b.per_group <> is_group then
+      perform conveyor.lift_pauses(queue, b.job_name, b.group_name, 'per_group has changed, and there is no job to try',
+                                   'breaker', false, 'breaker', null);
+      return;
+    end if;
   elsif next_step = 'close' then
-    perform conveyor.resume(queue, b.job_name, format('the canary, job %s, completed', b.canary_id),
-                            'breaker', ramp => nullif(b.ramp, '0'), actor => 'breaker');
+    perform conveyor.lift_pauses(queue, b.job_name, b.group_name, format('the canary, job %s, completed', b.canary_id),
+                                 'breaker', false, 'breaker', nullif(b.ramp, '0'));
     return;
   else
     b.cooldowns := 1;  -- The step 'wait': the canary was snoozed, cancelled or itself at fault, and proved nothing.
@@ -3019,106 +3248,76 @@ begin
                       then b.trips + 1 else 1 end;
       b.cooldowns := 2 ^ least(b.trips - 1, 4);
       -- Release 0.1 stored the message after the type.
-      perform conveyor.pause(queue, b.job_name, left(split_part(error, ': ', 1), 1000), hold => 'breaker', actor => 'breaker')
-      from (select error from conveyor.breaker_failures where (queue_name, job_name) = (queue, b.job_name)
+      perform conveyor.add_pause(queue, b.job_name, b.group_name, left(split_part(error, ': ', 1), 1000), null, 'breaker', 'breaker')
+      from (select error from conveyor.breaker_failures
+            where (queue_name, job_name, group_name) = (queue, b.job_name, b.group_name)
             order by failed_at desc limit 1) latest;
     end if;
     b.retry_at := clock_timestamp() + b.cooldown * b.cooldowns;
     b.canary_id := null;
-    delete from conveyor.breaker_failures where (queue_name, job_name) = (queue, b.job_name);
+    delete from conveyor.breaker_failures where (queue_name, job_name, group_name) = (queue, b.job_name, b.group_name);
   end if;
   update conveyor.breakers
   set (trips, retry_at, canary_id, cooldowns) = (b.trips, b.retry_at, b.canary_id, b.cooldowns)
-  where (queue_name, job_name) = (queue, b.job_name);
+  where (queue_name, job_name, group_name) = (queue, b.job_name, b.group_name);
 end $$;
 
--- Looks at a batch of the breakers that need it, and returns whether there were any.
+-- Locks a breaker's row, which it first adds for a group that has none. Returns null if it would have to wait.
+create function conveyor.try_lock_breaker(queue text, name text, wanted_group text) returns conveyor.breakers
+language plpgsql as $$
+declare
+  b conveyor.breakers;
+begin
+  if wanted_group <> '__all__' then
+    select * into b from conveyor.breakers
+    where (queue_name, job_name, group_name) = (queue, name, '__all__') for key share skip locked;
+    if not found then
+      return null;
+    elsif not exists (select from conveyor.breakers where (queue_name, job_name, group_name) = (queue, name, wanted_group)) then
+      perform conveyor.add_group_breaker(b, wanted_group) where conveyor.try_lock_pause(queue, name, 'breaker', wanted_group);
+    end if;
+  end if;
+  select * into b from conveyor.breakers
+  where (queue_name, job_name, group_name) = (queue, name, wanted_group) for no key update skip locked;
+  return b;
+end $$;
+
+-- Looks at a batch of the breakers that need it, and returns whether there were any. The batch is small,
+-- as claims wait while it commits, and each pause that it writes is a subtransaction.
 create or replace function conveyor.tend_breakers(queue text) returns boolean language plpgsql
 security definer set search_path = pg_catalog, pg_temp set lock_timeout = '1s'
-set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
+set plan_cache_mode = force_generic_plan as $$
 declare
-  names text[] := array(
-    select job_name from conveyor.breakers where queue_name = queue and retry_at <= statement_timestamp()
-    order by retry_at limit 100 for update skip locked);
-  name text;
+  batch constant integer := 30;
+  target record;
   b conveyor.breakers;
   has_looked boolean := false;
 begin
-  with taken as (
-    delete from conveyor.breaker_checks where ctid = any (array(
-      select ctid from conveyor.breaker_checks where queue_name = queue and due_at <= statement_timestamp()
-      order by due_at limit 100 for update skip locked))
-    returning job_name)
-  select array(select job_name from taken union select unnest(names)) into names;
-  foreach name in array names loop
-    select * into b from conveyor.breakers where (queue_name, job_name) = (queue, name) for update skip locked;
-    if found then
+  for target in
+    with due as materialized (
+      select job_name::text, group_name from conveyor.breakers where queue_name = queue and retry_at <= statement_timestamp()
+      order by retry_at limit batch for no key update skip locked
+    ), taken as (
+      delete from conveyor.breaker_checks where ctid = any (array(
+        select ctid from conveyor.breaker_checks where queue_name = queue and due_at <= statement_timestamp()
+        order by due_at limit batch for update skip locked))
+      returning job_name, group_name)
+    select * from due union select * from taken
+  loop
+    b := conveyor.try_lock_breaker(queue, target.job_name, target.group_name);
+    if b.queue_name is not null then
       perform conveyor.tend_breaker(b);
       has_looked := true;
-    else  -- If someone has it locked, its check goes to the back of the line.
-      perform conveyor.check_breaker(queue, name) from conveyor.breakers where (queue_name, job_name) = (queue, name);
+    elsif exists (select from conveyor.breakers where (queue_name, job_name, group_name) = (queue, target.job_name, '__all__')) then
+      perform conveyor.check_breaker(queue, target.job_name, target.group_name);  -- It goes to the back of the line.
+    else  -- These were counted while the breaker was being cleared.
+      delete from conveyor.breaker_failures where (queue_name, job_name, group_name) = (queue, target.job_name, target.group_name);
     end if;
   end loop;
   return has_looked;
 end $$;
 comment on function conveyor.tend_breakers(text) is 'conveyor-pg: private';
-
--- A setting that is left out stays as it is; the arguments' defaults stand for "left out". Null clears
--- the ramp, and gives any other setting its default. These are the only defaults that a breaker has.
-create function conveyor.set_breaker(
-  queue_name text, job_name text, failures integer default -2147483648, within interval default '-2147483648 s',
-  cooldown interval default '-2147483648 s', ramp interval default '-2147483648 s', actor text default null
-) returns void language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
-declare
-  same constant interval := '-2147483648 s';
-  fresh constant conveyor.breakers := jsonb_populate_record(null::conveyor.breakers, jsonb_build_object(
-    'queue_name', queue_name, 'job_name', job_name, 'trips', 0,
-    'failures', 5, 'within', '1 min', 'cooldown', '30 s', 'ramp', '1 min'));
-  is_new boolean;
-  old conveyor.breakers;
-begin
-  insert into conveyor.breakers values (fresh.*) on conflict do nothing;
-  is_new := found;
-  select * into old from conveyor.breakers b
-  where (b.queue_name, b.job_name) = (fresh.queue_name, fresh.job_name) for update;
-  failures := case failures when -2147483648 then old.failures else coalesce(failures, fresh.failures) end;
-  within := case within when same then old.within else coalesce(within, fresh.within) end;
-  cooldown := case cooldown when same then old.cooldown else coalesce(cooldown, fresh.cooldown) end;
-  ramp := case ramp when same then old.ramp else coalesce(ramp, '0') end;
-  if not is_new and (failures, within, cooldown, ramp) = (old.failures, old.within, old.cooldown, old.ramp) then
-    return;
-  end if;
-  update conveyor.breakers b
-  set (failures, within, cooldown, ramp) = (set_breaker.failures, set_breaker.within, set_breaker.cooldown, set_breaker.ramp),
-      retry_at = case when canary_id is not null then retry_at  -- else an open breaker's wait follows the new cooldown
-        else retry_at + (set_breaker.cooldown - old.cooldown) * coalesce(cooldowns, 2 ^ least(trips - 1, 4)) end
-  where (b.queue_name, b.job_name) = (old.queue_name, old.job_name);
-  perform conveyor.check_breaker(queue_name, job_name), conveyor.act_as(actor, null);
-  perform conveyor.warn_if_unknown('breaker', queue_name, job_name),
-          conveyor.record('breaker', queue_name, job_name, format(
-    '%s failures within %s s; cooldown %s s', failures, date_part('epoch', within), date_part('epoch', cooldown)));
-  perform conveyor.act_as(null, null);
-end $$;
-revoke execute on function conveyor.set_breaker(text,text,integer,interval,interval,interval,text) from public;
-comment on function conveyor.set_breaker(text,text,integer,interval,interval,interval,text) is 'conveyor-pg: private';
-
--- Nothing else would lift its pause, so this does.
-create or replace function conveyor.clear_breaker(queue_name text, job_name text, actor text default null) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
-begin
-  delete from conveyor.breakers b where (b.queue_name, b.job_name) = (clear_breaker.queue_name, clear_breaker.job_name);
-  if not found then
-    return false;
-  end if;
-  delete from conveyor.breaker_failures f
-  where (f.queue_name, f.job_name) = (clear_breaker.queue_name, clear_breaker.job_name);
-  perform conveyor.act_as(actor, null);
-  perform conveyor.record('breaker', queue_name, job_name, 'cleared');
-  perform conveyor.resume(queue_name, job_name, 'the breaker was cleared', 'breaker', actor => actor);
-  return true;
-end $$;
-comment on function conveyor.clear_breaker(text,text,text) is 'conveyor-pg: private';
 
 -- Gives jobs that are about to be claimed the options that their add left out and that the worker's
 -- definitions have. Returns where the rows now are, for those that it changed.
@@ -3816,6 +4015,7 @@ declare
   check_due float8;
   has_issued boolean;
   must_not_claim boolean;
+  is_tripping boolean;
   claim record;
 begin
   perform set_config('conveyor_pg.unwatched', 'on', true) where not exists (
@@ -3825,7 +4025,7 @@ begin
   end if;
   if returned is not null then
     all_recorded := conveyor.return_jobs(worker, returned) and all_recorded is not false;
-    perform conveyor.count_failures(queue, worker, returned)
+    select conveyor.count_failures(queue, worker, returned) into is_tripping
     where exists (select from conveyor.breakers where queue_name = queue);
   end if;
   if not all_recorded then
@@ -3850,7 +4050,7 @@ begin
   end if;
   -- A breaker's canary runs under its pause, so a queue with no pause is spared this look.
   if (claim.has_pauses is not false or runs_groups) and completed_ids is not null then
-    perform conveyor.check_breaker(queue, job_name) from conveyor.breakers
+    perform conveyor.check_breaker(queue, job_name, group_name) from conveyor.breakers
     where canary_id = any (completed_ids) and exists (select from conveyor.breakers where queue_name = queue);
     chores_due := chores_due or found;
   end if;
@@ -3866,8 +4066,9 @@ begin
   return concat('[', coalesce(claim.claimed, 'null'), ',', coalesce(unrecorded, '[]'), ',',
                 coalesce(next_due::text, 'null'), ',', coalesce(chores_due, false)::text, ',',
                 coalesce(claim.throttled_for::text, 'null'),
-                case when runs_groups is not null and (claim.has_tickets or check_due is not null) then concat(
-                  ',', coalesce(to_json(claim.ticket_cursor), 'null'), ',', coalesce(check_due::text, 'null')) end, ']');
+                case when runs_groups is not null and (claim.has_tickets or check_due is not null or is_tripping) then concat(
+                  ',', coalesce(to_json(claim.ticket_cursor), 'null'), ',', coalesce(check_due::text, 'null'),
+                  ',' || is_tripping::text) end, ']');
 end $$;
 
 -- This is a procedure so that it commits before it replies, and a worker that freezes with the reply
@@ -4448,7 +4649,11 @@ begin
       when 'testing' then format('trying job %s as a canary.', canary_id)
       else format('open, and will try a canary in %s.',
                   date_trunc('second', greatest(retry_at - statement_timestamp(), '0'))) end
-    from conveyor.breaker_status where (queue_name, job_name) = (job.queue_name, job.name) and state <> 'closed';
+    from (select state, canary_id, retry_at from conveyor.breaker_status
+          where (queue_name, job_name) = (job.queue_name, job.name) and state <> 'closed'
+          union all
+          select state, canary_id, retry_at from conveyor.group_breaker_status
+          where (queue_name, job_name, group_name) = (job.queue_name, job.name, job.group_name)) breakers;
   return query
     select 'limit', format('There is a limit on %s: %s.', conveyor.describe_target(queue_name, job_name),
                            conveyor.describe_limit(concurrency, rate))
@@ -4626,7 +4831,8 @@ begin
     'usage on schema conveyor',
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
     'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits',
-    'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries']
+    'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries',
+    'select on conveyor.group_breaker_status']
   loop
     execute format('grant %s to %I', privilege, grantee);
   end loop;
