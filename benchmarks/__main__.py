@@ -26,16 +26,19 @@ PEERS = {
     "oban": "oban==0.7.0",
     "bullmq": "bullmq[postgres]==3.4.4",
     "procrastinate": "procrastinate==3.10.0",
+    "dbos": "dbos==3.9.0",
 }
 REQUIREMENTS = PEERS | {"released": f"conveyor-pg @ git+{ROOT.resolve().as_uri()}@d613aa7"}
 SERVER_SETTINGS = {"shared_buffers": "1GB", "max_wal_size": "8GB"}
 
 DRAINS = {1: 20_000, 10: 100_000, 100: 150_000, 1000: 150_000}
+ORDERED = "groups, ordered race: 1,000 groups"
 RACES = {
     **{
         f"drain, concurrency {c}": ("drain", {"concurrency": c, "jobs": n})
         for c, n in DRAINS.items()
     },
+    ORDERED: ("drain", {"concurrency": 100, "jobs": 150_000, "groups": 1000}),
     "bulk enqueue": ("add_bulk", {}),
     "single enqueue, async": ("add_async", {}),
     "single enqueue, sync": ("add_sync", {}),
@@ -172,6 +175,10 @@ class Bench:
 
     def run_race(self, title, contestants, repeats):
         workload, arguments = RACES[title]
+        if title == ORDERED:
+            contestants = [each for each in contestants if each in (OURS, "dbos", "procrastinate")]
+        else:
+            contestants = [each for each in contestants if each != "dbos"]
         entrants = list(self.entrants(contestants, workload, arguments))
         for _ in range(repeats):
             for label, contestant, tuned in entrants:

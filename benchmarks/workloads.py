@@ -27,11 +27,17 @@ async def settings(queue, concurrency):
     return queue.settings(concurrency)
 
 
-async def drain(queue, concurrency, jobs, setting):
-    """Jobs a second, from the first handler call until the backlog or the time runs out."""
+async def drain(queue, concurrency, jobs, setting, groups=0):
+    """Jobs a second, from the first handler call until the backlog or the time runs out.
+
+    With `groups`, the jobs are spread over that many, and are ordered within each.
+    """
     added, ends = 0, perf_counter() + SECONDS
     while added < jobs and perf_counter() < ends:  # every queue adds faster than it drains
-        await queue.add_bulk(payloads(BATCH))
+        if groups:
+            await queue.add_ordered(payloads(BATCH), [f"g{n % groups}" for n in range(BATCH)])
+        else:
+            await queue.add_bulk(payloads(BATCH))
         added += BATCH
     with psycopg.connect(queue.url, autocommit=True) as connection:
         connection.execute("analyze")

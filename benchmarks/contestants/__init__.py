@@ -19,6 +19,10 @@ class Contestant:
     async def add_bulk(self, payloads):
         raise NotImplementedError
 
+    async def add_ordered(self, payloads, groups):
+        """Adds jobs that must run one at a time, in order, within each one's group."""
+        raise NotImplementedError
+
     async def start(self, handler, concurrency, **setting):
         """Starts one worker, whose `async def` handler calls `handler()`."""
         raise NotImplementedError

@@ -13,6 +13,10 @@ class Adapter(Contestant):
     async def add_bulk(self, payloads):
         await self.queue.add_bulk([NewJob("job", data) for data in payloads])
 
+    async def add_ordered(self, payloads, groups):
+        pairs = zip(payloads, groups, strict=True)
+        await self.queue.add_bulk([NewJob("job", d, group=g, ordered=True) for d, g in pairs])
+
     async def start(self, handler, concurrency, threads=False):
         async def handle(job):
             handler()

@@ -25,6 +25,13 @@ class Adapter(Contestant):
     async def add_bulk(self, payloads):
         await self.job.batch_defer_async(*payloads)
 
+    async def add_ordered(self, payloads, groups):
+        by_group = {}
+        for data, group in zip(payloads, groups, strict=True):
+            by_group.setdefault(group, []).append(data)
+        for group, batch in by_group.items():
+            await self.job.configure(lock=group).batch_defer_async(*batch)
+
     async def start(self, handler, concurrency):
         self.handler = handler
         self.task = asyncio.create_task(
