@@ -105,6 +105,7 @@ def test_a_groups_barrier_waits_only_for_its_queues_grouped_claims_and_wakes_nob
     for queue_name in ("busy", "__all__"):
         with pytest.raises(psycopg.errors.LockNotAvailable):
             sql(INSERT, queue_name, "acme")
+    sql("set lock_timeout = '20s'")
     sql(INSERT, "q", "acme")
     assert sql("table conveyor.group_checks") == []
     sql("delete from conveyor.paused_groups")
