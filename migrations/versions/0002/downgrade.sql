@@ -41,7 +41,7 @@ alter table conveyor.flow_checks drop column queue_name, drop column dedup_key, 
 drop table conveyor.throttled_names, conveyor.limit_waiters;
 drop type conveyor.claimant, conveyor.candidate;
 alter type conveyor.head drop attribute room;
-alter type conveyor.gate drop attribute group_name;
+alter type conveyor.gate drop attribute group_name, drop attribute capacity, drop attribute counted_at;
 
 alter table conveyor.worker_leases drop column revision, drop column job_options;
 
@@ -63,6 +63,12 @@ drop table conveyor.breaker_checks;
 drop index conveyor.breakers_due, conveyor.breakers_by_canary, conveyor.pauses_by_expiry,
   conveyor.ramps_by_name, conveyor.schedules_next;
 create index schedules_due on conveyor.schedules (queue_name, next_run_at);
-alter table conveyor.breakers drop column cooldowns;
+-- A breaker for each group would trip for the whole name. One that is open for the name stays, to close it.
+delete from conveyor.breakers where group_name <> '__all__' or per_group and retry_at is null;
+alter table conveyor.breakers drop column cooldowns, drop column per_group, drop column group_name,
+  add primary key (queue_name, job_name);
+delete from conveyor.breaker_failures where group_name <> '__all__';
+alter table conveyor.breaker_failures drop column group_name;
+create index breaker_failures_recent on conveyor.breaker_failures (queue_name, job_name, failed_at);
 -- 0001 takes a retry_at that has passed for work that is due, even while a canary is out.
 update conveyor.breakers set retry_at = null where canary_id is not null;

@@ -2,7 +2,7 @@
 
 import time
 
-from conveyor_pg import NewJob, PauseJobName, Queue, Store
+from conveyor_pg import NewJob, PauseGroup, PauseJobName, Queue, Store
 from conveyor_pg._db.session import begin_setup
 from conveyor_pg._ops import claim, jobs, limits, pauses, schedules, statement, workers
 from conveyor_pg._ops.claim.payloads import Children, Load, load_payloads
@@ -232,11 +232,30 @@ class Tour:
     def trip_a_breaker(self):
         self._queue.set_breaker("mine", failures=1)
         claims = self._claim(1)
-        assert self._run(claim.pause_from_handler("w", claims[0], PauseJobName("1h")))
+        assert not self._run(claim.pause_from_handlers("w", [(claims[0], PauseJobName("1h"))]))
         self._end(claims, "failed")
         assert self._run(limits.tend_breakers("q"))
         assert self._queue.clear_breaker("mine")
         self._queue.resume("mine", force=True)
+
+    def trip_a_groups_breaker(self):
+        def tend(state):
+            self._sql("update conveyor.breakers set retry_at = now() where group_name = 'mine'")
+            assert self._run(limits.tend_breakers("q"))
+            assert self._queue.is_paused("mine", group="mine") == (state == "open")
+
+        self._queue.set_breaker("mine", failures=1, ramp=None, per_group=True)
+        claims = self._claim(1, group="mine")
+        assert not self._run(claim.pause_from_handlers("w", [(claims[0], PauseGroup("1h"))]))
+        self._queue.resume(group="mine", hold="handler")
+        self._end(claims, "failed")
+        tend("open")
+        self._queue.add("mine", group="mine")
+        tend("open")
+        self._end(self._fetch(slots=1, cursor=self._cursor), "completed")
+        tend("closed")
+        tend("closed")
+        assert self._queue.clear_breaker("mine") and self._queue.clean("failed", "mine")
 
     def schedule(self):
         self._queue.every(0.01, "soon")
