@@ -60,3 +60,19 @@ insert into conveyor.paused_groups (queue_name, job_name, group_name, hold) sele
 insert into conveyor.breaker_failures (queue_name, job_name, group_name, job_id, error)
 select 'q', 'broken', 'down-' || n, n, 'E' from some_of;
 delete from conveyor.breaker_checks;  -- as a worker would have by now
+
+-- A queue of tenants. A paused name is first in its line, then a flood, a long ordered line and many small groups.
+insert into conveyor.jobs (queue_name, name, group_name, ordered, priority, max_attempts, max_stalls)
+select 'tenants', 'held', 'tenant-' || n, false, -(n % 2), 10, 3 from many
+union all select 'tenants', 'job', 'flood', false, 0, 10, 3 from many
+union all select 'tenants', 'job', 'line', true, 0, 10, 3 from many
+union all select 'tenants', 'job', null, false, 0, 10, 3 from many
+union all select 'tenants', 'job', 'tenant-' || n, n % 2 = 0, 0, 10, 3 from many;
+insert into conveyor.paused_job_names (queue_name, job_name) values ('tenants', 'held');
+insert into conveyor.group_limits (queue_name, group_name, concurrency, rate)
+select 'tenants', 'tenant-' || n, 5, '1000/s' from some_of;
+insert into conveyor.buckets (queue_name, job_name, group_name, tokens, counted_at)
+select 'tenants', '__all__', 'tenant-' || n, 1, now() + '1 day' from many;
+insert into conveyor.group_checks select 'tenants', 'waits-' || n, now() + '1 day' from many;
+commit;  -- so that the new limits leave their checks
+delete from conveyor.group_checks where due_at < clock_timestamp();  -- as a worker would have by now

@@ -221,6 +221,19 @@ class Tour:
             self._queue.set_group_limit(group, concurrency=5)
             assert self._queue.clear_group_limit(group)
 
+    def take_turns(self):
+        queue = Queue("tenants", store=self._store)
+        lease = workers.Lease("t", "tenants", None, "host", 1, 10, 3600)
+        self._run(workers.renew_leases([lease]))
+        queue.add_bulk([NewJob("job", group=str(n), ordered=n % 2 == 0) for n in range(40)])
+        outcomes, cursor, turns = [], None, claim.Turns()
+        for slots, state in ((5, "completed"), (10, "delayed"), (10, "completed"), (0, None)):
+            fetched = self._run(claim.fetch_next_jobs(lease, outcomes, slots, cursor, False, turns))
+            assert len(fetched.claims) == slots
+            outcomes = [claim.Outcome(each.id, each.claim, state) for each in fetched.claims]
+            cursor, turns = max(fetched.claims, default=None), claim.Turns(fetched.ticket_cursor)
+        self._run(GroupSweeper("tenants")())
+
     def explain_grouped_jobs(self):
         added = self._queue.add_bulk(
             [NewJob("soon", group="mine", ordered=n > 1) for n in range(4)]
