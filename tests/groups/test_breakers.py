@@ -10,7 +10,7 @@ from tests.support import wait_for, wait_for_state
 
 STATE = "select " + " + ".join(
     f"(select count(*) from conveyor.{table} where group_name <> '__all__')"
-    for table in ("breakers", "breaker_failures", "breaker_checks", "paused_groups", "ramps")
+    for table in ("breakers", "breaker_failures", "breaker_checks", "paused_groups")
 )
 
 

@@ -160,7 +160,9 @@ def _differ_only_in_group(new: NewJob, place: dict[str, Any] | None, last: tuple
         kept["group"] = options["group"]
     else:
         kept.pop("group", None)
-    return (new.name, options, place, new._origin) == last and not _differ(options, kept)
+    if (new.name, options, place, new._origin) != last:
+        return False
+    return len(kept) == ("group" in kept) or not _differ(options, kept)
 
 
 def is_stream(jobs: Iterable[object]) -> bool:
@@ -203,7 +205,8 @@ class Batch:
         if (new.name, options, place, origin) != last or (options and _differ(options, last[1])):
             if last is None or not _differ_only_in_group(new, place, last):
                 self._open_run(new, data, place)
-            self._set_group(options.get("group"))
+            if "group" in options or self._default_group or self.group or self._run.ordered:
+                self._set_group(options.get("group"))
         run = self._run
         run.data.append(msgspec.Raw(data))
         if run.groups is not None:

@@ -59,11 +59,12 @@ begin
         for update skip locked) old))
   ), checked as (
     -- Failures that other workers are committing may complete the count, so there is a check even if
-    -- these do not. Such checks fall due together, ten times a second.
+    -- these do not. Such checks fall due together, ten times a second. Those of groups, which may be
+    -- thousands, fall due once a second, so that the groups that must trip come first.
     insert into conveyor.breaker_checks (queue_name, job_name, group_name, due_at)
-    select queue, name, its_group, case when is_enough then statement_timestamp()
-                                        else date_bin('100 ms', statement_timestamp(), 'epoch') + '100 ms' end
-    from counting)
+    select queue, name, its_group,
+           case when is_enough then statement_timestamp() else date_bin(beat, statement_timestamp(), 'epoch') + beat end
+    from counting, cast(case its_group when '__all__' then '100 ms' else '1 s' end as interval) beat)
   select bool_or(is_enough and its_group = '__all__') into is_tripping from counting;
   return is_tripping is true;
 end $$;
@@ -109,16 +110,12 @@ begin
       order by rank, id limit 100) first));
 end $$;
 
--- For a closed group: deletes what no longer matters, and returns when the rest will not, or null if
--- nothing is left. A ramp that has not started by then had no job to slow down.
+-- Deletes a closed group's row, or else returns when it can.
 create function conveyor.forget_group(b conveyor.breakers) returns timestamptz language plpgsql as $$
 declare
-  needed_until constant timestamptz := greatest(
-    b.closed_at + b.ramp + b.within,
-    (select failed_at + b.within from conveyor.breaker_failures
-     where (queue_name, job_name, group_name) = (b.queue_name, b.job_name, b.group_name) order by failed_at desc limit 1),
-    (select started_at + duration from conveyor.ramps
-     where (queue_name, group_name, job_name) = (b.queue_name, b.group_name, b.job_name) and b.closed_at is not null));
+  needed_until constant timestamptz := b.within + greatest(b.closed_at + b.ramp, (
+    select failed_at from conveyor.breaker_failures
+    where (queue_name, job_name, group_name) = (b.queue_name, b.job_name, b.group_name) order by failed_at desc limit 1));
 begin
   if needed_until > statement_timestamp() then
     return needed_until;
@@ -126,16 +123,12 @@ begin
   delete from conveyor.breaker_failures
   where (queue_name, job_name, group_name) = (b.queue_name, b.job_name, b.group_name)
     and failed_at <= statement_timestamp() - b.within;
-  delete from conveyor.ramps where ctid = (
-    select ctid from conveyor.ramps
-    where (queue_name, group_name, job_name) = (b.queue_name, b.group_name, b.job_name)
-      and (b.closed_at is not null and duration = b.ramp) is true for update skip locked);
   delete from conveyor.breakers where (queue_name, job_name, group_name) = (b.queue_name, b.job_name, b.group_name);
   return null;
 end $$;
 
--- Takes one breaker's next step. The caller has locked its row.
-create function conveyor.tend_breaker(b conveyor.breakers) returns void language plpgsql as $$
+-- Takes one breaker's next step, and returns whether it had one. The caller has locked its row.
+create function conveyor.tend_breaker(b conveyor.breakers) returns boolean language plpgsql as $$
 declare
   queue constant text := b.queue_name;
   is_group constant boolean := b.group_name <> '__all__';
@@ -151,7 +144,7 @@ begin
                                          greatest(least('1 s', b.cooldown), (clock_timestamp() - opened_at) / 10));
   if next_step is null then
     if (b.retry_at <= statement_timestamp()) is not true then
-      return;
+      return false;
     elsif opened_at is not null then
       b.retry_at := next_look;
     else
@@ -165,7 +158,7 @@ begin
   elsif next_step = 'test' and is_group and not conveyor.may_have_jobs(queue, b.job_name, b.group_name) then
     perform conveyor.lift_pauses(queue, b.job_name, b.group_name, 'the group has no jobs left to try',
                                  'breaker', false, 'breaker', null);
-    return;
+    return true;
   elsif next_step = 'test' then
     perform conveyor.act_as('breaker', null);
     b.canary_id := (conveyor.issue_canaries(queue, b.job_name, 1,
@@ -175,12 +168,12 @@ begin
     if b.canary_id is null and b.per_group <> is_group then
       perform conveyor.lift_pauses(queue, b.job_name, b.group_name, 'per_group has changed, and there is no job to try',
                                    'breaker', false, 'breaker', null);
-      return;
+      return true;
     end if;
   elsif next_step = 'close' then
     perform conveyor.lift_pauses(queue, b.job_name, b.group_name, format('the canary, job %s, completed', b.canary_id),
                                  'breaker', false, 'breaker', nullif(b.ramp, '0'));
-    return;
+    return true;
   else
     b.cooldowns := 1;  -- The step 'wait': the canary was snoozed, cancelled or itself at fault, and proved nothing.
     if next_step = 'trip' then
@@ -201,6 +194,7 @@ begin
   update conveyor.breakers
   set (trips, retry_at, canary_id, cooldowns) = (b.trips, b.retry_at, b.canary_id, b.cooldowns)
   where (queue_name, job_name, group_name) = (queue, b.job_name, b.group_name);
+  return next_step is not null;
 end $$;
 
 -- Locks a breaker's row, which it first adds for a group that has none. Returns null if it would have to wait.
@@ -223,40 +217,48 @@ begin
   return b;
 end $$;
 
--- Looks at a batch of the breakers that need it, and returns whether there were any. The batch is small,
--- as claims wait while it commits, and each pause that it writes is a subtransaction.
+-- Looks at some of the breakers that need it, and returns whether there were any. It takes few steps,
+-- as claims wait while those commit, and each pause that it writes is a subtransaction.
 create function conveyor.tend_breakers(queue text) returns boolean language plpgsql
 security definer set search_path = pg_catalog, pg_temp set lock_timeout = '1s'
 set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
 set plan_cache_mode = force_generic_plan as $$
 declare
-  batch constant integer := 30;
+  batch constant integer := 16;
   target record;
   b conveyor.breakers;
-  has_looked boolean := false;
+  looks integer := 0;
+  looks_before integer;
+  steps integer := 0;
 begin
-  for target in
-    with due as materialized (
-      select job_name::text, group_name from conveyor.breakers where queue_name = queue and retry_at <= statement_timestamp()
-      order by retry_at limit batch for no key update skip locked
-    ), taken as (
-      delete from conveyor.breaker_checks where ctid = any (array(
-        select ctid from conveyor.breaker_checks where queue_name = queue and due_at <= statement_timestamp()
-        order by due_at limit batch for update skip locked))
-      returning job_name, group_name)
-    select * from due union select * from taken
   loop
-    b := conveyor.try_lock_breaker(queue, target.job_name, target.group_name);
-    if b.queue_name is not null then
-      perform conveyor.tend_breaker(b);
-      has_looked := true;
-    elsif exists (select from conveyor.breakers where (queue_name, job_name, group_name) = (queue, target.job_name, '__all__')) then
-      perform conveyor.check_breaker(queue, target.job_name, target.group_name);  -- It goes to the back of the line.
-    else  -- These were counted while the breaker was being cleared.
-      delete from conveyor.breaker_failures where (queue_name, job_name, group_name) = (queue, target.job_name, target.group_name);
-    end if;
+    looks_before := looks;
+    for target in
+      with due as materialized (
+        select job_name::text, group_name from conveyor.breakers where queue_name = queue and retry_at <= statement_timestamp()
+        order by retry_at limit batch for no key update skip locked
+      ), taken as (
+        delete from conveyor.breaker_checks where ctid = any (array(
+          select ctid from conveyor.breaker_checks where queue_name = queue and due_at <= statement_timestamp()
+          order by due_at limit batch for update skip locked))
+        returning job_name, group_name)
+      select * from due union select * from taken
+    loop
+      b := conveyor.try_lock_breaker(queue, target.job_name, target.group_name);
+      if b.queue_name is not null then
+        steps := steps + conveyor.tend_breaker(b)::integer;
+        looks := looks + 1;
+      elsif exists (select from conveyor.breakers
+                    where (queue_name, job_name, group_name) = (queue, target.job_name, '__all__')) then
+        perform conveyor.check_breaker(queue, target.job_name, target.group_name);  -- It goes to the back of the line.
+      else  -- These were counted while the breaker was being cleared.
+        delete from conveyor.breaker_failures
+        where (queue_name, job_name, group_name) = (queue, target.job_name, target.group_name);
+      end if;
+    end loop;
+    exit when looks = looks_before or looks >= 200 or steps >= 32;
   end loop;
-  return has_looked;
+  return looks > 0;
 end $$;
 
 revoke execute on function conveyor.count_failures, conveyor.tend_breakers from public;

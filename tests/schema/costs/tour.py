@@ -247,7 +247,7 @@ class Tour:
         self._queue.set_breaker("mine", failures=1, ramp=None, per_group=True)
         claims = self._claim(1, group="mine")
         assert not self._run(claim.pause_from_handlers("w", [(claims[0], PauseGroup("1h"))]))
-        self._queue.resume(group="mine", hold="handler")
+        self._sql("delete from conveyor.paused_groups where group_name = 'mine'")
         self._end(claims, "failed")
         tend("open")
         self._queue.add("mine", group="mine")
