@@ -34,6 +34,8 @@ drop view conveyor.backlog;
 
 drop function conveyor.count_unblocked();
 
+drop function conveyor.count_group_totals();
+
 drop view conveyor.group_pause_status;
 
 drop function conveyor.count_covered(text,text,text,boolean);

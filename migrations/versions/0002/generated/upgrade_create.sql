@@ -3291,6 +3291,26 @@ create view conveyor.group_pause_status as
          conveyor.failed_job_of(hold, paused_by) as failed_job_id
   from conveyor.paused_groups where expires_at is null or expires_at > statement_timestamp();
 
+-- How many groups of each queue have a pause, and a failed ordered job's; and how many rows there are
+-- of each kind that `status` lists only in part.
+create function conveyor.count_group_totals()
+returns table (queue text, paused bigint, held_by_failure bigint, pauses bigint, limits bigint, ramps bigint)
+language plpgsql stable rows 10 set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return query
+    select queue_name::text, sum(c.paused)::bigint, sum(c.failed)::bigint, sum(c.pauses)::bigint,
+           sum(c.limits)::bigint, sum(c.ramps)::bigint
+    from (
+      select queue_name, count(distinct group_name), count(distinct group_name) filter (where failed_job_id is not null),
+             count(*), 0, 0
+      from conveyor.group_pause_status group by 1
+      union all
+      select queue_name, 0, 0, 0, count(*), 0 from conveyor.group_limits group by 1
+      union all
+      select queue_name, 0, 0, 0, 0, count(*) from conveyor.ramp_status where group_name <> '__all__' group by 1
+    ) c (queue_name, paused, failed, pauses, limits, ramps) group by 1;
+end $$;
+
 -- It counts from the indexes, whatever the planner believes, as most rows are finished jobs. A job
 -- that is due counts as waiting even if no worker is there to promote it. An active job whose
 -- worker has gone silent is counted once more, as 'abandoned'.
