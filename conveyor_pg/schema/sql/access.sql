@@ -101,6 +101,8 @@ begin
       'select, update, delete on conveyor.failed_parents',
       'select, insert, update on conveyor.dedup_keys',
       'select, delete on conveyor.worker_pauses',
+      'select on conveyor.tickets, conveyor.group_checks',
+      'execute on function conveyor.take_turns, conveyor.release_groups, conveyor.run_group_checks, conveyor.sweep_groups',
       'select on conveyor.paused_job_names, conveyor.ramps, conveyor.breakers, conveyor.breaker_failures',
       'execute on function conveyor.admit_jobs, conveyor.count_failures, conveyor.tend_breakers, '
         'conveyor.pause_from_handler, conveyor.prune_history']
@@ -121,7 +123,8 @@ begin
     'usage on schema conveyor',
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
     'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits',
-    'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries']
+    'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries',
+    'select on conveyor.group_breaker_status']
   loop
     execute format('grant %s to %I', privilege, grantee);
   end loop;

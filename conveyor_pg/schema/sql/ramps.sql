@@ -9,21 +9,24 @@ create table conveyor.ramps (
   group_name text collate "C" default '__all__',
   primary key (queue_name, group_name, job_name)
 );
+-- It is on an array, so that no lookup of one ramp can take it for the primary key.
+create index ramps_by_name on conveyor.ramps ((array[queue_name, job_name]));
 comment on table conveyor.ramps is 'conveyor-pg: private; read the view ramp_status';
 
 -- The rate grows by the same factor every second, from at most one job a second to the standing
 -- rate limit, or else to 10,000 a second. Then the ramp is gone.
 create view conveyor.ramp_status as
-  select queue_name, job_name, duration::interval, started_at, slowest * (fastest / slowest) ^ progress as per_second,
+  select queue_name, job_name, duration::interval, started_at,
+         (select slowest * (fastest / slowest) ^ progress
+          from (select coalesce(min(per_second), 10000) from (
+                  select per_second from conveyor.limits_covering(r.queue_name, r.job_name)
+                  union all
+                  select per_second from conveyor.limit_of_group(r.queue_name, r.group_name) where r.group_name <> '__all__'
+                ) rates) standing (fastest),
+               least(1, fastest / 10) slowest) as per_second,
          group_name
   from conveyor.ramps r,
-  coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress,
-  lateral (select coalesce(min(per_second), 10000) from (
-    select per_second from conveyor.limits_covering(r.queue_name, r.job_name)
-    union all
-    select per_second from conveyor.limit_of_group(r.queue_name, r.group_name) where r.group_name <> '__all__'
-  ) rates) standing (fastest),
-  least(1, fastest / 10) slowest
+  coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress
   where progress < 1;
 
 -- A new pause stops the ramps that it covers. A handler's pause ends by itself, with nobody to ask
@@ -35,9 +38,11 @@ declare
   -- This is the reverse of covering_targets(), in a form that a plan made for this one pause can look up.
   covered constant tid[] := array(
     select ctid from conveyor.ramps
-    where (pause.queue_name = '__all__' or queue_name = pause.queue_name)
-      and (pause.job_name = '__all__' or job_name = pause.job_name)
-      and (its_group = '__all__' or group_name = its_group)
+    where case when its_group = '__all__' and '__all__' not in (pause.queue_name, pause.job_name)
+      then array[queue_name, job_name] = array[pause.queue_name, pause.job_name]
+      else (pause.queue_name = '__all__' or queue_name = pause.queue_name)
+       and (its_group = '__all__' or group_name = its_group)
+       and (pause.job_name = '__all__' or job_name = pause.job_name) end
     for update skip locked);
 begin
   if covered = '{}' then

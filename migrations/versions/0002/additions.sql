@@ -39,7 +39,8 @@ create type conveyor.claimant as (
   held     text[] collate "C",
   revision smallint,
   skips_last_stalls boolean,
-  has_more_held boolean
+  has_more_held boolean,
+  job_options jsonb
 );
 
 create table conveyor.throttled_names (
@@ -59,12 +60,15 @@ create table conveyor.limit_waiters (
 ) with (fillfactor = 20);
 comment on table conveyor.limit_waiters is 'conveyor-pg: private; workers that wait for room under a limit';
 
-alter table conveyor.breakers add column cooldowns smallint;
+alter table conveyor.breakers add column cooldowns smallint, add column per_group boolean not null default false,
+  add column group_name text collate "C" not null default '__all__';
+alter table conveyor.breaker_failures add column group_name text collate "C" not null default '__all__';
 
 create table conveyor.breaker_checks (
   queue_name text collate "C" not null,
   job_name   text collate "C" not null,
-  due_at     timestamptz not null default statement_timestamp()
+  due_at     timestamptz not null default statement_timestamp(),
+  group_name text collate "C" not null default '__all__'
 );
 alter table conveyor.breaker_checks replica identity full;
 create index breaker_checks_due on conveyor.breaker_checks (queue_name, due_at);
@@ -130,3 +134,11 @@ create table conveyor.group_limits (
   primary key (queue_name, group_name)
 );
 comment on table conveyor.group_limits is 'conveyor-pg: how many jobs of each group may run at once, and how fast they may start';
+
+create table conveyor.ungrouped_turns (
+  queue_name text collate "C" primary key,
+  turn       float8 not null
+) with (fillfactor = 20);
+comment on table conveyor.ungrouped_turns is 'conveyor-pg: private; the place in line of the jobs that have no group';
+
+create type conveyor.group_rules as (has_name_gates boolean, has_limits boolean, has_ramps boolean);

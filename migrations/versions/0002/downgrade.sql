@@ -1,7 +1,8 @@
 -- The reverse of all that is written by hand. It runs after the routines, views and triggers of
 -- 0002 are dropped, and before those of 0001 are created.
 
-drop table conveyor.tickets, conveyor.group_checks;
+drop table conveyor.tickets, conveyor.group_checks, conveyor.ungrouped_turns;
+drop type conveyor.group_rules;
 drop table conveyor.paused_groups;
 drop table conveyor.group_limits;
 delete from conveyor.ramps where group_name <> '__all__';
@@ -40,6 +41,7 @@ alter table conveyor.flow_checks drop column queue_name, drop column dedup_key, 
 drop table conveyor.throttled_names, conveyor.limit_waiters;
 drop type conveyor.claimant, conveyor.candidate;
 alter type conveyor.head drop attribute room;
+alter type conveyor.gate drop attribute group_name;
 
 alter table conveyor.worker_leases drop column revision, drop column job_options;
 
@@ -59,8 +61,14 @@ alter table conveyor.jobs
 
 drop table conveyor.breaker_checks;
 drop index conveyor.breakers_due, conveyor.breakers_by_canary, conveyor.pauses_by_expiry,
-  conveyor.schedules_next;
+  conveyor.ramps_by_name, conveyor.schedules_next;
 create index schedules_due on conveyor.schedules (queue_name, next_run_at);
-alter table conveyor.breakers drop column cooldowns;
+-- A breaker for each group would trip for the whole name. One that is open for the name stays, to close it.
+delete from conveyor.breakers where group_name <> '__all__' or per_group and retry_at is null;
+alter table conveyor.breakers drop column cooldowns, drop column per_group, drop column group_name,
+  add primary key (queue_name, job_name);
+delete from conveyor.breaker_failures where group_name <> '__all__';
+alter table conveyor.breaker_failures drop column group_name;
+create index breaker_failures_recent on conveyor.breaker_failures (queue_name, job_name, failed_at);
 -- 0001 takes a retry_at that has passed for work that is due, even while a canary is out.
 update conveyor.breakers set retry_at = null where canary_id is not null;

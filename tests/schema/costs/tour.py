@@ -2,13 +2,14 @@
 
 import time
 
-from conveyor_pg import NewJob, PauseJobName, Queue, Store
+from conveyor_pg import NewJob, PauseGroup, PauseJobName, Queue, Store
 from conveyor_pg._db.session import begin_setup
 from conveyor_pg._ops import claim, jobs, limits, pauses, schedules, statement, workers
 from conveyor_pg._ops.claim.payloads import Children, Load, load_payloads
 from conveyor_pg._ops.enqueue import encoding
 from conveyor_pg._ops.jobs import manage
 from conveyor_pg.values.job import STATES
+from conveyor_pg.worker.maintenance.group_sweeper import GroupSweeper
 from conveyor_pg.worker.maintenance.scheduler import Scheduler
 
 DAY = 86400
@@ -171,6 +172,36 @@ class Tour:
         self._store.pause_worker("w")
         self._store.resume_worker("w")
 
+    def pause_a_group(self):
+        added = self._queue.add_bulk(
+            [NewJob("soon", group="mine", ordered=n > 1) for n in range(4)]
+        )
+        self._queue.pause("soon", group="mine", duration="1h")
+        assert (
+            self._queue.is_paused("soon", group="mine")
+            and len(self._queue.canary(9, "soon", group="mine")) == 3
+        )
+        assert not self._queue.is_paused(group="mine")
+        self._queue.wait_until_idle(group="mine")
+        self._queue.resume("soon", group="mine", ramp="10ms")
+        for queue_name in ("q", None):
+            self._store.get_pauses(queue_name, limit=5, after="keyed-1")
+            self._store.get_pause_history(queue_name, group="mine", limit=5)
+            for name in ("soon", None):
+                self._store.get_pause_history(queue_name, name, limit=5, of_groups="none")
+        assert self._queue.purge("soon") == len(added)
+
+    def misspell_a_group(self):
+        self._queue.pause("keyed", group="keyed-1x")
+        self._queue.resume("keyed", group="keyed-1x")
+
+    def try_a_name_that_has_many_groups(self):
+        job = self._queue.add("grouped", group="mine", priority=9)
+        self._queue.pause("grouped")
+        assert self._queue.canary(1, "grouped")
+        self._queue.remove(job.id)
+        self._queue.resume("grouped")
+
     def follow_the_history(self):
         [latest] = self._store.get_pause_history(limit=1)
         self._run(pauses.get_history_id_at(latest.happened_at))
@@ -178,7 +209,7 @@ class Tour:
         self._run(pauses.prune_history(0))
 
     def limit(self):
-        self._sql("delete from conveyor.ramps")
+        self._sql("delete from conveyor.ramps where group_name not like 'ramping-%'")
         for name in ("mine", None):
             self._queue.set_limit(name, concurrency=5, rate="1000000/s")
         self._end(self._claim(1), "completed")
@@ -201,11 +232,30 @@ class Tour:
     def trip_a_breaker(self):
         self._queue.set_breaker("mine", failures=1)
         claims = self._claim(1)
-        assert self._run(claim.pause_from_handler("w", claims[0], PauseJobName("1h")))
+        assert not self._run(claim.pause_from_handlers("w", [(claims[0], PauseJobName("1h"))]))
         self._end(claims, "failed")
         assert self._run(limits.tend_breakers("q"))
         assert self._queue.clear_breaker("mine")
         self._queue.resume("mine", force=True)
+
+    def trip_a_groups_breaker(self):
+        def tend(state):
+            self._sql("update conveyor.breakers set retry_at = now() where group_name = 'mine'")
+            assert self._run(limits.tend_breakers("q"))
+            assert self._queue.is_paused("mine", group="mine") == (state == "open")
+
+        self._queue.set_breaker("mine", failures=1, ramp=None, per_group=True)
+        claims = self._claim(1, group="mine")
+        assert not self._run(claim.pause_from_handlers("w", [(claims[0], PauseGroup("1h"))]))
+        self._queue.resume(group="mine", hold="handler")
+        self._end(claims, "failed")
+        tend("open")
+        self._queue.add("mine", group="mine")
+        tend("open")
+        self._end(self._fetch(slots=1, cursor=self._cursor), "completed")
+        tend("closed")
+        tend("closed")
+        assert self._queue.clear_breaker("mine") and self._queue.clean("failed", "mine")
 
     def schedule(self):
         self._queue.every(0.01, "soon")
@@ -224,6 +274,7 @@ class Tour:
         while not self._run(workers.prune_jobs("q", "completed", DAY, sweep)):
             pass
         self._run(workers.forget_dead_workers())
+        self._run(GroupSweeper("q")())
 
     def report_on_everything(self):
         self._store.get_status()

@@ -112,12 +112,119 @@ create function conveyor.count_running(queue text, wanted text) returns table (r
        + (select count(*) from conveyor.ordered_head(queue, wanted) where state = 'active')
 $$;
 
--- A ticket for each lane among these jobs, which have just become waiting.
-create function conveyor.recheck_groups(queue text, wanted text) returns void language plpgsql as $$
+-- A group's first check at or after a time. The group is written as a range, so that no other index fits.
+create function conveyor.first_check(queue text, wanted text, since timestamptz) returns table (due_at timestamptz)
+language sql stable as $$
+  select due_at from conveyor.group_checks
+  where group_name >= wanted and group_name <= wanted and queue_name = queue and due_at >= since
+  order by group_name, queue_name, due_at limit 1
+$$;
+
+-- The first job of each lane of a group: its ordered head, and one for each name and priority of the rest.
+create function conveyor.lanes_of(queue text, wanted text)
+returns table (name text, priority integer, ordered boolean, first_id bigint) language sql stable as $$
+  select name, priority, true, id from conveyor.ordered_head(queue, wanted) where state = 'waiting'
+  union all
+  (with recursive lanes as (
+    (select lane, rank, id from conveyor.grouped_jobs
+     where (queue_name, stage, group_name) = (queue, 'waiting', wanted) order by lane, rank, id limit 1)
+    union all
+    select following.* from lanes, lateral (
+      select lane, rank, id from conveyor.grouped_jobs j
+      where (queue_name, stage, group_name) = (queue, 'waiting', wanted) and (j.lane, j.rank) > (lanes.lane, lanes.rank)
+      order by lane, rank, id limit 1) following)
+  select lane, rank, false, id from lanes)
+$$;
+
+-- Asks for a look at one group, or with '__all__' at each that a limit may be keeping back. A queue of
+-- '__all__' means every queue. One statement asks for each group only once.
+create function conveyor.recheck_groups(queue text, wanted text) returns void language plpgsql
+set enable_seqscan = off set enable_sort = off set jit = off as $$
 begin
-  insert into conveyor.group_checks (queue_name, group_name) values (queue, wanted);
-  perform conveyor.wake(queue);
+  if queue = '__all__' then
+    perform conveyor.recheck_groups(known, wanted) from conveyor.known_queues() known;
+    return;
+  elsif wanted = '__all__' then
+    insert into conveyor.group_checks (queue_name, group_name)
+    select queue, group_name from conveyor.jobs where state = 'active' and queue_name = queue and (group_name is not null) is true
+    union
+    select queue, group_name from conveyor.group_checks where queue_name = queue and due_at > statement_timestamp();
+  else
+    insert into conveyor.group_checks (queue_name, group_name)
+    select queue, wanted where (select due_at from conveyor.first_check(queue, wanted, statement_timestamp()))
+                               is distinct from statement_timestamp();
+  end if;
+  if found then
+    perform conveyor.wake(queue);
+  end if;
 end $$;
+
+-- For groups that time alone will free. The caller holds their locks, so a check that is still to come
+-- cannot be used up before it commits.
+create function conveyor.recheck_groups_at(queue text, groups text[], times timestamptz[]) returns void
+language plpgsql as $$
+begin
+  insert into conveyor.group_checks (queue_name, group_name, due_at)
+  select queue, wanted, min(due) from unnest(groups, times) given (wanted, due)
+  where ((select due_at from conveyor.first_check(queue, wanted, statement_timestamp() + '1 microsecond'))
+         <= due + '5 ms') is not true
+  group by wanted;
+end $$;
+
+-- Appends a ticket for each lane of these groups, and returns whether there were any.
+--
+-- Suppose that a job is added just after this has looked, and that another claim, for which the group is
+-- still full, deletes its ticket. The job would be stranded. The group's lock rules that out, and a
+-- group whose lock is taken gets a check instead.
+create function conveyor.issue_tickets(queue text, groups text[]) returns boolean language plpgsql as $$
+declare
+  busy constant text[] := array(
+    select wanted from unnest(groups) wanted where not pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, wanted)));
+begin
+  if busy <> '{}' then
+    insert into conveyor.group_checks (queue_name, group_name) select queue, unnest(busy);
+    perform conveyor.wake(queue);
+  end if;
+  insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
+  select queue, wanted, lanes.* from unnest(groups) wanted, conveyor.lanes_of(queue, wanted) lanes
+  where wanted not in (select unnest(busy));
+  return found;
+end $$;
+
+-- Turns a batch of the checks that are due into tickets, and returns whether it made any.
+create function conveyor.run_group_checks(queue text) returns boolean language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  groups text[];
+begin
+  with taken as (
+    delete from conveyor.group_checks where ctid = any (array(
+      select ctid from conveyor.group_checks where queue_name = queue and due_at <= statement_timestamp()
+      order by due_at limit 500 for update skip locked))
+    returning group_name)
+  select array(select distinct group_name from taken) into groups;
+  return conveyor.issue_tickets(queue, groups);
+end $$;
+revoke execute on function conveyor.run_group_checks(text) from public;
+comment on function conveyor.run_group_checks(text) is 'conveyor-pg: private';
+
+-- For jobs that have just completed, which fire no trigger: lets their groups go on, if they were
+-- ordered or under a limit. The barrier keeps a limit from being set between this look and the commit.
+create function conveyor.release_groups(queue text, ids bigint[], shuns_barrier boolean) returns boolean language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  is_unsure constant boolean := case
+    when shuns_barrier then true else not pg_try_advisory_xact_lock_shared(conveyor.group_barrier_lock_key(queue)) end;
+  groups constant text[] := array(
+    select distinct group_name from conveyor.jobs j
+    where id = any (ids) and (group_name is not null and (
+      ordered or is_unsure or exists (select from conveyor.group_limits where queue_name = queue)
+        and (select concurrency from conveyor.limit_of_group(queue, j.group_name)) is not null)) is true);
+begin
+  return case when groups = '{}' then false else conveyor.issue_tickets(queue, groups) end;
+end $$;
+revoke execute on function conveyor.release_groups(text,bigint[],boolean) from public;
+comment on function conveyor.release_groups(text,bigint[],boolean) is 'conveyor-pg: private';
 
 -- The one rule for which pause holds which job: it is one on any of these targets. Limits and ramps
 -- cover jobs in the same way. Callers look each target up, with OFFSET 0 to keep it so, as PostgreSQL 15
@@ -283,35 +390,6 @@ alter table conveyor.paused_job_names enable always trigger prepare;
 create trigger prepare_change before update on conveyor.paused_job_names
   for each row when (not conveyor.is_replicating()) execute function conveyor.prepare_pause();
 alter table conveyor.paused_job_names enable always trigger prepare_change;
-
--- For `raise PauseJobName`: the only pause that a worker's role can make, and only for a job that it
--- owns. Returns whether the name is now paused for the whole `length`. If not, the worker delays the job.
---
--- Jobs that are running when one of them pauses their name tend to ask for the same, a moment later.
--- Each extension would be an entry in the history, a barrier and a wake-up, so a small one is not made.
-create or replace function conveyor.pause_from_handler(worker text, job_id bigint, job_claim bigint, length interval, why text)
-returns boolean language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
-declare
-  job record;
-  shortfall interval;
-begin
-  select queue_name, name into job from conveyor.jobs
-  where id = job_id and (state = 'active' and claim = job_claim and worker_id = worker) is true;
-  if not found then
-    return false;
-  end if;
-  select coalesce(statement_timestamp() + length - expires_at, '0') into shortfall from conveyor.paused_job_names
-  where (queue_name, job_name, hold) = (job.queue_name, job.name, 'handler');
-  if shortfall <= least(length / 4, '5 s') then
-    return shortfall <= '0';
-  elsif not conveyor.try_lock_pause(job.queue_name, job.name, 'handler') then
-    return false;
-  end if;
-  perform conveyor.pause(job.queue_name, job.name, why, statement_timestamp() + length, 'handler', 'job ' || job_id);
-  return true;
-end $$;
-comment on function conveyor.pause_from_handler(text,bigint,bigint,interval,text) is 'conveyor-pg: private';
 
 -- The pauses of its group that hold a job. It is one probe, as a group has few pauses.
 create function conveyor.group_pauses_covering(queue text, name text, wanted text) returns setof conveyor.paused_groups
@@ -867,30 +945,24 @@ create or replace function conveyor.return_jobs(worker text, outcomes jsonb) ret
 language plpgsql as $$
 declare
   recorded integer;
-  to_hold bigint[];
 begin
-  with returned as (
-    update conveyor.jobs j
-    set state = case when j.cancel_requested then 'cancelled' else o.state end,
-        attempt = j.attempt - (o.error is null and o.state <> 'cancelled')::integer,
-        run_at = case o.state when 'delayed'
-          then statement_timestamp() + coalesce(make_interval(secs => o.delay),
-                                                conveyor.retry_delay(j.attempt, j.backoff, j.max_backoff))
-          else j.run_at end,
-        finished_at = case when j.cancel_requested or o.state in ('failed', 'cancelled')
-                           then statement_timestamp() end,
-        failure_cause = case when o.state = 'failed' and j.cancel_requested is not true then 'error' end,
-        errors = conveyor.with_error(j.errors, o.error)
-    from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb),
-    lateral (select ctid from conveyor.jobs
-             where id = o.id and (state = 'active' and claim = o.claim and worker_id = worker) is true
-             for no key update skip locked) owned
-    where j.ctid = owned.ctid
-    returning j.id, j.on_child_failure is not null or j.superseded_by is not null as may_be_held)
-  select count(*), array_agg(id) filter (where may_be_held) into recorded, to_hold from returned;
-  if to_hold is not null then  -- The trigger would be too late for the claim in this same transaction.
-    perform conveyor.hold_back(to_hold);
-  end if;
+  update conveyor.jobs j
+  set state = case when j.cancel_requested then 'cancelled' else o.state end,
+      attempt = j.attempt - (o.error is null and o.state <> 'cancelled')::integer,
+      run_at = case o.state when 'delayed'
+        then statement_timestamp() + coalesce(make_interval(secs => o.delay),
+                                              conveyor.retry_delay(j.attempt, j.backoff, j.max_backoff))
+        else j.run_at end,
+      finished_at = case when j.cancel_requested or o.state in ('failed', 'cancelled')
+                         then statement_timestamp() end,
+      failure_cause = case when o.state = 'failed' and j.cancel_requested is not true then 'error' end,
+      errors = conveyor.with_error(j.errors, o.error)
+  from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb),
+  lateral (select ctid from conveyor.jobs
+           where id = o.id and (state = 'active' and claim = o.claim and worker_id = worker) is true
+           for no key update skip locked) owned
+  where j.ctid = owned.ctid;
+  get diagnostics recorded = row_count;
   return recorded = jsonb_array_length(outcomes);
 end $$;
 
@@ -1452,6 +1524,81 @@ begin
 end $$;
 comment on function conveyor.advance_flows() is 'conveyor-pg: anyone may run it';
 
+-- Checks a new job's group, and returns whether its id is the lowest of this statement so far.
+create function conveyor.opens_group_insert(id bigint, group_name conveyor.label) returns boolean language plpgsql as $$
+begin
+  if group_name is null then
+    raise check_violation using message = 'an ordered job needs a group_name';
+  end if;
+  return case when nullif(current_setting('conveyor_pg.lowest_id', true), '')::bigint < id then false
+              else set_config('conveyor_pg.lowest_id', id::text, true) <> '' end;
+end $$;
+
+-- It runs once for a statement, and finds that statement's rows from the first one's id. A trigger with a
+-- transition table would slow the adds that have no group. Tickets for other adds' rows do no harm.
+create function conveyor.on_group_insert() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  forgotten constant text := set_config('conveyor_pg.lowest_id', '', true);
+begin
+  insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
+  select queue_name, group_name, name, priority, ordered, min(id) from conveyor.jobs
+  where id >= new.id and (group_name is not null and state = 'waiting') is true
+  group by 1, 2, 3, 4, 5 order by 6;
+  return null;
+end $$;
+revoke execute on function conveyor.on_group_insert() from public;
+comment on function conveyor.on_group_insert() is 'conveyor-pg: private';
+
+create trigger group_inserted after insert on conveyor.jobs for each row
+  when ((new.group_name is not null or new.ordered) and conveyor.opens_group_insert(new.id, new.group_name))
+  execute function conveyor.on_group_insert();
+
+-- An ordered job that has failed for good holds its group, by a pause under this hold.
+create function conveyor.hold_of_job(id bigint) returns text language sql immutable return 'job ' || id::text;
+
+-- Called by the triggers in job_triggers.sql. `new` is null for a job that has been deleted.
+create function conveyor.follow_group_change(old conveyor.jobs, new conveyor.jobs) returns void language plpgsql as $$
+declare
+  has_moved constant boolean := (old.queue_name, old.group_name, old.ordered)
+    is distinct from (new.queue_name, new.group_name, new.ordered);
+  was_holding constant boolean := old.ordered and old.state = 'failed' and not old.skip_failed;
+  is_holding constant boolean := (new.ordered and new.state = 'failed' and not new.skip_failed) is true;
+begin
+  if has_moved and new.ordered and new.group_name is null then
+    raise check_violation using message = 'an ordered job needs a group_name';
+  elsif has_moved then
+    perform new.group_name::conveyor.label;
+  end if;
+
+  if new.group_name is not null and new.state = 'waiting' then
+    insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
+    values (new.queue_name, new.group_name, new.name, new.priority, new.ordered, new.id);
+  end if;
+  -- It has made room under a limit, or left the line of ordered jobs.
+  if old.group_name is not null and (
+       old.state = 'active' and (has_moved or new.state <> 'active')
+       or old.ordered and old.state not in ('completed', 'failed', 'cancelled')
+          and (has_moved or new.state in ('completed', 'failed', 'cancelled'))) then
+    perform conveyor.recheck_groups(old.queue_name, old.group_name);
+  end if;
+
+  if was_holding and (has_moved or not is_holding) then
+    delete from conveyor.paused_groups
+    where (group_name, queue_name, job_name, hold) = (old.group_name, old.queue_name, '__all__', conveyor.hold_of_job(old.id));
+    -- A worker's call may have revived it. That call will now cross the barrier, so it must not claim.
+    perform set_config('conveyor_pg.has_resumed', 'on', true) where found;
+  end if;
+  if is_holding and (has_moved or not was_holding) then
+    -- Operators can read the reason, so it has only the error's type.
+    insert into conveyor.paused_groups (queue_name, group_name, hold, paused_by, reason)
+    values (new.queue_name, new.group_name, conveyor.hold_of_job(new.id), 'order', concat(
+      'its ordered job ', new.id, ' (', new.name, ') failed', ': ' || left(new.errors -> -1 ->> 'type', 200)))
+    on conflict do nothing;
+  end if;
+end $$;
+
 create or replace function conveyor.on_job_changed() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 declare
@@ -1473,6 +1620,9 @@ begin
     end if;
   elsif is_finished and new.is_key_shared and new.state <> old.state then
     perform conveyor.recheck_key(new);
+  end if;
+  if new.group_name is not null or old.group_name is not null or new.ordered then
+    perform conveyor.follow_group_change(old, new);
   end if;
   if new.parent_id is not null and new.state <> old.state
      and (is_finished or old.state in ('completed', 'failed', 'cancelled')) then
@@ -1499,7 +1649,7 @@ comment on function conveyor.on_job_changed() is 'conveyor-pg: private';
 -- then claimed or completed fires no trigger at all.
 create constraint trigger changed after update on conveyor.jobs
   deferrable initially deferred for each row
-  when (new.state = any ('{waiting,delayed}') or new.parent_id is not null or new.is_key_shared
+  when (new.state = any ('{waiting,delayed,failed,cancelled}') or new.parent_id is not null or new.is_key_shared
         or current_setting('conveyor_pg.unwatched', true) is distinct from 'on')
   execute function conveyor.on_job_changed();
 
@@ -1515,6 +1665,9 @@ begin
   if old.is_key_shared and old.finished_at is null then
     perform conveyor.recheck_key(old);
   end if;
+  if old.group_name is not null then
+    perform conveyor.follow_group_change(old, null);
+  end if;
   if old.failure_cause = 'child' then
     delete from conveyor.failed_parents where ctid = any (array(
       select ctid from conveyor.failed_parents
@@ -1529,7 +1682,8 @@ revoke execute on function conveyor.on_job_deleted() from public;
 comment on function conveyor.on_job_deleted() is 'conveyor-pg: private';
 
 create trigger deleted after delete on conveyor.jobs for each row
-  when (old.dedup_key is not null or old.parent_id is not null and old.state <> 'completed' or old.failure_cause = 'child')
+  when (old.dedup_key is not null or old.parent_id is not null and old.state <> 'completed' or old.failure_cause = 'child'
+        or old.state <> 'completed' and old.ordered or old.state = 'active' and old.group_name is not null)
   execute function conveyor.on_job_deleted();
 
 -- The jobs and all of their descendants.
@@ -1763,9 +1917,12 @@ begin
 
     for job in
       select ctid, finished_at, parent_id, dedup_until,
+             ordered and ending = 'failed' and exists (
+               select from conveyor.group_pauses_covering(queue, '__all__', j.group_name)
+               where hold = conveyor.hold_of_job(j.id) offset 0) as holds_group,
              pg_column_size(data)::bigint + coalesce(pg_column_size(result), 0) + coalesce(pg_column_size(errors), 0)
                + coalesce(pg_column_size(logs), 0) + coalesce(pg_column_size(progress), 0) as bytes
-      from conveyor.jobs
+      from conveyor.jobs j
       where state = ending and state <> 'waiting' and queue_name = queue and name = at_name
         and finished_at >= at_time and finished_at < cutoff
       order by finished_at
@@ -1779,7 +1936,7 @@ begin
         parent := job.parent_id;
         is_needed := conveyor.is_needed_by(parent);
       end if;
-      if is_needed or job.dedup_until > statement_timestamp() then
+      if is_needed or job.holds_group or job.dedup_until > statement_timestamp() then
         kept := kept + 1;
         continue;
       elsif not has_advanced then
@@ -1992,7 +2149,7 @@ begin
 end $$;
 
 -- The first waiting job of a better priority, if there is one.
-create or replace function conveyor.first_before(queue text, worse integer) returns table (priority integer)
+create function conveyor.first_before(queue text, worse bigint) returns table (priority integer)
 language sql stable as $$
   select priority from conveyor.jobs
   where queue_name = queue and state = 'waiting' and group_name is null and priority < worse
@@ -2223,16 +2380,17 @@ $$;
 -- The rate grows by the same factor every second, from at most one job a second to the standing
 -- rate limit, or else to 10,000 a second. Then the ramp is gone.
 create or replace view conveyor.ramp_status as
-  select queue_name, job_name, duration::interval, started_at, slowest * (fastest / slowest) ^ progress as per_second,
+  select queue_name, job_name, duration::interval, started_at,
+         (select slowest * (fastest / slowest) ^ progress
+          from (select coalesce(min(per_second), 10000) from (
+                  select per_second from conveyor.limits_covering(r.queue_name, r.job_name)
+                  union all
+                  select per_second from conveyor.limit_of_group(r.queue_name, r.group_name) where r.group_name <> '__all__'
+                ) rates) standing (fastest),
+               least(1, fastest / 10) slowest) as per_second,
          group_name
   from conveyor.ramps r,
-  coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress,
-  lateral (select coalesce(min(per_second), 10000) from (
-    select per_second from conveyor.limits_covering(r.queue_name, r.job_name)
-    union all
-    select per_second from conveyor.limit_of_group(r.queue_name, r.group_name) where r.group_name <> '__all__'
-  ) rates) standing (fastest),
-  least(1, fastest / 10) slowest
+  coalesce(date_part('epoch', clock_timestamp() - started_at) / date_part('epoch', duration), 0) progress
   where progress < 1;
 
 -- A new pause stops the ramps that it covers. A handler's pause ends by itself, with nobody to ask
@@ -2244,9 +2402,11 @@ declare
   -- This is the reverse of covering_targets(), in a form that a plan made for this one pause can look up.
   covered constant tid[] := array(
     select ctid from conveyor.ramps
-    where (pause.queue_name = '__all__' or queue_name = pause.queue_name)
-      and (pause.job_name = '__all__' or job_name = pause.job_name)
-      and (its_group = '__all__' or group_name = its_group)
+    where case when its_group = '__all__' and '__all__' not in (pause.queue_name, pause.job_name)
+      then array[queue_name, job_name] = array[pause.queue_name, pause.job_name]
+      else (pause.queue_name = '__all__' or queue_name = pause.queue_name)
+       and (its_group = '__all__' or group_name = its_group)
+       and (pause.job_name = '__all__' or job_name = pause.job_name) end
     for update skip locked);
 begin
   if covered = '{}' then
@@ -2312,7 +2472,7 @@ begin
 end $$;
 
 -- The first jobs of a name that have no pass yet, with and without a group. One group that is paused or
--- ordered may have all of those, so the groups whose turn is next add their first jobs too.
+-- ordered may have all of those, so the unpaused groups whose turn is next add their first jobs too.
 create function conveyor.front_of_name(queue text, wanted_name text, most integer)
 returns setof bigint language plpgsql stable as $$
 begin
@@ -2325,8 +2485,11 @@ begin
       order by num_nonnulls(group_name), priority, id limit most) near
     union
     select conveyor.front_of_group(queue, wanted_name, group_name, 1) from (
-      select group_name from conveyor.tickets where queue_name = queue and name >= wanted_name and name <= wanted_name
-      order by name, priority, turn limit most) next_groups;
+      select group_name from (
+        select group_name from conveyor.tickets where queue_name = queue and name >= wanted_name and name <= wanted_name
+        order by name, priority, turn limit 10000) in_turn
+      where not exists (select from conveyor.group_pauses_covering(queue, wanted_name, in_turn.group_name) offset 0)
+      limit most) next_groups;
 end $$;
 
 -- Gives passes to waiting jobs near the head that could then start, and returns their ids. It prefers
@@ -2419,17 +2582,25 @@ create function conveyor.group_canary(
   select conveyor.let_through(queue_name, job_name, conveyor.check_one_group(group_name), count, actor)
 $$;
 
--- The gates of those of the names that have a limit or a ramp. It reads nothing of any other name.
+-- `room` is what a limit on concurrency leaves, and `pace` is the rate. Either may be null.
 --
 -- A rate of N a period is a bucket that holds 1 + 4% of N and refills at 96% of the rate. So no
 -- window of one period ever sees more than N starts, and a worker that is a little late loses nothing.
+create function conveyor.gate_for(
+  queue text, name text, wanted_group text, room bigint, pace float8, period float8, moment timestamptz
+) returns setof conveyor.gate language sql stable as $$
+  select name, greatest(0, least(floor(available), room, 1000000))::integer, available, 0.96 * pace, wanted_group
+  from (select case when pace is not null then least(1 + 0.04 * pace * period, coalesce((
+          select tokens + 0.96 * pace * greatest(0, date_part('epoch', moment - counted_at)) from conveyor.buckets
+          where (queue_name, group_name, job_name) = (queue, wanted_group, name)), 1)) end offset 0) bucket (available)
+$$;
+
+-- The gates of those of the names that have a limit or a ramp. It reads nothing of any other name.
 create function conveyor.gates(queue text, names text[], moment timestamptz) returns conveyor.gate[]
 language plpgsql as $$
 begin
   return array(
-    select (gated, greatest(0, least(floor(available), concurrency - running, 1000000)),
-            available, 0.96 * pace)::conveyor.gate
-    from unnest(names) gated,
+    select gate from unnest(names) gated,
     lateral (select max(concurrency), min(per_second), min(period)
              from ((select concurrency, per_second, period from conveyor.limits
                     where queue_name = queue and job_name >= gated and job_name <= gated order by job_name)
@@ -2443,32 +2614,60 @@ begin
                          else (select count(*) from conveyor.jobs
                                where state = 'active' and queue_name = queue and name = gated) end
             ) counted (running),
-    lateral (select case when pace is not null then least(1 + 0.04 * pace * period, coalesce((
-               select tokens + 0.96 * pace * greatest(0, date_part('epoch', moment - counted_at))
-               from conveyor.buckets b where (b.queue_name, b.group_name, b.job_name) = (queue, '__all__', gated)), 1)) end offset 0
-            ) bucket (available));
+    conveyor.gate_for(queue, gated, '__all__', concurrency - running, pace, period, moment) gate);
 end $$;
 
--- Takes tokens for the jobs that start, given by their names. Returns the names that now have no
--- room, and the seconds until a rate that is used up allows more.
+-- One gate for each of the groups, in their order, and then one for each ramp of a name within them. The
+-- caller holds the groups' locks. A group that has used up a rate gets a check for when it has a token again.
+create function conveyor.group_gates(queue text, groups text[], has_ramps boolean, moment timestamptz)
+returns conveyor.gate[] language plpgsql as $$
+declare
+  gates conveyor.gate[] := array(
+    select gate from unnest(groups) gated, conveyor.limit_of_group(queue, gated) rule,
+    lateral (select case when has_ramps then (
+               select per_second from conveyor.ramp_status
+               where (queue_name, group_name, job_name) = (queue, gated, '__all__')) end,
+             case when concurrency is not null then (select running from conveyor.count_running(queue, gated)) end
+             offset 0) found (ramp, running),
+    conveyor.gate_for(queue, '__all__', gated, concurrency - running, least(per_second, ramp),
+                      least(period, case when ramp is not null then 1 end), moment) gate);
+begin
+  if has_ramps then
+    gates := gates || array(
+      select gate from unnest(groups) gated, lateral (
+        select job_name, per_second from conveyor.ramp_status
+        where (queue_name, group_name) = (queue, gated) and job_name <> '__all__' offset 0) ramp,
+      conveyor.gate_for(queue, job_name, gated, null, per_second, 1, moment) gate);
+  end if;
+  perform conveyor.recheck_groups_at(
+    queue, array_agg(group_name), array_agg(moment + make_interval(secs => greatest(0.01, (1 - tokens) / refill))))
+  from unnest(gates) where tokens < 1 having count(*) > 0;
+  return gates;
+end $$;
+
+-- Takes tokens for the jobs that start, given by their names and groups. Returns the names that now have
+-- no room, and the seconds until a rate of a name or of the queue allows more.
 create function conveyor.charge_gates(
-  queue text, gates conveyor.gate[], starting text[], moment timestamptz, out full_names text[], out wait float8
+  queue text, gates conveyor.gate[], names text[], groups text[], moment timestamptz, out full_names text[], out wait float8
 ) language plpgsql as $$
 begin
   with charged as (
-    select job_name, max(allowance) as allowance, max(tokens) as tokens, max(refill) as refill, sum(starts) as spent
+    select job_name, group_name, max(allowance) as allowance, max(tokens) as tokens, max(refill) as refill,
+           sum(starts) as spent
     from (select *, 0 as starts from unnest(gates)
-          union all select name, null, null, null, 1 from unnest(starting) name
-          union all select '__all__', null, null, null, cardinality(starting)) counted
-    group by job_name
+          union all select name, null, null, null, '__all__', 1 from unnest(names) name
+          union all select '__all__', null, null, null, '__all__', cardinality(names)
+          union all select unnest(array[name, '__all__']), null, null, null, its_group, 1
+                    from unnest(names, groups) starting (name, its_group) where groups is not null) counted
+    group by job_name, group_name
   ), saved as (
-    insert into conveyor.buckets
-    select queue, job_name, tokens - spent, moment from charged where spent > 0 and tokens is not null
+    insert into conveyor.buckets (queue_name, job_name, group_name, tokens, counted_at)
+    select queue, job_name, group_name, tokens - spent, moment from charged where spent > 0 and tokens is not null
     on conflict (queue_name, group_name, job_name) do update set tokens = excluded.tokens, counted_at = moment)
   -- It waits at least 10 ms, for a batch, and at most a second, as a ramp's rate may have risen by then.
   select array_agg(job_name) filter (where spent >= allowance and job_name <> '__all__'),
          min(least(1, greatest(0.01, (1 - tokens + spent) / refill))) filter (where tokens - spent < 1)
-  into full_names, wait from charged;
+  into full_names, wait from charged where group_name = '__all__';
 end $$;
 
 -- Starts the clock of each ramp whose jobs are no longer paused, and removes those that are over.
@@ -2521,33 +2720,47 @@ begin
     select (priority, id, name, ctid)::conveyor.candidate from conveyor.jobs where ctid = any (locked) order by 1);
 end $$;
 
--- Of the jobs that a worker is ready to start, returns how many the queue's limit has room for, once
--- room is left for better jobs that only other workers can run. It notes what this worker must wait for.
-create function conveyor.share_room(who conveyor.claimant, ready conveyor.candidate[], room integer) returns integer
-language plpgsql as $$
-declare
-  share constant integer := (
-    select count(*) filter (where is_ours) from (
-      select priority, id, true as is_ours from unnest(ready)
-      union all
-      select priority, id, false from conveyor.limit_waiters, unnest(jobs)
-      where queue_name = who.queue and expires_at > clock_timestamp() and name <> all (who.handled)
-      order by priority, id limit room) best);
-  refused constant conveyor.candidate[] := ready[share + 1:];
+-- Whether the queue's workers differ in the names that they take, and so must share its limit.
+create function conveyor.has_choosy_workers(queue text, moment timestamptz) returns boolean language plpgsql stable as $$
 begin
-  delete from conveyor.limit_waiters
-  where queue_name = who.queue and (expires_at < clock_timestamp() or worker_id = who.worker and refused = '{}');
-  -- The note lapses soon, so that a worker which has frozen or closed keeps no room for long.
-  insert into conveyor.limit_waiters
-  select who.queue, who.worker, refused, clock_timestamp() + '1.5 s' where refused <> '{}'
-  on conflict (queue_name, worker_id) do update set jobs = excluded.jobs, expires_at = excluded.expires_at;
-  return share;
+  return exists (select from conveyor.worker_leases
+                 where queue_name = queue and job_names is not null and seen_at + lease > moment);
 end $$;
 
--- Like lock_next_jobs. `taken` is null if another worker is admitting, and `wait` is the seconds
--- until it is worth asking again, if that is known.
+-- Of the jobs that a worker is ready to start, returns how many the queue's limit has room for, once
+-- room is left for better jobs that only other workers can run. It notes what this worker must wait for,
+-- and says within how many seconds it must ask again.
+create function conveyor.share_room(
+  who conveyor.claimant, waiter text, ready conveyor.candidate[], room integer, out share integer, out wait float8
+) language plpgsql as $$
+declare
+  refused conveyor.candidate[];
+begin
+  select count(*) filter (where is_ours) into share from (
+    select priority, id, true as is_ours from unnest(ready)
+    union all
+    select priority, id, false from conveyor.limit_waiters, unnest(jobs)
+    where queue_name = who.queue and expires_at > clock_timestamp() and name <> all (who.handled)
+    order by priority, id limit room) best;
+  refused := ready[share + 1:];
+  delete from conveyor.limit_waiters
+  where queue_name = who.queue and (expires_at < clock_timestamp() or worker_id = waiter and refused = '{}');
+  -- The note lapses soon, so that a worker which has frozen or closed keeps no room for long.
+  insert into conveyor.limit_waiters
+  select who.queue, waiter, refused, clock_timestamp() + '1.5 s' where refused <> '{}'
+  on conflict (queue_name, worker_id) do update set jobs = excluded.jobs, expires_at = excluded.expires_at;
+  if share < least(room, cardinality(ready)) then  -- It has left room for another worker, which may not use it all.
+    perform conveyor.wake(who.queue);
+    wait := 0.05;
+  elsif refused <> '{}' then  -- It must renew its note.
+    wait := 1;
+  end if;
+end $$;
+
+-- Like lock_next_jobs, for jobs up to the priority `worst`. `taken` is null if another worker is admitting,
+-- and `wait` is the seconds until it is worth asking again, if that is known.
 create function conveyor.admit_jobs(
-  who conveyor.claimant, slots integer, last_priority integer, last_id bigint,
+  who conveyor.claimant, slots integer, last_priority integer, last_id bigint, worst bigint,
   out taken tid[], out started timestamptz, out wait float8
 ) language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
@@ -2563,6 +2776,7 @@ declare
   ready conveyor.candidate[] := '{}';
   overflowing text[];
   share integer;
+  share_wait float8;
   full_names text[];
 begin
   if not pg_try_advisory_xact_lock(conveyor.admission_lock_key(queue)) then
@@ -2573,9 +2787,7 @@ begin
   where exists (select from conveyor.ramps where (queue_name, group_name) = (queue, '__all__'));
   queue_gate := conveyor.gates(queue, '{__all__}', started);
   room := (queue_gate[1]).allowance;
-  is_shared := room is not null and exists (
-    select from conveyor.worker_leases
-    where queue_name = queue and job_names is not null and seen_at + lease > started);
+  is_shared := room is not null and conveyor.has_choosy_workers(queue, started);
   -- A worker that shares the room must know what it would take, even if it may take nothing now. It
   -- looks ahead by the most that the limit can ever let start at once.
   slots := least(slots, room + case when not is_shared then 0 else (
@@ -2598,7 +2810,7 @@ begin
           from (select null::conveyor.candidate, job_name, allowance from unnest(gates)
                 union all select job, job.name, null from unnest(candidates) job) listed (job, name, allowance)
           window of_name as (partition by name order by job nulls first)) judged
-    where (job).id is not null;
+    where (job).id is not null and (job).priority <= worst;
     exit when overflowing is null;
     watched := array(
       select unnest(watched || overflowing)
@@ -2610,7 +2822,10 @@ begin
   end loop;
   ready := ready[:slots];
 
-  share := case when is_shared then conveyor.share_room(who, ready, room) else cardinality(ready) end;
+  share := cardinality(ready);
+  if is_shared then
+    select * into share, share_wait from conveyor.share_room(who, who.worker, ready, room);
+  end if;
   taken := array(select location from unnest(ready[:share]));
   if who.held <> '{}' then
     delete from conveyor.canaries where ctid = any (array(
@@ -2618,53 +2833,313 @@ begin
       where job_id = any (array(select id from unnest(ready[:share]))) for update skip locked));
   end if;
   select * into full_names, wait
-  from conveyor.charge_gates(queue, queue_gate || gates, array(select name from unnest(ready[:share])), started);
+  from conveyor.charge_gates(queue, queue_gate || gates, array(select name from unnest(ready[:share])), null, started);
+  wait := least(wait, share_wait);
 
   full_names := array(select unnest(throttled) except select unnest(watched) union select unnest(full_names) order by 1);
   if full_names <> throttled then
     insert into conveyor.throttled_names values (queue, full_names)
     on conflict (queue_name) do update set names = excluded.names;
   end if;
-  if share < least(room, cardinality(ready)) then  -- It has left room for another worker, which may not use it all.
-    perform conveyor.wake(queue);
-    wait := least(wait, 0.05);
-  elsif share < cardinality(ready) then  -- It must renew its note.
-    wait := least(wait, 1);
-  end if;
 end $$;
-revoke execute on function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint) from public;
-comment on function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint) is 'conveyor-pg: private';
+revoke execute on function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint,bigint) from public;
+comment on function conveyor.admit_jobs(conveyor.claimant,integer,integer,bigint,bigint) is 'conveyor-pg: private';
+
+-- Returns whether the job's name, or its group, is now paused for the whole `length`. If not, the worker
+-- delays the job.
+--
+-- Jobs that are running when one of them pauses their name tend to ask for the same, a moment later.
+-- Each extension would be an entry in the history, a barrier and a wake-up, so a small one is not made.
+--
+-- One statement calls this for many groups. So it inserts the pause itself, where add_pause would start
+-- a subtransaction for each.
+create function conveyor.pause_from_handler(
+  worker text, job_id bigint, job_claim bigint, length interval, why text, is_for_group boolean default false
+) returns boolean language plpgsql security definer set search_path = pg_catalog, pg_temp
+set lock_timeout = '5s' set enable_seqscan = off set jit = off as $$
+declare
+  ends_at constant timestamptz := statement_timestamp() + length;
+  queue text;
+  its_name text;
+  its_group text;
+  shortfall interval;
+begin
+  select queue_name, case when is_for_group then '__all__' else name end,
+         case when is_for_group then group_name else '__all__' end
+  into queue, its_name, its_group from conveyor.jobs
+  where id = job_id and (state = 'active' and claim = job_claim and worker_id = worker) is true;
+  if its_group is null then
+    return false;
+  elsif is_for_group then
+    select coalesce(ends_at - expires_at, '0') into shortfall from conveyor.paused_groups
+    where (group_name, queue_name, job_name, hold) = (its_group, queue, its_name, 'handler');
+  else
+    select coalesce(ends_at - expires_at, '0') into shortfall from conveyor.paused_job_names
+    where (queue_name, job_name, hold) = (queue, its_name, 'handler');
+  end if;
+  if shortfall <= least(length / 4, '5 s') then
+    return shortfall <= '0';
+  elsif not conveyor.try_lock_pause(queue, its_name, 'handler', its_group) then
+    return false;
+  end if;
+  perform conveyor.act_as('job ' || job_id, null);
+  if is_for_group then
+    insert into conveyor.paused_groups (group_name, queue_name, hold, reason, expires_at)
+    values (its_group, queue, 'handler', why, ends_at) on conflict do nothing;
+  else
+    insert into conveyor.paused_job_names (queue_name, job_name, hold, reason, expires_at)
+    values (queue, its_name, 'handler', why, ends_at) on conflict do nothing;
+  end if;
+  perform conveyor.act_as(null, null);
+  return true;
+end $$;
+revoke execute on function conveyor.pause_from_handler(text,bigint,bigint,interval,text,boolean) from public;
+comment on function conveyor.pause_from_handler(text,bigint,bigint,interval,text,boolean) is 'conveyor-pg: private';
+
+-- Both kinds of row. Each pause is looked up, so that no plan reads them all.
+create view conveyor.breaker_states as
+  select queue_name::text, job_name::text, failures::integer, within::interval, cooldown::interval, ramp::interval,
+         case when paused_at is null then 'closed' when canary_id is null then 'open' else 'testing' end as state,
+         trips, case when paused_at is not null and canary_id is null then retry_at end as retry_at, canary_id,
+         per_group, group_name, paused_at
+  from conveyor.breakers b, lateral (select case group_name
+    when '__all__' then (select paused_at from conveyor.paused_job_names p
+                         where (p.queue_name, p.job_name, hold) = (b.queue_name, b.job_name, 'breaker'))
+    else (select paused_at from conveyor.paused_groups p where p.group_name = b.group_name
+            and ((p.queue_name, p.job_name, hold) = (b.queue_name, b.job_name, 'breaker')) is true)
+    end offset 0) its_pause (paused_at);
 
 create or replace view conveyor.breaker_status as
-  select b.queue_name::text, b.job_name::text, failures::integer, within::interval, cooldown::interval, ramp::interval,
-         case when p.hold is null then 'closed' when canary_id is null then 'open' else 'testing' end as state,
-         trips, case when p.hold is not null and canary_id is null then retry_at end as retry_at, canary_id
-  from conveyor.breakers b left join (select * from conveyor.paused_job_names where hold = 'breaker') p
-  using (queue_name, job_name);
+  select queue_name, job_name, failures, within, cooldown, ramp, state, trips, retry_at, canary_id, per_group,
+         (select count(*) from conveyor.breakers g where (g.queue_name, g.job_name) = (b.queue_name, b.job_name)
+            and g.group_name <> '__all__' and cooldowns is not null) as open_groups
+  from conveyor.breaker_states b where group_name = '__all__';
 
-create function conveyor.has_failed_enough(queue text, name text, failures integer, within interval) returns boolean
-language plpgsql stable as $$
+create view conveyor.group_breaker_status as
+  select queue_name, job_name, group_name, state, trips, retry_at, canary_id
+  from conveyor.breaker_states where group_name <> '__all__' and state <> 'closed';
+
+create function conveyor.check_breaker(queue text, name text, wanted_group text default '__all__')
+returns void language plpgsql as $$
+begin
+  insert into conveyor.breaker_checks (queue_name, job_name, group_name) values (queue, name, wanted_group);
+end $$;
+
+-- Gives a group its own row, unless it has one. The caller has locked the name's row, `of_name`, so that
+-- the settings cannot change meanwhile, and the group's pause, so that this waits for nobody.
+create function conveyor.add_group_breaker(of_name conveyor.breakers, wanted_group text) returns void
+language plpgsql as $$
+begin
+  insert into conveyor.breakers (queue_name, job_name, failures, within, cooldown, ramp, per_group, group_name, retry_at)
+  values (of_name.queue_name, of_name.job_name, of_name.failures, of_name.within, of_name.cooldown, of_name.ramp,
+          of_name.per_group, wanted_group, clock_timestamp() + of_name.within)
+  on conflict do nothing;
+end $$;
+
+-- A person may open a breaker too, by pausing under its hold.
+create function conveyor.on_breaker_opened() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+declare
+  its_group constant text := conveyor.group_of(new);
+  of_name conveyor.breakers;
+begin
+  if its_group = '__all__' then
+    perform conveyor.check_breaker(queue_name, job_name) from conveyor.breakers
+    where (queue_name, job_name, group_name) = (new.queue_name, new.job_name, '__all__');
+    return null;
+  end if;
+  select * into of_name from conveyor.breakers
+  where (queue_name, job_name, group_name) = (new.queue_name, new.job_name, '__all__') and per_group for key share;
+  if found then
+    perform conveyor.add_group_breaker(of_name, its_group), conveyor.wake(new.queue_name);
+    update conveyor.breakers set retry_at = clock_timestamp() + cooldown, cooldowns = 1
+    where (queue_name, job_name, group_name) = (new.queue_name, new.job_name, its_group);
+  end if;
+  return null;
+end $$;
+revoke execute on function conveyor.on_breaker_opened() from public;
+comment on function conveyor.on_breaker_opened() is 'conveyor-pg: private';
+
+create trigger breaker_opened after insert on conveyor.paused_job_names
+  for each row when (new.hold = 'breaker') execute function conveyor.on_breaker_opened();
+
+create trigger breaker_opened after insert on conveyor.paused_groups
+  for each row when (new.hold = 'breaker' and new.paused_by <> 'breaker') execute function conveyor.on_breaker_opened();
+
+-- However its pause ends, a person's resume included, a breaker starts afresh.
+create or replace function conveyor.on_breaker_closed() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+declare
+  its_group constant text := conveyor.group_of(old);
+begin
+  update conveyor.breakers
+  set closed_at = clock_timestamp(), canary_id = null, cooldowns = null,
+      retry_at = case when its_group <> '__all__' then clock_timestamp() + ramp + within end
+  where (queue_name, job_name, group_name) = (old.queue_name, old.job_name, its_group);
+  delete from conveyor.breaker_failures where (queue_name, job_name, group_name) = (old.queue_name, old.job_name, its_group);
+  return null;
+end $$;
+revoke execute on function conveyor.on_breaker_closed() from public;
+comment on function conveyor.on_breaker_closed() is 'conveyor-pg: private';
+
+create trigger breaker_closed after delete on conveyor.paused_groups
+  for each row when (old.hold = 'breaker') execute function conveyor.on_breaker_closed();
+
+-- A setting that is left out stays as it is; the arguments' defaults stand for "left out". Null clears
+-- the ramp, and gives any other setting its default. These are the only defaults that a breaker has.
+-- For `per_group`, null means "left out". When it changes, whatever is open still closes in the usual way.
+create function conveyor.set_breaker(
+  queue_name text, job_name text, failures integer default -2147483648, within interval default '-2147483648 s',
+  cooldown interval default '-2147483648 s', ramp interval default '-2147483648 s', actor text default null,
+  per_group boolean default null
+) returns void language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
+declare
+  same constant interval := '-2147483648 s';
+  fresh constant conveyor.breakers := jsonb_populate_record(null::conveyor.breakers, jsonb_build_object(
+    'queue_name', queue_name, 'job_name', job_name, 'group_name', '__all__', 'trips', 0, 'per_group', false,
+    'failures', 5, 'within', '1 min', 'cooldown', '30 s', 'ramp', '1 min'));
+  is_new boolean;
+  old conveyor.breakers;
+begin
+  insert into conveyor.breakers values (fresh.*) on conflict do nothing;
+  is_new := found;
+  select * into old from conveyor.breakers b
+  where (b.queue_name, b.job_name, b.group_name) = (fresh.queue_name, fresh.job_name, '__all__') for update;
+  failures := case failures when -2147483648 then old.failures else coalesce(failures, fresh.failures) end;
+  within := case within when same then old.within else coalesce(within, fresh.within) end;
+  cooldown := case cooldown when same then old.cooldown else coalesce(cooldown, fresh.cooldown) end;
+  ramp := case ramp when same then old.ramp else coalesce(ramp, '0') end;
+  per_group := coalesce(per_group, old.per_group);
+  if not is_new and (failures, within, cooldown, ramp, per_group)
+                  = (old.failures, old.within, old.cooldown, old.ramp, old.per_group) then
+    return;
+  end if;
+  update conveyor.breakers b
+  set (failures, within, cooldown, ramp) = (set_breaker.failures, set_breaker.within, set_breaker.cooldown, set_breaker.ramp),
+      per_group = set_breaker.per_group,
+      -- An open breaker's wait follows the new cooldown.
+      retry_at = case when canary_id is not null or group_name <> '__all__' and cooldowns is null then retry_at
+        else retry_at + (set_breaker.cooldown - old.cooldown) * coalesce(cooldowns, 2 ^ least(trips - 1, 4)) end
+  where (b.queue_name, b.job_name) = (old.queue_name, old.job_name);
+  perform conveyor.check_breaker(queue_name, job_name), conveyor.act_as(actor, null);
+  perform conveyor.warn_if_unknown('breaker', queue_name, job_name),
+          conveyor.record('breaker', queue_name, job_name, format(
+    '%s failures within %s s%s; cooldown %s s', failures, date_part('epoch', within),
+    case when per_group then ', for each group' end, date_part('epoch', cooldown)));
+  perform conveyor.act_as(null, null);
+end $$;
+revoke execute on function conveyor.set_breaker(text,text,integer,interval,interval,interval,text,boolean) from public;
+comment on function conveyor.set_breaker(text,text,integer,interval,interval,interval,text,boolean) is 'conveyor-pg: private';
+
+-- Nothing else would lift its pauses, so this does.
+create or replace function conveyor.clear_breaker(queue_name text, job_name text, actor text default null) returns boolean
+language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+declare
+  groups text[];
+begin
+  delete from conveyor.breakers b
+  where (b.queue_name, b.job_name, b.group_name) = (clear_breaker.queue_name, clear_breaker.job_name, '__all__');
+  if not found then
+    return false;
+  end if;
+  with cleared as (  -- With the name's row gone, no group can be added.
+    delete from conveyor.breakers b where (b.queue_name, b.job_name) = (clear_breaker.queue_name, clear_breaker.job_name)
+    returning group_name)
+  select array_agg(group_name) into groups from cleared;
+  delete from conveyor.breaker_failures f
+  where (f.queue_name, f.job_name) = (clear_breaker.queue_name, clear_breaker.job_name);
+  -- The groups come first, so that the barrier of every queue is taken only at the end of the commit.
+  perform conveyor.act_as(actor, 'the breaker was cleared');
+  delete from conveyor.paused_groups p where p.group_name = any (groups)
+    and ((p.queue_name, p.job_name, hold) = (clear_breaker.queue_name, clear_breaker.job_name, 'breaker')) is true;
+  perform conveyor.record('breaker', queue_name, job_name, 'cleared');
+  perform conveyor.resume(queue_name, job_name, 'the breaker was cleared', 'breaker', actor => actor);
+  return true;
+end $$;
+comment on function conveyor.clear_breaker(text,text,text) is 'conveyor-pg: private';
+
+create function conveyor.has_failed_enough(queue text, name text, wanted_group text, failures integer, within interval)
+returns boolean language plpgsql stable as $$
 begin
   return exists (
     select from conveyor.breaker_failures
-    where (queue_name, job_name) = (queue, name) and failed_at > statement_timestamp() - within offset failures - 1);
+    where (queue_name, job_name, group_name) = (queue, name, wanted_group) and failed_at > statement_timestamp() - within
+    offset failures - 1);
 end $$;
 
+-- Called with a worker's outcomes. For the breakers that count them, it also forgets failures that have
+-- left the window. An error that is the job's own fault says nothing of the name, and is not counted.
+-- Nor does a breaker for each group count a job that has none, as no pause could hold those alone.
+-- Returns whether a whole name has now failed enough to trip.
+create function conveyor.count_failures(queue text, worker text, outcomes jsonb) returns boolean language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  names text[];
+  groups text[];
+  is_tripping boolean;
+begin
+  perform conveyor.check_breaker(queue, job_name, group_name) from conveyor.breakers
+  where canary_id = any (array(select id from jsonb_to_recordset(outcomes) o (id bigint)));
+  with counted as (
+    insert into conveyor.breaker_failures (queue_name, job_name, job_id, error, group_name)
+    select queue, j.name, o.id, concat(o.error ->> 'type'), counted_for
+    from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, error jsonb, is_own_fault boolean),
+    lateral (select name, group_name from conveyor.jobs  -- recorded by this very call, so counted once
+             where id = o.id and (claim = o.claim and worker_id = worker and state <> 'cancelled'
+                                  and (errors -> -1 ->> 'at')::timestamptz = statement_timestamp()) is true offset 0) j,
+    lateral (select coalesce((select group_name from conveyor.breakers where canary_id = o.id limit 1),
+                             case when per_group then j.group_name else '__all__' end)
+             from conveyor.breakers where (queue_name, job_name, group_name) = (queue, j.name, '__all__')
+             offset 0) guarded (counted_for)
+    where o.error is not null and o.is_own_fault is not true and counted_for is not null
+    returning job_name, group_name)
+  select array_agg(job_name), array_agg(group_name) into names, groups from (select distinct * from counted) targets;
+  if names is null then
+    return false;
+  end if;
+
+  with counting as materialized (
+    select name, its_group, within, conveyor.has_failed_enough(queue, name, its_group, failures, within) as is_enough
+    from unnest(names, groups) target (name, its_group), lateral (
+      select failures, within from conveyor.breakers
+      where (queue_name, job_name, group_name) = (queue, name, '__all__') offset 0) settings
+    where (select canary_id from conveyor.breakers where (queue_name, job_name, group_name) = (queue, name, its_group)) is null
+  ), forgotten as (
+    delete from conveyor.breaker_failures where ctid = any (array(
+      select old.ctid from counting, lateral (
+        select ctid from conveyor.breaker_failures
+        where (queue_name, job_name, group_name) = (queue, name, its_group) and failed_at < statement_timestamp() - within
+        for update skip locked) old))
+  ), checked as (
+    -- Failures that other workers are committing may complete the count, so there is a check even if
+    -- these do not. Such checks fall due together, ten times a second.
+    insert into conveyor.breaker_checks (queue_name, job_name, group_name, due_at)
+    select queue, name, its_group, case when is_enough then statement_timestamp()
+                                        else date_bin('100 ms', statement_timestamp(), 'epoch') + '100 ms' end
+    from counting)
+  select bool_or(is_enough and its_group = '__all__') into is_tripping from counting;
+  return is_tripping is true;
+end $$;
+revoke execute on function conveyor.count_failures(text,text,jsonb) from public;
+comment on function conveyor.count_failures(text,text,jsonb) is 'conveyor-pg: private';
+
 -- What each breaker of a queue should do next, if anything. It is inlined, so a caller pays only for
--- the names that it asks for.
-create or replace function conveyor.breaker_steps(queue text) returns table (job_name text, step text, retry_at timestamptz)
+-- the rows that it asks for.
+create function conveyor.breaker_steps(queue text)
+returns table (job_name text, step text, retry_at timestamptz, group_name text, paused_at timestamptz)
 language sql stable as $$
   select b.job_name, case
-    when b.state = 'closed' then case when conveyor.has_failed_enough(queue, b.job_name, b.failures, b.within)
-      then 'trip' end
+    when b.state = 'closed' then case when b.per_group = (b.group_name <> '__all__')
+      and conveyor.has_failed_enough(queue, b.job_name, b.group_name, b.failures, b.within) then 'trip' end
     when b.state = 'open' then case when (b.retry_at > statement_timestamp()) is not true then 'test' end
     when canary.state = 'completed' then 'close'
     when b.canary_id = any (array(select job_id from conveyor.breaker_failures f
-                                  where (f.queue_name, f.job_name) = (queue, b.job_name))) then 'trip'
+                                  where (f.queue_name, f.job_name, f.group_name) = (queue, b.job_name, b.group_name))) then 'trip'
     when canary.state = 'active' then null
     when canary.state = 'waiting' and (select true from conveyor.canaries where job_id = b.canary_id) then null
-    else 'wait' end, b.retry_at
-  from conveyor.breaker_status b
+    else 'wait' end, b.retry_at, b.group_name, b.paused_at
+  from conveyor.breaker_states b
   left join lateral (select state from conveyor.jobs where id = b.canary_id offset 0) canary on true
   where b.queue_name = queue
 $$;
@@ -2677,103 +3152,90 @@ begin
     (select retry_at from conveyor.breakers where queue_name = queue and retry_at is not null order by retry_at limit 1));
 end $$;
 
-create function conveyor.check_breaker(queue text, name text, due_at timestamptz default statement_timestamp())
-returns void language plpgsql as $$
+-- False only if a group has no unfinished job of this name. It gives up after 100 jobs of other names.
+create function conveyor.may_have_jobs(queue text, wanted_name text, wanted_group text) returns boolean
+language plpgsql stable as $$
 begin
-  insert into conveyor.breaker_checks values (queue, name, due_at);
+  return exists (
+    select from unnest('{waiting,delayed,active,ordered,waiting-children}'::text[]) unfinished
+    where (select bool_or(name = wanted_name) or count(*) = 100 from (
+      select name from conveyor.grouped_jobs
+      where (queue_name, stage, group_name, lane)
+          = (queue, unfinished, wanted_group, case unfinished when 'waiting' then wanted_name else '' end)
+      order by rank, id limit 100) first));
 end $$;
 
--- A person may open a breaker too, by pausing under its hold.
-create function conveyor.on_breaker_opened() returns trigger language plpgsql
-security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
-begin
-  perform conveyor.check_breaker(queue_name, job_name) from conveyor.breakers
-  where (queue_name, job_name) = (new.queue_name, new.job_name);
-  return null;
-end $$;
-revoke execute on function conveyor.on_breaker_opened() from public;
-comment on function conveyor.on_breaker_opened() is 'conveyor-pg: private';
-
-create trigger breaker_opened after insert on conveyor.paused_job_names
-  for each row when (new.hold = 'breaker') execute function conveyor.on_breaker_opened();
-
--- However its pause ends, a person's resume included, a breaker starts afresh.
-create or replace function conveyor.on_breaker_closed() returns trigger language plpgsql
-security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
-begin
-  update conveyor.breakers set closed_at = clock_timestamp(), retry_at = null, canary_id = null
-  where (queue_name, job_name) = (old.queue_name, old.job_name);
-  delete from conveyor.breaker_failures where (queue_name, job_name) = (old.queue_name, old.job_name);
-  return null;
-end $$;
-revoke execute on function conveyor.on_breaker_closed() from public;
-comment on function conveyor.on_breaker_closed() is 'conveyor-pg: private';
-
--- Called with a worker's outcomes. For the names among them, it also forgets failures that have left
--- the window. An error that is the job's own fault says nothing of the name, and is not counted.
-create or replace function conveyor.count_failures(queue text, worker text, outcomes jsonb) returns void language plpgsql
-security definer set search_path = pg_catalog, pg_temp as $$
+-- For a closed group: deletes what no longer matters, and returns when the rest will not, or null if
+-- nothing is left. A ramp that has not started by then had no job to slow down.
+create function conveyor.forget_group(b conveyor.breakers) returns timestamptz language plpgsql as $$
 declare
-  names text[];
-  b conveyor.breakers;
+  needed_until constant timestamptz := greatest(
+    b.closed_at + b.ramp + b.within,
+    (select failed_at + b.within from conveyor.breaker_failures
+     where (queue_name, job_name, group_name) = (b.queue_name, b.job_name, b.group_name) order by failed_at desc limit 1),
+    (select started_at + duration from conveyor.ramps
+     where (queue_name, group_name, job_name) = (b.queue_name, b.group_name, b.job_name) and b.closed_at is not null));
 begin
-  perform conveyor.check_breaker(queue, job_name) from conveyor.breakers
-  where canary_id = any (array(select id from jsonb_to_recordset(outcomes) o (id bigint)));
-  with counted as (
-    insert into conveyor.breaker_failures (queue_name, job_name, job_id, error)
-    select queue, j.name, o.id, concat(o.error ->> 'type')
-    from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, error jsonb, is_own_fault boolean),
-    lateral (select name from conveyor.jobs  -- recorded by this very call, so counted once
-             where id = o.id and (claim = o.claim and worker_id = worker and state <> 'cancelled'
-                                  and (errors -> -1 ->> 'at')::timestamptz = statement_timestamp()) is true offset 0) j,
-    lateral (select from conveyor.breakers where (queue_name, job_name) = (queue, j.name) offset 0) guarded
-    where o.error is not null and o.is_own_fault is not true
-    returning job_name)
-  select array_agg(distinct job_name) into names from counted;
-
-  for b in select one.* from unnest(names) name, lateral (
-    select * from conveyor.breakers where (queue_name, job_name) = (queue, name) and canary_id is null offset 0) one
-  loop
-    delete from conveyor.breaker_failures where ctid = any (array(
-      select ctid from conveyor.breaker_failures
-      where (queue_name, job_name) = (queue, b.job_name) and failed_at < statement_timestamp() - b.within
-      for update skip locked));
-    -- Failures that other workers are committing may complete the count, so there is a check even if
-    -- these do not. Such checks fall due together, ten times a second.
-    perform conveyor.check_breaker(queue, b.job_name, case
-      when conveyor.has_failed_enough(queue, b.job_name, b.failures, b.within) then statement_timestamp()
-      else date_bin('100 ms', statement_timestamp(), 'epoch') + '100 ms' end);
-  end loop;
+  if needed_until > statement_timestamp() then
+    return needed_until;
+  end if;
+  delete from conveyor.breaker_failures
+  where (queue_name, job_name, group_name) = (b.queue_name, b.job_name, b.group_name)
+    and failed_at <= statement_timestamp() - b.within;
+  delete from conveyor.ramps where ctid = (
+    select ctid from conveyor.ramps
+    where (queue_name, group_name, job_name) = (b.queue_name, b.group_name, b.job_name)
+      and (b.closed_at is not null and duration = b.ramp) is true for update skip locked);
+  delete from conveyor.breakers where (queue_name, job_name, group_name) = (b.queue_name, b.job_name, b.group_name);
+  return null;
 end $$;
-comment on function conveyor.count_failures(text,text,jsonb) is 'conveyor-pg: private';
 
 -- Takes one breaker's next step. The caller has locked its row.
 create function conveyor.tend_breaker(b conveyor.breakers) returns void language plpgsql as $$
 declare
   queue constant text := b.queue_name;
-  next_step constant text := (select step from conveyor.breaker_steps(queue) where job_name = b.job_name);
-  its_pause constant conveyor.paused_job_names := (
-    select p from conveyor.paused_job_names p where (queue_name, job_name, hold) = (queue, b.job_name, 'breaker'));
-  -- Nothing announces that a job has come for it to try, or that its canary was cancelled or rescued.
-  -- It looks for those less often as the outage goes on.
-  next_look constant timestamptz :=
-    clock_timestamp() + least(b.cooldown, greatest('1 s', (clock_timestamp() - its_pause.paused_at) / 10));
+  is_group constant boolean := b.group_name <> '__all__';
+  next_step text;
+  opened_at timestamptz;
+  next_look timestamptz;
 begin
+  select step, paused_at into next_step, opened_at from conveyor.breaker_steps(queue)
+  where (job_name, group_name) = (b.job_name, b.group_name);
+  -- Nothing announces that a job has come for it to try, or that its canary was cancelled or rescued.
+  -- It looks for those less often as the outage goes on, and less often still if it is one of many groups.
+  next_look := clock_timestamp() + least(b.cooldown * case when is_group then 16 else 1 end,
+                                         greatest(least('1 s', b.cooldown), (clock_timestamp() - opened_at) / 10));
   if next_step is null then
     if (b.retry_at <= statement_timestamp()) is not true then
       return;
+    elsif opened_at is not null then
+      b.retry_at := next_look;
+    else
+      b.retry_at := case when is_group then conveyor.forget_group(b) end;
+      b.canary_id := null;  -- A TRUNCATE of the pauses leaves these set.
+      b.cooldowns := null;
     end if;
-    b.retry_at := case when its_pause.hold is not null then next_look end;
-  elsif not conveyor.try_lock_pause(queue, b.job_name, 'breaker')
+  elsif not conveyor.try_lock_pause(queue, b.job_name, 'breaker', b.group_name)
       or next_step = 'test' and not pg_try_advisory_xact_lock(conveyor.canary_lock_key(queue)) then
     b.retry_at := clock_timestamp() + '100 ms';
+  elsif next_step = 'test' and is_group and not conveyor.may_have_jobs(queue, b.job_name, b.group_name) then
+    perform conveyor.lift_pauses(queue, b.job_name, b.group_name, 'the group has no jobs left to try',
+                                 'breaker', false, 'breaker', null);
+    return;
   elsif next_step = 'test' then
     perform conveyor.act_as('breaker', null);
-    b.canary_id := (conveyor.issue_canaries(queue, b.job_name, 1, its_pause))[1];
+    b.canary_id := (conveyor.issue_canaries(queue, b.job_name, 1,
+      (queue, b.job_name, 'breaker', null, 'breaker', opened_at, null, b.group_name)::conveyor.paused_groups))[1];
     b.retry_at := next_look;
+    -- A name's pause and a group's would hold each other's canaries for ever, so the one out of date gives way.
+    if b.canary_id is null and b.per_group <> is_group then
+      perform conveyor.lift_pauses(queue, b.job_name, b.group_name, 'per_group has changed, and there is no job to try',
+                                   'breaker', false, 'breaker', null);
+      return;
+    end if;
   elsif next_step = 'close' then
-    perform conveyor.resume(queue, b.job_name, format('the canary, job %s, completed', b.canary_id),
-                            'breaker', ramp => nullif(b.ramp, '0'), actor => 'breaker');
+    perform conveyor.lift_pauses(queue, b.job_name, b.group_name, format('the canary, job %s, completed', b.canary_id),
+                                 'breaker', false, 'breaker', nullif(b.ramp, '0'));
     return;
   else
     b.cooldowns := 1;  -- The step 'wait': the canary was snoozed, cancelled or itself at fault, and proved nothing.
@@ -2783,106 +3245,76 @@ begin
                       then b.trips + 1 else 1 end;
       b.cooldowns := 2 ^ least(b.trips - 1, 4);
       -- Release 0.1 stored the message after the type.
-      perform conveyor.pause(queue, b.job_name, left(split_part(error, ': ', 1), 1000), hold => 'breaker', actor => 'breaker')
-      from (select error from conveyor.breaker_failures where (queue_name, job_name) = (queue, b.job_name)
+      perform conveyor.add_pause(queue, b.job_name, b.group_name, left(split_part(error, ': ', 1), 1000), null, 'breaker', 'breaker')
+      from (select error from conveyor.breaker_failures
+            where (queue_name, job_name, group_name) = (queue, b.job_name, b.group_name)
             order by failed_at desc limit 1) latest;
     end if;
     b.retry_at := clock_timestamp() + b.cooldown * b.cooldowns;
     b.canary_id := null;
-    delete from conveyor.breaker_failures where (queue_name, job_name) = (queue, b.job_name);
+    delete from conveyor.breaker_failures where (queue_name, job_name, group_name) = (queue, b.job_name, b.group_name);
   end if;
   update conveyor.breakers
   set (trips, retry_at, canary_id, cooldowns) = (b.trips, b.retry_at, b.canary_id, b.cooldowns)
-  where (queue_name, job_name) = (queue, b.job_name);
+  where (queue_name, job_name, group_name) = (queue, b.job_name, b.group_name);
 end $$;
 
--- Looks at a batch of the breakers that need it, and returns whether there were any.
+-- Locks a breaker's row, which it first adds for a group that has none. Returns null if it would have to wait.
+create function conveyor.try_lock_breaker(queue text, name text, wanted_group text) returns conveyor.breakers
+language plpgsql as $$
+declare
+  b conveyor.breakers;
+begin
+  if wanted_group <> '__all__' then
+    select * into b from conveyor.breakers
+    where (queue_name, job_name, group_name) = (queue, name, '__all__') for key share skip locked;
+    if not found then
+      return null;
+    elsif not exists (select from conveyor.breakers where (queue_name, job_name, group_name) = (queue, name, wanted_group)) then
+      perform conveyor.add_group_breaker(b, wanted_group) where conveyor.try_lock_pause(queue, name, 'breaker', wanted_group);
+    end if;
+  end if;
+  select * into b from conveyor.breakers
+  where (queue_name, job_name, group_name) = (queue, name, wanted_group) for no key update skip locked;
+  return b;
+end $$;
+
+-- Looks at a batch of the breakers that need it, and returns whether there were any. The batch is small,
+-- as claims wait while it commits, and each pause that it writes is a subtransaction.
 create or replace function conveyor.tend_breakers(queue text) returns boolean language plpgsql
 security definer set search_path = pg_catalog, pg_temp set lock_timeout = '1s'
-set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
+set plan_cache_mode = force_generic_plan as $$
 declare
-  names text[] := array(
-    select job_name from conveyor.breakers where queue_name = queue and retry_at <= statement_timestamp()
-    order by retry_at limit 100 for update skip locked);
-  name text;
+  batch constant integer := 30;
+  target record;
   b conveyor.breakers;
   has_looked boolean := false;
 begin
-  with taken as (
-    delete from conveyor.breaker_checks where ctid = any (array(
-      select ctid from conveyor.breaker_checks where queue_name = queue and due_at <= statement_timestamp()
-      order by due_at limit 100 for update skip locked))
-    returning job_name)
-  select array(select job_name from taken union select unnest(names)) into names;
-  foreach name in array names loop
-    select * into b from conveyor.breakers where (queue_name, job_name) = (queue, name) for update skip locked;
-    if found then
+  for target in
+    with due as materialized (
+      select job_name::text, group_name from conveyor.breakers where queue_name = queue and retry_at <= statement_timestamp()
+      order by retry_at limit batch for no key update skip locked
+    ), taken as (
+      delete from conveyor.breaker_checks where ctid = any (array(
+        select ctid from conveyor.breaker_checks where queue_name = queue and due_at <= statement_timestamp()
+        order by due_at limit batch for update skip locked))
+      returning job_name, group_name)
+    select * from due union select * from taken
+  loop
+    b := conveyor.try_lock_breaker(queue, target.job_name, target.group_name);
+    if b.queue_name is not null then
       perform conveyor.tend_breaker(b);
       has_looked := true;
-    else  -- If someone has it locked, its check goes to the back of the line.
-      perform conveyor.check_breaker(queue, name) from conveyor.breakers where (queue_name, job_name) = (queue, name);
+    elsif exists (select from conveyor.breakers where (queue_name, job_name, group_name) = (queue, target.job_name, '__all__')) then
+      perform conveyor.check_breaker(queue, target.job_name, target.group_name);  -- It goes to the back of the line.
+    else  -- These were counted while the breaker was being cleared.
+      delete from conveyor.breaker_failures where (queue_name, job_name, group_name) = (queue, target.job_name, target.group_name);
     end if;
   end loop;
   return has_looked;
 end $$;
 comment on function conveyor.tend_breakers(text) is 'conveyor-pg: private';
-
--- A setting that is left out stays as it is; the arguments' defaults stand for "left out". Null clears
--- the ramp, and gives any other setting its default. These are the only defaults that a breaker has.
-create function conveyor.set_breaker(
-  queue_name text, job_name text, failures integer default -2147483648, within interval default '-2147483648 s',
-  cooldown interval default '-2147483648 s', ramp interval default '-2147483648 s', actor text default null
-) returns void language plpgsql security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set jit = off as $$
-declare
-  same constant interval := '-2147483648 s';
-  fresh constant conveyor.breakers := jsonb_populate_record(null::conveyor.breakers, jsonb_build_object(
-    'queue_name', queue_name, 'job_name', job_name, 'trips', 0,
-    'failures', 5, 'within', '1 min', 'cooldown', '30 s', 'ramp', '1 min'));
-  is_new boolean;
-  old conveyor.breakers;
-begin
-  insert into conveyor.breakers values (fresh.*) on conflict do nothing;
-  is_new := found;
-  select * into old from conveyor.breakers b
-  where (b.queue_name, b.job_name) = (fresh.queue_name, fresh.job_name) for update;
-  failures := case failures when -2147483648 then old.failures else coalesce(failures, fresh.failures) end;
-  within := case within when same then old.within else coalesce(within, fresh.within) end;
-  cooldown := case cooldown when same then old.cooldown else coalesce(cooldown, fresh.cooldown) end;
-  ramp := case ramp when same then old.ramp else coalesce(ramp, '0') end;
-  if not is_new and (failures, within, cooldown, ramp) = (old.failures, old.within, old.cooldown, old.ramp) then
-    return;
-  end if;
-  update conveyor.breakers b
-  set (failures, within, cooldown, ramp) = (set_breaker.failures, set_breaker.within, set_breaker.cooldown, set_breaker.ramp),
-      retry_at = case when canary_id is not null then retry_at  -- else an open breaker's wait follows the new cooldown
-        else retry_at + (set_breaker.cooldown - old.cooldown) * coalesce(cooldowns, 2 ^ least(trips - 1, 4)) end
-  where (b.queue_name, b.job_name) = (old.queue_name, old.job_name);
-  perform conveyor.check_breaker(queue_name, job_name), conveyor.act_as(actor, null);
-  perform conveyor.warn_if_unknown('breaker', queue_name, job_name),
-          conveyor.record('breaker', queue_name, job_name, format(
-    '%s failures within %s s; cooldown %s s', failures, date_part('epoch', within), date_part('epoch', cooldown)));
-  perform conveyor.act_as(null, null);
-end $$;
-revoke execute on function conveyor.set_breaker(text,text,integer,interval,interval,interval,text) from public;
-comment on function conveyor.set_breaker(text,text,integer,interval,interval,interval,text) is 'conveyor-pg: private';
-
--- Nothing else would lift its pause, so this does.
-create or replace function conveyor.clear_breaker(queue_name text, job_name text, actor text default null) returns boolean
-language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
-begin
-  delete from conveyor.breakers b where (b.queue_name, b.job_name) = (clear_breaker.queue_name, clear_breaker.job_name);
-  if not found then
-    return false;
-  end if;
-  delete from conveyor.breaker_failures f
-  where (f.queue_name, f.job_name) = (clear_breaker.queue_name, clear_breaker.job_name);
-  perform conveyor.act_as(actor, null);
-  perform conveyor.record('breaker', queue_name, job_name, 'cleared');
-  perform conveyor.resume(queue_name, job_name, 'the breaker was cleared', 'breaker', actor => actor);
-  return true;
-end $$;
-comment on function conveyor.clear_breaker(text,text,text) is 'conveyor-pg: private';
 
 -- Gives jobs that are about to be claimed the options that their add left out and that the worker's
 -- definitions have. Returns where the rows now are, for those that it changed.
@@ -2913,20 +3345,561 @@ begin
   return moved;
 end $$;
 
+-- Returns the jobs as JSON arrays, with commas between them.
+create function conveyor.start_jobs(who conveyor.claimant, taken tid[], started timestamptz) returns text
+language plpgsql as $$
+declare
+  worker constant text := who.worker;
+  started_epoch constant text := date_part('epoch', started);
+  claimed text;
+begin
+  if who.job_options is not null then
+    taken := taken || conveyor.apply_definitions(who.job_options, taken);
+  end if;
+  -- A reply is one value, so it carries small payloads only. Each travels as a string, which
+  -- lets one that Python cannot decode fail alone. concat() is faster than json_build_array().
+  with activated as (
+    update conveyor.jobs
+    set state = conveyor.constant_state('active'), worker_id = worker, claim = claim + 1, started_at = started,
+        attempt = least(attempt, 1000000000) + 1
+    where ctid = any (taken)
+    returning concat_ws(',', priority, id, claim, to_json(name::text), attempt, max_attempts,
+      stalls, max_stalls, date_part('epoch', created_at), date_part('epoch', run_at),
+      started_epoch, coalesce(date_part('epoch', timeout)::text, '0'), coalesce(parent_id::text, '0'),
+      case when errors is null and progress is null and on_child_failure is null
+            and pg_column_compression(data) is null and pg_column_size(data) <= 8192
+           then to_json(data::text) else 'null' end,
+      case when dedup_key is not null then jsonb_strip_nulls(jsonb_build_object('meta', meta, 'dedup_key', dedup_key))::text
+           when meta is not null then '{"meta":' || meta::text || '}'
+           when group_name is not null then 'null' end,
+      to_json(group_name), case when ordered then 'true' end) as fields)
+  select concat('[', array_to_string(array(select fields from activated), '],['), ']') into claimed;
+  return claimed;
+end $$;
+
+-- The first tickets that a worker may take, from a place in the line and up to the priority `worst`.
+-- `gated` names are left out too. With `locks`, it takes each one's group's lock, or else skips the ticket.
+create function conveyor.next_tickets(
+  who conveyor.claimant, gated text[], from_priority integer, from_turn float8, worst bigint, wanted integer, locks boolean
+) returns conveyor.tickets[] language plpgsql as $$
+declare
+  queue constant text := who.queue;
+  takes_all constant boolean := who.handled is null and who.held = '{}' and gated = '{}';
+  stretch constant integer := case when not takes_all then 200 + 4 * wanted end;
+  found_now conveyor.tickets[] := array(
+    select ticket from (
+      select t as ticket, name, group_name from conveyor.tickets t
+      where queue_name = queue and (priority, turn) >= (from_priority, from_turn) and priority <= worst
+      order by priority, turn limit stretch) line
+    where case when not takes_all and (name = any (gated) or not conveyor.takes_name(who, name)) then false
+               else not locks or pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, group_name)) end
+    limit wanted);
+begin
+  if takes_all or cardinality(found_now) = wanted then
+    return found_now;
+  elsif (select turn from conveyor.tickets
+         where queue_name = queue and (priority, turn) >= (from_priority, from_turn) and priority <= worst
+         order by priority, turn offset stretch limit 1) is null then
+    return found_now;
+  end if;
+  -- Too many are in the way, so it merges the line of each name. It finds the names from their newest
+  -- tickets, as dead ones lie before the oldest.
+  return array(
+    with recursive names (name) as (
+      (select name from conveyor.tickets where queue_name = queue order by name desc, priority desc, turn desc limit 1)
+      union all
+      select (select t.name from conveyor.tickets t where queue_name = queue and t.name < names.name
+              order by t.name desc, priority desc, turn desc limit 1)
+      from names where name is not null)
+    select ticket from (
+      select ticket, group_name
+      from (select name from names where name <> all (gated) and conveyor.takes_name(who, name) offset 0) taken, lateral (
+        select t as ticket, priority, turn, group_name from conveyor.tickets t
+        where queue_name = queue and (t.name, priority, turn) >= (taken.name, from_priority, from_turn) and t.name <= taken.name
+        order by t.name, priority, turn limit 2 * wanted) of_name
+      where priority <= worst order by priority, turn offset 0) line
+    where not locks or pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, group_name))
+    limit wanted);
+end $$;
+
+-- Locks and starts jobs that have been chosen, and charges their gates. A job that someone has locked is
+-- left, and its group gets a check.
+create function conveyor.start_chosen(
+  who conveyor.claimant, rules conveyor.group_rules, chosen tid[], groups text[], gates conveyor.gate[], moment timestamptz,
+  out claimed text, out started integer, out full_names text[], out wait float8
+) language plpgsql as $$
+declare
+  taken tid[];
+  names text[];
+  missed text[];
+  charged record;
+begin
+  select array_agg(locked.ctid) filter (where locked.ctid = location), array_agg(name) filter (where locked.ctid = location),
+         array_agg(its_group) filter (where locked.ctid = location),
+         array_agg(its_group) filter (where locked.ctid is distinct from location)
+  into taken, names, groups, missed
+  from unnest(chosen, groups) given (location, its_group) left join lateral (
+    select ctid, name::text from conveyor.jobs j where ctid = location and conveyor.may_take(who, j)
+    for update skip locked) locked on true
+  where location is not null;
+  if missed is not null then
+    perform conveyor.recheck_groups_at(who.queue, missed, array_fill(moment + '0.5 s', array[cardinality(missed)]));
+  end if;
+  if gates is not null then
+    charged := conveyor.charge_gates(who.queue, gates, coalesce(names, '{}'), groups, moment);
+    full_names := charged.full_names;
+    wait := charged.wait;
+  end if;
+  if rules.has_ramps then  -- A group's ramp begins with its first job.
+    update conveyor.ramps set started_at = moment where ctid = any (array(
+      select ramp.ctid from unnest(names, groups) starting (name, its_group), lateral (
+        select ctid from conveyor.ramps
+        where (queue_name, group_name) = (who.queue, its_group) and (job_name in (name, '__all__') and started_at is null) is true
+        for update skip locked) ramp));
+  end if;
+  started := coalesce(cardinality(taken), 0);
+  claimed := case when started > 0 then conveyor.start_jobs(who, taken, moment) end;
+end $$;
+
+-- Gives each of the groups one turn: up to `share` of its jobs of one priority, oldest first, and `free`
+-- in all. A group's tickets from `since` on are replaced by one for each lane that has more to offer. If
+-- it has had a job, they go to the back of the line, at `back` and in the order of `groups`.
+create function conveyor.serve_groups(
+  who conveyor.claimant, rules conveyor.group_rules, gated text[], groups text[], level integer, since float8, back float8,
+  share integer, free integer, name_gates conveyor.gate[],
+  out claimed text, out started integer, out full_names text[], out wait float8
+) language plpgsql as $$
+declare
+  queue constant text := who.queue;
+  moment constant timestamptz := clock_timestamp();
+  takes_all constant boolean := who.handled is null and who.held = '{}' and gated = '{}';
+  gates conveyor.gate[];
+  -- These run beside `gates`. A group's own gate is at its place, and the others are found by their keys.
+  allowed integer[];
+  room integer[];
+  keys text[];
+  own_count integer := 0;
+  of_group integer;
+  of_name integer;
+  of_lane integer;
+  job record;
+  place bigint := 0;
+  given integer;
+  chosen tid[] := '{}';
+  chosen_groups text[] := '{}';
+  left_over conveyor.tickets[] := '{}';
+  paused text[] := '{}';
+  paused_until timestamptz[] := '{}';
+begin
+  if rules.has_limits or rules.has_ramps then
+    gates := conveyor.group_gates(queue, groups, rules.has_ramps, moment);
+    own_count := cardinality(groups);
+  end if;
+  gates := gates || name_gates;
+  if gates is not null then
+    select array_agg(allowance), array_agg(array[job_name, group_name]::text) filter (where ordinality > own_count)
+    into allowed, keys from unnest(gates) with ordinality;
+    room := allowed;
+  end if;
+
+  -- One snapshot reads the pauses and the ordered heads, so a head that fails is seen together with its hold.
+  for job in
+    with served as (
+      delete from conveyor.tickets t
+      using unnest(groups) with ordinality line (its_group, place), lateral (
+        select ctid, name from conveyor.tickets
+        where group_name >= its_group and group_name <= its_group and queue_name = queue and priority = level and turn >= since
+        order by group_name, queue_name, priority, turn limit 200000) seen
+      where t.ctid = seen.ctid and (takes_all or seen.name <> all (gated) and conveyor.takes_name(who, seen.name))
+      returning line.place, t.name, t.ordered, t.first_id, t.turn)
+    select lane.*, its_pause.ends_at, next.id, next.location
+    from (select served.place, name, ordered, min(first_id) as first_id, min(turn) as turn from served group by 1, 2, 3) lane,
+    lateral (select case when (select min(group_name) from conveyor.paused_groups) is not null then (
+               select coalesce(expires_at, 'infinity') from conveyor.group_pauses_covering(queue, lane.name, groups[lane.place])
+               limit 1) end offset 0) its_pause (ends_at),
+    lateral (
+      (select id, location from conveyor.grouped_jobs j
+       where ends_at is null and not lane.ordered
+         and (queue_name, stage, group_name, j.lane) = (queue, 'waiting', groups[lane.place], lane.name)
+         and (rank, id) >= (level, first_id) and rank <= level
+       order by rank, id limit share + 1)
+      union all
+      select id, location
+      from (select * from conveyor.ordered_head(queue, groups[lane.place]) where ends_at is null and lane.ordered offset 0) head
+      where (head.state, head.name, head.priority) = ('waiting', lane.name, level)
+      union all
+      select null, null where isfinite(ends_at)) next
+    order by lane.place, next.id
+  loop
+    if job.id is null then
+      paused := paused || groups[job.place];
+      paused_until := paused_until || job.ends_at;
+      continue;
+    elsif job.place <> place then
+      place := job.place;
+      given := 0;
+    end if;
+    if gates is not null then
+      of_group := case when own_count > 0 then place end;
+      of_name := own_count + array_position(keys, array[job.name, '__all__']::text);
+      of_lane := own_count + array_position(keys, array[job.name, groups[place]]::text);
+      continue when allowed[of_group] = 0 or allowed[of_lane] = 0;
+    end if;
+    if given < share and free > 0 and (gates is null or least(room[of_group], room[of_name], room[of_lane], 1) > 0) then
+      chosen := chosen || job.location;
+      chosen_groups := chosen_groups || groups[place];
+      given := given + 1;
+      free := free - 1;
+      if gates is not null then
+        foreach of_lane in array array_remove(array[of_group, of_name, of_lane], null) loop
+          room[of_lane] := room[of_lane] - 1;
+        end loop;
+      end if;
+    else
+      left_over := left_over || row(case when given = 0 then job.turn else back + place * 1e-6::float8 end,
+                                    job.id, level, job.ordered, queue, groups[place], job.name)::conveyor.tickets;
+    end if;
+  end loop;
+
+  if left_over <> '{}' then
+    insert into conveyor.tickets
+    select min(turn), min(first_id), level, ordered, queue, group_name, name from unnest(left_over)
+    group by ordered, group_name, name;
+  end if;
+  if paused <> '{}' then
+    perform conveyor.recheck_groups_at(queue, paused, paused_until);
+  end if;
+  select * into claimed, started, full_names, wait
+  from conveyor.start_chosen(who, rules, chosen, chosen_groups, gates, moment);
+end $$;
+
+-- Starts the canaries that have a group, one by one. A pass gets its job past one pause, and past no
+-- limit and no earlier ordered job. `wait` is 0 if another claim had one's group.
+create function conveyor.serve_canaries(
+  who conveyor.claimant, rules conveyor.group_rules, free integer, out claimed text, out started integer, out wait float8
+) language plpgsql as $$
+declare
+  canary record;
+  moment timestamptz;
+  gates conveyor.gate[];
+  is_allowed boolean;
+  one record;
+begin
+  started := 0;
+  for canary in
+    select pass, job.* from conveyor.canaries pass, lateral (
+      select name::text, group_name from conveyor.jobs j
+      where id = pass.job_id and (state = 'waiting' and group_name is not null and conveyor.may_take(who, j)
+                                  and (who.handled is null or name = any (who.handled))) is true offset 0) job
+    where pass.queue_name = who.queue and pass.group_name is not null
+  loop
+    exit when started = free;
+    if not pg_try_advisory_xact_lock(conveyor.group_lock_key(who.queue, canary.group_name)) then
+      wait := 0;
+      continue;
+    end if;
+    moment := clock_timestamp();
+    gates := conveyor.group_gates(who.queue, array[canary.group_name], rules.has_ramps, moment)
+          || case when rules.has_name_gates then conveyor.gates(who.queue, array[canary.name, '__all__'], moment) end;
+    is_allowed := not exists (select from unnest(gates) where allowance = 0 and job_name in (canary.name, '__all__'));
+    select * into one from conveyor.start_chosen(who, rules, array(
+      select j.ctid from conveyor.jobs j, lateral (
+        select from conveyor.canaries where job_id = j.id for update skip locked) still_issued
+      where id = (canary.pass).job_id and (
+        is_allowed and state = 'waiting' and conveyor.pass_frees(canary.pass, name)
+        and (not ordered or id = (select id from conveyor.ordered_head(who.queue, j.group_name)))) is true),
+      array[canary.group_name], gates, moment);
+    wait := least(wait, one.wait);
+    if one.started > 0 then
+      delete from conveyor.canaries where job_id = (canary.pass).job_id;
+      claimed := concat_ws(',', claimed, one.claimed);
+      started := started + 1;
+    end if;
+  end loop;
+end $$;
+
+-- Starts jobs that have no group, up to the priority `worst`.
+create function conveyor.serve_ungrouped(
+  who conveyor.claimant, is_gated boolean, wanted integer, worst bigint, last_priority integer, last_id bigint,
+  out claimed text, out started integer, out wait float8
+) language plpgsql as $$
+declare
+  taken tid[] := '{}';
+  moment timestamptz;
+begin
+  if is_gated then
+    select * into taken, moment, wait from conveyor.admit_jobs(who, wanted, last_priority, last_id, worst);
+  elsif '__all__' <> all (who.held) then
+    taken := conveyor.lock_next_jobs(who, '{}', wanted, last_priority, last_id);
+    started := cardinality(taken);
+    taken := array(select ctid from conveyor.jobs where ctid = any (taken) and priority <= worst);
+    perform conveyor.wake(who.queue) where cardinality(taken) < started;  -- Others may have skipped the rest.
+    moment := clock_timestamp();
+  end if;
+  started := cardinality(taken);
+  claimed := case when started > 0 then conveyor.start_jobs(who, taken, moment) end;
+end $$;
+
+-- How many grouped jobs the queue's own limit or ramp has room for, of which the first is this ticket's.
+create function conveyor.room_for_ticket(
+  who conveyor.claimant, first conveyor.tickets, wanted integer, out room integer, out wait float8
+) language plpgsql as $$
+declare
+  moment constant timestamptz := clock_timestamp();
+  gate constant conveyor.gate[] := conveyor.gates(who.queue, '{__all__}', moment);
+  allowance constant integer := (gate[1]).allowance;
+begin
+  room := least(wanted, allowance);
+  if allowance is not null and conveyor.has_choosy_workers(who.queue, moment) then
+    select * into room, wait from conveyor.share_room(who, who.worker || ' groups', array_fill(
+      row(first.priority, first.first_id, first.name, null)::conveyor.candidate, array[greatest(room, 1)]), allowance);
+  end if;
+  if allowance = 0 then
+    wait := least(wait, (conveyor.charge_gates(who.queue, gate, '{}', null, moment)).wait);
+  end if;
+end $$;
+
+-- `ticket_cursor` is [priority, turn], where the worker's last claim found the line to begin. Like the
+-- cursor in claim.sql, it skips dead index entries and is trusted within its own priority only.
+--
+-- `claimed` is a JSON array, or null for "cannot tell now". `wait` is the seconds until it is worth asking
+-- again, and 0 if another claim is serving the groups that come next.
+create function conveyor.take_turns(
+  who conveyor.claimant, is_gated boolean, slots integer, last_priority integer, last_id bigint,
+  inout ticket_cursor float8[], out claimed text, out started integer, out wait float8
+) language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  queue constant text := who.queue;
+  best constant integer := -2147483648;
+  worst constant integer := 2147483647;
+  -- Dropping the tickets of a great many blocked groups is spread over calls, as a pause waits for each.
+  stop_at constant timestamptz := clock_timestamp() + '50 ms';
+  rules conveyor.group_rules;
+  has_canaries boolean;
+  ungrouped_turn float8;
+  ungrouped_level integer;  -- No job without a group can start at a better priority than this.
+  has_ungrouped boolean;    -- Some may be left at that priority.
+  gated text[] := '{}';     -- the names that have reached their limits
+  name_gates conveyor.gate[];
+  level integer := ticket_cursor[1];
+  since float8 := ticket_cursor[2];
+  is_from_head boolean := ticket_cursor is null;
+  first conveyor.tickets;
+  line conveyor.tickets[];
+  reach integer := 0;
+  groups text[];
+  turns float8[];
+  free integer;
+  share integer;
+  ahead integer;
+  back float8;
+  part record;
+begin
+  begin
+    lock table conveyor.paused_groups, conveyor.group_limits in access share mode nowait;
+  exception when lock_not_available then
+    return;
+  end;
+  if not pg_try_advisory_xact_lock_shared(conveyor.group_barrier_lock_key(queue))
+     or is_gated and not pg_try_advisory_xact_lock(conveyor.admission_lock_key(queue)) then
+    return;
+  end if;
+  select is_gated, exists (select from conveyor.group_limits where queue_name = queue),
+         exists (select from conveyor.ramps where queue_name = queue),
+         exists (select from conveyor.canaries where queue_name = queue and group_name is not null),
+         coalesce((select turn from conveyor.ungrouped_turns where queue_name = queue), 0)
+  into rules.has_name_gates, rules.has_limits, rules.has_ramps, has_canaries, ungrouped_turn;
+  perform conveyor.advance_ramps(who, clock_timestamp()) where is_gated and rules.has_ramps;
+  started := 0;
+  ticket_cursor := array[best, 0];  -- It is never null after a claim, which tells the worker of the groups.
+  if has_canaries then
+    select * into claimed, started, wait from conveyor.serve_canaries(who, rules, slots);
+  end if;
+  if is_from_head or conveyor.next_tickets(who, gated, best, 0, level - 1::bigint, 1, false) <> '{}' then
+    is_from_head := true;
+    level := best;
+    since := 0;
+  end if;
+
+  while started < slots loop
+    first := case when '__all__' <> all (who.held) then (conveyor.next_tickets(
+      who, gated, level, since, case when is_from_head then worst else level end, 1, false))[1] end;
+    if first.turn is null and not is_from_head then
+      is_from_head := true;
+      level := best;
+      since := 0;
+      continue;
+    elsif first.turn is null or first.priority is distinct from ungrouped_level then
+      if first.turn is null or conveyor.can_take_better(who, '{}', first.priority)
+         or is_gated and exists (select from conveyor.canaries where queue_name = queue and group_name is null) then
+        part := conveyor.serve_ungrouped(
+          who, is_gated, slots - started, coalesce(first.priority - 1::bigint, worst), last_priority, last_id);
+        claimed := coalesce(claimed || ',' || part.claimed, claimed, part.claimed);
+        started := started + part.started;
+        wait := least(wait, part.wait);
+      end if;
+      exit when first.turn is null or started = slots;
+      ungrouped_level := first.priority;
+      has_ungrouped := true;
+    end if;
+    level := first.priority;
+    since := first.turn;
+    ticket_cursor := array[level, since];
+    if clock_timestamp() > stop_at then
+      wait := 0.001;
+      exit;
+    end if;
+
+    free := slots - started;
+    if is_gated then
+      part := conveyor.room_for_ticket(who, first, free);
+      free := part.room;
+      wait := least(wait, part.wait);
+      exit when free = 0;
+    end if;
+    line := conveyor.next_tickets(who, gated, level, since, level, free + reach, true);
+    if line = '{}' then
+      wait := 0;
+      exit;
+    end if;
+    select array_agg(group_name), array_agg(turn) into groups, turns
+    from (select group_name, min(turn) as turn from unnest(line) group by 1 order by 2) firsts;
+    back := date_part('epoch', clock_timestamp());
+    share := case when cardinality(line) < free + reach then greatest(1, free / cardinality(groups)) else 1 end;
+
+    ahead := width_bucket(ungrouped_turn, turns);
+    if has_ungrouped and ahead < free and (ahead < cardinality(groups) or cardinality(line) < free + reach) then
+      has_ungrouped := last_id > 0 or (select priority from conveyor.first_before(queue, level + 1::bigint)) is not null;
+      if has_ungrouped and pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, '')) then
+        share := greatest(1, least(share, free / (cardinality(groups) + 1)));
+        part := conveyor.serve_ungrouped(who, is_gated, share, level, last_priority, last_id);
+        claimed := coalesce(claimed || ',' || part.claimed, claimed, part.claimed);
+        started := started + part.started;
+        free := free - part.started;
+        wait := least(wait, part.wait);
+        has_ungrouped := part.started = share;
+        if part.started > 0 then
+          ungrouped_turn := back + (ahead + 0.5) * 1e-6;
+          insert into conveyor.ungrouped_turns values (queue, ungrouped_turn)
+          on conflict (queue_name) do update set turn = excluded.turn;
+        end if;
+        continue when free = 0;
+      end if;
+    end if;
+
+    name_gates := case when is_gated then conveyor.gates(
+      queue, array(select name from unnest(line) union select '__all__'), clock_timestamp()) end;
+    part := conveyor.serve_groups(who, rules, gated, groups, level, since, back, share, free, name_gates);
+    claimed := coalesce(claimed || ',' || part.claimed, claimed, part.claimed);
+    started := started + part.started;
+    wait := least(wait, part.wait);
+    gated := gated || part.full_names;
+    -- While it finds nothing but blocked groups, it reads ever more of the line at once.
+    reach := case when part.started = 0 then least(2 * reach + 8, 1000) else 0 end;
+  end loop;
+  claimed := concat('[', claimed, ']');
+end $$;
+revoke execute on function conveyor.take_turns(conveyor.claimant,boolean,integer,integer,bigint,double precision[]) from public;
+comment on function conveyor.take_turns(conveyor.claimant,boolean,integer,integer,bigint,double precision[]) is 'conveyor-pg: private';
+
+-- Gives a ticket to each lane that has none and that nothing holds back, among the groups that follow
+-- `last_group`. Returns where to go on, which is '' after the last page.
+create function conveyor.sweep_tickets(queue text, inout last_group text, out has_issued boolean) language plpgsql as $$
+declare
+  page constant integer := 200;
+  groups constant text[] := array(
+    with recursive walked (group_name) as (
+      select last_group collate "C"
+      union all
+      select (select min(following) from unnest('{waiting,ordered}'::text[]) wanted, lateral (
+                select j.group_name from conveyor.grouped_jobs j
+                where (queue_name, stage) = (queue, wanted) and j.group_name > walked.group_name
+                order by j.group_name, lane, rank, id limit 1) first (following))
+      from walked where group_name is not null)
+    select group_name from walked where group_name > last_group limit page);
+begin
+  last_group := coalesce(groups[page], '');
+  insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
+  select queue, wanted, lane.* from unnest(groups) wanted, conveyor.lanes_of(queue, wanted) lane
+  where case
+    when (select true from conveyor.tickets t
+          where group_name >= wanted and group_name <= wanted and queue_name = queue and t.priority = lane.priority
+            and (t.name, t.ordered) = (lane.name, lane.ordered) and (t.ordered or t.first_id <= lane.first_id)
+          order by group_name, queue_name, t.priority, turn limit 1) then false
+    when exists (select from conveyor.group_pauses_covering(queue, lane.name, wanted) offset 0) then false
+    when (select true from conveyor.first_check(queue, wanted, '-infinity')) then false
+    else (select case when concurrency is null then true
+                      else concurrency > (select running from conveyor.count_running(queue, wanted)) end
+          from conveyor.limit_of_group(queue, wanted)) end;
+  has_issued := found;
+end $$;
+
+-- Removes the buckets that are full again and the ramps that are over, and starts the ramps that no job has.
+-- `is_fruitful` says that most of the page was removed, so the next is worth reading at once.
+create function conveyor.sweep_gates(queue text, inout last_group text, out is_fruitful boolean) language plpgsql as $$
+declare
+  page constant integer := 1000;
+  groups constant text[] := array(
+    (select group_name from conveyor.buckets where queue_name = queue and group_name > last_group and group_name <> '__all__'
+     order by group_name limit page)
+    union
+    (select group_name from conveyor.ramps where queue_name = queue and group_name > last_group and group_name <> '__all__'
+     order by group_name limit page)
+    order by 1 limit page / 2);
+  locked constant text[] := array(
+    select wanted from unnest(groups) wanted where pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, wanted)));
+  removed integer;
+begin
+  last_group := coalesce(groups[page / 2], '');
+  with due as (
+    select ramp.* from unnest(locked) wanted, lateral (
+      select ctid, started_at from conveyor.ramps r
+      where (queue_name, group_name) = (queue, wanted) and coalesce(
+        started_at + duration < statement_timestamp(),
+        not conveyor.is_held(queue, job_name) and not exists (select from conveyor.group_pauses_covering(queue, r.job_name, wanted) offset 0))
+      for update skip locked) ramp
+  ), begun as (
+    update conveyor.ramps set started_at = statement_timestamp()
+    where ctid = any (array(select ctid from due where started_at is null)))
+  delete from conveyor.ramps where ctid = any (array(select ctid from due where started_at is not null));
+  -- A group with no bucket has one token, which any bucket has again after two periods.
+  delete from conveyor.buckets where ctid = any (array(
+    select bucket.ctid from unnest(locked) wanted, conveyor.limit_of_group(queue, wanted), lateral (
+      select ctid, counted_at from conveyor.buckets where (queue_name, group_name) = (queue, wanted) offset 0) bucket
+    where counted_at < statement_timestamp() - make_interval(secs => greatest(2 * period, 30))));
+  get diagnostics removed = row_count;
+  is_fruitful := removed > page / 4;
+end $$;
+
+create function conveyor.sweep_groups(queue text, inout ticket_group text, inout gate_group text, out has_acted boolean)
+language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set enable_memoize = off
+set plan_cache_mode = force_generic_plan set jit = off set lock_timeout = '1s' as $$
+declare
+  is_fruitful boolean;
+begin
+  select * into ticket_group, has_acted from conveyor.sweep_tickets(queue, ticket_group);
+  select * into gate_group, is_fruitful from conveyor.sweep_gates(queue, gate_group);
+  perform conveyor.wake(queue) where has_acted;
+  has_acted := has_acted or is_fruitful;
+end $$;
+revoke execute on function conveyor.sweep_groups(text,text,text) from public;
+comment on function conveyor.sweep_groups(text,text,text) is 'conveyor-pg: private';
+
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
 create function conveyor.claim_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint, skips_last_stalls boolean,
-  out claimed text, out throttled_for float8, out may_leave_room boolean, out has_pauses boolean
+  inout ticket_cursor float8[] default null, out claimed text, out throttled_for float8, out may_leave_room boolean,
+  out has_pauses boolean, out has_tickets boolean
 ) language plpgsql as $$
 declare
   who conveyor.claimant;
   most_held integer;
   worker_is_paused boolean;
   is_gated boolean;
-  defined jsonb;
   taken tid[];
   started timestamptz;
-  started_epoch text;
+  started_count integer;
 begin
   -- An open TRUNCATE owns the table and will want the barrier, so the table comes first.
   begin
@@ -2938,14 +3911,17 @@ begin
     return;
   end if;
 
-  -- This statement's snapshot is newer than the barrier, so it sees every committed pause.
+  -- This statement's snapshot is newer than the barrier, so it sees every committed pause. It looks
+  -- for a ticket at the end of the line, where no dead ones lie in the way.
   select worker, queue, job_names, '{}', revision, skips_last_stalls, false, job_options,
          exists (select from conveyor.paused_job_names where queue_name in (queue, '__all__')),
          exists (select from conveyor.worker_pauses where worker_id = worker),
          exists (select from conveyor.limits where queue_name = queue)
-           or exists (select from conveyor.ramps where (queue_name, group_name) = (queue, '__all__'))
+           or exists (select from conveyor.ramps where (queue_name, group_name) = (queue, '__all__')),
+         revision > 1 and (select priority from conveyor.tickets where queue_name = queue
+                           order by priority desc, turn desc limit 1) is not null
   into who.worker, who.queue, who.handled, who.held, who.revision, who.skips_last_stalls, who.has_more_held,
-       defined, has_pauses, worker_is_paused, is_gated
+       who.job_options, has_pauses, worker_is_paused, is_gated, has_tickets
   from conveyor.worker_leases where id = worker and seen_at + lease > statement_timestamp();
   if not found then  -- A job that was claimed with no lease would be rescued while it ran.
     return;
@@ -2962,40 +3938,22 @@ begin
 
   if worker_is_paused then
     taken := '{}';
+  elsif has_tickets then
+    select * into ticket_cursor, claimed, started_count, throttled_for
+    from conveyor.take_turns(who, is_gated, slots, last_priority, last_id, ticket_cursor);
+    may_leave_room := who.handled is not null or started_count = slots;
+    return;
   elsif is_gated then
     select * into taken, started, throttled_for
-    from conveyor.admit_jobs(who, slots, last_priority, last_id);
+    from conveyor.admit_jobs(who, slots, last_priority, last_id, 2147483647);
   elsif '__all__' = any (who.held) then
     taken := '{}';
   else
     taken := conveyor.lock_next_jobs(who, '{}', slots, last_priority, last_id);
     started := clock_timestamp();
   end if;
-  may_leave_room := is_gated and (worker_is_paused or who.handled is not null or cardinality(taken) = slots);
-  if taken is null or cardinality(taken) = 0 then
-    claimed := case when taken is not null then '[]' end;
-    return;
-  elsif defined is not null then
-    taken := taken || conveyor.apply_definitions(defined, taken);
-  end if;
-
-  started_epoch := date_part('epoch', started);
-  -- A reply is one value, so it carries small payloads only. Each travels as a string, which
-  -- lets one that Python cannot decode fail alone. concat() is faster than json_build_array().
-  with activated as (
-    update conveyor.jobs
-    set state = conveyor.constant_state('active'), worker_id = worker, claim = claim + 1, started_at = started,
-        attempt = least(attempt, 1000000000) + 1
-    where ctid = any (taken)
-    returning concat_ws(',', priority, id, claim, to_json(name::text), attempt, max_attempts,
-      stalls, max_stalls, date_part('epoch', created_at), date_part('epoch', run_at),
-      started_epoch, coalesce(date_part('epoch', timeout)::text, '0'), coalesce(parent_id::text, '0'),
-      case when errors is null and progress is null and on_child_failure is null
-            and pg_column_compression(data) is null and pg_column_size(data) <= 8192
-           then to_json(data::text) else 'null' end,
-      case when dedup_key is null then '{"meta":' || meta::text || '}'
-           else jsonb_strip_nulls(jsonb_build_object('meta', meta, 'dedup_key', dedup_key))::text end) as fields)
-  select concat('[[', array_to_string(array(select fields from activated), '],['), ']]') into claimed;
+  may_leave_room := (is_gated or has_tickets) and (worker_is_paused or who.handled is not null or cardinality(taken) = slots);
+  claimed := case when taken = '{}' then '[]' when taken is not null then '[' || conveyor.start_jobs(who, taken, started) || ']' end;
 end $$;
 
 -- Makes waiting whatever has become ready. Says when to look again, and whether the worker has a
@@ -3027,10 +3985,18 @@ begin
   end if;
 end $$;
 
+-- The seconds until a group of this queue next needs a look.
+create function conveyor.next_group_check(queue text) returns float8 language plpgsql as $$
+begin
+  return (select greatest(0, date_part('epoch', due_at - clock_timestamp())) from conveyor.group_checks
+          where queue_name = queue order by due_at limit 1);
+end $$;
+
+-- `runs_groups` is true once the worker has claimed a job that has a group.
 create function conveyor.settle_and_claim(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
   completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
-  skips_last_stalls boolean default false
+  skips_last_stalls boolean default false, runs_groups boolean default null, ticket_cursor float8[] default null
 ) returns text language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
 set enable_memoize = off set plan_cache_mode = force_generic_plan set lock_timeout = '2s' set extra_float_digits = 1 as $$
@@ -3039,6 +4005,10 @@ declare
   unrecorded json;
   next_due float8;
   chores_due boolean;
+  check_due float8;
+  has_issued boolean;
+  must_not_claim boolean;
+  is_tripping boolean;
   claim record;
 begin
   perform set_config('conveyor_pg.unwatched', 'on', true) where not exists (
@@ -3048,7 +4018,7 @@ begin
   end if;
   if returned is not null then
     all_recorded := conveyor.return_jobs(worker, returned) and all_recorded is not false;
-    perform conveyor.count_failures(queue, worker, returned)
+    select conveyor.count_failures(queue, worker, returned) into is_tripping
     where exists (select from conveyor.breakers where queue_name = queue);
   end if;
   if not all_recorded then
@@ -3056,26 +4026,42 @@ begin
   end if;
   -- A worker sends no cursor when something is due, and at least every 100 ms.
   if last_id is null or returned is not null then
+    set constraints conveyor.changed immediate;  -- The claim must see what follows from each change.
     select * into next_due, chores_due from conveyor.find_due_work(worker, queue);
+    must_not_claim := current_setting('conveyor_pg.has_resumed', true) = 'on';
+    check_due := conveyor.next_group_check(queue);
+    has_issued := case when check_due = 0 then conveyor.run_group_checks(queue) end;
   end if;
-  if slots > 0 then
-    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls);
+  if runs_groups and completed_ids is not null then
+    has_issued := conveyor.release_groups(queue, completed_ids, must_not_claim) or has_issued;
+  end if;
+  if slots > 0 and must_not_claim is not true then
+    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls, ticket_cursor);
   else
-    select '[]'::text claimed, null::float8 throttled_for, true may_leave_room, true has_pauses into claim;
+    select null::float8[] ticket_cursor, case when slots = 0 then '[]' end claimed, null::float8 throttled_for,
+           true may_leave_room, true has_pauses, false has_tickets into claim;
   end if;
   -- A breaker's canary runs under its pause, so a queue with no pause is spared this look.
-  if claim.has_pauses is not false and completed_ids is not null then
-    perform conveyor.check_breaker(queue, job_name) from conveyor.breakers
+  if (claim.has_pauses is not false or runs_groups) and completed_ids is not null then
+    perform conveyor.check_breaker(queue, job_name, group_name) from conveyor.breakers
     where canary_id = any (completed_ids) and exists (select from conveyor.breakers where queue_name = queue);
     chores_due := chores_due or found;
   end if;
-  -- Jobs that have ended make room under a limit. A worker that may not use it all tells the sleepers.
-  if claim.may_leave_room and (completed_ids is not null or returned is not null) then
+  -- Jobs that have ended make room under a limit, or in a group. A worker that may not use it all tells the sleepers.
+  if has_issued and (claim.may_leave_room is not false or runs_groups is null) then
+    perform conveyor.wake(queue);
+  elsif claim.may_leave_room and (completed_ids is not null or returned is not null) then
     perform conveyor.wake(queue) from conveyor.limits where queue_name = queue and concurrency is not null limit 1;
+  end if;
+  if check_due = 0 or has_issued is not null or claim.has_tickets then
+    check_due := conveyor.next_group_check(queue);
   end if;
   return concat('[', coalesce(claim.claimed, 'null'), ',', coalesce(unrecorded, '[]'), ',',
                 coalesce(next_due::text, 'null'), ',', coalesce(chores_due, false)::text, ',',
-                coalesce(claim.throttled_for::text, 'null'), ']');
+                coalesce(claim.throttled_for::text, 'null'),
+                case when runs_groups is not null and (claim.has_tickets or check_due is not null or is_tripping) then concat(
+                  ',', coalesce(to_json(claim.ticket_cursor), 'null'), ',', coalesce(check_due::text, 'null'),
+                  ',' || is_tripping::text) end, ']');
 end $$;
 
 -- This is a procedure so that it commits before it replies, and a worker that freezes with the reply
@@ -3084,15 +4070,16 @@ end $$;
 create procedure conveyor.fetch_next_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
   completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
-  inout reply text default null, skips_last_stalls boolean default false
+  inout reply text default null, skips_last_stalls boolean default false,
+  runs_groups boolean default null, ticket_cursor float8[] default null
 ) language plpgsql as $$
 begin
   if current_setting('transaction_isolation') <> 'read committed' then
     commit;
     set transaction isolation level read committed;
   end if;
-  reply := conveyor.settle_and_claim(worker, queue, slots, last_priority, last_id,
-                                     completed_ids, completed_claims, results, returned, skips_last_stalls);
+  reply := conveyor.settle_and_claim(worker, queue, slots, last_priority, last_id, completed_ids, completed_claims,
+                                     results, returned, skips_last_stalls, runs_groups, ticket_cursor);
   commit;
 end $$;
 
@@ -3675,7 +4662,11 @@ begin
       when 'testing' then format('trying job %s as a canary.', canary_id)
       else format('open, and will try a canary in %s.',
                   date_trunc('second', greatest(retry_at - statement_timestamp(), '0'))) end
-    from conveyor.breaker_status where (queue_name, job_name) = (job.queue_name, job.name) and state <> 'closed';
+    from (select state, canary_id, retry_at from conveyor.breaker_status
+          where (queue_name, job_name) = (job.queue_name, job.name) and state <> 'closed'
+          union all
+          select state, canary_id, retry_at from conveyor.group_breaker_status
+          where (queue_name, job_name, group_name) = (job.queue_name, job.name, job.group_name)) breakers;
   return query
     select 'limit', format('There is a limit on %s: %s.', conveyor.describe_target(queue_name, job_name),
                            conveyor.describe_limit(concurrency, rate))
@@ -3831,6 +4822,8 @@ begin
       'select, update, delete on conveyor.failed_parents',
       'select, insert, update on conveyor.dedup_keys',
       'select, delete on conveyor.worker_pauses',
+      'select on conveyor.tickets, conveyor.group_checks',
+      'execute on function conveyor.take_turns, conveyor.release_groups, conveyor.run_group_checks, conveyor.sweep_groups',
       'select on conveyor.paused_job_names, conveyor.ramps, conveyor.breakers, conveyor.breaker_failures',
       'execute on function conveyor.admit_jobs, conveyor.count_failures, conveyor.tend_breakers, '
         'conveyor.pause_from_handler, conveyor.prune_history']
@@ -3851,7 +4844,8 @@ begin
     'usage on schema conveyor',
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
     'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits',
-    'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries']
+    'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries',
+    'select on conveyor.group_breaker_status']
   loop
     execute format('grant %s to %I', privilege, grantee);
   end loop;
