@@ -13,4 +13,5 @@ alter table conveyor.breakers drop constraint breakers_pkey, add primary key (qu
 
 alter table conveyor.ramps drop constraint ramps_pkey, add primary key (queue_name, group_name, job_name);
 alter table conveyor.buckets drop constraint buckets_pkey, add primary key (queue_name, group_name, job_name);
-alter type conveyor.gate add attribute group_name text collate "C";
+alter type conveyor.gate
+  add attribute group_name text collate "C", add attribute capacity float8, add attribute counted_at timestamptz;
