@@ -82,7 +82,7 @@ drop function conveyor.serve_canaries(conveyor.claimant,conveyor.group_rules,int
 
 drop function conveyor.serve_groups(conveyor.claimant,conveyor.group_rules,text[],text[],integer,double precision,double precision,integer,integer,conveyor.gate[]);
 
-drop function conveyor.start_chosen(conveyor.claimant,conveyor.group_rules,tid[],text[],conveyor.gate[],timestamp with time zone);
+drop function conveyor.start_chosen(conveyor.claimant,conveyor.group_rules,tid[],text[],conveyor.gate[]);
 
 drop function conveyor.next_tickets(conveyor.claimant,text[],integer,double precision,bigint,integer,boolean);
 

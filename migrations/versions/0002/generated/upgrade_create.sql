@@ -2589,7 +2589,8 @@ $$;
 create function conveyor.gate_for(
   queue text, name text, wanted_group text, room bigint, pace float8, period float8, moment timestamptz
 ) returns setof conveyor.gate language sql stable as $$
-  select name, greatest(0, least(floor(available), room, 1000000))::integer, available, 0.96 * pace, wanted_group
+  select name, greatest(0, least(floor(available), room, 1000000))::integer, available, 0.96 * pace, wanted_group,
+         1 + 0.04 * pace * period, moment
   from (select case when pace is not null then least(1 + 0.04 * pace * period, coalesce((
           select tokens + 0.96 * pace * greatest(0, date_part('epoch', moment - counted_at)) from conveyor.buckets
           where (queue_name, group_name, job_name) = (queue, wanted_group, name)), 1)) end offset 0) bucket (available)
@@ -2645,8 +2646,8 @@ begin
   return gates;
 end $$;
 
--- Takes tokens for the jobs that start, given by their names and groups. Returns the names that now have
--- no room, and the seconds until a rate of a name or of the queue allows more.
+-- Takes tokens for the jobs that start at `moment`, given by their names and groups. Returns the names that
+-- now have no room, and the seconds until a rate of a name or of the queue allows more.
 create function conveyor.charge_gates(
   queue text, gates conveyor.gate[], names text[], groups text[], moment timestamptz, out full_names text[], out wait float8
 ) language plpgsql as $$
@@ -2654,10 +2655,11 @@ begin
   with charged as (
     select job_name, group_name, max(allowance) as allowance, max(tokens) as tokens, max(refill) as refill,
            sum(starts) as spent
-    from (select *, 0 as starts from unnest(gates)
-          union all select name, null, null, null, '__all__', 1 from unnest(names) name
-          union all select '__all__', null, null, null, '__all__', cardinality(names)
-          union all select unnest(array[name, '__all__']), null, null, null, its_group, 1
+    from (select job_name, group_name, allowance, refill, 0 as starts,
+                 least(capacity, tokens + refill * date_part('epoch', moment - counted_at)) as tokens from unnest(gates)
+          union all select name, '__all__', null, null, 1, null from unnest(names) name
+          union all select '__all__', '__all__', null, null, cardinality(names), null
+          union all select unnest(array[name, '__all__']), its_group, null, null, 1, null
                     from unnest(names, groups) starting (name, its_group) where groups is not null) counted
     group by job_name, group_name
   ), saved as (
@@ -2821,6 +2823,7 @@ begin
       where round = 2 and job_name <> '__all__' and conveyor.takes_name(who, job_name));
   end loop;
   ready := ready[:slots];
+  started := clock_timestamp();  -- after the end of every job that has made room for these
 
   share := cardinality(ready);
   if is_shared then
@@ -3425,10 +3428,11 @@ end $$;
 -- Locks and starts jobs that have been chosen, and charges their gates. A job that someone has locked is
 -- left, and its group gets a check.
 create function conveyor.start_chosen(
-  who conveyor.claimant, rules conveyor.group_rules, chosen tid[], groups text[], gates conveyor.gate[], moment timestamptz,
+  who conveyor.claimant, rules conveyor.group_rules, chosen tid[], groups text[], gates conveyor.gate[],
   out claimed text, out started integer, out full_names text[], out wait float8
 ) language plpgsql as $$
 declare
+  moment constant timestamptz := clock_timestamp();  -- after the end of every job that has made room for these
   taken tid[];
   names text[];
   missed text[];
@@ -3471,7 +3475,6 @@ create function conveyor.serve_groups(
 ) language plpgsql as $$
 declare
   queue constant text := who.queue;
-  moment constant timestamptz := clock_timestamp();
   takes_all constant boolean := who.handled is null and who.held = '{}' and gated = '{}';
   gates conveyor.gate[];
   -- These run beside `gates`. A group's own gate is at its place, and the others are found by their keys.
@@ -3492,7 +3495,7 @@ declare
   paused_until timestamptz[] := '{}';
 begin
   if rules.has_limits or rules.has_ramps then
-    gates := conveyor.group_gates(queue, groups, rules.has_ramps, moment);
+    gates := conveyor.group_gates(queue, groups, rules.has_ramps, clock_timestamp());
     own_count := cardinality(groups);
   end if;
   gates := gates || name_gates;
@@ -3570,7 +3573,7 @@ begin
     perform conveyor.recheck_groups_at(queue, paused, paused_until);
   end if;
   select * into claimed, started, full_names, wait
-  from conveyor.start_chosen(who, rules, chosen, chosen_groups, gates, moment);
+  from conveyor.start_chosen(who, rules, chosen, chosen_groups, gates);
 end $$;
 
 -- Starts the canaries that have a group, one by one. A pass gets its job past one pause, and past no
@@ -3608,7 +3611,7 @@ begin
       where id = (canary.pass).job_id and (
         is_allowed and state = 'waiting' and conveyor.pass_frees(canary.pass, name)
         and (not ordered or id = (select id from conveyor.ordered_head(who.queue, j.group_name)))) is true),
-      array[canary.group_name], gates, moment);
+      array[canary.group_name], gates);
     wait := least(wait, one.wait);
     if one.started > 0 then
       delete from conveyor.canaries where job_id = (canary.pass).job_id;
@@ -3770,8 +3773,10 @@ begin
     ahead := width_bucket(ungrouped_turn, turns);
     if has_ungrouped and ahead < free and (ahead < cardinality(groups) or cardinality(line) < free + reach) then
       has_ungrouped := last_id > 0 or (select priority from conveyor.first_before(queue, level + 1::bigint)) is not null;
-      if has_ungrouped and pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, '')) then
-        share := greatest(1, least(share, free / (cardinality(groups) + 1)));
+      share := greatest(1, least(share, free / (cardinality(groups) + (has_ungrouped is true)::integer)));
+      if has_ungrouped and is_gated and ahead > 0 then
+        groups := groups[:ahead];  -- Room under a limit may be scarce, so those that are ahead go first.
+      elsif has_ungrouped and pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, '')) then
         part := conveyor.serve_ungrouped(who, is_gated, share, level, last_priority, last_id);
         claimed := coalesce(claimed || ',' || part.claimed, claimed, part.claimed);
         started := started + part.started;
@@ -3787,8 +3792,10 @@ begin
       end if;
     end if;
 
-    name_gates := case when is_gated then conveyor.gates(
-      queue, array(select name from unnest(line) union select '__all__'), clock_timestamp()) end;
+    if is_gated then
+      name_gates := conveyor.gates(queue, array(select name from unnest(line) union select '__all__'), clock_timestamp());
+      share := least(share, (select min(greatest(1, allowance / cardinality(groups))) from unnest(name_gates)));
+    end if;
     part := conveyor.serve_groups(who, rules, gated, groups, level, since, back, share, free, name_gates);
     claimed := coalesce(claimed || ',' || part.claimed, claimed, part.claimed);
     started := started + part.started;
