@@ -66,15 +66,14 @@ async def main() -> None:
             )
             print(f"limit: no endpoint had more than {endpoints.most_at_once} requests at once")
 
-            [group] = [group for group in await queue.get_groups() if group.paused]
-            print(
-                f"breaker: only {group.group!r} is paused, after {endpoints.refused} refused requests"
-            )
+            while not (paused := [each.group for each in await queue.get_groups() if each.paused]):
+                await asyncio.sleep(0.02)
+            print(f"breaker: it paused only {paused}, after {endpoints.refused} refused requests")
             endpoints.down.clear()
             await until(lambda: delivered.count("down") == BACKLOG)
             print(f"breaker: 'down' came back, and got all {BACKLOG} of its events")
 
-            await queue.pause(group="flood", reason="unpaid")
+            await queue.pause(group="flood", reason="unpaid", actor="billing")
             held, _ = await queue.add_bulk(events("flood", 1) + events("shop-0", 1))
             await until(lambda: delivered.count("shop-0") == 2)
             print("pause:", (await queue.explain(held.id)).text.splitlines()[1])

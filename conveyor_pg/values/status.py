@@ -40,7 +40,7 @@ class GroupStatus(msgspec.Struct, frozen=True):
     running: int
     failed: int
     paused: bool
-    """Whether a pause of this group holds all of its jobs."""
+    """Whether the group has a pause of its own. Like a breaker's, it may cover only one job name."""
     concurrency: int | None
     """With `rate`, the limit that applies: the group's own, or else the default."""
     rate: str | None

@@ -33,12 +33,6 @@ def start(sql, job, worker="w"):
 
 def fail_for_good(sql, job):
     sql("update conveyor.jobs set state = 'failed', finished_at = now() where id = %s", job.id)
-    sql(
-        "insert into conveyor.paused_groups (queue_name, group_name, hold, paused_by, reason) "
-        "values ('q', %s, %s, 'order', 'Boom')",
-        job.group,
-        f"job {job.id}",
-    )
 
 
 def backlog(queue):
@@ -76,6 +70,10 @@ def test_what_a_groups_pause_holds_is_held_once_and_has_no_age(operator, sync_ap
         (None, None, "acme"): (2, 2),
         ("q", "b", "half"): (1, 0),
     }
+    assert [(g.paused, g.waiting, g.held) for g in operator.get_groups()] == [
+        (True, 0, 3),
+        (True, 1, 1),
+    ]
     operator.pause("a")
     assert backlog(operator)["a"] == (0, 3, 1, 1)
 
@@ -176,9 +174,16 @@ def test_explain_names_what_the_group_waits_for(operator, sync_app, sql):
     says(job, "no-worker", "release 0.1", "Upgrade old.")
     sql(LEASE, "w", 2)
     says(job, "waiting-its-turn", "2 ahead of it in its group, and 0 of 4 slots busy")
-    sync_app.queue().add("a")
+    plain = sync_app.queue().add("a")
     operator.pause("b")
     says(job, "waiting-its-turn", "1 ahead of it in its group, 1 other group taking turns")
+    (
+        add(sync_app, "rival", "aa"),
+        add(sync_app, "held", "b"),
+        add(sync_app, "later", "a", priority=1),
+    )
+    says(job, "waiting-its-turn", "2 other groups taking turns")
+    says(plain, "waiting-its-turn", "0 ahead of it with no group, 2 other groups taking turns")
 
     operator.set_group_limit(concurrency=1, rate="5/s")
     says(

@@ -75,6 +75,16 @@ def test_examples(url, example, lines):
     assert (done.stderr, [printed[0], printed[-1]]) == ("", lines)
 
 
+@pytest.mark.slow
+def test_the_webhooks_example_shows_what_its_page_does(url):
+    done = run([sys.executable, "examples/webhooks.py"], url)
+    [shown] = blocks(ROOT / "docs/groups.md", "console")
+    figures = re.compile(r"after \d+|than [1-4] ")
+    assert done.stderr == "" and figures.sub("", done.stdout) in figures.sub("", shown)
+    flood_jobs_ahead = int(re.findall(r"after (\d+) of 2000", done.stdout)[0])
+    assert flood_jobs_ahead < 500 and done.stdout.splitlines()[-1] == shown.splitlines()[-1]
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):

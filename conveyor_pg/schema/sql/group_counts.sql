@@ -86,7 +86,9 @@ begin
                count(*) filter (where standing = 'failed') as failed
         from (select * from conveyor.group_standings(queue) offset 0) jobs
         where standing <> 'waiting-children' group by group_name)
-      select group_name, waiting, held, delayed, running, failed, conveyor.is_group_held(queue, '__all__', group_name),
+      select group_name, waiting, held, delayed, running, failed,
+             (select count(*) > 0 from conveyor.group_pause_status p
+              where p.group_name = busiest.group_name and (p.queue_name in (queue, '__all__')) is true),
              (select concurrency::integer from conveyor.limit_of_group(queue, group_name)),
              (select rate from conveyor.limit_of_group(queue, group_name)),
              (select min(conveyor.failed_job_of(hold, paused_by))

@@ -68,3 +68,15 @@ begin
                           nullif(wanted_group, '__all__'));
 end $$;
 revoke execute on function conveyor.start_ramp from public;
+
+-- Every ramp of a name or a queue, and the first 100 of groups. A function keeps its plan, which takes
+-- far longer to make than to run.
+create function conveyor.list_ramps(queue text) returns setof conveyor.ramp_status language plpgsql stable
+set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return query
+    select * from conveyor.ramp_status where queue in (queue_name, '__all__') and group_name = '__all__'
+    union all
+    (select * from conveyor.ramp_status where queue in (queue_name, '__all__') and group_name <> '__all__'
+     order by queue_name, group_name limit 100);
+end $$;

@@ -160,6 +160,8 @@ drop function conveyor.pass_frees(conveyor.canaries,text);
 
 drop function conveyor.is_held_only_by(text,text,text,text,text);
 
+drop function conveyor.list_ramps(text);
+
 drop function conveyor.start_ramp(text,text,interval,text);
 
 drop function conveyor.stop_ramps(anyelement);

@@ -2434,6 +2434,18 @@ end $$;
 revoke execute on function conveyor.start_ramp(text,text,interval,text) from public;
 comment on function conveyor.start_ramp(text,text,interval,text) is 'conveyor-pg: private';
 
+-- Every ramp of a name or a queue, and the first 100 of groups. A function keeps its plan, which takes
+-- far longer to make than to run.
+create function conveyor.list_ramps(queue text) returns setof conveyor.ramp_status language plpgsql stable
+set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return query
+    select * from conveyor.ramp_status where queue in (queue_name, '__all__') and group_name = '__all__'
+    union all
+    (select * from conveyor.ramp_status where queue in (queue_name, '__all__') and group_name <> '__all__'
+     order by queue_name, group_name limit 100);
+end $$;
+
 -- Whether no pause but the given one holds a job of this name.
 create or replace function conveyor.is_held_only_by(queue text, name text, pause_queue text, pause_name text, pause_hold text)
 returns boolean language sql stable
@@ -4251,7 +4263,9 @@ begin
                count(*) filter (where standing = 'failed') as failed
         from (select * from conveyor.group_standings(queue) offset 0) jobs
         where standing <> 'waiting-children' group by group_name)
-      select group_name, waiting, held, delayed, running, failed, conveyor.is_group_held(queue, '__all__', group_name),
+      select group_name, waiting, held, delayed, running, failed,
+             (select count(*) > 0 from conveyor.group_pause_status p
+              where p.group_name = busiest.group_name and (p.queue_name in (queue, '__all__')) is true),
              (select concurrency::integer from conveyor.limit_of_group(queue, group_name)),
              (select rate from conveyor.limit_of_group(queue, group_name)),
              (select min(conveyor.failed_job_of(hold, paused_by))
