@@ -25,9 +25,10 @@ their own pages.
 SECTIONS = {
     "Stores and queues": "conveyor_pg: migrate Store Queue Definition",
     "Jobs": "conveyor_pg: Job JobError NewJob JobOptions",
-    "Workers": "conveyor_pg: Worker WorkerGroup Middleware Snooze Unrecoverable PauseJobName",
+    "Workers": "conveyor_pg: Worker WorkerGroup Middleware Snooze Unrecoverable PauseJobName PauseGroup",
     "Pauses and status": "conveyor_pg: Pause PauseStatus Resumed PauseChange Status Backlog Activity "
     "WorkerInfo RunningJob Limit Ramp Breaker Schedule Explanation",
+    "Groups": "conveyor_pg: GroupStatus GroupLimit GroupPauseStatus GroupTotals",
     "Events": "conveyor_pg: Events Subscription PauseEvent JobEvent JobChange ErrorEvent",
     "Errors": "conveyor_pg: ConveyorError InvalidValue InvalidType NotFound DatabaseError "
     "DatabaseUnavailable SchemaError WaitTimeout JobFailed JobCancelled JobTimeout PayloadError Stalled "

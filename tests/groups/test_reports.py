@@ -209,5 +209,5 @@ def test_explain_names_what_the_group_waits_for(operator, sync_app, sql):
     sql("update conveyor.jobs set state = 'delayed', run_at = '2200-01-01' where id = %s", head.id)
     says(third, "ordered", "which is not due for another")
     fail_for_good(sql, head)
-    says(second, "paused", f"held because ordered job {head.id} failed", "Retry that job")
+    says(second, "paused", "held by a failure", f"Retry job {head.id} to keep the order")
     says(third, "paused ordered", f'job {second.id} "a" of its group, which is held by a pause')

@@ -4512,8 +4512,8 @@ begin
         case p.queue_name when '__all__' then ' in every queue' end,
         conveyor.describe_making(p.paused_by, p.hold, p.expires_at, p.reason))
       else concat(
-        subject, ' is held because ordered job ', failed.id, ' failed', ': ' || to_json(p.reason)::text,
-        '. Retry that job to keep the order. To go on without it, remove it, or resume the group under hold ',
+        subject, ' is held by a failure', ': ' || to_json(p.reason)::text,
+        '. Retry job ', failed.id, ' to keep the order. To go on without it, remove it, or resume the group under hold ',
         to_json(p.hold), '.') end
     from conveyor.group_pauses_covering(job.queue_name, job.name, job.group_name) p,
          conveyor.failed_job_of(p.hold, p.paused_by) failed (id)
