@@ -2434,6 +2434,18 @@ end $$;
 revoke execute on function conveyor.start_ramp(text,text,interval,text) from public;
 comment on function conveyor.start_ramp(text,text,interval,text) is 'conveyor-pg: private';
 
+-- Every ramp of a name or a queue, and the first 100 of groups. A function keeps its plan, which takes
+-- far longer to make than to run.
+create function conveyor.list_ramps(queue text) returns setof conveyor.ramp_status language plpgsql stable
+set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return query
+    select * from conveyor.ramp_status where queue in (queue_name, '__all__') and group_name = '__all__'
+    union all
+    (select * from conveyor.ramp_status where queue in (queue_name, '__all__') and group_name <> '__all__'
+     order by queue_name, group_name limit 100);
+end $$;
+
 -- Whether no pause but the given one holds a job of this name.
 create or replace function conveyor.is_held_only_by(queue text, name text, pause_queue text, pause_name text, pause_hold text)
 returns boolean language sql stable
@@ -4253,7 +4265,9 @@ begin
                count(*) filter (where standing = 'failed') as failed
         from (select * from conveyor.group_standings(queue) offset 0) jobs
         where standing <> 'waiting-children' group by group_name)
-      select group_name, waiting, held, delayed, running, failed, conveyor.is_group_held(queue, '__all__', group_name),
+      select group_name, waiting, held, delayed, running, failed,
+             (select count(*) > 0 from conveyor.group_pause_status p
+              where p.group_name = busiest.group_name and (p.queue_name in (queue, '__all__')) is true),
              (select concurrency::integer from conveyor.limit_of_group(queue, group_name)),
              (select rate from conveyor.limit_of_group(queue, group_name)),
              (select min(conveyor.failed_job_of(hold, paused_by))
@@ -4286,6 +4300,26 @@ create view conveyor.group_pause_status as
          conveyor.count_covered(queue_name, job_name, group_name, true) as running,
          conveyor.failed_job_of(hold, paused_by) as failed_job_id
   from conveyor.paused_groups where expires_at is null or expires_at > statement_timestamp();
+
+-- How many groups of each queue have a pause, and a failed ordered job's; and how many rows there are
+-- of each kind that `status` lists only in part.
+create function conveyor.count_group_totals()
+returns table (queue text, paused bigint, held_by_failure bigint, pauses bigint, limits bigint, ramps bigint)
+language plpgsql stable rows 10 set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return query
+    select queue_name::text, sum(c.paused)::bigint, sum(c.failed)::bigint, sum(c.pauses)::bigint,
+           sum(c.limits)::bigint, sum(c.ramps)::bigint
+    from (
+      select queue_name, count(distinct group_name), count(distinct group_name) filter (where failed_job_id is not null),
+             count(*), 0, 0
+      from conveyor.group_pause_status group by 1
+      union all
+      select queue_name, 0, 0, 0, count(*), 0 from conveyor.group_limits group by 1
+      union all
+      select queue_name, 0, 0, 0, 0, count(*) from conveyor.ramp_status where group_name <> '__all__' group by 1
+    ) c (queue_name, paused, failed, pauses, limits, ramps) group by 1;
+end $$;
 
 -- It counts from the indexes, whatever the planner believes, as most rows are finished jobs. A job
 -- that is due counts as waiting even if no worker is there to promote it. An active job whose
@@ -4480,8 +4514,8 @@ begin
         case p.queue_name when '__all__' then ' in every queue' end,
         conveyor.describe_making(p.paused_by, p.hold, p.expires_at, p.reason))
       else concat(
-        subject, ' is held because ordered job ', failed.id, ' failed', ': ' || to_json(p.reason)::text,
-        '. Retry that job to keep the order. To go on without it, remove it, or resume the group under hold ',
+        subject, ' is held by a failure', ': ' || to_json(p.reason)::text,
+        '. Retry job ', failed.id, ' to keep the order. To go on without it, remove it, or resume the group under hold ',
         to_json(p.hold), '.') end
     from conveyor.group_pauses_covering(job.queue_name, job.name, job.group_name) p,
          conveyor.failed_job_of(p.hold, p.paused_by) failed (id)
