@@ -142,3 +142,11 @@ def test_the_cli_adds_and_shows_a_group(cli, sql):
     assert "line 1: the group 7 is a number: write it in quotes" in refused.stderr
     shown = [line.split() for line in cli("jobs", "show", "1").stdout.splitlines()]
     assert ["group", "g"] in shown and ["ordered", "true"] in shown
+
+
+def test_a_parents_handler_sees_its_childrens_groups(sync_app):
+    children = [NewJob("b", ordered=True), NewJob("b", "x" * 1000, group="y")]
+    root = sync_app.store.add_flow(NewJob("a", queue_name="q", group="x", children=children))
+    sync_app.worker(lambda job: [[each.group, each.ordered] for each in (job, *job.children)])
+    seen = sync_app.queue().wait_until_finished(root.id, 20)
+    assert seen == [["x", False], ["x", True], ["y", False]]

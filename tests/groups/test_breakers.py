@@ -6,7 +6,7 @@ import json
 import pytest
 
 from conveyor_pg import InvalidType, InvalidValue, NewJob, PauseGroup, PauseJobName
-from tests.support import wait_for, wait_for_state
+from tests.support import changed, wait_for, wait_for_state
 
 STATE = "select " + " + ".join(
     f"(select count(*) from conveyor.{table} where group_name <> '__all__')"
@@ -185,3 +185,28 @@ def test_per_group_stays_as_it_is_unless_it_is_given(queue, cli):
     with pytest.raises(InvalidType, match="per_group must be True or False"):
         queue.set_breaker("a", per_group="yes")
     assert not set_by_cli("--no-per-group")
+
+
+def test_the_roles_of_an_operator_and_a_worker_are_enough(new_role, sync_app):
+    def store_of(part):
+        sync_app.store.grant(role := new_role(), part)
+        return sync_app.new_store(changed(sync_app.url, user=role, password="secret"))
+
+    errors = [PauseGroup(0.01), OSError()]
+
+    def handler(job):
+        if errors:
+            raise errors.pop()
+
+    operated, workers_store = sync_app.queue(store=store_of("operator")), store_of("worker")
+    operated.set_breaker("a", failures=1, cooldown="1h", per_group=True)
+    queue = sync_app.queue(store=workers_store)
+    job = queue.add("a", group="x", dedup_key="k", backoff="1h")
+    sync_app.worker(handler, store=workers_store)
+    wait_for(lambda: operated.get_breakers()[-1].group == "x")
+    assert "breaker" in operated.explain(job.id).obstacles
+    queue.promote(job.id)
+    operated.set_breaker("a", cooldown=0.01)
+    wait_for_state(queue, job, "completed")
+    assert {"handler", "breaker"} <= {c.hold for c in operated.get_pause_history(group="x")}
+    assert operated.clear_breaker("a")

@@ -104,3 +104,11 @@ def test_an_ordered_job_does_not_wait_for_the_key_of_a_later_one(queue, sql):
     for job, state in ((first, "waiting-children"), (later, "waiting")):
         complete(sql, job)
         assert settle(sql)[1] == state
+
+
+def test_a_debounce_that_moves_an_ordered_head_lets_both_groups_go_on(sync_app, queue):
+    head = queue.add("a", group="x", ordered=True, delay="1h")
+    behind = sync_app.queue().add("b", group="x", ordered=True)
+    sync_app.worker(lambda job: job.group)
+    queue.add("a", group="y", dedup_scope="queue", dedup_replace=True)
+    assert [queue.wait_until_finished(job.id, 20) for job in (head, behind)] == ["y", "x"]
