@@ -209,7 +209,7 @@ def test_misuse_is_explained(sync_app, caplog):
 def test_the_alerts_and_the_manual_name_only_what_is_exported(sync_app):
     queue, registry = sync_app.queue(), collecting(sync_app.store)
     instrument(worker := sync_app.worker(lambda job: None, start=False), registry=registry)
-    queue.set_breaker("a")
+    queue.set_breaker("a", per_group=True)
     queue.add("a")
     worker.drain()
     queue.pause(duration="1h")
