@@ -151,3 +151,30 @@ def test_blocked_groups_lose_their_tickets_and_a_pause_that_expires_frees_one(sy
     sync_app.worker(recorder := Recorder(), concurrency=1)
     wait_for(lambda: len(recorder.jobs) == 2 and not sql("table conveyor.tickets"))
     assert set(running(recorder)) == {"0", healthy.group}
+
+
+@pytest.fixture
+def full_name(sync_app, queue):
+    """The name "scarce" is at its limit, on a worker that has no other slot."""
+    queue.set_limit("scarce", concurrency=1)
+    queue.add("scarce")
+    sync_app.worker(recorder := Recorder(is_open=False), concurrency=1)
+    wait_for(lambda: recorder.jobs)
+
+
+def drained(app):
+    ran = []
+    app.worker(ran.append, start=False, concurrency=1).drain()
+    return ran
+
+
+def test_a_names_limit_binds_a_group_that_got_its_turn_by_another_name(sync_app, queue, full_name):
+    first, *_ = [queue.add(name, group="a") for name in ("free", "scarce", "free")]
+    queue.cancel(first.id)  # Its ticket stays at the front.
+    assert [job.name for job in drained(sync_app)] == ["free"]
+
+
+def test_a_job_of_a_full_name_does_not_keep_its_group_at_the_front(sync_app, queue, full_name):
+    fill(queue, "a", 1, "scarce")
+    fill(queue, "ab", 3)
+    assert "".join(job.group for job in drained(sync_app)) == "ababab"

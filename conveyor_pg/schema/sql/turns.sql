@@ -71,6 +71,7 @@ declare
   ungrouped_level integer;  -- No job without a group can start at a better priority than this.
   has_ungrouped boolean;    -- Some may be left at that priority.
   gated text[] := '{}';     -- the names that have reached their limits
+  names text[];
   name_gates conveyor.gate[];
   level integer := ticket_cursor[1];
   since float8 := ticket_cursor[2];
@@ -181,10 +182,11 @@ begin
     end if;
 
     if is_gated then
-      name_gates := conveyor.gates(queue, array(select name from unnest(line) union select '__all__'), clock_timestamp());
+      names := array(select name from unnest(line) union select '__all__');
+      name_gates := conveyor.gates(queue, names, clock_timestamp());
       share := least(share, (select min(greatest(1, allowance / cardinality(groups))) from unnest(name_gates)));
     end if;
-    part := conveyor.serve_groups(who, rules, gated, groups, level, since, back, share, free, name_gates);
+    part := conveyor.serve_groups(who, rules, gated, groups, level, since, back, share, free, names, name_gates);
     claimed := coalesce(claimed || ',' || part.claimed, claimed, part.claimed);
     started := started + part.started;
     wait := least(wait, part.wait);

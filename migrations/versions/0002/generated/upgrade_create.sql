@@ -3467,16 +3467,18 @@ end $$;
 
 -- Gives each of the groups one turn: up to `share` of its jobs of one priority, oldest first, and `free`
 -- in all. A group's tickets from `since` on are replaced by one for each lane that has more to offer. If
--- it has had a job, they go to the back of the line, at `back` and in the order of `groups`.
+-- it has had a job, they go to the back of the line, at `back` and in the order of `groups`. `name_gates`
+-- are the gates of `names`, and that of any other name is read when a job of it turns up.
 create function conveyor.serve_groups(
   who conveyor.claimant, rules conveyor.group_rules, gated text[], groups text[], level integer, since float8, back float8,
-  share integer, free integer, name_gates conveyor.gate[],
+  share integer, free integer, names text[], name_gates conveyor.gate[],
   out claimed text, out started integer, out full_names text[], out wait float8
 ) language plpgsql as $$
 declare
   queue constant text := who.queue;
   takes_all constant boolean := who.handled is null and who.held = '{}' and gated = '{}';
   gates conveyor.gate[];
+  gate conveyor.gate;
   -- These run beside `gates`. A group's own gate is at its place, and the others are found by their keys.
   allowed integer[];
   room integer[];
@@ -3542,6 +3544,15 @@ begin
       place := job.place;
       given := 0;
     end if;
+    if rules.has_name_gates and job.name <> all (names) then
+      names := names || job.name;
+      foreach gate in array conveyor.gates(queue, array[job.name], clock_timestamp()) loop
+        gates := gates || gate;
+        keys := keys || array[job.name, '__all__']::text;
+        allowed := allowed || gate.allowance;
+        room := room || gate.allowance;
+      end loop;
+    end if;
     if gates is not null then
       of_group := case when own_count > 0 then place end;
       of_name := own_count + array_position(keys, array[job.name, '__all__']::text);
@@ -3565,8 +3576,11 @@ begin
   end loop;
 
   if left_over <> '{}' then
+    -- A lane that had no room goes to the back too, if a later job of its group has been chosen.
     insert into conveyor.tickets
-    select min(turn), min(first_id), level, ordered, queue, group_name, name from unnest(left_over)
+    select case when gates is not null and min(turn) < back and group_name = any (chosen_groups)
+                then back + array_position(groups, group_name) * 1e-6::float8 else min(turn) end,
+           min(first_id), level, ordered, queue, group_name, name from unnest(left_over)
     group by ordered, group_name, name;
   end if;
   if paused <> '{}' then
@@ -3683,6 +3697,7 @@ declare
   ungrouped_level integer;  -- No job without a group can start at a better priority than this.
   has_ungrouped boolean;    -- Some may be left at that priority.
   gated text[] := '{}';     -- the names that have reached their limits
+  names text[];
   name_gates conveyor.gate[];
   level integer := ticket_cursor[1];
   since float8 := ticket_cursor[2];
@@ -3793,10 +3808,11 @@ begin
     end if;
 
     if is_gated then
-      name_gates := conveyor.gates(queue, array(select name from unnest(line) union select '__all__'), clock_timestamp());
+      names := array(select name from unnest(line) union select '__all__');
+      name_gates := conveyor.gates(queue, names, clock_timestamp());
       share := least(share, (select min(greatest(1, allowance / cardinality(groups))) from unnest(name_gates)));
     end if;
-    part := conveyor.serve_groups(who, rules, gated, groups, level, since, back, share, free, name_gates);
+    part := conveyor.serve_groups(who, rules, gated, groups, level, since, back, share, free, names, name_gates);
     claimed := coalesce(claimed || ',' || part.claimed, claimed, part.claimed);
     started := started + part.started;
     wait := least(wait, part.wait);
