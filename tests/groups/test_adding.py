@@ -74,6 +74,9 @@ def test_a_bad_group_is_refused_wherever_it_is_in_a_batch(sync_app, sql):
         ({"group": ""}, InvalidValue, "group is empty"),
         ({"group": "x "}, InvalidValue, "stray spaces"),
         ({"group": "__all__"}, InvalidValue, "reserved"),
+        ({"group": "ALL__"}, InvalidValue, "reserved"),
+        ({"group": "x\n"}, InvalidValue, "stray spaces"),
+        ({"group": "x" * 256}, InvalidValue, "256 bytes"),
         ({"group": "é" * 128}, InvalidValue, "256 bytes"),
         ({"group": "a\0"}, InvalidValue, "NUL"),
         ({"group": None}, InvalidValue, "needs a group"),
@@ -139,3 +142,11 @@ def test_the_cli_adds_and_shows_a_group(cli, sql):
     assert "line 1: the group 7 is a number: write it in quotes" in refused.stderr
     shown = [line.split() for line in cli("jobs", "show", "1").stdout.splitlines()]
     assert ["group", "g"] in shown and ["ordered", "true"] in shown
+
+
+def test_a_parents_handler_sees_its_childrens_groups(sync_app):
+    children = [NewJob("b", ordered=True), NewJob("b", "x" * 1000, group="y")]
+    root = sync_app.store.add_flow(NewJob("a", queue_name="q", group="x", children=children))
+    sync_app.worker(lambda job: [[each.group, each.ordered] for each in (job, *job.children)])
+    seen = sync_app.queue().wait_until_finished(root.id, 20)
+    assert seen == [["x", False], ["x", True], ["y", False]]
