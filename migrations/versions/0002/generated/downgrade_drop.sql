@@ -34,6 +34,8 @@ drop view conveyor.backlog;
 
 drop function conveyor.count_unblocked();
 
+drop function conveyor.count_group_totals();
+
 drop view conveyor.group_pause_status;
 
 drop function conveyor.count_covered(text,text,text,boolean);
@@ -157,6 +159,8 @@ drop function conveyor.front_of_group(text,text,text,integer);
 drop function conveyor.pass_frees(conveyor.canaries,text);
 
 drop function conveyor.is_held_only_by(text,text,text,text,text);
+
+drop function conveyor.list_ramps(text);
 
 drop function conveyor.start_ramp(text,text,interval,text);
 

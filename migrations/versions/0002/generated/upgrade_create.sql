@@ -2434,6 +2434,18 @@ end $$;
 revoke execute on function conveyor.start_ramp(text,text,interval,text) from public;
 comment on function conveyor.start_ramp(text,text,interval,text) is 'conveyor-pg: private';
 
+-- Every ramp of a name or a queue, and the first 100 of groups. A function keeps its plan, which takes
+-- far longer to make than to run.
+create function conveyor.list_ramps(queue text) returns setof conveyor.ramp_status language plpgsql stable
+set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return query
+    select * from conveyor.ramp_status where queue in (queue_name, '__all__') and group_name = '__all__'
+    union all
+    (select * from conveyor.ramp_status where queue in (queue_name, '__all__') and group_name <> '__all__'
+     order by queue_name, group_name limit 100);
+end $$;
+
 -- Whether no pause but the given one holds a job of this name.
 create or replace function conveyor.is_held_only_by(queue text, name text, pause_queue text, pause_name text, pause_hold text)
 returns boolean language sql stable
@@ -3116,11 +3128,12 @@ begin
         for update skip locked) old))
   ), checked as (
     -- Failures that other workers are committing may complete the count, so there is a check even if
-    -- these do not. Such checks fall due together, ten times a second.
+    -- these do not. Such checks fall due together, ten times a second. Those of groups, which may be
+    -- thousands, fall due once a second, so that the groups that must trip come first.
     insert into conveyor.breaker_checks (queue_name, job_name, group_name, due_at)
-    select queue, name, its_group, case when is_enough then statement_timestamp()
-                                        else date_bin('100 ms', statement_timestamp(), 'epoch') + '100 ms' end
-    from counting)
+    select queue, name, its_group,
+           case when is_enough then statement_timestamp() else date_bin(beat, statement_timestamp(), 'epoch') + beat end
+    from counting, cast(case its_group when '__all__' then '100 ms' else '1 s' end as interval) beat)
   select bool_or(is_enough and its_group = '__all__') into is_tripping from counting;
   return is_tripping is true;
 end $$;
@@ -3168,16 +3181,12 @@ begin
       order by rank, id limit 100) first));
 end $$;
 
--- For a closed group: deletes what no longer matters, and returns when the rest will not, or null if
--- nothing is left. A ramp that has not started by then had no job to slow down.
+-- Deletes a closed group's row, or else returns when it can.
 create function conveyor.forget_group(b conveyor.breakers) returns timestamptz language plpgsql as $$
 declare
-  needed_until constant timestamptz := greatest(
-    b.closed_at + b.ramp + b.within,
-    (select failed_at + b.within from conveyor.breaker_failures
-     where (queue_name, job_name, group_name) = (b.queue_name, b.job_name, b.group_name) order by failed_at desc limit 1),
-    (select started_at + duration from conveyor.ramps
-     where (queue_name, group_name, job_name) = (b.queue_name, b.group_name, b.job_name) and b.closed_at is not null));
+  needed_until constant timestamptz := b.within + greatest(b.closed_at + b.ramp, (
+    select failed_at from conveyor.breaker_failures
+    where (queue_name, job_name, group_name) = (b.queue_name, b.job_name, b.group_name) order by failed_at desc limit 1));
 begin
   if needed_until > statement_timestamp() then
     return needed_until;
@@ -3185,16 +3194,12 @@ begin
   delete from conveyor.breaker_failures
   where (queue_name, job_name, group_name) = (b.queue_name, b.job_name, b.group_name)
     and failed_at <= statement_timestamp() - b.within;
-  delete from conveyor.ramps where ctid = (
-    select ctid from conveyor.ramps
-    where (queue_name, group_name, job_name) = (b.queue_name, b.group_name, b.job_name)
-      and (b.closed_at is not null and duration = b.ramp) is true for update skip locked);
   delete from conveyor.breakers where (queue_name, job_name, group_name) = (b.queue_name, b.job_name, b.group_name);
   return null;
 end $$;
 
--- Takes one breaker's next step. The caller has locked its row.
-create function conveyor.tend_breaker(b conveyor.breakers) returns void language plpgsql as $$
+-- Takes one breaker's next step, and returns whether it had one. The caller has locked its row.
+create function conveyor.tend_breaker(b conveyor.breakers) returns boolean language plpgsql as $$
 declare
   queue constant text := b.queue_name;
   is_group constant boolean := b.group_name <> '__all__';
@@ -3210,7 +3215,7 @@ begin
                                          greatest(least('1 s', b.cooldown), (clock_timestamp() - opened_at) / 10));
   if next_step is null then
     if (b.retry_at <= statement_timestamp()) is not true then
-      return;
+      return false;
     elsif opened_at is not null then
       b.retry_at := next_look;
     else
@@ -3224,7 +3229,7 @@ begin
   elsif next_step = 'test' and is_group and not conveyor.may_have_jobs(queue, b.job_name, b.group_name) then
     perform conveyor.lift_pauses(queue, b.job_name, b.group_name, 'the group has no jobs left to try',
                                  'breaker', false, 'breaker', null);
-    return;
+    return true;
   elsif next_step = 'test' then
     perform conveyor.act_as('breaker', null);
     b.canary_id := (conveyor.issue_canaries(queue, b.job_name, 1,
@@ -3234,12 +3239,12 @@ begin
     if b.canary_id is null and b.per_group <> is_group then
       perform conveyor.lift_pauses(queue, b.job_name, b.group_name, 'per_group has changed, and there is no job to try',
                                    'breaker', false, 'breaker', null);
-      return;
+      return true;
     end if;
   elsif next_step = 'close' then
     perform conveyor.lift_pauses(queue, b.job_name, b.group_name, format('the canary, job %s, completed', b.canary_id),
                                  'breaker', false, 'breaker', nullif(b.ramp, '0'));
-    return;
+    return true;
   else
     b.cooldowns := 1;  -- The step 'wait': the canary was snoozed, cancelled or itself at fault, and proved nothing.
     if next_step = 'trip' then
@@ -3260,6 +3265,7 @@ begin
   update conveyor.breakers
   set (trips, retry_at, canary_id, cooldowns) = (b.trips, b.retry_at, b.canary_id, b.cooldowns)
   where (queue_name, job_name, group_name) = (queue, b.job_name, b.group_name);
+  return next_step is not null;
 end $$;
 
 -- Locks a breaker's row, which it first adds for a group that has none. Returns null if it would have to wait.
@@ -3282,40 +3288,48 @@ begin
   return b;
 end $$;
 
--- Looks at a batch of the breakers that need it, and returns whether there were any. The batch is small,
--- as claims wait while it commits, and each pause that it writes is a subtransaction.
+-- Looks at some of the breakers that need it, and returns whether there were any. It takes few steps,
+-- as claims wait while those commit, and each pause that it writes is a subtransaction.
 create or replace function conveyor.tend_breakers(queue text) returns boolean language plpgsql
 security definer set search_path = pg_catalog, pg_temp set lock_timeout = '1s'
 set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
 set plan_cache_mode = force_generic_plan as $$
 declare
-  batch constant integer := 30;
+  batch constant integer := 16;
   target record;
   b conveyor.breakers;
-  has_looked boolean := false;
+  looks integer := 0;
+  looks_before integer;
+  steps integer := 0;
 begin
-  for target in
-    with due as materialized (
-      select job_name::text, group_name from conveyor.breakers where queue_name = queue and retry_at <= statement_timestamp()
-      order by retry_at limit batch for no key update skip locked
-    ), taken as (
-      delete from conveyor.breaker_checks where ctid = any (array(
-        select ctid from conveyor.breaker_checks where queue_name = queue and due_at <= statement_timestamp()
-        order by due_at limit batch for update skip locked))
-      returning job_name, group_name)
-    select * from due union select * from taken
   loop
-    b := conveyor.try_lock_breaker(queue, target.job_name, target.group_name);
-    if b.queue_name is not null then
-      perform conveyor.tend_breaker(b);
-      has_looked := true;
-    elsif exists (select from conveyor.breakers where (queue_name, job_name, group_name) = (queue, target.job_name, '__all__')) then
-      perform conveyor.check_breaker(queue, target.job_name, target.group_name);  -- It goes to the back of the line.
-    else  -- These were counted while the breaker was being cleared.
-      delete from conveyor.breaker_failures where (queue_name, job_name, group_name) = (queue, target.job_name, target.group_name);
-    end if;
+    looks_before := looks;
+    for target in
+      with due as materialized (
+        select job_name::text, group_name from conveyor.breakers where queue_name = queue and retry_at <= statement_timestamp()
+        order by retry_at limit batch for no key update skip locked
+      ), taken as (
+        delete from conveyor.breaker_checks where ctid = any (array(
+          select ctid from conveyor.breaker_checks where queue_name = queue and due_at <= statement_timestamp()
+          order by due_at limit batch for update skip locked))
+        returning job_name, group_name)
+      select * from due union select * from taken
+    loop
+      b := conveyor.try_lock_breaker(queue, target.job_name, target.group_name);
+      if b.queue_name is not null then
+        steps := steps + conveyor.tend_breaker(b)::integer;
+        looks := looks + 1;
+      elsif exists (select from conveyor.breakers
+                    where (queue_name, job_name, group_name) = (queue, target.job_name, '__all__')) then
+        perform conveyor.check_breaker(queue, target.job_name, target.group_name);  -- It goes to the back of the line.
+      else  -- These were counted while the breaker was being cleared.
+        delete from conveyor.breaker_failures
+        where (queue_name, job_name, group_name) = (queue, target.job_name, target.group_name);
+      end if;
+    end loop;
+    exit when looks = looks_before or looks >= 200 or steps >= 32;
   end loop;
-  return has_looked;
+  return looks > 0;
 end $$;
 comment on function conveyor.tend_breakers(text) is 'conveyor-pg: private';
 
@@ -4267,7 +4281,9 @@ begin
                count(*) filter (where standing = 'failed') as failed
         from (select * from conveyor.group_standings(queue) offset 0) jobs
         where standing <> 'waiting-children' group by group_name)
-      select group_name, waiting, held, delayed, running, failed, conveyor.is_group_held(queue, '__all__', group_name),
+      select group_name, waiting, held, delayed, running, failed,
+             (select count(*) > 0 from conveyor.group_pause_status p
+              where p.group_name = busiest.group_name and (p.queue_name in (queue, '__all__')) is true),
              (select concurrency::integer from conveyor.limit_of_group(queue, group_name)),
              (select rate from conveyor.limit_of_group(queue, group_name)),
              (select min(conveyor.failed_job_of(hold, paused_by))
@@ -4300,6 +4316,26 @@ create view conveyor.group_pause_status as
          conveyor.count_covered(queue_name, job_name, group_name, true) as running,
          conveyor.failed_job_of(hold, paused_by) as failed_job_id
   from conveyor.paused_groups where expires_at is null or expires_at > statement_timestamp();
+
+-- How many groups of each queue have a pause, and a failed ordered job's; and how many rows there are
+-- of each kind that `status` lists only in part.
+create function conveyor.count_group_totals()
+returns table (queue text, paused bigint, held_by_failure bigint, pauses bigint, limits bigint, ramps bigint)
+language plpgsql stable rows 10 set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return query
+    select queue_name::text, sum(c.paused)::bigint, sum(c.failed)::bigint, sum(c.pauses)::bigint,
+           sum(c.limits)::bigint, sum(c.ramps)::bigint
+    from (
+      select queue_name, count(distinct group_name), count(distinct group_name) filter (where failed_job_id is not null),
+             count(*), 0, 0
+      from conveyor.group_pause_status group by 1
+      union all
+      select queue_name, 0, 0, 0, count(*), 0 from conveyor.group_limits group by 1
+      union all
+      select queue_name, 0, 0, 0, 0, count(*) from conveyor.ramp_status where group_name <> '__all__' group by 1
+    ) c (queue_name, paused, failed, pauses, limits, ramps) group by 1;
+end $$;
 
 -- It counts from the indexes, whatever the planner believes, as most rows are finished jobs. A job
 -- that is due counts as waiting even if no worker is there to promote it. An active job whose
@@ -4494,8 +4530,8 @@ begin
         case p.queue_name when '__all__' then ' in every queue' end,
         conveyor.describe_making(p.paused_by, p.hold, p.expires_at, p.reason))
       else concat(
-        subject, ' is held because ordered job ', failed.id, ' failed', ': ' || to_json(p.reason)::text,
-        '. Retry that job to keep the order. To go on without it, remove it, or resume the group under hold ',
+        subject, ' is held by a failure', ': ' || to_json(p.reason)::text,
+        '. Retry job ', failed.id, ' to keep the order. To go on without it, remove it, or resume the group under hold ',
         to_json(p.hold), '.') end
     from conveyor.group_pauses_covering(job.queue_name, job.name, job.group_name) p,
          conveyor.failed_job_of(p.hold, p.paused_by) failed (id)
