@@ -3883,13 +3883,11 @@ declare
     (select group_name from conveyor.ramps where queue_name = queue and group_name > last_group and group_name <> '__all__'
      order by group_name limit page)
     order by 1 limit page / 2);
-  locked constant text[] := array(
-    select wanted from unnest(groups) wanted where pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, wanted)));
   removed integer;
 begin
   last_group := coalesce(groups[page / 2], '');
   with due as (
-    select ramp.* from unnest(locked) wanted, lateral (
+    select ramp.* from unnest(groups) wanted, lateral (
       select ctid, started_at from conveyor.ramps r
       where (queue_name, group_name) = (queue, wanted) and coalesce(
         started_at + duration < statement_timestamp(),
@@ -3901,9 +3899,10 @@ begin
   delete from conveyor.ramps where ctid = any (array(select ctid from due where started_at is not null));
   -- A group with no bucket has one token, which any bucket has again after two periods.
   delete from conveyor.buckets where ctid = any (array(
-    select bucket.ctid from unnest(locked) wanted, conveyor.limit_of_group(queue, wanted), lateral (
+    select bucket.ctid from unnest(groups) wanted, conveyor.limit_of_group(queue, wanted), lateral (
       select ctid, counted_at from conveyor.buckets where (queue_name, group_name) = (queue, wanted) offset 0) bucket
-    where counted_at < statement_timestamp() - make_interval(secs => greatest(2 * period, 30))));
+    where case when counted_at < statement_timestamp() - make_interval(secs => greatest(2 * period, 30))
+               then pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, wanted)) end));
   get diagnostics removed = row_count;
   is_fruitful := removed > page / 4;
 end $$;
