@@ -7,7 +7,7 @@ from time import monotonic
 
 from conveyor_pg._db.waiting import Wakeup, retry_delay
 from conveyor_pg._notify.sleep_locks import Sleeper
-from conveyor_pg._ops.claim import Fetched, Outcome
+from conveyor_pg._ops.claim import Claim, Fetched, Outcome
 from conveyor_pg._ops.workers import has_abandoned_jobs, has_due_jobs
 from conveyor_pg.worker.completer import Completer
 from conveyor_pg.worker.connections import ClaimConnections
@@ -21,6 +21,7 @@ from conveyor_pg.worker.slots import Slots
 
 _WAIT_FOR_A_BREAKER = 0.1
 _RESCUE_RETRY = 0.25
+_STARTS_AT_ONCE = 64
 
 
 class Fetcher:
@@ -83,13 +84,23 @@ class Fetcher:
         if outcomes:
             self._completer.acknowledge(fetched.unrecorded)
         if fetched.claims:
-            self._runner.start(fetched.claims)
+            await self._start(fetched.claims)
             self._sleeper.found_work = True
         rest_until = await self._after_fetch(outcomes, slots, fetched)
         if self._failures:
             self._failures = 0
             self._monitor.on_fetch_recovered()
         return rest_until
+
+    async def _start(self, claims: list[Claim]) -> None:
+        """Lets the loop turn now and then, so that quick handlers leave the collector nothing to walk."""
+        try:
+            while len(claims) > _STARTS_AT_ONCE:
+                self._runner.start(claims[:_STARTS_AT_ONCE])
+                claims = claims[_STARTS_AT_ONCE:]
+                await asyncio.sleep(0)
+        finally:  # Even if this task is cancelled, the runner must account for every claim.
+            self._runner.start(claims)
 
     async def _prepare_outcomes(self) -> list[Outcome]:
         """First makes the writes that need a job's claim, which recording its outcome ends."""
