@@ -121,7 +121,7 @@ def test_a_breaker_trips_tests_and_closes_for_one_group_and_then_forgets_it(sync
 
 def test_failures_count_apart_and_leave_nothing_behind(sync_app, sql):
     queue, groups = sync_app.queue(max_attempts=1), ["x", "y", "z", None, None]
-    queue.set_breaker("a", failures=2, within=0.2, cooldown=0.05, per_group=True)
+    queue.set_breaker("a", failures=2, within="1h", cooldown=0.05, per_group=True)
     queue.add_bulk([NewJob("a", group=group) for group in [*groups, "z"]])
     sync_app.worker(failing_for(groups), concurrency=6)
     wait_for(lambda: queue.get_pause_history(group="z", limit=1)[0].action == "resumed")
@@ -132,7 +132,7 @@ def test_failures_count_apart_and_leave_nothing_behind(sync_app, sql):
         ("paused", "z", "ConnectionError"),
         ("resumed", "z", "the group has no jobs left to try"),
     ]
-    queue.set_breaker("a", ramp=None)
+    queue.set_breaker("a", within=0.001, ramp=None)
     sql("update conveyor.breakers set retry_at = now() where group_name <> '__all__'")
     wait_for(lambda: (sql("select conveyor.tend_breakers('q')"), not sql.value(STATE))[1])
 
