@@ -75,10 +75,10 @@ create view conveyor.backlog as
     from conveyor.known_queues() q (queue_name), lateral (
       select *, 0 as held, 0 as behind, null::timestamptz as since from conveyor.count_backlog(queue_name)
       union all
-      select job_name, null, 0, held, behind, since from conveyor.count_grouped(queue_name)) c
+      select job_name, null::text as state, 0, held, behind, since from conveyor.count_grouped(queue_name)) c
     union all
     select queue, job_name, case when is_due then 'waiting' else 'delayed' end, jobs,
-           case when is_due and is_group_held then jobs end, 0, null
+           case when is_due and is_group_held then jobs end, 0, null::timestamptz as since
     from conveyor.count_unblocked()
     union all
     select queue_name, (job ->> 'name') collate "C", 'scheduled', 1, is_group_held::integer, 0,
