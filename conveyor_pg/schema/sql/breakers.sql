@@ -63,7 +63,7 @@ create view conveyor.breaker_states as
 
 create view conveyor.breaker_status as
   select queue_name, job_name, failures, within, cooldown, ramp, state, trips, retry_at, canary_id, per_group,
-         (select count(*) from conveyor.breakers g where (g.queue_name, g.job_name) = (b.queue_name, b.job_name)
+         (select count(*) from conveyor.breakers g where g.queue_name = b.queue_name and g.job_name = b.job_name
             and g.group_name <> '__all__' and cooldowns is not null) as open_groups
   from conveyor.breaker_states b where group_name = '__all__';
 

@@ -81,7 +81,7 @@ create view conveyor.backlog as
            case when is_due and is_group_held then jobs end, 0, null::timestamptz as since
     from conveyor.count_unblocked()
     union all
-    select queue_name, (job ->> 'name') collate "C", 'scheduled', 1, is_group_held::integer, 0,
+    select queue_name, (job ->> 'name') collate "C", 'scheduled' as state, 1, is_group_held::integer, 0,
            case when is_group_held is not true then next_run_at end
     from conveyor.schedules s, conveyor.is_group_held(queue_name, job ->> 'name', job -> 'groups' ->> 0)
     where next_run_at <= statement_timestamp() and conveyor.tick_adds_job(s)

@@ -2926,7 +2926,7 @@ create view conveyor.breaker_states as
 
 create or replace view conveyor.breaker_status as
   select queue_name, job_name, failures, within, cooldown, ramp, state, trips, retry_at, canary_id, per_group,
-         (select count(*) from conveyor.breakers g where (g.queue_name, g.job_name) = (b.queue_name, b.job_name)
+         (select count(*) from conveyor.breakers g where g.queue_name = b.queue_name and g.job_name = b.job_name
             and g.group_name <> '__all__' and cooldowns is not null) as open_groups
   from conveyor.breaker_states b where group_name = '__all__';
 
@@ -4418,7 +4418,7 @@ create or replace view conveyor.backlog as
            case when is_due and is_group_held then jobs end, 0, null::timestamptz as since
     from conveyor.count_unblocked()
     union all
-    select queue_name, (job ->> 'name') collate "C", 'scheduled', 1, is_group_held::integer, 0,
+    select queue_name, (job ->> 'name') collate "C", 'scheduled' as state, 1, is_group_held::integer, 0,
            case when is_group_held is not true then next_run_at end
     from conveyor.schedules s, conveyor.is_group_held(queue_name, job ->> 'name', job -> 'groups' ->> 0)
     where next_run_at <= statement_timestamp() and conveyor.tick_adds_job(s)
