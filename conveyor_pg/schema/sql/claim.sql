@@ -163,7 +163,7 @@ begin
       taken := array(
         select ctid from conveyor.jobs j
         where queue_name = queue and state = 'waiting' and group_name is null and conveyor.may_take(who, j)
-          and (priority, id) > (last_priority, last_id) and priority <= last_priority
+          and priority >= last_priority and priority <= last_priority and id > last_id
           and (select priority from conveyor.first_before(queue, last_priority)) is null
         order by priority, id limit slots for update skip locked);
       if cardinality(taken) = slots then

@@ -1,9 +1,9 @@
 -- What follows for a group when one of its jobs is added, changed or deleted, whoever does it.
 
 -- Checks a new job's group, and returns whether its id is the lowest of this statement so far.
-create function conveyor.opens_group_insert(id bigint, group_name conveyor.label) returns boolean language plpgsql as $$
+create function conveyor.opens_group_insert(id bigint, group_name text) returns boolean language plpgsql as $$
 begin
-  if group_name is null then
+  if group_name::conveyor.label is null then
     raise check_violation using message = 'an ordered job needs a group_name';
   end if;
   return case when nullif(current_setting('conveyor_pg.lowest_id', true), '')::bigint < id then false

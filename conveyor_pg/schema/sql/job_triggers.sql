@@ -58,7 +58,7 @@ end $$;
 -- then claimed or completed fires no trigger at all.
 create constraint trigger changed after update on conveyor.jobs
   deferrable initially deferred for each row
-  when (new.state = any ('{waiting,delayed,failed,cancelled}') or new.parent_id is not null or new.is_key_shared
+  when (new.state <> all ('{active,completed}') or new.parent_id is not null or new.is_key_shared
         or current_setting('conveyor_pg.unwatched', true) is distinct from 'on')
   execute function conveyor.on_job_changed();
 

@@ -130,12 +130,12 @@ create index jobs_by_parent on conveyor.jobs (parent_id, state) where parent_id 
 
 create function conveyor.delay_job() returns trigger language plpgsql as $$
 begin
-  new.state := 'delayed';
+  new.state := case new.state when 'waiting' then 'delayed' else new.state end;
   return new;
 end $$;
 
 create trigger delay before insert on conveyor.jobs for each row
-  when (new.run_at > statement_timestamp() and new.state = 'waiting')
+  when (new.run_at > statement_timestamp())
   execute function conveyor.delay_job();
 
 -- A column's default could not tell an option that was left out from one that was given that value.

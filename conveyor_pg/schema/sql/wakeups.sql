@@ -22,13 +22,17 @@ begin
   return null;
 end $$;
 
--- The WHEN clause remembers the last queue of this transaction, so a bulk insert fires it once.
+create function conveyor.remember_queue(queue text) returns boolean language plpgsql as $$
+begin
+  return set_config('conveyor_pg.woke', 'conveyor' || queue, true) <> '';
+end $$;
+
+-- The WHEN clause remembers the last queue of this transaction, so a bulk insert fires it once. The server
+-- parses every WHEN clause again for each statement, so all of ours are as short as they can be.
 create constraint trigger wake_on_insert after insert on conveyor.jobs
   deferrable initially deferred for each row
-  when (case when current_setting('conveyor_pg.woke', true) = 'conveyor' || '/' || new.queue_name
-             then false
-             else set_config('conveyor_pg.woke', 'conveyor' || '/' || new.queue_name, true) <> ''
-        end)
+  when (current_setting('conveyor_pg.woke', true) is distinct from 'conveyor' || new.queue_name
+        and conveyor.remember_queue(new.queue_name))
   execute function conveyor.wake_workers();
 
 -- Called for a worker that is about to sleep, on a connection with a session of its own. Returns true

@@ -1,5 +1,15 @@
 -- Written by `make revision`. To change it, or to settle a merge conflict, run that again.
 
+create or replace function conveyor.delay_job() returns trigger language plpgsql as $$
+begin
+  new.state := 'delayed';
+  return new;
+end $$;
+
+create trigger delay before insert on conveyor.jobs for each row
+  when (new.run_at > statement_timestamp() and new.state = 'waiting')
+  execute function conveyor.delay_job();
+
 -- Wake-ups. A commit that notifies holds a cluster-wide lock through its WAL flush, so a producer
 -- notifies only when a worker is asleep. A sleeper says so by holding its queue's sleep lock. A
 -- producer that gets the lock shared keeps it until it commits, so that nobody can fall asleep
@@ -14,6 +24,15 @@ begin
   perform pg_notify('conveyor', 'jobs:' || queue);
   return true;
 end $$;
+
+-- The WHEN clause remembers the last queue of this transaction: a bulk insert fires once.
+create constraint trigger wake_on_insert after insert on conveyor.jobs
+  deferrable initially deferred for each row
+  when (case when current_setting('conveyor_pg.woke', true) = 'conveyor' || '/' || new.queue_name
+             then false
+             else set_config('conveyor_pg.woke', 'conveyor' || '/' || new.queue_name, true) <> ''
+        end)
+  execute function conveyor.wake_workers();
 
 -- The sleeper's side, for a direct connection only. True: this session holds the sleep lock.
 -- False: another does, which serves as well. Null: a producer is committing, so try again.

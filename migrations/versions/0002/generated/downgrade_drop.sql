@@ -242,7 +242,7 @@ drop trigger group_inserted on conveyor.jobs;
 
 drop function conveyor.on_group_insert();
 
-drop function conveyor.opens_group_insert(bigint,conveyor.label);
+drop function conveyor.opens_group_insert(bigint,text);
 
 drop function conveyor.judge_jobs(bigint[]);
 
@@ -396,6 +396,10 @@ drop function conveyor.ordered_head(text,text);
 
 drop view conveyor.grouped_jobs;
 
+drop trigger wake_on_insert on conveyor.jobs;
+
+drop function conveyor.remember_queue(text);
+
 drop function conveyor.sleep_lock_class();
 
 drop function conveyor.pause_lock_key(text,text,text,text);
@@ -419,5 +423,7 @@ drop function conveyor.default_options();
 drop function conveyor.default_max_stalls();
 
 drop function conveyor.default_max_attempts();
+
+drop trigger delay on conveyor.jobs;
 
 drop function conveyor.constant_state(text);

@@ -4,6 +4,16 @@
 create function conveyor.constant_state(state text) returns conveyor.job_state language sql immutable
   return state;
 
+create or replace function conveyor.delay_job() returns trigger language plpgsql as $$
+begin
+  new.state := case new.state when 'waiting' then 'delayed' else new.state end;
+  return new;
+end $$;
+
+create trigger delay before insert on conveyor.jobs for each row
+  when (new.run_at > statement_timestamp())
+  execute function conveyor.delay_job();
+
 -- A column's default could not tell an option that was left out from one that was given that value.
 -- The Python API fills these columns itself, as a trigger would slow a bulk add.
 create function conveyor.default_max_attempts() returns integer language sql immutable return 10;
@@ -69,6 +79,19 @@ begin
   perform pg_notify('conveyor', 'jobs:' || queue);
   return true;
 end $$;
+
+create function conveyor.remember_queue(queue text) returns boolean language plpgsql as $$
+begin
+  return set_config('conveyor_pg.woke', 'conveyor' || queue, true) <> '';
+end $$;
+
+-- The WHEN clause remembers the last queue of this transaction, so a bulk insert fires it once. The server
+-- parses every WHEN clause again for each statement, so all of ours are as short as they can be.
+create constraint trigger wake_on_insert after insert on conveyor.jobs
+  deferrable initially deferred for each row
+  when (current_setting('conveyor_pg.woke', true) is distinct from 'conveyor' || new.queue_name
+        and conveyor.remember_queue(new.queue_name))
+  execute function conveyor.wake_workers();
 
 -- Called for a worker that is about to sleep, on a connection with a session of its own. Returns true
 -- if this session now holds the lock, and false if another does, which serves as well. Returns null
@@ -1525,9 +1548,9 @@ end $$;
 comment on function conveyor.advance_flows() is 'conveyor-pg: anyone may run it';
 
 -- Checks a new job's group, and returns whether its id is the lowest of this statement so far.
-create function conveyor.opens_group_insert(id bigint, group_name conveyor.label) returns boolean language plpgsql as $$
+create function conveyor.opens_group_insert(id bigint, group_name text) returns boolean language plpgsql as $$
 begin
-  if group_name is null then
+  if group_name::conveyor.label is null then
     raise check_violation using message = 'an ordered job needs a group_name';
   end if;
   return case when nullif(current_setting('conveyor_pg.lowest_id', true), '')::bigint < id then false
@@ -1649,7 +1672,7 @@ comment on function conveyor.on_job_changed() is 'conveyor-pg: private';
 -- then claimed or completed fires no trigger at all.
 create constraint trigger changed after update on conveyor.jobs
   deferrable initially deferred for each row
-  when (new.state = any ('{waiting,delayed,failed,cancelled}') or new.parent_id is not null or new.is_key_shared
+  when (new.state <> all ('{active,completed}') or new.parent_id is not null or new.is_key_shared
         or current_setting('conveyor_pg.unwatched', true) is distinct from 'on')
   execute function conveyor.on_job_changed();
 
@@ -2202,7 +2225,7 @@ begin
       taken := array(
         select ctid from conveyor.jobs j
         where queue_name = queue and state = 'waiting' and group_name is null and conveyor.may_take(who, j)
-          and (priority, id) > (last_priority, last_id) and priority <= last_priority
+          and priority >= last_priority and priority <= last_priority and id > last_id
           and (select priority from conveyor.first_before(queue, last_priority)) is null
         order by priority, id limit slots for update skip locked);
       if cardinality(taken) = slots then

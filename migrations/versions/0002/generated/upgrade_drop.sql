@@ -59,3 +59,7 @@ drop function conveyor.try_lock_pause(text,text,text);
 drop function conveyor.pause_lock_key(text,text,text);
 
 drop function conveyor.describe_target(text,text);
+
+drop trigger wake_on_insert on conveyor.jobs;
+
+drop trigger delay on conveyor.jobs;
