@@ -161,6 +161,10 @@ begin
     select null::float8[] ticket_cursor, case when slots = 0 then '[]' end claimed, null::float8 throttled_for,
            true may_leave_room, true has_pauses, false has_tickets into claim;
   end if;
+  -- The usual call of a busy worker has nothing more to do or to say.
+  if unrecorded is null and next_due is null and not (runs_groups or claim.has_pauses or claim.has_tickets or claim.may_leave_room) then
+    return '[' || claim.claimed || ',[],null,false,' || coalesce(claim.throttled_for::text, 'null') || ']';
+  end if;
   -- A breaker's canary runs under its pause, so a queue with no pause is spared this look.
   if (claim.has_pauses is not false or runs_groups) and completed_ids is not null then
     perform conveyor.check_breaker(queue, job_name, group_name) from conveyor.breakers

@@ -1,13 +1,19 @@
 -- What follows for a group when one of its jobs is added, changed or deleted, whoever does it.
 
--- Checks a new job's group, and returns whether its id is the lowest of this statement so far.
-create function conveyor.opens_group_insert(id bigint, group_name text) returns boolean language plpgsql as $$
+-- Whether a new job's id is the lowest of this statement so far.
+create function conveyor.opens_group_insert(id bigint) returns boolean language plpgsql as $$
 begin
-  if group_name::conveyor.label is null then
-    raise check_violation using message = 'an ordered job needs a group_name';
-  end if;
   return case when nullif(current_setting('conveyor_pg.lowest_id', true), '')::bigint < id then false
               else set_config('conveyor_pg.lowest_id', id::text, true) <> '' end;
+end $$;
+
+-- Returns true, or raises. A group that no pause could name is refused.
+create function conveyor.check_group(group_name text, ordered boolean) returns boolean language plpgsql as $$
+begin
+  if group_name::conveyor.label is null and ordered then
+    raise check_violation using message = 'an ordered job needs a group_name';
+  end if;
+  return true;
 end $$;
 
 -- It runs once for a statement, and finds that statement's rows from the first one's id. A trigger with a
@@ -19,14 +25,16 @@ declare
   forgotten constant text := set_config('conveyor_pg.lowest_id', '', true);
 begin
   insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
-  select queue_name, group_name, name, priority, ordered, min(id) from conveyor.jobs
-  where id >= new.id and (group_name is not null and state = 'waiting') is true
-  group by 1, 2, 3, 4, 5 order by 6;
+  select queue_name, group_name, name, priority, ordered, min(id) filter (where state = 'waiting') from conveyor.jobs
+  where id >= new.id and (group_name is not null or ordered) is true
+  group by 1, 2, 3, 4, 5
+  having case when conveyor.check_group(group_name, ordered) then min(id) filter (where state = 'waiting') is not null end
+  order by 6;
   return null;
 end $$;
 
 create trigger group_inserted after insert on conveyor.jobs for each row
-  when ((new.group_name is not null or new.ordered) and conveyor.opens_group_insert(new.id, new.group_name))
+  when ((new.group_name is not null or new.ordered) and conveyor.opens_group_insert(new.id))
   execute function conveyor.on_group_insert();
 
 -- An ordered job that has failed for good holds its group, by a pause under this hold.
@@ -40,12 +48,9 @@ declare
   was_holding constant boolean := old.ordered and old.state = 'failed' and not old.skip_failed;
   is_holding constant boolean := (new.ordered and new.state = 'failed' and not new.skip_failed) is true;
 begin
-  if has_moved and new.ordered and new.group_name is null then
-    raise check_violation using message = 'an ordered job needs a group_name';
-  elsif has_moved then
-    perform new.group_name::conveyor.label;
+  if has_moved then
+    perform conveyor.check_group(new.group_name, new.ordered);
   end if;
-
   if new.group_name is not null and new.state = 'waiting' then
     insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
     values (new.queue_name, new.group_name, new.name, new.priority, new.ordered, new.id);

@@ -242,7 +242,9 @@ drop trigger group_inserted on conveyor.jobs;
 
 drop function conveyor.on_group_insert();
 
-drop function conveyor.opens_group_insert(bigint,text);
+drop function conveyor.check_group(text,boolean);
+
+drop function conveyor.opens_group_insert(bigint);
 
 drop function conveyor.judge_jobs(bigint[]);
 
