@@ -58,7 +58,7 @@ def upgrade(install: Install) -> None:
             "(case when ordered and state not in ('completed', 'failed', 'cancelled') "
             "then 'ordered' else state end), group_name, "
             "(case when state = 'waiting' and not ordered then name else '' end), "
-            "(case when not ordered then priority when state = 'active' then 0 else 1 end), id) "
+            "(case when not ordered then priority when state = 'active' then 0 else 1 end), (+id)) "
             "where group_name is not null"
         ),
         *(CreateIndex(f"create index {definition}") for definition in SMALLER_INDEXES),

@@ -21,10 +21,8 @@ begin
   insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
   select queue, wanted, lane.* from unnest(groups) wanted, conveyor.lanes_of(queue, wanted) lane
   where case
-    when (select true from conveyor.tickets t
-          where group_name >= wanted and group_name <= wanted and queue_name = queue and t.priority = lane.priority
-            and (t.name, t.ordered) = (lane.name, lane.ordered) and (t.ordered or t.first_id <= lane.first_id)
-          order by group_name, queue_name, t.priority, turn limit 1) then false
+    when (select true from conveyor.tickets_of(queue, wanted, lane.priority, 0) t
+          where (t.name, t.ordered) = (lane.name, lane.ordered) and (t.ordered or t.first_id <= lane.first_id) limit 1) then false
     when exists (select from conveyor.group_pauses_covering(queue, lane.name, wanted) offset 0) then false
     when (select true from conveyor.first_check(queue, wanted, '-infinity')) then false
     else (select case when concurrency is null then true

@@ -8,18 +8,19 @@ create index jobs_by_group on conveyor.jobs (
   group_name,
   (case when state = 'waiting' and not ordered then name else '' end),
   (case when not ordered then priority when state = 'active' then 0 else 1 end),
-  id) where group_name is not null;
+  (+id)) where group_name is not null;
 
 -- That index's keys, by name. A job's `stage` is its state, except that a group's unfinished ordered jobs
 -- share one stage, in which the one that is running comes first and the rest follow by id. The waiting
--- jobs of a group are sorted into lanes, one for each name and priority.
+-- jobs of a group are sorted into lanes, one for each name and priority. The plus sign keeps the planner
+-- from reading a lane through the primary key.
 create view conveyor.grouped_jobs as
   select queue_name,
          case when ordered and state not in ('completed', 'failed', 'cancelled') then 'ordered' else state end as stage,
          group_name,
          case when state = 'waiting' and not ordered then name else '' end as lane,
          case when not ordered then priority when state = 'active' then 0 else 1 end as rank,
-         id, ctid as location, name, state, priority, ordered, created_at, run_at, worker_id
+         +id as id, ctid as location, name, state, priority, ordered, created_at, run_at, worker_id
   from conveyor.jobs where group_name is not null;
 
 -- The one ordered job of a group that is running, or else the next that must.

@@ -91,22 +91,25 @@ begin
     with served as (
       delete from conveyor.tickets t
       using unnest(groups) with ordinality line (its_group, place), lateral (
-        select ctid, name from conveyor.tickets
-        where group_name >= its_group and group_name <= its_group and queue_name = queue and priority = level and turn >= since
-        order by group_name, queue_name, priority, turn limit 200000) seen
-      where t.ctid = seen.ctid and (takes_all or seen.name <> all (gated) and conveyor.takes_name(who, seen.name))
-      returning line.place, t.name, t.ordered, t.first_id, t.turn)
+        select * from conveyor.tickets_of(queue, its_group, level, since) limit 200000) seen
+      where t.ctid = seen.location and (takes_all or seen.name <> all (gated) and conveyor.takes_name(who, seen.name))
+      returning line.place, t.name, t.ordered, t.first_id, t.turn, t.stride)
     select lane.*, its_pause.ends_at, next.id, next.location
-    from (select served.place, name, ordered, min(first_id) as first_id, min(turn) as turn from served group by 1, 2, 3) lane,
+    from (select served.place, name, ordered, min(first_id) as first_id, min(turn) as turn,
+                 8 * share * max(stride)::bigint as span from served group by 1, 2, 3) lane,
     lateral (select case when (select min(group_name) from conveyor.paused_groups) is not null then (
                select coalesce(expires_at, 'infinity') from conveyor.group_pauses_covering(queue, lane.name, groups[lane.place])
                limit 1) end offset 0) its_pause (ends_at),
     lateral (
-      (select id, location from conveyor.grouped_jobs j
-       where ends_at is null and not lane.ordered
-         and (queue_name, stage, group_name, j.lane) = (queue, 'waiting', groups[lane.place], lane.name)
-         and (rank, id) >= (level, first_id) and rank <= level
-       order by rank, id limit share + 1)
+      -- An index scan checks every entry to the end of its page, unless a bound stops it. So the stretch
+      -- that should hold the next jobs is read first, and the rest only if it falls short.
+      (select near.* from (values (first_id, first_id + span - 1), (first_id + coalesce(span, 0), 9223372036854775807))
+                          stretch (low, high), lateral (
+         select id, location from conveyor.grouped_jobs j
+         where (queue_name, stage, group_name, j.lane, rank) = (queue, 'waiting', groups[lane.place], lane.name, level)
+           and id between low and high
+         order by id limit share + 1) near
+       where ends_at is null and not lane.ordered limit share + 1)
       union all
       select id, location
       from (select * from conveyor.ordered_head(queue, groups[lane.place]) where ends_at is null and lane.ordered offset 0) head
@@ -149,8 +152,9 @@ begin
         end loop;
       end if;
     else
-      left_over := left_over || row(case when given = 0 then job.turn else back + place * 1e-6::float8 end,
-                                    job.id, level, job.ordered, queue, groups[place], job.name)::conveyor.tickets;
+      left_over := left_over || row(
+        case when given = 0 then job.turn else back + place * 1e-6::float8 end, job.id, level, job.ordered, queue,
+        groups[place], job.name, least(1000000000, 1 + abs(job.id - job.first_id) / greatest(given, 1)))::conveyor.tickets;
     end if;
   end loop;
 
@@ -159,7 +163,7 @@ begin
     insert into conveyor.tickets
     select case when gates is not null and min(turn) < back and group_name = any (chosen_groups)
                 then back + array_position(groups, group_name) * 1e-6::float8 else min(turn) end,
-           min(first_id), level, ordered, queue, group_name, name from unnest(left_over)
+           min(first_id), level, ordered, queue, group_name, name, max(stride) from unnest(left_over)
     group by ordered, group_name, name;
   end if;
   if paused <> '{}' then

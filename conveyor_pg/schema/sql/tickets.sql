@@ -13,12 +13,13 @@ create table conveyor.tickets (
   ordered    boolean not null,
   queue_name text collate "C" not null,
   group_name text collate "C" not null,
-  name       text collate "C" not null
+  name       text collate "C" not null,
+  stride     integer  -- how far apart the ids of its last jobs were, if that is known
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, autovacuum_vacuum_cost_limit = 2000,
         vacuum_index_cleanup = on, vacuum_truncate = off);
 create index tickets_in_turn on conveyor.tickets (queue_name, priority, turn);
 create index tickets_by_name on conveyor.tickets (queue_name, name, priority, turn);
-create index tickets_by_group on conveyor.tickets (group_name, queue_name, priority, turn);
+create index tickets_by_group on conveyor.tickets (hashtextextended(queue_name || group_name, priority), turn);
 alter table conveyor.tickets replica identity full;
 comment on table conveyor.tickets is 'conveyor-pg: private; groups that may have work, in the order of their turns';
 
@@ -31,6 +32,14 @@ create index group_checks_due on conveyor.group_checks (queue_name, due_at);
 create index group_checks_by_group on conveyor.group_checks (group_name, queue_name, due_at);
 alter table conveyor.group_checks replica identity full;
 comment on table conveyor.group_checks is 'conveyor-pg: private; groups whose tickets must be issued afresh';
+
+-- A group's tickets of one priority, from a place in the line. The index has a hash, which is quick to compare.
+create function conveyor.tickets_of(queue text, wanted text, level integer, since float8)
+returns table (location tid, name text, ordered boolean, first_id bigint) language sql stable as $$
+  select ctid, name, ordered, first_id from conveyor.tickets
+  where hashtextextended(queue_name || group_name, priority) = hashtextextended(queue || wanted, level) and turn >= since
+    and ((queue_name, group_name, priority) = (queue, wanted, level)) is true
+$$;
 
 -- A group's first check at or after a time. The group is written as a range, so that no other index fits.
 create function conveyor.first_check(queue text, wanted text, since timestamptz) returns table (due_at timestamptz)

@@ -88,12 +88,13 @@ create table conveyor.tickets (
   ordered    boolean not null,
   queue_name text collate "C" not null,
   group_name text collate "C" not null,
-  name       text collate "C" not null
+  name       text collate "C" not null,
+  stride     integer
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, autovacuum_vacuum_cost_limit = 2000,
         vacuum_index_cleanup = on, vacuum_truncate = off);
 create index tickets_in_turn on conveyor.tickets (queue_name, priority, turn);
 create index tickets_by_name on conveyor.tickets (queue_name, name, priority, turn);
-create index tickets_by_group on conveyor.tickets (group_name, queue_name, priority, turn);
+create index tickets_by_group on conveyor.tickets (hashtextextended(queue_name || group_name, priority), turn);
 alter table conveyor.tickets replica identity full;
 comment on table conveyor.tickets is 'conveyor-pg: private; groups that may have work, in the order of their turns';
 

@@ -392,6 +392,8 @@ drop function conveyor.lanes_of(text,text);
 
 drop function conveyor.first_check(text,text,timestamp with time zone);
 
+drop function conveyor.tickets_of(text,text,integer,double precision);
+
 drop function conveyor.count_running(text,text);
 
 drop function conveyor.ordered_head(text,text);

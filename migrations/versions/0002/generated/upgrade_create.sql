@@ -113,14 +113,15 @@ end $$;
 
 -- That index's keys, by name. A job's `stage` is its state, except that a group's unfinished ordered jobs
 -- share one stage, in which the one that is running comes first and the rest follow by id. The waiting
--- jobs of a group are sorted into lanes, one for each name and priority.
+-- jobs of a group are sorted into lanes, one for each name and priority. The plus sign keeps the planner
+-- from reading a lane through the primary key.
 create view conveyor.grouped_jobs as
   select queue_name,
          case when ordered and state not in ('completed', 'failed', 'cancelled') then 'ordered' else state end as stage,
          group_name,
          case when state = 'waiting' and not ordered then name else '' end as lane,
          case when not ordered then priority when state = 'active' then 0 else 1 end as rank,
-         id, ctid as location, name, state, priority, ordered, created_at, run_at, worker_id
+         +id as id, ctid as location, name, state, priority, ordered, created_at, run_at, worker_id
   from conveyor.jobs where group_name is not null;
 
 -- The one ordered job of a group that is running, or else the next that must.
@@ -133,6 +134,14 @@ $$;
 create function conveyor.count_running(queue text, wanted text) returns table (running bigint) language sql stable as $$
   select (select count(*) from conveyor.grouped_jobs where (queue_name, stage, group_name) = (queue, 'active', wanted))
        + (select count(*) from conveyor.ordered_head(queue, wanted) where state = 'active')
+$$;
+
+-- A group's tickets of one priority, from a place in the line. The index has a hash, which is quick to compare.
+create function conveyor.tickets_of(queue text, wanted text, level integer, since float8)
+returns table (location tid, name text, ordered boolean, first_id bigint) language sql stable as $$
+  select ctid, name, ordered, first_id from conveyor.tickets
+  where hashtextextended(queue_name || group_name, priority) = hashtextextended(queue || wanted, level) and turn >= since
+    and ((queue_name, group_name, priority) = (queue, wanted, level)) is true
 $$;
 
 -- A group's first check at or after a time. The group is written as a range, so that no other index fits.
@@ -3554,22 +3563,25 @@ begin
     with served as (
       delete from conveyor.tickets t
       using unnest(groups) with ordinality line (its_group, place), lateral (
-        select ctid, name from conveyor.tickets
-        where group_name >= its_group and group_name <= its_group and queue_name = queue and priority = level and turn >= since
-        order by group_name, queue_name, priority, turn limit 200000) seen
-      where t.ctid = seen.ctid and (takes_all or seen.name <> all (gated) and conveyor.takes_name(who, seen.name))
-      returning line.place, t.name, t.ordered, t.first_id, t.turn)
+        select * from conveyor.tickets_of(queue, its_group, level, since) limit 200000) seen
+      where t.ctid = seen.location and (takes_all or seen.name <> all (gated) and conveyor.takes_name(who, seen.name))
+      returning line.place, t.name, t.ordered, t.first_id, t.turn, t.stride)
     select lane.*, its_pause.ends_at, next.id, next.location
-    from (select served.place, name, ordered, min(first_id) as first_id, min(turn) as turn from served group by 1, 2, 3) lane,
+    from (select served.place, name, ordered, min(first_id) as first_id, min(turn) as turn,
+                 8 * share * max(stride)::bigint as span from served group by 1, 2, 3) lane,
     lateral (select case when (select min(group_name) from conveyor.paused_groups) is not null then (
                select coalesce(expires_at, 'infinity') from conveyor.group_pauses_covering(queue, lane.name, groups[lane.place])
                limit 1) end offset 0) its_pause (ends_at),
     lateral (
-      (select id, location from conveyor.grouped_jobs j
-       where ends_at is null and not lane.ordered
-         and (queue_name, stage, group_name, j.lane) = (queue, 'waiting', groups[lane.place], lane.name)
-         and (rank, id) >= (level, first_id) and rank <= level
-       order by rank, id limit share + 1)
+      -- An index scan checks every entry to the end of its page, unless a bound stops it. So the stretch
+      -- that should hold the next jobs is read first, and the rest only if it falls short.
+      (select near.* from (values (first_id, first_id + span - 1), (first_id + coalesce(span, 0), 9223372036854775807))
+                          stretch (low, high), lateral (
+         select id, location from conveyor.grouped_jobs j
+         where (queue_name, stage, group_name, j.lane, rank) = (queue, 'waiting', groups[lane.place], lane.name, level)
+           and id between low and high
+         order by id limit share + 1) near
+       where ends_at is null and not lane.ordered limit share + 1)
       union all
       select id, location
       from (select * from conveyor.ordered_head(queue, groups[lane.place]) where ends_at is null and lane.ordered offset 0) head
@@ -3612,8 +3624,9 @@ begin
         end loop;
       end if;
     else
-      left_over := left_over || row(case when given = 0 then job.turn else back + place * 1e-6::float8 end,
-                                    job.id, level, job.ordered, queue, groups[place], job.name)::conveyor.tickets;
+      left_over := left_over || row(
+        case when given = 0 then job.turn else back + place * 1e-6::float8 end, job.id, level, job.ordered, queue,
+        groups[place], job.name, least(1000000000, 1 + abs(job.id - job.first_id) / greatest(given, 1)))::conveyor.tickets;
     end if;
   end loop;
 
@@ -3622,7 +3635,7 @@ begin
     insert into conveyor.tickets
     select case when gates is not null and min(turn) < back and group_name = any (chosen_groups)
                 then back + array_position(groups, group_name) * 1e-6::float8 else min(turn) end,
-           min(first_id), level, ordered, queue, group_name, name from unnest(left_over)
+           min(first_id), level, ordered, queue, group_name, name, max(stride) from unnest(left_over)
     group by ordered, group_name, name;
   end if;
   if paused <> '{}' then
@@ -3887,10 +3900,8 @@ begin
   insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
   select queue, wanted, lane.* from unnest(groups) wanted, conveyor.lanes_of(queue, wanted) lane
   where case
-    when (select true from conveyor.tickets t
-          where group_name >= wanted and group_name <= wanted and queue_name = queue and t.priority = lane.priority
-            and (t.name, t.ordered) = (lane.name, lane.ordered) and (t.ordered or t.first_id <= lane.first_id)
-          order by group_name, queue_name, t.priority, turn limit 1) then false
+    when (select true from conveyor.tickets_of(queue, wanted, lane.priority, 0) t
+          where (t.name, t.ordered) = (lane.name, lane.ordered) and (t.ordered or t.first_id <= lane.first_id) limit 1) then false
     when exists (select from conveyor.group_pauses_covering(queue, lane.name, wanted) offset 0) then false
     when (select true from conveyor.first_check(queue, wanted, '-infinity')) then false
     else (select case when concurrency is null then true
