@@ -131,9 +131,12 @@ def test_reading_the_history_and_checking_for_changes_read_only_what_they_return
         targets = [
             (queue, name) for queue in ("q", "busy", "__all__") for name in ("a", "busy", "__all__")
         ]
+        page = {"group": "__all__", "limit": 10}
         costs = {
-            target: cost(sql, "pauses/get_pause_history", queue=target[0], name=target[1], limit=10)
-            for target in targets
+            (queue, name): cost(
+                sql, "pauses/get_pause_history", queue=queue, name=name, last_kind=1, **page
+            )
+            for queue, name in targets
         }
         return costs | {
             "check": cost(sql, "pauses/check_pauses"),
@@ -141,7 +144,7 @@ def test_reading_the_history_and_checking_for_changes_read_only_what_they_return
             "catch up": cost(sql, "pauses/get_changes", after=500, limit=10),
             "commit": cost_of_committing_a_pause(sql),
             "prune": cost(sql, "pauses/prune_history", after=0),
-            "is paused": cost(sql, "pauses/get_pauses", queue="busy", name="a"),
+            "is paused": cost(sql, "pauses/is_paused", queue="busy", name="a", group="__all__"),
             "pause": pages(sql, "select conveyor.pause('busy', 'a'), conveyor.resume('busy', 'a')"),
         }
 

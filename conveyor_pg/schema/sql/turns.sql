@@ -137,7 +137,7 @@ begin
     level := first.priority;
     since := first.turn;
     ticket_cursor := array[level, since];
-    if clock_timestamp() > stop_at then
+    if reach > 100 and clock_timestamp() > stop_at then
       wait := 0.001;
       exit;
     end if;

@@ -230,7 +230,7 @@ class Tour:
         for slots, state in ((5, "completed"), (10, "delayed"), (10, "completed"), (0, None)):
             fetched = self._run(claim.fetch_next_jobs(lease, outcomes, slots, cursor, False, turns))
             assert len(fetched.claims) == slots
-            outcomes = [claim.Outcome(each.id, each.claim, state) for each in fetched.claims]
+            outcomes = [claim.Outcome(c.id, c.claim, state, delay=DAY) for c in fetched.claims]
             cursor, turns = max(fetched.claims, default=None), claim.Turns(fetched.ticket_cursor)
         self._run(GroupSweeper("tenants")())
 
