@@ -161,6 +161,7 @@ def test_a_console_that_holds_a_breakers_or_handlers_pause_stalls_no_worker(sync
     wait_for_state(queue, queue.add("c"), "delayed", PROMPTLY)
     stays(lambda: wait_for_state(queue, queue.add("b"), "completed", PROMPTLY), 0.6)
     console.rollback()
+    queue.add("a")  # On a loaded machine, the first may have been retried before the trip.
     wait_for(lambda: not queue.get_pauses())
 
 
