@@ -1,10 +1,11 @@
 """The promises, checked against what producers, pausers and handlers wrote down for themselves."""
 
 import json
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 
@@ -13,10 +14,12 @@ class Run(NamedTuple):
     began_at: float
     pid: int
     name: str
+    group: str | None
 
 
 class PauseWindow(NamedTuple):
     job_name: str | None
+    group: str | None
     active: set  # (id, claimed_at) of the jobs that were active just after the pause committed
     from_time: float
     to_time: float
@@ -30,16 +33,33 @@ class Cut(NamedTuple):
     to_time: float
 
 
+class Call(NamedTuple):
+    """A change that took effect at some time between these two."""
+
+    asked_at: float
+    confirmed_at: float
+
+
+class Setting(NamedTuple):
+    concurrency: int | None
+    call: Call
+
+
 @dataclass
 class Record:
     added: set = field(default_factory=set)
     pauses: list = field(default_factory=list)
+    group_pauses: list = field(default_factory=list)
+    ordered: dict = field(default_factory=lambda: defaultdict(dict))  # group: {id: its add}
+    name_limits: dict = field(default_factory=lambda: defaultdict(list))
+    group_limits: dict = field(default_factory=lambda: defaultdict(list))  # None is the default
     cuts: list = field(default_factory=list)
     cancelled: set = field(default_factory=set)
     keyed: dict = field(default_factory=lambda: defaultdict(list))  # key: [(id, when add returned)]
     early_parents: list = field(default_factory=list)
     ticks: dict = field(default_factory=lambda: defaultdict(set))
     runs: dict = field(default_factory=lambda: defaultdict(list))
+    ends: dict = field(default_factory=dict)  # (id, claimed_at): when its handler ended
     planned_failures: set = field(default_factory=set)
     resources: dict = field(default_factory=lambda: defaultdict(list))
 
@@ -48,8 +68,10 @@ class Record:
             pid = int(path.stem)
             for line in path.read_text().split("\n")[:-1]:
                 match json.loads(line):
-                    case ["run", job_id, name, claimed_at, began_at, _]:
-                        self.runs[job_id].append(Run(claimed_at, began_at, pid, name))
+                    case ["run", job_id, name, group, claimed_at, began_at]:
+                        self.runs[job_id].append(Run(claimed_at, began_at, pid, name, group))
+                    case ["end", job_id, claimed_at, ended_at]:
+                        self.ends[job_id, claimed_at] = ended_at
                     case ["failed", job_id, claimed_at]:
                         self.planned_failures.add((job_id, claimed_at))
                     case ["early parent", job_id]:
@@ -67,9 +89,19 @@ class Record:
             for c in self.cuts
         )
 
+    def spans(self, ids):
+        """Each run of these jobs, with when it ended, unless its job may have been rescued by then."""
+        return [
+            (run, ended_at)
+            for job_id in ids
+            for run in self.runs.get(job_id, [])
+            if (ended_at := self.ends.get((job_id, run.claimed_at)))
+            and not self.was_cut(run, before=ended_at)
+        ]
+
 
 def lost(record, stored):
-    """`stored` maps each job's id to its state and result."""
+    """`stored` maps each job's id to its state, result and group."""
     return [
         i for i in record.added if i not in record.runs or stored.get(i, [None])[0] != "completed"
     ]
@@ -94,9 +126,9 @@ def stale_results(record, stored):
     ]
 
 
-def active_under_a_pause(record):
+def active_under_a_pause(record, windows):
     """A handler that begins after a pause must be one whose job was already active when it did."""
-    windows = sorted(record.pauses, key=lambda window: window.to_time)
+    windows = sorted(windows, key=lambda window: window.to_time)
     ends = [window.to_time for window in windows]
 
     def next_window(run):
@@ -109,12 +141,89 @@ def active_under_a_pause(record):
         for run in runs
         for window in next_window(run)
         if window.job_name in (None, run.name)
+        and window.group in (None, run.group)
         and run.began_at > window.from_time
         and (job_id, run.claimed_at) not in window.active
         and not (
             run.claimed_at < window.from_time - 1 and record.was_cut(run, before=window.from_time)
         )
     ]
+
+
+def crowds(spans):
+    """Yields the runs whose handlers are under way, whenever one begins."""
+    running = []
+    for span in sorted(spans, key=lambda span: span[0].began_at):
+        running = [other for other in running if other[1] > span[0].began_at] + [span]
+        yield [run for run, _ in running]
+
+
+def overlapping_ordered(record):
+    return [
+        group
+        for group, jobs in record.ordered.items()
+        if any(len(crowd) > 1 for crowd in crowds(record.spans(jobs)))
+    ]
+
+
+def out_of_order(record):
+    """No job is claimed before the last claim of one that is sure to have been added before it."""
+
+    def overtakes(later, earlier, adds):
+        if adds[earlier] != adds[later] and adds[earlier].confirmed_at > adds[later].asked_at:
+            return False
+        last_claim = record.runs[earlier][-1].claimed_at if record.runs.get(earlier) else math.inf
+        return any(run.claimed_at < last_claim for run in record.runs.get(later, []))
+
+    return [
+        group
+        for group, adds in record.ordered.items()
+        if any(overtakes(later, earlier, adds) for earlier, later in combinations(sorted(adds), 2))
+    ]
+
+
+def highest(settings, moment, otherwise=math.inf):
+    """The highest limit that may have been in force at a moment."""
+    confirmed = bisect_right(settings, moment, key=lambda setting: setting.call.confirmed_at)
+    asked = bisect_right(settings, moment, key=lambda setting: setting.call.asked_at)
+    return max(
+        (settings[count - 1].concurrency if count else None) or otherwise
+        for count in range(confirmed, asked + 1)
+    )
+
+
+def over_their_limits(record, subject_of, limit_at):
+    """Of the jobs that run together, the last to be claimed must have found room."""
+    jobs = defaultdict(list)
+    for job_id, runs in record.runs.items():
+        if runs and (subject := subject_of(runs[0])):
+            jobs[subject].append(job_id)
+    return [
+        subject
+        for subject, ids in jobs.items()
+        if any(
+            len(crowd) > limit_at(subject, max(crowd).claimed_at)
+            for crowd in crowds(record.spans(ids))
+        )
+    ]
+
+
+def names_over_their_limits(record):
+    limits = record.name_limits
+    return over_their_limits(
+        record,
+        lambda run: run.name if run.name in limits else None,
+        lambda name, at: highest(limits[name], at),
+    )
+
+
+def groups_over_their_limits(record):
+    limits = record.group_limits
+    return over_their_limits(
+        record,
+        lambda run: run.group,
+        lambda group, at: highest(limits.get(group, []), at, highest(limits[None], at)),
+    )
 
 
 def overlapping_keys(record):
@@ -143,7 +252,15 @@ def violations(record, stored):
         "lost": lost(record, stored),
         "ran twice with no fault to explain it": unexplained_repeats(record),
         "result from a stale claim": stale_results(record, stored),
-        "became active under a pause": active_under_a_pause(record),
+        "became active under a pause": active_under_a_pause(record, record.pauses),
+        "became active under its group's pause": active_under_a_pause(record, record.group_pauses),
+        "ordered jobs overlapped": overlapping_ordered(record),
+        "ordered jobs started out of order": out_of_order(record),
+        "a name went over its limit": names_over_their_limits(record),
+        "a group went over its limit": groups_over_their_limits(record),
+        "a group was stranded": sorted(
+            {g for state, _, g in stored.values() if g and state == "waiting"}
+        ),
         "not cancelled": [
             i for i in record.cancelled if stored[i][0] not in ("cancelled", "completed")
         ],

@@ -23,12 +23,32 @@ MAX_CONNECTIONS = 5 * WORKERS  # two that claim, the listener, the heartbeat and
 NAMES = ["alpha", "beta", "gamma"]
 FAULTS = ["kill", "freeze", "partition", "lose_reply", "terminate", "restart", "crash", "fail_over"]
 ACTIVE = "select id, started_at from conveyor.jobs where state = 'active'"
+HOLD = "soak"  # A resume under the default hold could skip a failed ordered job.
+PAUSE_NAME = "insert into paused_job_names values ('soak', %s, %s)"
+PAUSE_GROUP = """insert into conveyor.paused_groups (queue_name, job_name, hold, group_name)
+                 values ('soak', %s, %s, %s)"""
+BUSY_GROUPS = """select group_name from conveyor.jobs where state = 'active' and group_name like 'tenant%'
+                 order by id desc"""
+RETRY = """select conveyor.restart_jobs(array(
+             select id from conveyor.jobs where state = 'failed' and data ? 'doomed'))"""
+# With no ticket and no check, a grouped job that is waiting is stranded, and not worth waiting for.
+UNFINISHED = """select count(*) from conveyor.jobs
+                where state not in ('completed', 'cancelled') and (
+                  state <> 'waiting' or group_name is null
+                  or exists (table conveyor.tickets) or exists (table conveyor.group_checks))"""
+# The sweep would hide a job that has lost its ticket.
+NO_SWEEP = """create or replace function conveyor.sweep_groups(
+                queue text, inout ticket_group text, inout gate_group text, out has_acted boolean
+              ) language sql as $$ select '', '', false $$"""
 
 
 class Soak:
-    def __init__(self, seed, jobs, faults, sabotage=None):
-        """`faults` is a list of names. `sabotage` takes a safeguard out, to test the checker."""
-        self.seed, self.jobs, self.faults, self.sabotage = seed, jobs, faults, sabotage
+    # A name has a limit for only part of the time, as its queue then claims in another way.
+    name_limits = (None, None, None, 4, 12)
+
+    def __init__(self, seed, jobs, faults):
+        """`faults` is a list of names."""
+        self.seed, self.jobs, self.faults = seed, jobs, faults
         self.random = random.Random(seed)
         self.record, self.done = check.Record(), Counter()
         self.is_over = threading.Event()
@@ -37,8 +57,7 @@ class Soak:
         with ExitStack() as self.cleanup:
             self.folder = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
             self.cluster = self.cleanup.enter_context(Cluster())
-            if self.sabotage:
-                self.sabotage(self.cluster)
+            self._prepare_database()
             self.queue = Queue("soak", store=self.cleanup.enter_context(Store(self.cluster.url)))
             self.routes = [self.cluster.proxied() for _ in range(WORKERS)]
             self.workers = [self._spawn(slot) for slot in range(WORKERS)]
@@ -48,6 +67,9 @@ class Soak:
             self.queue.remove_schedule("alpha")
             return self._judge()
 
+    def _prepare_database(self):
+        self.cluster.sql(NO_SWEEP)
+
     def _spawn(self, slot):
         env = environment(self.routes[slot][0], SOAK_FOLDER=str(self.folder), SOAK_LEASE=str(LEASE))
         command = [*CLI, "worker", "tests.soak.worker:worker", "--log-level", "ERROR"]
@@ -56,7 +78,10 @@ class Soak:
 
     def _make_trouble(self):
         threads = [threading.Thread(target=self._produce, args=[n]) for n in range(2)]
-        threads.append(threading.Thread(target=self._pause_and_resume))
+        threads += [
+            threading.Thread(target=self._pause_and_resume, args=[of]) for of in (False, True)
+        ]
+        threads.append(threading.Thread(target=self._change_limits))
         for thread in threads:
             thread.start()
         try:
@@ -76,26 +101,44 @@ class Soak:
             # Spread over the faults, but never stop: a fault must find work in flight.
             share = (self.done.total() + 1) / max(len(self.faults), 1)
             size = rng.randint(1, 200) if len(self.record.added) < self.jobs * share else 3
-            batch = [
-                NewJob(
-                    rng.choice(NAMES),
-                    {
-                        "sleep": rng.choices([0, 0.005, 0.3], [80, 19, 1])[0],
-                        "failures": rng.random() < 0.02,
-                    },
-                    priority=rng.randint(0, 2),
-                    delay=rng.choices([0, 0.2], [95, 5])[0],
-                    backoff=0.05,
-                    max_stalls=100,
-                )
-                for _ in range(size)
-            ]
+            batch = [self._new_job(rng) for _ in range(size)]
             with suppress(DatabaseError):  # not acknowledged, so not promised
-                self.record.added.update(job.id for job in self.queue.add_bulk(batch))
+                asked_at, added = time.time(), self.queue.add_bulk(batch)
+                call = check.Call(asked_at, time.time())
+                self.record.added.update(job.id for job in added)
+                for job in added:
+                    if job.ordered:
+                        self.record.ordered[job.group][job.id] = call
                 if rng.random() < 0.3:
                     rng.choice(
                         [self._add_flow, self._add_keyed, self._add_and_cancel, self._add_snoozer]
                     )(rng)
+
+    def _new_job(self, rng):
+        """Groups come and go, so that later work cannot cover for a group that was stranded."""
+        age = len(self.record.added)
+        tenant, order = (
+            f"tenant-{age // 300 + rng.randrange(10)}",
+            f"order-{age // 30 + rng.randrange(30)}",
+        )
+        group = rng.choices([None, tenant, order], [70, 20, 10])[0]
+        ordered = group is not None and rng.random() < (0.1 if group == tenant else 0.7)
+        data = {
+            "sleep": rng.choices([0, 0.005, 0.3], [30, 69, 1] if group else [80, 19, 1])[0],
+            "failures": rng.random() < 0.02,
+        }
+        is_doomed = ordered and rng.random() < 0.02
+        return NewJob(
+            rng.choice(NAMES),
+            {"doomed": True} if is_doomed else data,
+            group=group,
+            ordered=ordered,
+            priority=rng.randint(0, 2),
+            delay=rng.choices([0, 0.2], [95, 5])[0],
+            max_attempts=1 if is_doomed else 3,
+            backoff=0.05,
+            max_stalls=100,
+        )
 
     def _add_flow(self, rng):
         def node(depth):
@@ -138,38 +181,63 @@ class Soak:
             self.queue.add(rng.choice(NAMES), {"snooze": True}, max_stalls=100).id
         )
 
-    def _pause_and_resume(self):
-        rng, console = random.Random(f"{self.seed} pauser"), None
+    def _pause_and_resume(self, of_groups):
+        """One thread pauses names and the queue, and another pauses groups that are at work."""
+        rng, console = random.Random(f"{self.seed} pauser {of_groups}"), None
+        windows = self.record.group_pauses if of_groups else self.record.pauses
         while not self.is_over.wait(rng.uniform(0.02, 0.2)):
-            name = rng.choice([*NAMES, None])
+            name, group = rng.choice([*NAMES, *[None] * (9 if of_groups else 1)]), None
             try:
                 if console is None or console.closed:
                     console = psycopg.connect(
                         self.cluster.url, autocommit=True, target_session_attrs="primary"
                     )
+                if of_groups:
+                    [group] = rng.choice(console.execute(BUSY_GROUPS).fetchall() or [["nobody"]])
                 if rng.random() < 0.5:
-                    self.queue.pause(name)
+                    self.queue.pause(name, group=group, hold=HOLD)
+                elif of_groups:
+                    console.execute(PAUSE_GROUP, [name or "__all__", HOLD, group])
                 else:
-                    console.execute(
-                        "insert into paused_job_names values ('soak', %s)", [name or "__all__"]
-                    )
+                    console.execute(PAUSE_NAME, [name or "__all__", HOLD])
                 active = {(job_id, at.timestamp()) for job_id, at in console.execute(ACTIVE)}
                 from_time = time.time()
-                time.sleep(rng.choices([0.02, 1], [95, 5])[0])
-                self.record.pauses.append(check.PauseWindow(name, active, from_time, time.time()))
+                time.sleep(rng.choices([0.1 if of_groups else 0.02, 1], [95, 5])[0])
+                windows.append(check.PauseWindow(name, group, active, from_time, time.time()))
+                console.execute(RETRY)
             except (DatabaseError, psycopg.Error):
                 pass
-            wait_for(lambda name=name: self._try_to_resume(name), 600, 0.05)
+            self._insist(self.queue.resume, name, group=group, hold=HOLD)
         if console is not None:
             console.close()
 
-    def _try_to_resume(self, name):
-        with suppress(DatabaseError):
-            return self.queue.resume(name)
+    def _change_limits(self):
+        rng, queue, record = random.Random(f"{self.seed} limits"), self.queue, self.record
+
+        def change(set_limit, settings, subject, choices):
+            concurrency, asked_at = rng.choice(choices), time.time()
+            self._insist(set_limit, subject, concurrency=concurrency)
+            settings[subject].append(check.Setting(concurrency, check.Call(asked_at, time.time())))
+
+        while not self.is_over.is_set():
+            change(queue.set_limit, record.name_limits, NAMES[-1], self.name_limits)
+            change(queue.set_group_limit, record.group_limits, None, [None, 1, 2, 2, 4])
+            tenant = f"tenant-{len(record.added) // 300 + rng.randrange(10)}"
+            change(queue.set_group_limit, record.group_limits, tenant, [None, 1, 3, 8])
+            self.is_over.wait(rng.uniform(0.1, 1))
+        change(queue.set_limit, record.name_limits, NAMES[-1], [None])
+
+    def _insist(self, function, *arguments, **options):
+        def has_worked():
+            with suppress(DatabaseError):
+                function(*arguments, **options)
+                return True
+
+        wait_for(has_worked, 600, 0.05)
 
     def _cut(self, slot, begin, end):
         """For less than the lease or for more, at random. Only the longer may repeat a job."""
-        is_long, began = self.sabotage or self.random.random() < 0.5, time.time()
+        is_long, began = self.random.random() < 0.5, time.time()
         begin()
         time.sleep(LEASE + 1.5 if is_long else 0.5)
         end()
@@ -221,10 +289,8 @@ class Soak:
 
     def _judge(self):
         def unfinished():
-            return sum(
-                row.runnable + row.held + row.delayed + row.running
-                for row in self.queue.get_backlog()
-            )
+            self.cluster.sql(RETRY)
+            return self.cluster.sql(UNFINISHED)[0][0]
 
         # Until all is done, or nothing has moved for long enough for any rescue.
         left, since = None, time.monotonic()
@@ -238,7 +304,7 @@ class Soak:
         [(open_now,)] = self.cluster.sql(connections)
         stored = {
             row[0]: row[1:]
-            for row in self.cluster.sql("select id, state, result from conveyor.jobs")
+            for row in self.cluster.sql("select id, state, result, group_name from conveyor.jobs")
         }
         record = self.record
         record.read_workers(self.folder)
@@ -249,6 +315,11 @@ class Soak:
         figures = {
             "jobs": len(record.added),
             "pauses": len(record.pauses),
+            "pauses of groups": len(record.group_pauses),
+            "ordered jobs": sum(map(len, record.ordered.values())),
+            "changes of limits": sum(
+                map(len, [*record.name_limits.values(), *record.group_limits.values()])
+            ),
             "ticks": len(record.ticks),
             "faults": dict(self.done),
             "runs repeated after a fault": sum(

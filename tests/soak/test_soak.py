@@ -1,53 +1,98 @@
-"""The short soak, and proof that its checker notices a missing safeguard."""
+"""The short soak, and proof that its checker notices each missing safeguard."""
 
+import os
 import re
+import signal
+import time
 
 import pytest
 
+from conveyor_pg import NewJob
+from tests.soak.check import Cut
 from tests.soak.run import FAULTS, Soak, shuffled_faults
+from tests.soak.sabotage import rewrite
+from tests.support import wait_for, wait_for_state
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_binaries")]
 
+# One soak does for every sabotage, as each reaches its own jobs: those of one name, or of the groups
+# whose names end in certain digits.
+SABOTAGES = [
+    # The barrier of a pause.
+    ("take_barrier", r"(?s)(perform pg_advisory_xact_lock\(.*?\));", r"\1 where may_unblock;"),
+    # The guard that lets only the latest claim write.
+    ("complete_jobs", "state = 'active' and claim = ", r"group_name is null and name = 'alpha' or \g<0>"),
+    # The order: every ordered job that is waiting counts as the head.
+    ("ordered_head", "limit 1", "limit case when wanted !~ '[01]$' then 1 end"),
+    # The counts of running jobs, of a group and of a name.
+    ("count_running", r"\(queue, 'active', wanted\)", r"\g<0> and wanted !~ '[234]$'"),
+    ("gates", "and name = gated", "and false"),
+    # The tickets that follow a completed job.
+    ("release_groups", r"id = any \(ids\)", r"\g<0> and group_name !~ '[56]$'"),
+]  # fmt: skip
+SYMPTOMS = {
+    "became active under a pause": "",
+    "became active under its group's pause": "",
+    "result from a stale claim": "",
+    "ordered jobs overlapped": "[01]$",
+    "ordered jobs started out of order": "[01]$",
+    "a group went over its limit": "[234]$",
+    "a name went over its limit": "",
+    "a group was stranded": "[56]$",
+}
 
-def rewrite(pattern, replacement, *functions):
-    """Changes the text of functions in the soak's own database."""
 
-    def sabotage(cluster):
-        for function in functions:
-            [(source,)] = cluster.sql(
-                "select pg_get_functiondef(%s::regproc)", f"conveyor.{function}"
-            )
-            assert re.search(pattern, source)
-            cluster.sql(re.sub(pattern, replacement, source))
+class SabotagedSoak(Soak):
+    """It makes each race easy to lose."""
 
-    return sabotage
+    name_limits = (None, 2, 2)
+
+    def _prepare_database(self):
+        super()._prepare_database()
+        for change in SABOTAGES:
+            rewrite(self.cluster.sql, *change)
+        slowly = r"perform pg_sleep(0.03); \g<0>"
+        self.quick_claim = rewrite(self.cluster.sql, "start_jobs", "return claimed;", slowly)
+        self.cluster.sql("select conveyor.set_group_limit('soak', 'busy-0', 1000)")
+
+    def _new_job(self, rng):
+        """Two groups are in nearly every claim, with jobs that are slow enough to overlap."""
+        options = {"priority": -1, "max_stalls": 100}
+        limited = NewJob("gamma", {"sleep": 0.3}, group="tenant-2", **options)
+        ordered = NewJob("beta", {"sleep": 0.3}, group="busy-0", ordered=True, **options)
+        return rng.choices([limited, ordered, super()._new_job(rng)], [5, 2, 93])[0]
+
+    def freeze(self, _):
+        """Freezes a worker in the middle of a job, until another has completed that job."""
+        job = self.queue.add("alpha", {"sleep": 1}, priority=-2, max_stalls=100)
+        line, files = f'["run", {job.id},', list(self.folder.glob("*.jsonl"))
+        [pid] = wait_for(lambda: [int(f.stem) for f in files if line in f.read_text()], 60, 0.02)
+        began = time.time()
+        os.kill(pid, signal.SIGSTOP)
+        wait_for_state(self.queue, job, "completed", 60)
+        os.kill(pid, signal.SIGCONT)
+        self.record.cuts.append(Cut(pid, began, time.time()))
+
+    def _judge(self):
+        self.cluster.sql(self.quick_claim)
+        return super()._judge()
 
 
 def test_every_promise_holds_through_every_kind_of_fault():
     figures, violations = Soak(1, 10_000, shuffled_faults(1, len(FAULTS))).run()
     assert violations == {}
-    assert (
-        figures["jobs"] >= 10_000
-        and figures["pauses"] > 5
-        and len(figures["faults"]) == len(FAULTS)
-    )
+    assert figures["jobs"] >= 10_000 and len(figures["faults"]) == len(FAULTS)
+    assert figures["pauses"] > 5 and figures["pauses of groups"] > 5
+    assert figures["ordered jobs"] > 500 and figures["changes of limits"] > 5
 
 
-def finds(kinds, *arguments):
-    """A race is a matter of chance, so a few soaks may be needed to lose one."""
-    return any(kinds & Soak(seed, *arguments).run()[1].keys() for seed in range(8))
-
-
-def test_the_checker_fails_without_the_barrier():
-    def sabotage(cluster):
-        rewrite(r"pg_advisory_xact_lock\(.*\)", "true", "take_barrier")(cluster)
-        # A slow claim makes the race easy to lose.
-        rewrite("return claimed;", r"perform pg_sleep(0.03); \g<0>", "start_jobs")(cluster)
-
-    assert finds({"became active under a pause"}, 1000, ["lose_reply"] * 4, sabotage)
-
-
-def test_the_checker_fails_without_the_ownership_guard():
-    guard = "state = 'active' and claim = .* and worker_id = worker"
-    kinds = {"result from a stale claim", "ran twice with no fault to explain it"}
-    assert finds(kinds, 5000, ["freeze"], rewrite(guard, "true", "complete_jobs", "return_jobs"))
+def test_the_checker_notices_each_safeguard_that_is_removed():
+    """A race is a matter of chance, so a few soaks may be needed to lose every one."""
+    unseen = dict(SYMPTOMS)
+    for seed in range(8):
+        for kind, cases in SabotagedSoak(seed, 1000, ["freeze"]).run()[1].items():
+            if kind in unseen and any(re.search(unseen[kind], str(case)) for case in cases):
+                del unseen[kind]
+        if not unseen:
+            break
+    assert not unseen

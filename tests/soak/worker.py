@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import os
 import resource
 import threading
@@ -19,7 +20,14 @@ def write(*fields):
 
 async def handle(job):
     claimed_at = job.started_at.timestamp()
-    write("run", job.id, job.name, claimed_at, time.time(), job.attempt)
+    write("run", job.id, job.name, job.group, claimed_at, time.time())
+    try:
+        return await follow_plan(job, claimed_at)
+    finally:
+        write("end", job.id, claimed_at, time.time())
+
+
+async def follow_plan(job, claimed_at):
     if "children" in job.data and job.data["children"] != sum(bool(c.result) for c in job.children):
         write("early parent", job.id)
     if "tick" in job.data:
@@ -28,6 +36,10 @@ async def handle(job):
         job.update_progress("snoozed")
         write("failed", job.id, claimed_at)
         raise Snooze(0.05)
+    if "doomed" in job.data and not job.progress:  # It has one attempt, and is retried by hand.
+        job.update_progress("failed once")
+        write("failed", job.id, claimed_at)
+        raise RuntimeError("as planned")
     await asyncio.sleep(job.data.get("sleep", 0))
     if job.attempt <= job.data.get("failures", 0):
         write("failed", job.id, claimed_at)
@@ -42,6 +54,9 @@ def report_resources():
         time.sleep(1)
 
 
+logging.getLogger("conveyor_pg.worker").addFilter(
+    lambda entry: "as planned" not in entry.getMessage()
+)
 threading.Thread(target=report_resources, daemon=True).start()
 worker = Worker(
     "soak", handle, store=Store(), concurrency=50, lease=float(os.environ["SOAK_LEASE"])
