@@ -178,3 +178,42 @@ def test_a_job_of_a_full_name_does_not_keep_its_group_at_the_front(sync_app, que
     fill(queue, "a", 1, "scarce")
     fill(queue, "ab", 3)
     assert "".join(job.group for job in drained(sync_app)) == "ababab"
+
+
+def test_a_groups_canaries_wait_for_room_under_a_names_limit(sync_app, queue):
+    fill(queue, "a", 4)
+    queue.set_limit("job", concurrency=1)
+    queue.pause(group="a")
+    sync_app.worker(recorder := Recorder(), concurrency=9)
+    passed = queue.canary(3, group="a")
+    wait_for(lambda: sorted(recorder.ids) == sorted(passed))
+
+
+def test_room_in_a_group_goes_to_its_best_job_whichever_worker_runs_it(sync_app, queue):
+    fill(queue, "a", 3, "x", priority=5)
+    queue.set_group_limit(concurrency=1)
+    recorder = Recorder(is_open=False)
+    sync_app.worker({"x": recorder}, concurrency=9)
+    rival = sync_app.worker({"y": recorder}, store=sync_app.new_store())
+    wait_for(lambda: recorder.jobs)
+    fill(queue, "a", 1, "y")
+    recorder.gate.set()
+    wait_for(lambda: recorder.names == ["x", "y", "x", "x"])
+    rival.close()
+    fill(queue, "a", 1, "y")
+    wait_for_state(queue, fill(queue, "a", 1, "x", priority=5)[0], "completed")
+
+
+def test_a_limited_name_is_shared_with_the_ungrouped_jobs_beside_a_busy_tenant(sync_app, queue):
+    fill(queue, [None, "a"], 30, "x")
+    fill(queue, "b", 400, "y")
+    queue.set_limit("x", concurrency=1)
+    ran = []
+
+    def limited(job):
+        ran.append(job.group)
+        time.sleep(0.005)
+
+    sync_app.worker({"x": limited, "y": lambda job: None}, concurrency=2)
+    wait_for(lambda: len(ran) >= 20)
+    assert ran[:20].count("a") >= 7

@@ -118,3 +118,10 @@ def test_a_parent_that_fails_for_its_child_holds_its_group_until_it_revives(sync
     assert queue.get_job(following.id).state == "waiting"
     sql("delete from conveyor.jobs where id = %s", child.id)
     wait_for_state(queue, following, "completed", PROMPTLY)
+
+
+def test_no_canary_runs_ahead_of_a_failed_head(sync_app, queue):
+    head, _ = queue.add("job", "bad"), queue.add("job")
+    sync_app.worker(fails, start=False).drain()
+    with pytest.raises(ValueError, match=f"ahead of the failed ordered job {head.id}"):
+        queue.canary(1, group="a")

@@ -166,3 +166,20 @@ def test_delays_retries_and_flows_all_lead_back_into_the_line(sync_app):
 
     sync_app.worker(handle)
     wait_for(lambda: queue.get_job_counts()["completed"] == 11)
+
+
+def test_a_turn_rewrites_few_of_the_tickets_of_a_group_with_many_names(sync_app, sql):
+    queue = sync_app.queue()
+    added = queue.add_bulk([NewJob(f"name-{n % 50}", group="a") for n in range(100)])
+    sql("""insert into conveyor.worker_leases (id, queue_name, host, pid, concurrency, paused_locally, lease, revision)
+           values ('w', 'q', 'host', 1, 1, false, '1 hour', 2)""")
+    claim = (
+        "select claimed::json -> 0 -> 1 from conveyor.claim_jobs('w', 'q', 1, null, null, false)"
+    )
+    assert sql.value(claim) == added[0].id
+    sql("update conveyor.tickets set turn = turn + 3600 where first_id > %s", added[1].id)
+    before = set(sql("select ctid from conveyor.tickets"))
+    assert sql.value(claim) == added[1].id
+    assert len(set(sql("select ctid from conveyor.tickets")) - before) == 2
+    queue.pause("name-2")
+    assert [job.id for job in drained(sync_app)] == [j.id for j in added[3:] if j.name != "name-2"]

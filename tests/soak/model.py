@@ -69,8 +69,21 @@ class Model:
     def is_paused(self, job):
         return job.state != "active" and any(pause.covers(job) for pause in self.pauses)
 
-    def obstacle(self, job):
-        """Why a job may not start now, or None if it may."""
+    def is_behind_another_name(self, job, names):
+        """Whether a better job of its group is ready, but for limits, and has none of these names."""
+        return any(
+            (other.group, other.name in names) == (job.group, False)
+            and (other.priority, other.id) < (job.priority, job.id)
+            and not self.is_paused(other)
+            and (not other.ordered or other is self.head_of(other))
+            for other in self.among(job.queue, "waiting")
+        )
+
+    def obstacle(self, job, names=None):
+        """Why a job may not start now, or None if it may.
+
+        A worker for only some `names` leaves room in a group for a better job of another name.
+        """
         if job.state != "waiting":
             return "its state"
         for pause in self.pauses:
@@ -85,14 +98,15 @@ class Model:
                 return "a limit"
         usual = self.group_limits.get((job.queue, ALL))
         limit = job.group and self.group_limits.get((job.queue, job.group), usual)
-        if limit and sum(other.group == job.group for other in running) >= limit:
+        owed = bool(limit and names and self.is_behind_another_name(job, names))
+        if limit and sum(other.group == job.group for other in running) + owed >= limit:
             return "its group's limit"
         return None
 
     def startable(self, queue, names):
         """What a worker for these names could start next, best first."""
         waiting = [job for job in self.among(queue, "waiting") if not names or job.name in names]
-        free = [job for job in waiting if not self.obstacle(job)]
+        free = [job for job in waiting if not self.obstacle(job, names)]
         return sorted(free, key=lambda job: (job.priority, job.id))
 
     def count_held(self):

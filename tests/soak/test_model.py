@@ -22,7 +22,7 @@ SABOTAGES = [
     ("no job is stranded", "release_groups", "ordered or ", ""),
     ("no job is stranded", "take_barrier", "and may_unblock", "and false"),
     ("priority is first", "can_take_better", "return is_found is true", "return false"),
-    ("groups take turns", "serve_groups", r"back \+ place", "job.turn + 0"),
+    ("groups take turns", "serve_groups", r"next_turn := back \+ place", "next_turn := job.turn + 0"),
 ]  # fmt: skip
 
 

@@ -15,6 +15,7 @@ from conveyor_pg.worker.pacing import Pacing
 from tests.soak.model import ALL, Job, Model, Pause
 
 QUEUES, NAMES, GROUPS = ["q"] * 6 + ["r"], ["a", "b", "c"], ["x", "y", "z"]
+PUT_BACK = "select group_name from conveyor.tickets where turn > date_part('epoch', now())"
 LEASES = {
     worker: leasing.Lease(worker, queue, names, "host", 1, 9, 3600)
     for worker, queue, names in [
@@ -56,9 +57,12 @@ def require(condition, rule, *details):
 
 
 def has_ticket(job, tickets):
-    lane = job.queue, job.group, job.name, job.priority, job.ordered
-    lane_of = itemgetter("queue_name", "group_name", "name", "priority", "ordered")
-    return any(lane_of(t) == lane and (job.ordered or t["first_id"] <= job.id) for t in tickets)
+    """An unordered lane needs a ticket only for its first job, which leads to the rest."""
+    lane_of = itemgetter("queue_name", "group_name", "name", "ordered")
+    own = [t for t in tickets if lane_of(t) == (job.queue, job.group, job.name, job.ordered)]
+    if job.ordered:
+        return any(t["priority"] == job.priority for t in own)
+    return any((t["priority"], t["first_id"]) <= (job.priority, job.id) for t in own)
 
 
 class Walk:
@@ -234,16 +238,19 @@ class Walk:
         worker, is_from_head = rng.choice(WORKERS), rng.random() < 0.7
         if is_from_head:
             self.pacings[worker].drop_cursor()
-        turns = Counter()
+        # If its first lane goes to another worker or is paused, a group waits for its other tickets.
+        turns, put_back = Counter(), {group for (group,) in self.sql(PUT_BACK)}
         for slots in rng.choice([[1], [2], [8], [1] * 3, [1] * 6, [2, 3], [1, 5]]):
             started = self.work(worker, [], slots)
             turns.update((job.priority, job.group) for job in started)
             for job in self._startable(worker) if is_from_head else []:
                 most = max((n for (rank, _), n in turns.items() if rank == job.priority), default=0)
-                require(turns[job.priority, job.group] or most < 2, "groups take turns", job, turns)
+                is_fair = turns[job.priority, job.group] or most < 2 or job.group in put_back
+                require(is_fair, "groups take turns", job, turns)
 
     def _startable(self, worker):
-        return self.model.startable(LEASES[worker].queue_name, LEASES[worker].job_names)
+        lease = LEASES[worker]
+        return self.model.startable(lease.queue_name, lease.job_names)
 
     def work(self, worker, outcomes, slots):
         """Fetches until the slots are full or the worker would sleep. Returns the jobs that started."""

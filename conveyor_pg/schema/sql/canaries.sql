@@ -137,6 +137,9 @@ begin
   elsif cardinality(holding) = 0 then
     raise check_violation using message = format(
       'no pause holds %s, so there is nothing to let through', conveyor.describe_target(queue, name, wanted_group));
+  elsif conveyor.is_order_hold((holding[1]).paused_by, (holding[1]).hold) and cardinality(holding) = 1 then
+    raise check_violation using message = format(
+      'a canary would run ahead of the failed ordered %s, which holds this group: retry that job instead', (holding[1]).hold);
   elsif cardinality(holding) > 1 then
     raise check_violation using message = 'a canary gets past one pause only, and these jobs have several: ' || (
       select string_agg(format('%s under hold %s', conveyor.describe_target(p.queue_name, p.job_name, p.group_name),

@@ -24,7 +24,10 @@ begin
         conveyor.describe_making(p.paused_by, p.hold, p.expires_at, p.reason))
       else concat(
         subject, ' is held by a failure', ': ' || to_json(p.reason)::text,
-        '. Retry job ', failed.id, ' to keep the order. To go on without it, remove it, or resume the group under hold ',
+        case when (select superseded_by is null from conveyor.jobs where id = failed.id)
+             then '. Retry job ' || failed.id || ' to keep the order. To go on without it, remove it, or resume'
+             else '. That job cannot be retried, as it has been superseded or deleted. To go on, resume' end,
+        ' the group under hold ',
         to_json(p.hold), '.') end
     from conveyor.group_pauses_covering(job.queue_name, job.name, job.group_name) p,
          conveyor.failed_job_of(p.hold, p.paused_by) failed (id)

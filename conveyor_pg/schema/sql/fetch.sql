@@ -56,6 +56,10 @@ begin
     end if;
   end if;
 
+  if is_gated and not has_tickets and who.revision > 1 then  -- A paused group's canary may be waiting for room.
+    has_tickets := exists (select from conveyor.canaries where queue_name = queue and group_name is not null);
+  end if;
+
   if worker_is_paused then
     taken := '{}';
   elsif has_tickets then

@@ -12,8 +12,8 @@ create index jobs_by_group on conveyor.jobs (
 
 -- That index's keys, by name. A job's `stage` is its state, except that a group's unfinished ordered jobs
 -- share one stage, in which the one that is running comes first and the rest follow by id. The waiting
--- jobs of a group are sorted into lanes, one for each name and priority. The plus sign keeps the planner
--- from reading a lane through the primary key.
+-- jobs of a group are sorted into lanes, one for each name. The plus sign keeps the planner from
+-- reading a lane through the primary key.
 create view conveyor.grouped_jobs as
   select queue_name,
          case when ordered and state not in ('completed', 'failed', 'cancelled') then 'ordered' else state end as stage,

@@ -1,8 +1,9 @@
 -- Serving groups: starting their jobs, within their pauses, order, limits and ramps. The caller holds both
 -- barriers and the groups' locks, so what these functions count cannot rise under them.
 
--- What a queue has that can hold a group's job back, apart from pauses.
-create type conveyor.group_rules as (has_name_gates boolean, has_limits boolean, has_ramps boolean);
+-- What a queue has that can hold a group's job back, apart from pauses. A rival is a worker that
+-- takes names which the claiming one does not.
+create type conveyor.group_rules as (has_name_gates boolean, has_limits boolean, has_ramps boolean, has_rivals boolean);
 
 -- Locks and starts jobs that have been chosen, and charges their gates. A job that someone has locked is
 -- left, and its group gets a check.
@@ -44,10 +45,28 @@ begin
   claimed := case when started > 0 then conveyor.start_jobs(who, taken, moment) end;
 end $$;
 
+-- Whether a group's first job, among those that some worker could start, is one that only a rival can.
+-- Otherwise the worker whose jobs end would refill the group's room for ever.
+create function conveyor.owes_rival(who conveyor.claimant, wanted text, own_priority integer, own_id bigint)
+returns boolean language plpgsql as $$
+begin
+  return exists (
+    select from conveyor.lanes_of(who.queue, wanted) lane
+    where (priority, first_id) < (own_priority, own_id) and name <> all (who.handled) and not conveyor.is_held_for(who, name)
+      and not exists (select from conveyor.group_pauses_covering(who.queue, lane.name, wanted) offset 0)
+      and exists (select from conveyor.worker_leases w
+                  where queue_name = who.queue and seen_at + lease > statement_timestamp() and revision > 1
+                    and (job_names is null or lane.name = any (job_names)) and not paused_locally
+                    and not exists (select from conveyor.worker_pauses where worker_id = w.id offset 0) offset 0));
+end $$;
+
 -- Gives each of the groups one turn: up to `share` of its jobs of one priority, oldest first, and `free`
--- in all. A group's tickets from `since` on are replaced by one for each lane that has more to offer. If
--- it has had a job, they go to the back of the line, at `back` and in the order of `groups`. `name_gates`
--- are the gates of `names`, and that of any other name is read when a job of it turns up.
+-- in all. Each lane that has more gets a new ticket. If its group has had a job, that goes to the back of
+-- the line, at `back` and in the order of `groups`. `name_gates` are the gates of `names`, and that of
+-- any other name is read when a job of it turns up.
+--
+-- A group needs only one ticket there. Those of its other lanes are put further back, so that a turn
+-- does not rewrite them all, and they matter only if that first lane's name cannot be taken.
 create function conveyor.serve_groups(
   who conveyor.claimant, rules conveyor.group_rules, gated text[], groups text[], level integer, since float8, back float8,
   share integer, free integer, names text[], name_gates conveyor.gate[],
@@ -55,7 +74,7 @@ create function conveyor.serve_groups(
 ) language plpgsql as $$
 declare
   queue constant text := who.queue;
-  takes_all constant boolean := who.handled is null and who.held = '{}' and gated = '{}';
+  further constant float8 := least(10, greatest(1, 8 * (back - since)));
   gates conveyor.gate[];
   gate conveyor.gate;
   -- These run beside `gates`. A group's own gate is at its place, and the others are found by their keys.
@@ -69,11 +88,12 @@ declare
   job record;
   place bigint := 0;
   given integer;
+  next_turn float8;
   chosen tid[] := '{}';
   chosen_groups text[] := '{}';
   left_over conveyor.tickets[] := '{}';
-  paused text[] := '{}';
-  paused_until timestamptz[] := '{}';
+  to_check text[] := '{}';
+  check_times timestamptz[] := '{}';
 begin
   if rules.has_limits or rules.has_ramps then
     gates := conveyor.group_gates(queue, groups, rules.has_ramps, clock_timestamp());
@@ -86,45 +106,22 @@ begin
     room := allowed;
   end if;
 
-  -- One snapshot reads the pauses and the ordered heads, so a head that fails is seen together with its hold.
-  for job in
-    with served as (
-      delete from conveyor.tickets t
-      using unnest(groups) with ordinality line (its_group, place), lateral (
-        select * from conveyor.tickets_of(queue, its_group, level, since) limit 200000) seen
-      where t.ctid = seen.location and (takes_all or seen.name <> all (gated) and conveyor.takes_name(who, seen.name))
-      returning line.place, t.name, t.ordered, t.first_id, t.turn, t.stride)
-    select lane.*, its_pause.ends_at, next.id, next.location
-    from (select served.place, name, ordered, min(first_id) as first_id, min(turn) as turn,
-                 8 * share * max(stride)::bigint as span from served group by 1, 2, 3) lane,
-    lateral (select case when (select min(group_name) from conveyor.paused_groups) is not null then (
-               select coalesce(expires_at, 'infinity') from conveyor.group_pauses_covering(queue, lane.name, groups[lane.place])
-               limit 1) end offset 0) its_pause (ends_at),
-    lateral (
-      -- An index scan checks every entry to the end of its page, unless a bound stops it. So the stretch
-      -- that should hold the next jobs is read first, and the rest only if it falls short.
-      (select near.* from (values (first_id, first_id + span - 1), (first_id + coalesce(span, 0), 9223372036854775807))
-                          stretch (low, high), lateral (
-         select id, location from conveyor.grouped_jobs j
-         where (queue_name, stage, group_name, j.lane, rank) = (queue, 'waiting', groups[lane.place], lane.name, level)
-           and id between low and high
-         order by id limit share + 1) near
-       where ends_at is null and not lane.ordered limit share + 1)
-      union all
-      select id, location
-      from (select * from conveyor.ordered_head(queue, groups[lane.place]) where ends_at is null and lane.ordered offset 0) head
-      where (head.state, head.name, head.priority) = ('waiting', lane.name, level)
-      union all
-      select null, null where isfinite(ends_at)) next
-    order by lane.place, next.id
-  loop
+  for job in select * from conveyor.redeem_tickets(who, gated, groups, level, since, back, share) loop
     if job.id is null then
-      paused := paused || groups[job.place];
-      paused_until := paused_until || job.ends_at;
+      to_check := to_check || groups[job.place];
+      check_times := check_times || job.paused_until;
       continue;
     elsif job.place <> place then
       place := job.place;
       given := 0;
+      next_turn := back + place * 1e-6::float8;
+      if rules.has_rivals and own_count > 0 and allowed[place] > 0
+         and conveyor.owes_rival(who, groups[place], job.priority, job.id) then
+        allowed[place] := allowed[place] - 1;
+        room[place] := allowed[place];
+        to_check := to_check || groups[place];  -- in case the rival goes away
+        check_times := check_times || (clock_timestamp() + '1 s');
+      end if;
     end if;
     if rules.has_name_gates and job.name <> all (names) then
       names := names || job.name;
@@ -141,7 +138,8 @@ begin
       of_lane := own_count + array_position(keys, array[job.name, groups[place]]::text);
       continue when allowed[of_group] = 0 or allowed[of_lane] = 0;
     end if;
-    if given < share and free > 0 and (gates is null or least(room[of_group], room[of_name], room[of_lane], 1) > 0) then
+    if given < share and free > 0 and job.may_start
+       and (gates is null or least(room[of_group], room[of_name], room[of_lane], 1) > 0) then
       chosen := chosen || job.location;
       chosen_groups := chosen_groups || groups[place];
       given := given + 1;
@@ -153,21 +151,25 @@ begin
       end if;
     else
       left_over := left_over || row(
-        case when given = 0 then job.turn else back + place * 1e-6::float8 end, job.id, level, job.ordered, queue,
-        groups[place], job.name, least(1000000000, 1 + abs(job.id - job.first_id) / greatest(given, 1)))::conveyor.tickets;
+        case when job.priority <> level then back when given = 0 then job.turn else next_turn end,
+        job.id, job.priority, job.ordered, queue, groups[place], job.name,
+        least(1000000000, 1 + abs(job.id - job.first_id) / greatest(given, 1)))::conveyor.tickets;
+      if given > 0 and room[of_name] is distinct from 0 then
+        next_turn := back + further;
+      end if;
     end if;
   end loop;
 
   if left_over <> '{}' then
-    -- A lane that had no room goes to the back too, if a later job of its group has been chosen.
+    -- A gate may have refused one lane before the group had a job from another.
     insert into conveyor.tickets
     select case when gates is not null and min(turn) < back and group_name = any (chosen_groups)
                 then back + array_position(groups, group_name) * 1e-6::float8 else min(turn) end,
-           min(first_id), level, ordered, queue, group_name, name, max(stride) from unnest(left_over)
-    group by ordered, group_name, name;
+           min(first_id), priority, ordered, queue, group_name, name, max(stride) from unnest(left_over)
+    group by priority, ordered, group_name, name;
   end if;
-  if paused <> '{}' then
-    perform conveyor.recheck_groups_at(queue, paused, paused_until);
+  if to_check <> '{}' then
+    perform conveyor.recheck_groups_at(queue, to_check, check_times);
   end if;
   select * into claimed, started, full_names, wait
   from conveyor.start_chosen(who, rules, chosen, chosen_groups, gates);
@@ -183,6 +185,7 @@ declare
   moment timestamptz;
   gates conveyor.gate[];
   is_allowed boolean;
+  full_names text[] := '{}';
   one record;
 begin
   started := 0;
@@ -193,7 +196,8 @@ begin
                                   and (who.handled is null or name = any (who.handled))) is true offset 0) job
     where pass.queue_name = who.queue and pass.group_name is not null
   loop
-    exit when started = free;
+    exit when started = free or '__all__' = any (full_names);
+    continue when canary.name = any (full_names);
     if not pg_try_advisory_xact_lock(conveyor.group_lock_key(who.queue, canary.group_name)) then
       wait := 0;
       continue;
@@ -202,6 +206,7 @@ begin
     gates := conveyor.group_gates(who.queue, array[canary.group_name], rules.has_ramps, moment)
           || case when rules.has_name_gates then conveyor.gates(who.queue, array[canary.name, '__all__'], moment) end;
     is_allowed := not exists (select from unnest(gates) where allowance = 0 and job_name in (canary.name, '__all__'));
+    full_names := full_names || array(select job_name from unnest(gates) where allowance = 0 and group_name = '__all__');
     select * into one from conveyor.start_chosen(who, rules, array(
       select j.ctid from conveyor.jobs j, lateral (
         select from conveyor.canaries where job_id = j.id for update skip locked) still_issued

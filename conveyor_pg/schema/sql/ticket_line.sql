@@ -45,3 +45,65 @@ begin
     where not locks or pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, group_name))
     limit wanted);
 end $$;
+
+-- Deletes the groups' tickets of one priority, from `since` to `back`, and returns what each of their lanes
+-- offers: its next `share` jobs, and one more if it has any. Of the tickets further back, it takes only
+-- those that may lead to a group's oldest jobs, and no job `may_start` that one of the rest could precede.
+-- `place` is a group's position in `groups`.
+--
+-- A paused lane offers nothing, except a row with no job if the pause will expire. One snapshot reads the
+-- pauses and the ordered heads, so a head that fails is seen together with its hold.
+create function conveyor.redeem_tickets(
+  who conveyor.claimant, gated text[], groups text[], level integer, since float8, back float8, share integer
+) returns table (
+  place bigint, name text, ordered boolean, first_id bigint, turn float8, paused_until timestamptz,
+  priority integer, id bigint, location tid, may_start boolean
+) language plpgsql as $$
+#variable_conflict use_column
+declare
+  queue constant text := who.queue;
+  takes_all constant boolean := who.handled is null and who.held = '{}' and gated = '{}';
+begin
+  return query
+    with redeemed as materialized (
+      select * from (
+        select *, row_number() over oldest_first as nth,
+               nth_value(case when turn > back then first_id end, share + 2) over oldest_first as unread_id
+        from (select place, name, ordered, min(first_id) as first_id, min(turn) as turn,
+                     8 * share * max(stride)::bigint as span, array_agg(location) as locations
+              from unnest(groups) with ordinality line (its_group, place), lateral (
+                select * from conveyor.tickets_of(queue, its_group, level, since) limit 200000) own
+              where takes_all or name <> all (gated) and conveyor.takes_name(who, name)
+              group by 1, 2, 3) lanes
+        window oldest_first as (partition by place order by turn <= back, first_id
+                                rows between unbounded preceding and unbounded following)) ranked
+      where turn <= back or nth <= share + 1
+    ), deleted as (
+      delete from conveyor.tickets where ctid = any (array(select unnest(locations) from redeemed)))
+    select place, lane.name, lane.ordered, first_id, turn, ends_at, next.*, next.rank = level and (next.id > unread_id) is not true
+    from redeemed lane,
+    lateral (select case when (select min(group_name) from conveyor.paused_groups) is not null then (
+               select coalesce(expires_at, 'infinity') from conveyor.group_pauses_covering(queue, lane.name, groups[lane.place])
+               limit 1) end offset 0) its_pause (ends_at),
+    lateral (
+      -- An index scan checks every entry to the end of its page, unless a bound stops it. So the stretch
+      -- that should hold the next jobs is read first. The second scan goes on into worse priorities.
+      (select * from (
+         (select rank, id, location from conveyor.grouped_jobs j
+          where (queue_name, stage, group_name, j.lane, rank) = (queue, 'waiting', groups[lane.place], lane.name, level)
+            and id >= first_id and id < first_id + span
+          order by id limit share + 1)
+         union all
+         (select rank, id, location from conveyor.grouped_jobs j
+          where (queue_name, stage, group_name, j.lane) = (queue, 'waiting', groups[lane.place], lane.name)
+            and (rank, id) >= (level, first_id + coalesce(span, 0))
+          order by rank, id limit share + 1)) unordered
+       where ends_at is null and not lane.ordered limit share + 1)
+      union all
+      select priority, id, location
+      from (select * from conveyor.ordered_head(queue, groups[lane.place]) where ends_at is null and lane.ordered offset 0) head
+      where (head.state, head.name, head.priority) = ('waiting', lane.name, level)
+      union all
+      select null, null, null where isfinite(ends_at)) next
+    order by place, next.rank, next.id;
+end $$;

@@ -35,8 +35,9 @@ comment on table conveyor.group_checks is 'conveyor-pg: private; groups whose ti
 
 -- A group's tickets of one priority, from a place in the line. The index has a hash, which is quick to compare.
 create function conveyor.tickets_of(queue text, wanted text, level integer, since float8)
-returns table (location tid, name text, ordered boolean, first_id bigint) language sql stable as $$
-  select ctid, name, ordered, first_id from conveyor.tickets
+returns table (location tid, name text, ordered boolean, first_id bigint, turn float8, stride integer)
+language sql stable as $$
+  select ctid, name, ordered, first_id, turn, stride from conveyor.tickets
   where hashtextextended(queue_name || group_name, priority) = hashtextextended(queue || wanted, level) and turn >= since
     and ((queue_name, group_name, priority) = (queue, wanted, level)) is true
 $$;
@@ -49,7 +50,7 @@ language sql stable as $$
   order by group_name, queue_name, due_at limit 1
 $$;
 
--- The first job of each lane of a group: its ordered head, and one for each name and priority of the rest.
+-- The first job of each lane of a group: its ordered head, and the best of each name among the rest.
 create function conveyor.lanes_of(queue text, wanted text)
 returns table (name text, priority integer, ordered boolean, first_id bigint) language sql stable as $$
   select name, priority, true, id from conveyor.ordered_head(queue, wanted) where state = 'waiting'
@@ -60,7 +61,7 @@ returns table (name text, priority integer, ordered boolean, first_id bigint) la
     union all
     select following.* from lanes, lateral (
       select lane, rank, id from conveyor.grouped_jobs j
-      where (queue_name, stage, group_name) = (queue, 'waiting', wanted) and (j.lane, j.rank) > (lanes.lane, lanes.rank)
+      where (queue_name, stage, group_name) = (queue, 'waiting', wanted) and j.lane > lanes.lane
       order by lane, rank, id limit 1) following)
   select lane, rank, false, id from lanes)
 $$;

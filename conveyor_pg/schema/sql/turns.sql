@@ -79,6 +79,7 @@ declare
   first conveyor.tickets;
   line conveyor.tickets[];
   reach integer := 0;
+  is_whole_line boolean;
   groups text[];
   turns float8[];
   free integer;
@@ -101,7 +102,13 @@ begin
          exists (select from conveyor.canaries where queue_name = queue and group_name is not null),
          coalesce((select turn from conveyor.ungrouped_turns where queue_name = queue), 0)
   into rules.has_name_gates, rules.has_limits, rules.has_ramps, has_canaries, ungrouped_turn;
-  perform conveyor.advance_ramps(who, clock_timestamp()) where is_gated and rules.has_ramps;
+  if who.handled is not null and (rules.has_limits or rules.has_ramps) then
+    rules.has_rivals := exists (select from conveyor.worker_leases where queue_name = queue
+                                and (job_names <@ who.handled) is not true and seen_at + lease > statement_timestamp());
+  end if;
+  if is_gated and rules.has_ramps then
+    perform conveyor.advance_ramps(who, clock_timestamp());
+  end if;
   started := 0;
   ticket_cursor := array[best, 0];  -- It is never null after a claim, which tells the worker of the groups.
   if has_canaries then
@@ -135,8 +142,11 @@ begin
       has_ungrouped := true;
     end if;
     level := first.priority;
-    since := first.turn;
-    ticket_cursor := array[level, since];
+    since := least(first.turn, date_part('epoch', clock_timestamp()));
+    -- If it moved past a name that waits for room, the jobs with no group would get all of that room.
+    if gated = '{}' or has_ungrouped is not true then
+      ticket_cursor := array[level, since];
+    end if;
     if reach > 100 and clock_timestamp() > stop_at then
       wait := 0.001;
       exit;
@@ -157,10 +167,11 @@ begin
     select array_agg(group_name), array_agg(turn) into groups, turns
     from (select group_name, min(turn) as turn from unnest(line) group by 1 order by 2) firsts;
     back := date_part('epoch', clock_timestamp());
-    share := case when cardinality(line) < free + reach then greatest(1, free / cardinality(groups)) else 1 end;
+    is_whole_line := cardinality(line) < free + reach or (line[cardinality(line)]).turn > back + 0.1;
+    share := case when is_whole_line then greatest(1, free / cardinality(groups)) else 1 end;
 
     ahead := width_bucket(ungrouped_turn, turns);
-    if has_ungrouped and ahead < free and (ahead < cardinality(groups) or cardinality(line) < free + reach) then
+    if has_ungrouped and ahead < free and (ahead < cardinality(groups) or is_whole_line) then
       has_ungrouped := last_id > 0 or (select priority from conveyor.first_before(queue, level + 1::bigint)) is not null;
       share := greatest(1, least(share, free / (cardinality(groups) + (has_ungrouped is true)::integer)));
       if has_ungrouped and is_gated and ahead > 0 then

@@ -142,4 +142,4 @@ create table conveyor.ungrouped_turns (
 ) with (fillfactor = 20);
 comment on table conveyor.ungrouped_turns is 'conveyor-pg: private; the place in line of the jobs that have no group';
 
-create type conveyor.group_rules as (has_name_gates boolean, has_limits boolean, has_ramps boolean);
+create type conveyor.group_rules as (has_name_gates boolean, has_limits boolean, has_ramps boolean, has_rivals boolean);

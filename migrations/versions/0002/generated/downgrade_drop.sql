@@ -82,7 +82,11 @@ drop function conveyor.serve_canaries(conveyor.claimant,conveyor.group_rules,int
 
 drop function conveyor.serve_groups(conveyor.claimant,conveyor.group_rules,text[],text[],integer,double precision,double precision,integer,integer,text[],conveyor.gate[]);
 
+drop function conveyor.owes_rival(conveyor.claimant,text,integer,bigint);
+
 drop function conveyor.start_chosen(conveyor.claimant,conveyor.group_rules,tid[],text[],conveyor.gate[]);
+
+drop function conveyor.redeem_tickets(conveyor.claimant,text[],text[],integer,double precision,double precision,integer);
 
 drop function conveyor.next_tickets(conveyor.claimant,text[],integer,double precision,bigint,integer,boolean);
 

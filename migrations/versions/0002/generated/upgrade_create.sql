@@ -113,8 +113,8 @@ end $$;
 
 -- That index's keys, by name. A job's `stage` is its state, except that a group's unfinished ordered jobs
 -- share one stage, in which the one that is running comes first and the rest follow by id. The waiting
--- jobs of a group are sorted into lanes, one for each name and priority. The plus sign keeps the planner
--- from reading a lane through the primary key.
+-- jobs of a group are sorted into lanes, one for each name. The plus sign keeps the planner from
+-- reading a lane through the primary key.
 create view conveyor.grouped_jobs as
   select queue_name,
          case when ordered and state not in ('completed', 'failed', 'cancelled') then 'ordered' else state end as stage,
@@ -138,8 +138,9 @@ $$;
 
 -- A group's tickets of one priority, from a place in the line. The index has a hash, which is quick to compare.
 create function conveyor.tickets_of(queue text, wanted text, level integer, since float8)
-returns table (location tid, name text, ordered boolean, first_id bigint) language sql stable as $$
-  select ctid, name, ordered, first_id from conveyor.tickets
+returns table (location tid, name text, ordered boolean, first_id bigint, turn float8, stride integer)
+language sql stable as $$
+  select ctid, name, ordered, first_id, turn, stride from conveyor.tickets
   where hashtextextended(queue_name || group_name, priority) = hashtextextended(queue || wanted, level) and turn >= since
     and ((queue_name, group_name, priority) = (queue, wanted, level)) is true
 $$;
@@ -152,7 +153,7 @@ language sql stable as $$
   order by group_name, queue_name, due_at limit 1
 $$;
 
--- The first job of each lane of a group: its ordered head, and one for each name and priority of the rest.
+-- The first job of each lane of a group: its ordered head, and the best of each name among the rest.
 create function conveyor.lanes_of(queue text, wanted text)
 returns table (name text, priority integer, ordered boolean, first_id bigint) language sql stable as $$
   select name, priority, true, id from conveyor.ordered_head(queue, wanted) where state = 'waiting'
@@ -163,7 +164,7 @@ returns table (name text, priority integer, ordered boolean, first_id bigint) la
     union all
     select following.* from lanes, lateral (
       select lane, rank, id from conveyor.grouped_jobs j
-      where (queue_name, stage, group_name) = (queue, 'waiting', wanted) and (j.lane, j.rank) > (lanes.lane, lanes.rank)
+      where (queue_name, stage, group_name) = (queue, 'waiting', wanted) and j.lane > lanes.lane
       order by lane, rank, id limit 1) following)
   select lane, rank, false, id from lanes)
 $$;
@@ -2606,6 +2607,9 @@ begin
   elsif cardinality(holding) = 0 then
     raise check_violation using message = format(
       'no pause holds %s, so there is nothing to let through', conveyor.describe_target(queue, name, wanted_group));
+  elsif conveyor.is_order_hold((holding[1]).paused_by, (holding[1]).hold) and cardinality(holding) = 1 then
+    raise check_violation using message = format(
+      'a canary would run ahead of the failed ordered %s, which holds this group: retry that job instead', (holding[1]).hold);
   elsif cardinality(holding) > 1 then
     raise check_violation using message = 'a canary gets past one pause only, and these jobs have several: ' || (
       select string_agg(format('%s under hold %s', conveyor.describe_target(p.queue_name, p.job_name, p.group_name),
@@ -3476,6 +3480,68 @@ begin
     limit wanted);
 end $$;
 
+-- Deletes the groups' tickets of one priority, from `since` to `back`, and returns what each of their lanes
+-- offers: its next `share` jobs, and one more if it has any. Of the tickets further back, it takes only
+-- those that may lead to a group's oldest jobs, and no job `may_start` that one of the rest could precede.
+-- `place` is a group's position in `groups`.
+--
+-- A paused lane offers nothing, except a row with no job if the pause will expire. One snapshot reads the
+-- pauses and the ordered heads, so a head that fails is seen together with its hold.
+create function conveyor.redeem_tickets(
+  who conveyor.claimant, gated text[], groups text[], level integer, since float8, back float8, share integer
+) returns table (
+  place bigint, name text, ordered boolean, first_id bigint, turn float8, paused_until timestamptz,
+  priority integer, id bigint, location tid, may_start boolean
+) language plpgsql as $$
+#variable_conflict use_column
+declare
+  queue constant text := who.queue;
+  takes_all constant boolean := who.handled is null and who.held = '{}' and gated = '{}';
+begin
+  return query
+    with redeemed as materialized (
+      select * from (
+        select *, row_number() over oldest_first as nth,
+               nth_value(case when turn > back then first_id end, share + 2) over oldest_first as unread_id
+        from (select place, name, ordered, min(first_id) as first_id, min(turn) as turn,
+                     8 * share * max(stride)::bigint as span, array_agg(location) as locations
+              from unnest(groups) with ordinality line (its_group, place), lateral (
+                select * from conveyor.tickets_of(queue, its_group, level, since) limit 200000) own
+              where takes_all or name <> all (gated) and conveyor.takes_name(who, name)
+              group by 1, 2, 3) lanes
+        window oldest_first as (partition by place order by turn <= back, first_id
+                                rows between unbounded preceding and unbounded following)) ranked
+      where turn <= back or nth <= share + 1
+    ), deleted as (
+      delete from conveyor.tickets where ctid = any (array(select unnest(locations) from redeemed)))
+    select place, lane.name, lane.ordered, first_id, turn, ends_at, next.*, next.rank = level and (next.id > unread_id) is not true
+    from redeemed lane,
+    lateral (select case when (select min(group_name) from conveyor.paused_groups) is not null then (
+               select coalesce(expires_at, 'infinity') from conveyor.group_pauses_covering(queue, lane.name, groups[lane.place])
+               limit 1) end offset 0) its_pause (ends_at),
+    lateral (
+      -- An index scan checks every entry to the end of its page, unless a bound stops it. So the stretch
+      -- that should hold the next jobs is read first. The second scan goes on into worse priorities.
+      (select * from (
+         (select rank, id, location from conveyor.grouped_jobs j
+          where (queue_name, stage, group_name, j.lane, rank) = (queue, 'waiting', groups[lane.place], lane.name, level)
+            and id >= first_id and id < first_id + span
+          order by id limit share + 1)
+         union all
+         (select rank, id, location from conveyor.grouped_jobs j
+          where (queue_name, stage, group_name, j.lane) = (queue, 'waiting', groups[lane.place], lane.name)
+            and (rank, id) >= (level, first_id + coalesce(span, 0))
+          order by rank, id limit share + 1)) unordered
+       where ends_at is null and not lane.ordered limit share + 1)
+      union all
+      select priority, id, location
+      from (select * from conveyor.ordered_head(queue, groups[lane.place]) where ends_at is null and lane.ordered offset 0) head
+      where (head.state, head.name, head.priority) = ('waiting', lane.name, level)
+      union all
+      select null, null, null where isfinite(ends_at)) next
+    order by place, next.rank, next.id;
+end $$;
+
 -- Locks and starts jobs that have been chosen, and charges their gates. A job that someone has locked is
 -- left, and its group gets a check.
 create function conveyor.start_chosen(
@@ -3516,10 +3582,28 @@ begin
   claimed := case when started > 0 then conveyor.start_jobs(who, taken, moment) end;
 end $$;
 
+-- Whether a group's first job, among those that some worker could start, is one that only a rival can.
+-- Otherwise the worker whose jobs end would refill the group's room for ever.
+create function conveyor.owes_rival(who conveyor.claimant, wanted text, own_priority integer, own_id bigint)
+returns boolean language plpgsql as $$
+begin
+  return exists (
+    select from conveyor.lanes_of(who.queue, wanted) lane
+    where (priority, first_id) < (own_priority, own_id) and name <> all (who.handled) and not conveyor.is_held_for(who, name)
+      and not exists (select from conveyor.group_pauses_covering(who.queue, lane.name, wanted) offset 0)
+      and exists (select from conveyor.worker_leases w
+                  where queue_name = who.queue and seen_at + lease > statement_timestamp() and revision > 1
+                    and (job_names is null or lane.name = any (job_names)) and not paused_locally
+                    and not exists (select from conveyor.worker_pauses where worker_id = w.id offset 0) offset 0));
+end $$;
+
 -- Gives each of the groups one turn: up to `share` of its jobs of one priority, oldest first, and `free`
--- in all. A group's tickets from `since` on are replaced by one for each lane that has more to offer. If
--- it has had a job, they go to the back of the line, at `back` and in the order of `groups`. `name_gates`
--- are the gates of `names`, and that of any other name is read when a job of it turns up.
+-- in all. Each lane that has more gets a new ticket. If its group has had a job, that goes to the back of
+-- the line, at `back` and in the order of `groups`. `name_gates` are the gates of `names`, and that of
+-- any other name is read when a job of it turns up.
+--
+-- A group needs only one ticket there. Those of its other lanes are put further back, so that a turn
+-- does not rewrite them all, and they matter only if that first lane's name cannot be taken.
 create function conveyor.serve_groups(
   who conveyor.claimant, rules conveyor.group_rules, gated text[], groups text[], level integer, since float8, back float8,
   share integer, free integer, names text[], name_gates conveyor.gate[],
@@ -3527,7 +3611,7 @@ create function conveyor.serve_groups(
 ) language plpgsql as $$
 declare
   queue constant text := who.queue;
-  takes_all constant boolean := who.handled is null and who.held = '{}' and gated = '{}';
+  further constant float8 := least(10, greatest(1, 8 * (back - since)));
   gates conveyor.gate[];
   gate conveyor.gate;
   -- These run beside `gates`. A group's own gate is at its place, and the others are found by their keys.
@@ -3541,11 +3625,12 @@ declare
   job record;
   place bigint := 0;
   given integer;
+  next_turn float8;
   chosen tid[] := '{}';
   chosen_groups text[] := '{}';
   left_over conveyor.tickets[] := '{}';
-  paused text[] := '{}';
-  paused_until timestamptz[] := '{}';
+  to_check text[] := '{}';
+  check_times timestamptz[] := '{}';
 begin
   if rules.has_limits or rules.has_ramps then
     gates := conveyor.group_gates(queue, groups, rules.has_ramps, clock_timestamp());
@@ -3558,45 +3643,22 @@ begin
     room := allowed;
   end if;
 
-  -- One snapshot reads the pauses and the ordered heads, so a head that fails is seen together with its hold.
-  for job in
-    with served as (
-      delete from conveyor.tickets t
-      using unnest(groups) with ordinality line (its_group, place), lateral (
-        select * from conveyor.tickets_of(queue, its_group, level, since) limit 200000) seen
-      where t.ctid = seen.location and (takes_all or seen.name <> all (gated) and conveyor.takes_name(who, seen.name))
-      returning line.place, t.name, t.ordered, t.first_id, t.turn, t.stride)
-    select lane.*, its_pause.ends_at, next.id, next.location
-    from (select served.place, name, ordered, min(first_id) as first_id, min(turn) as turn,
-                 8 * share * max(stride)::bigint as span from served group by 1, 2, 3) lane,
-    lateral (select case when (select min(group_name) from conveyor.paused_groups) is not null then (
-               select coalesce(expires_at, 'infinity') from conveyor.group_pauses_covering(queue, lane.name, groups[lane.place])
-               limit 1) end offset 0) its_pause (ends_at),
-    lateral (
-      -- An index scan checks every entry to the end of its page, unless a bound stops it. So the stretch
-      -- that should hold the next jobs is read first, and the rest only if it falls short.
-      (select near.* from (values (first_id, first_id + span - 1), (first_id + coalesce(span, 0), 9223372036854775807))
-                          stretch (low, high), lateral (
-         select id, location from conveyor.grouped_jobs j
-         where (queue_name, stage, group_name, j.lane, rank) = (queue, 'waiting', groups[lane.place], lane.name, level)
-           and id between low and high
-         order by id limit share + 1) near
-       where ends_at is null and not lane.ordered limit share + 1)
-      union all
-      select id, location
-      from (select * from conveyor.ordered_head(queue, groups[lane.place]) where ends_at is null and lane.ordered offset 0) head
-      where (head.state, head.name, head.priority) = ('waiting', lane.name, level)
-      union all
-      select null, null where isfinite(ends_at)) next
-    order by lane.place, next.id
-  loop
+  for job in select * from conveyor.redeem_tickets(who, gated, groups, level, since, back, share) loop
     if job.id is null then
-      paused := paused || groups[job.place];
-      paused_until := paused_until || job.ends_at;
+      to_check := to_check || groups[job.place];
+      check_times := check_times || job.paused_until;
       continue;
     elsif job.place <> place then
       place := job.place;
       given := 0;
+      next_turn := back + place * 1e-6::float8;
+      if rules.has_rivals and own_count > 0 and allowed[place] > 0
+         and conveyor.owes_rival(who, groups[place], job.priority, job.id) then
+        allowed[place] := allowed[place] - 1;
+        room[place] := allowed[place];
+        to_check := to_check || groups[place];  -- in case the rival goes away
+        check_times := check_times || (clock_timestamp() + '1 s');
+      end if;
     end if;
     if rules.has_name_gates and job.name <> all (names) then
       names := names || job.name;
@@ -3613,7 +3675,8 @@ begin
       of_lane := own_count + array_position(keys, array[job.name, groups[place]]::text);
       continue when allowed[of_group] = 0 or allowed[of_lane] = 0;
     end if;
-    if given < share and free > 0 and (gates is null or least(room[of_group], room[of_name], room[of_lane], 1) > 0) then
+    if given < share and free > 0 and job.may_start
+       and (gates is null or least(room[of_group], room[of_name], room[of_lane], 1) > 0) then
       chosen := chosen || job.location;
       chosen_groups := chosen_groups || groups[place];
       given := given + 1;
@@ -3625,21 +3688,25 @@ begin
       end if;
     else
       left_over := left_over || row(
-        case when given = 0 then job.turn else back + place * 1e-6::float8 end, job.id, level, job.ordered, queue,
-        groups[place], job.name, least(1000000000, 1 + abs(job.id - job.first_id) / greatest(given, 1)))::conveyor.tickets;
+        case when job.priority <> level then back when given = 0 then job.turn else next_turn end,
+        job.id, job.priority, job.ordered, queue, groups[place], job.name,
+        least(1000000000, 1 + abs(job.id - job.first_id) / greatest(given, 1)))::conveyor.tickets;
+      if given > 0 and room[of_name] is distinct from 0 then
+        next_turn := back + further;
+      end if;
     end if;
   end loop;
 
   if left_over <> '{}' then
-    -- A lane that had no room goes to the back too, if a later job of its group has been chosen.
+    -- A gate may have refused one lane before the group had a job from another.
     insert into conveyor.tickets
     select case when gates is not null and min(turn) < back and group_name = any (chosen_groups)
                 then back + array_position(groups, group_name) * 1e-6::float8 else min(turn) end,
-           min(first_id), level, ordered, queue, group_name, name, max(stride) from unnest(left_over)
-    group by ordered, group_name, name;
+           min(first_id), priority, ordered, queue, group_name, name, max(stride) from unnest(left_over)
+    group by priority, ordered, group_name, name;
   end if;
-  if paused <> '{}' then
-    perform conveyor.recheck_groups_at(queue, paused, paused_until);
+  if to_check <> '{}' then
+    perform conveyor.recheck_groups_at(queue, to_check, check_times);
   end if;
   select * into claimed, started, full_names, wait
   from conveyor.start_chosen(who, rules, chosen, chosen_groups, gates);
@@ -3655,6 +3722,7 @@ declare
   moment timestamptz;
   gates conveyor.gate[];
   is_allowed boolean;
+  full_names text[] := '{}';
   one record;
 begin
   started := 0;
@@ -3665,7 +3733,8 @@ begin
                                   and (who.handled is null or name = any (who.handled))) is true offset 0) job
     where pass.queue_name = who.queue and pass.group_name is not null
   loop
-    exit when started = free;
+    exit when started = free or '__all__' = any (full_names);
+    continue when canary.name = any (full_names);
     if not pg_try_advisory_xact_lock(conveyor.group_lock_key(who.queue, canary.group_name)) then
       wait := 0;
       continue;
@@ -3674,6 +3743,7 @@ begin
     gates := conveyor.group_gates(who.queue, array[canary.group_name], rules.has_ramps, moment)
           || case when rules.has_name_gates then conveyor.gates(who.queue, array[canary.name, '__all__'], moment) end;
     is_allowed := not exists (select from unnest(gates) where allowance = 0 and job_name in (canary.name, '__all__'));
+    full_names := full_names || array(select job_name from unnest(gates) where allowance = 0 and group_name = '__all__');
     select * into one from conveyor.start_chosen(who, rules, array(
       select j.ctid from conveyor.jobs j, lateral (
         select from conveyor.canaries where job_id = j.id for update skip locked) still_issued
@@ -3760,6 +3830,7 @@ declare
   first conveyor.tickets;
   line conveyor.tickets[];
   reach integer := 0;
+  is_whole_line boolean;
   groups text[];
   turns float8[];
   free integer;
@@ -3782,7 +3853,13 @@ begin
          exists (select from conveyor.canaries where queue_name = queue and group_name is not null),
          coalesce((select turn from conveyor.ungrouped_turns where queue_name = queue), 0)
   into rules.has_name_gates, rules.has_limits, rules.has_ramps, has_canaries, ungrouped_turn;
-  perform conveyor.advance_ramps(who, clock_timestamp()) where is_gated and rules.has_ramps;
+  if who.handled is not null and (rules.has_limits or rules.has_ramps) then
+    rules.has_rivals := exists (select from conveyor.worker_leases where queue_name = queue
+                                and (job_names <@ who.handled) is not true and seen_at + lease > statement_timestamp());
+  end if;
+  if is_gated and rules.has_ramps then
+    perform conveyor.advance_ramps(who, clock_timestamp());
+  end if;
   started := 0;
   ticket_cursor := array[best, 0];  -- It is never null after a claim, which tells the worker of the groups.
   if has_canaries then
@@ -3816,8 +3893,11 @@ begin
       has_ungrouped := true;
     end if;
     level := first.priority;
-    since := first.turn;
-    ticket_cursor := array[level, since];
+    since := least(first.turn, date_part('epoch', clock_timestamp()));
+    -- If it moved past a name that waits for room, the jobs with no group would get all of that room.
+    if gated = '{}' or has_ungrouped is not true then
+      ticket_cursor := array[level, since];
+    end if;
     if reach > 100 and clock_timestamp() > stop_at then
       wait := 0.001;
       exit;
@@ -3838,10 +3918,11 @@ begin
     select array_agg(group_name), array_agg(turn) into groups, turns
     from (select group_name, min(turn) as turn from unnest(line) group by 1 order by 2) firsts;
     back := date_part('epoch', clock_timestamp());
-    share := case when cardinality(line) < free + reach then greatest(1, free / cardinality(groups)) else 1 end;
+    is_whole_line := cardinality(line) < free + reach or (line[cardinality(line)]).turn > back + 0.1;
+    share := case when is_whole_line then greatest(1, free / cardinality(groups)) else 1 end;
 
     ahead := width_bucket(ungrouped_turn, turns);
-    if has_ungrouped and ahead < free and (ahead < cardinality(groups) or cardinality(line) < free + reach) then
+    if has_ungrouped and ahead < free and (ahead < cardinality(groups) or is_whole_line) then
       has_ungrouped := last_id > 0 or (select priority from conveyor.first_before(queue, level + 1::bigint)) is not null;
       share := greatest(1, least(share, free / (cardinality(groups) + (has_ungrouped is true)::integer)));
       if has_ungrouped and is_gated and ahead > 0 then
@@ -4009,6 +4090,10 @@ begin
     if who.has_more_held and conveyor.is_held(queue, '__all__') then
       who.held := '{__all__}';
     end if;
+  end if;
+
+  if is_gated and not has_tickets and who.revision > 1 then  -- A paused group's canary may be waiting for room.
+    has_tickets := exists (select from conveyor.canaries where queue_name = queue and group_name is not null);
   end if;
 
   if worker_is_paused then
@@ -4573,7 +4658,10 @@ begin
         conveyor.describe_making(p.paused_by, p.hold, p.expires_at, p.reason))
       else concat(
         subject, ' is held by a failure', ': ' || to_json(p.reason)::text,
-        '. Retry job ', failed.id, ' to keep the order. To go on without it, remove it, or resume the group under hold ',
+        case when (select superseded_by is null from conveyor.jobs where id = failed.id)
+             then '. Retry job ' || failed.id || ' to keep the order. To go on without it, remove it, or resume'
+             else '. That job cannot be retried, as it has been superseded or deleted. To go on, resume' end,
+        ' the group under hold ',
         to_json(p.hold), '.') end
     from conveyor.group_pauses_covering(job.queue_name, job.name, job.group_name) p,
          conveyor.failed_job_of(p.hold, p.paused_by) failed (id)
