@@ -62,7 +62,7 @@ class Soak:
             self.routes = [self.cluster.proxied() for _ in range(WORKERS)]
             self.workers = [self._spawn(slot) for slot in range(WORKERS)]
             wait_for(lambda: len(self.queue.store.get_workers()) == WORKERS, 60)
-            self.queue.every(0.1, "alpha", {"tick": True})
+            self.queue.every(0.1, "alpha", {"tick": True}, priority=-1)  # ahead of any backlog
             self._make_trouble()
             self.queue.remove_schedule("alpha")
             return self._judge()
