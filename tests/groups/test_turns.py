@@ -54,6 +54,13 @@ def test_jobs_with_no_group_take_turns_as_one_group_in_their_own_order(sync_app)
     assert (ids := [job.id for job in ran if job.group is None]) == sorted(ids)
 
 
+def test_jobs_with_no_group_keep_their_turn_behind_paused_groups(sync_app):
+    add(sync_app, "ayzaa--")
+    for group in "yz":
+        sync_app.queue().pause(group=group)
+    assert groups_of(drained(sync_app)) == "-a-aa"
+
+
 def test_priority_comes_before_turns(sync_app):
     add(sync_app, "aab-", priority=5)
     add(sync_app, "--", priority=3)

@@ -3860,6 +3860,8 @@ begin
         end if;
         continue when free = 0;
       end if;
+    elsif has_ungrouped and ahead < cardinality(groups) then
+      groups := groups[:ahead];  -- If those that are ahead prove to be blocked, the jobs with no group are next.
     end if;
 
     if is_gated then
