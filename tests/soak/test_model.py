@@ -12,6 +12,8 @@ from tests.soak.walk import Walk
 
 pytestmark = pytest.mark.slow
 
+RARE_WALKS = [1186, 1709, 1753]  # In these, a group is served while one of its names is full.
+
 # The rule that must break, and the change to a function that breaks it.
 SABOTAGES = [
     ("no job starts against its group's pause",
@@ -27,7 +29,7 @@ SABOTAGES = [
 
 
 def test_the_database_behaves_like_the_model(sync_app, sql):
-    for seed in range(int(os.environ.get("MODEL_WALKS", 60))):
+    for seed in [*RARE_WALKS, *range(int(os.environ.get("MODEL_WALKS", 60)))]:
         walk = Walk(sync_app, sql, seed)
         if error := walk.broken_rule():
             pytest.fail(f"walk {seed}:\n{walk.explain(error)}", pytrace=False)

@@ -49,13 +49,13 @@ end $$;
 -- it has had a job, they go to the back of the line, at `back` and in the order of `groups`. `name_gates`
 -- are the gates of `names`, and that of any other name is read when a job of it turns up.
 create function conveyor.serve_groups(
-  who conveyor.claimant, rules conveyor.group_rules, gated text[], groups text[], level integer, since float8, back float8,
+  who conveyor.claimant, rules conveyor.group_rules, groups text[], level integer, since float8, back float8,
   share integer, free integer, names text[], name_gates conveyor.gate[],
   out claimed text, out started integer, out full_names text[], out wait float8
 ) language plpgsql as $$
 declare
   queue constant text := who.queue;
-  takes_all constant boolean := who.handled is null and who.held = '{}' and gated = '{}';
+  takes_all constant boolean := who.handled is null and who.held = '{}';
   gates conveyor.gate[];
   gate conveyor.gate;
   -- These run beside `gates`. A group's own gate is at its place, and the others are found by their keys.
@@ -92,7 +92,7 @@ begin
       delete from conveyor.tickets t
       using unnest(groups) with ordinality line (its_group, place), lateral (
         select * from conveyor.tickets_of(queue, its_group, level, since) limit 200000) seen
-      where t.ctid = seen.location and (takes_all or seen.name <> all (gated) and conveyor.takes_name(who, seen.name))
+      where t.ctid = seen.location and (takes_all or conveyor.takes_name(who, seen.name))
       returning line.place, t.name, t.ordered, t.first_id, t.turn, t.stride)
     select lane.*, its_pause.ends_at, next.id, next.location
     from (select served.place, name, ordered, min(first_id) as first_id, min(turn) as turn,

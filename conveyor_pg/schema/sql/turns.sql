@@ -188,7 +188,7 @@ begin
       name_gates := conveyor.gates(queue, names, clock_timestamp());
       share := least(share, (select min(greatest(1, allowance / cardinality(groups))) from unnest(name_gates)));
     end if;
-    part := conveyor.serve_groups(who, rules, gated, groups, level, since, back, share, free, names, name_gates);
+    part := conveyor.serve_groups(who, rules, groups, level, since, back, share, free, names, name_gates);
     claimed := coalesce(claimed || ',' || part.claimed, claimed, part.claimed);
     started := started + part.started;
     wait := least(wait, part.wait);

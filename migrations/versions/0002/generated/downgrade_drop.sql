@@ -80,7 +80,7 @@ drop function conveyor.serve_ungrouped(conveyor.claimant,boolean,integer,bigint,
 
 drop function conveyor.serve_canaries(conveyor.claimant,conveyor.group_rules,integer);
 
-drop function conveyor.serve_groups(conveyor.claimant,conveyor.group_rules,text[],text[],integer,double precision,double precision,integer,integer,text[],conveyor.gate[]);
+drop function conveyor.serve_groups(conveyor.claimant,conveyor.group_rules,text[],integer,double precision,double precision,integer,integer,text[],conveyor.gate[]);
 
 drop function conveyor.start_chosen(conveyor.claimant,conveyor.group_rules,tid[],text[],conveyor.gate[]);
 
