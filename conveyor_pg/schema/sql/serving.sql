@@ -68,7 +68,7 @@ end $$;
 -- A group needs only one ticket there. Those of its other lanes are put further back, so that a turn
 -- does not rewrite them all, and they matter only if that first lane's name cannot be taken.
 create function conveyor.serve_groups(
-  who conveyor.claimant, rules conveyor.group_rules, gated text[], groups text[], level integer, since float8, back float8,
+  who conveyor.claimant, rules conveyor.group_rules, groups text[], level integer, since float8, back float8,
   share integer, free integer, names text[], name_gates conveyor.gate[],
   out claimed text, out started integer, out full_names text[], out wait float8
 ) language plpgsql as $$
@@ -106,7 +106,7 @@ begin
     room := allowed;
   end if;
 
-  for job in select * from conveyor.redeem_tickets(who, gated, groups, level, since, back, share) loop
+  for job in select * from conveyor.redeem_tickets(who, groups, level, since, back, share) loop
     if job.id is null then
       to_check := to_check || groups[job.place];
       check_times := check_times || job.paused_until;

@@ -54,7 +54,7 @@ end $$;
 -- A paused lane offers nothing, except a row with no job if the pause will expire. One snapshot reads the
 -- pauses and the ordered heads, so a head that fails is seen together with its hold.
 create function conveyor.redeem_tickets(
-  who conveyor.claimant, gated text[], groups text[], level integer, since float8, back float8, share integer
+  who conveyor.claimant, groups text[], level integer, since float8, back float8, share integer
 ) returns table (
   place bigint, name text, ordered boolean, first_id bigint, turn float8, paused_until timestamptz,
   priority integer, id bigint, location tid, may_start boolean
@@ -62,7 +62,7 @@ create function conveyor.redeem_tickets(
 #variable_conflict use_column
 declare
   queue constant text := who.queue;
-  takes_all constant boolean := who.handled is null and who.held = '{}' and gated = '{}';
+  takes_all constant boolean := who.handled is null and who.held = '{}';
 begin
   return query
     with redeemed as materialized (
@@ -73,7 +73,7 @@ begin
                      8 * share * max(stride)::bigint as span, array_agg(location) as locations
               from unnest(groups) with ordinality line (its_group, place), lateral (
                 select * from conveyor.tickets_of(queue, its_group, level, since) limit 200000) own
-              where takes_all or name <> all (gated) and conveyor.takes_name(who, name)
+              where takes_all or conveyor.takes_name(who, name)
               group by 1, 2, 3) lanes
         window oldest_first as (partition by place order by turn <= back, first_id
                                 rows between unbounded preceding and unbounded following)) ranked

@@ -190,6 +190,8 @@ begin
         end if;
         continue when free = 0;
       end if;
+    elsif has_ungrouped and ahead < cardinality(groups) then
+      groups := groups[:ahead];  -- If those that are ahead prove to be blocked, the jobs with no group are next.
     end if;
 
     if is_gated then
@@ -197,7 +199,7 @@ begin
       name_gates := conveyor.gates(queue, names, clock_timestamp());
       share := least(share, (select min(greatest(1, allowance / cardinality(groups))) from unnest(name_gates)));
     end if;
-    part := conveyor.serve_groups(who, rules, gated, groups, level, since, back, share, free, names, name_gates);
+    part := conveyor.serve_groups(who, rules, groups, level, since, back, share, free, names, name_gates);
     claimed := coalesce(claimed || ',' || part.claimed, claimed, part.claimed);
     started := started + part.started;
     wait := least(wait, part.wait);

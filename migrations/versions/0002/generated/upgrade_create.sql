@@ -3488,7 +3488,7 @@ end $$;
 -- A paused lane offers nothing, except a row with no job if the pause will expire. One snapshot reads the
 -- pauses and the ordered heads, so a head that fails is seen together with its hold.
 create function conveyor.redeem_tickets(
-  who conveyor.claimant, gated text[], groups text[], level integer, since float8, back float8, share integer
+  who conveyor.claimant, groups text[], level integer, since float8, back float8, share integer
 ) returns table (
   place bigint, name text, ordered boolean, first_id bigint, turn float8, paused_until timestamptz,
   priority integer, id bigint, location tid, may_start boolean
@@ -3496,7 +3496,7 @@ create function conveyor.redeem_tickets(
 #variable_conflict use_column
 declare
   queue constant text := who.queue;
-  takes_all constant boolean := who.handled is null and who.held = '{}' and gated = '{}';
+  takes_all constant boolean := who.handled is null and who.held = '{}';
 begin
   return query
     with redeemed as materialized (
@@ -3507,7 +3507,7 @@ begin
                      8 * share * max(stride)::bigint as span, array_agg(location) as locations
               from unnest(groups) with ordinality line (its_group, place), lateral (
                 select * from conveyor.tickets_of(queue, its_group, level, since) limit 200000) own
-              where takes_all or name <> all (gated) and conveyor.takes_name(who, name)
+              where takes_all or conveyor.takes_name(who, name)
               group by 1, 2, 3) lanes
         window oldest_first as (partition by place order by turn <= back, first_id
                                 rows between unbounded preceding and unbounded following)) ranked
@@ -3605,7 +3605,7 @@ end $$;
 -- A group needs only one ticket there. Those of its other lanes are put further back, so that a turn
 -- does not rewrite them all, and they matter only if that first lane's name cannot be taken.
 create function conveyor.serve_groups(
-  who conveyor.claimant, rules conveyor.group_rules, gated text[], groups text[], level integer, since float8, back float8,
+  who conveyor.claimant, rules conveyor.group_rules, groups text[], level integer, since float8, back float8,
   share integer, free integer, names text[], name_gates conveyor.gate[],
   out claimed text, out started integer, out full_names text[], out wait float8
 ) language plpgsql as $$
@@ -3643,7 +3643,7 @@ begin
     room := allowed;
   end if;
 
-  for job in select * from conveyor.redeem_tickets(who, gated, groups, level, since, back, share) loop
+  for job in select * from conveyor.redeem_tickets(who, groups, level, since, back, share) loop
     if job.id is null then
       to_check := to_check || groups[job.place];
       check_times := check_times || job.paused_until;
@@ -3941,6 +3941,8 @@ begin
         end if;
         continue when free = 0;
       end if;
+    elsif has_ungrouped and ahead < cardinality(groups) then
+      groups := groups[:ahead];  -- If those that are ahead prove to be blocked, the jobs with no group are next.
     end if;
 
     if is_gated then
@@ -3948,7 +3950,7 @@ begin
       name_gates := conveyor.gates(queue, names, clock_timestamp());
       share := least(share, (select min(greatest(1, allowance / cardinality(groups))) from unnest(name_gates)));
     end if;
-    part := conveyor.serve_groups(who, rules, gated, groups, level, since, back, share, free, names, name_gates);
+    part := conveyor.serve_groups(who, rules, groups, level, since, back, share, free, names, name_gates);
     claimed := coalesce(claimed || ',' || part.claimed, claimed, part.claimed);
     started := started + part.started;
     wait := least(wait, part.wait);
