@@ -187,6 +187,6 @@ def test_a_turn_rewrites_few_of_the_tickets_of_a_group_with_many_names(sync_app,
     sql("update conveyor.tickets set turn = turn + 3600 where first_id > %s", added[1].id)
     before = set(sql("select ctid from conveyor.tickets"))
     assert sql.value(claim) == added[1].id
-    assert len(set(sql("select ctid from conveyor.tickets")) - before) == 2
+    assert len(set(sql("select ctid from conveyor.tickets")) - before) == 3
     queue.pause("name-2")
     assert [job.id for job in drained(sync_app)] == [j.id for j in added[3:] if j.name != "name-2"]

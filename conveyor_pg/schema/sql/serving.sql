@@ -45,8 +45,8 @@ begin
   claimed := case when started > 0 then conveyor.start_jobs(who, taken, moment) end;
 end $$;
 
--- Whether a group's first job, among those that some worker could start, is one that only a rival can.
--- Otherwise the worker whose jobs end would refill the group's room for ever.
+-- Whether a group has a better job than this worker's, which only a rival can start. The last of the group's
+-- room is then left to it, or else the worker whose jobs end would refill that room for ever.
 create function conveyor.owes_rival(who conveyor.claimant, wanted text, own_priority integer, own_id bigint)
 returns boolean language plpgsql as $$
 begin
@@ -115,13 +115,6 @@ begin
       place := job.place;
       given := 0;
       next_turn := back + place * 1e-6::float8;
-      if rules.has_rivals and own_count > 0 and allowed[place] > 0
-         and conveyor.owes_rival(who, groups[place], job.priority, job.id) then
-        allowed[place] := allowed[place] - 1;
-        room[place] := allowed[place];
-        to_check := to_check || groups[place];  -- in case the rival goes away
-        check_times := check_times || (clock_timestamp() + '1 s');
-      end if;
     end if;
     if rules.has_name_gates and job.name <> all (names) then
       names := names || job.name;
@@ -136,6 +129,12 @@ begin
       of_group := case when own_count > 0 then place end;
       of_name := own_count + array_position(keys, array[job.name, '__all__']::text);
       of_lane := own_count + array_position(keys, array[job.name, groups[place]]::text);
+      if rules.has_rivals and room[of_group] = 1 and given < share and conveyor.owes_rival(who, groups[place], job.priority, job.id) then
+        room[place] := 0;
+        allowed[place] := 0;
+        to_check := to_check || groups[place];  -- in case the rival goes away
+        check_times := check_times || (clock_timestamp() + '1 s');
+      end if;
       continue when allowed[of_group] = 0 or allowed[of_lane] = 0;
     end if;
     if given < share and free > 0 and job.may_start

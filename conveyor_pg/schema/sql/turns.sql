@@ -144,7 +144,9 @@ begin
     level := first.priority;
     since := least(first.turn, date_part('epoch', clock_timestamp()));
     -- If it moved past a name that waits for room, the jobs with no group would get all of that room.
-    if gated = '{}' or has_ungrouped is not true then
+    if gated = '{}' then
+      ticket_cursor := array[level, since];
+    elsif not exists (select from conveyor.first_before(queue, level + 1::bigint)) then
       ticket_cursor := array[level, since];
     end if;
     if reach > 100 and clock_timestamp() > stop_at then
