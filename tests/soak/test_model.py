@@ -21,7 +21,7 @@ SABOTAGES = [
     ("no job starts against its order", "ordered_head", "order by", r"and state <> 'delayed' \g<0>"),
     ("no job starts against its group's limit", "count_running", "where state = 'active'", "where false"),
     ("no job starts against a limit", "gates", "and name = gated", r"\g<0> and group_name is null"),
-    ("no job is stranded", "release_groups", "ordered or ", ""),
+    ("no job is stranded", "release_groups", "ordered or is_unsure\\), ", "is_unsure), "),
     ("no job is stranded", "take_barrier", "and may_unblock", "and false"),
     ("priority is first", "can_take_better", "return is_found is true", "return false"),
     ("groups take turns", "serve_groups", r"next_turn := back \+ place", "next_turn := job.turn + 0"),

@@ -24,6 +24,13 @@ create function conveyor.set_group_limit(
   select conveyor.change_limit(null::conveyor.group_limits, 'group_name', queue_name, group_name, concurrency, rate, actor)
 $$;
 
+-- Whether any of these groups has a limit. It spares a claim the gates of groups that have none.
+create function conveyor.may_be_limited(queue text, groups text[]) returns boolean language plpgsql stable as $$
+begin
+  return exists (select from unnest('__all__'::text || groups) wanted, lateral (
+    select from conveyor.group_limits where (queue_name, group_name) = (queue, wanted) offset 0) own);
+end $$;
+
 -- The limit that applies to a group. A setting that its own row leaves empty comes from the default.
 create function conveyor.limit_of_group(queue text, wanted text)
 returns table (concurrency integer, rate text, period float8, per_second float8) language sql stable as $$

@@ -95,6 +95,13 @@ declare
   to_check text[] := '{}';
   check_times timestamptz[] := '{}';
 begin
+  if rules.has_limits then
+    rules.has_limits := conveyor.may_be_limited(queue, groups);
+  end if;
+  if rules.has_ramps then
+    rules.has_ramps := exists (select from unnest(groups) wanted, lateral (
+      select from conveyor.ramps where (queue_name, group_name) = (queue, wanted) offset 0) ramp);
+  end if;
   if rules.has_limits or rules.has_ramps then
     gates := conveyor.group_gates(queue, groups, rules.has_ramps, clock_timestamp());
     own_count := cardinality(groups);

@@ -143,13 +143,18 @@ security definer set search_path = pg_catalog, pg_temp as $$
 declare
   is_unsure constant boolean := case
     when shuns_barrier then true else not pg_try_advisory_xact_lock_shared(conveyor.group_barrier_lock_key(queue)) end;
-  groups constant text[] := array(
-    select distinct group_name from conveyor.jobs j
-    where id = any (ids) and (group_name is not null and (
-      ordered or is_unsure or exists (select from conveyor.group_limits where queue_name = queue)
-        and (select concurrency from conveyor.limit_of_group(queue, j.group_name)) is not null)) is true);
+  groups text[];
+  others text[];
 begin
-  return case when groups = '{}' then false else conveyor.issue_tickets(queue, groups) end;
+  select coalesce(array_agg(group_name) filter (where ordered or is_unsure), '{}'),
+         array_agg(group_name) filter (where not (ordered or is_unsure)
+                                       and exists (select from conveyor.group_limits where queue_name = queue))
+  into groups, others from conveyor.jobs where id = any (ids) and (group_name is not null) is true;
+  if others is not null and conveyor.may_be_limited(queue, others) then
+    groups := groups || array(
+      select wanted from unnest(others) wanted, conveyor.limit_of_group(queue, wanted) where concurrency is not null);
+  end if;
+  return case when groups = '{}' then false else conveyor.issue_tickets(queue, array(select distinct unnest(groups))) end;
 end $$;
 
 revoke execute on function conveyor.run_group_checks, conveyor.release_groups from public;

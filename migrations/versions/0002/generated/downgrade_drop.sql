@@ -174,6 +174,8 @@ drop view conveyor.ramp_status;
 
 drop function conveyor.limit_of_group(text,text);
 
+drop function conveyor.may_be_limited(text,text[]);
+
 drop function conveyor.set_group_limit(text,text,integer,text,text);
 
 drop trigger record_truncate on conveyor.group_limits;

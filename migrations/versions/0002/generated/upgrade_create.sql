@@ -248,13 +248,18 @@ security definer set search_path = pg_catalog, pg_temp as $$
 declare
   is_unsure constant boolean := case
     when shuns_barrier then true else not pg_try_advisory_xact_lock_shared(conveyor.group_barrier_lock_key(queue)) end;
-  groups constant text[] := array(
-    select distinct group_name from conveyor.jobs j
-    where id = any (ids) and (group_name is not null and (
-      ordered or is_unsure or exists (select from conveyor.group_limits where queue_name = queue)
-        and (select concurrency from conveyor.limit_of_group(queue, j.group_name)) is not null)) is true);
+  groups text[];
+  others text[];
 begin
-  return case when groups = '{}' then false else conveyor.issue_tickets(queue, groups) end;
+  select coalesce(array_agg(group_name) filter (where ordered or is_unsure), '{}'),
+         array_agg(group_name) filter (where not (ordered or is_unsure)
+                                       and exists (select from conveyor.group_limits where queue_name = queue))
+  into groups, others from conveyor.jobs where id = any (ids) and (group_name is not null) is true;
+  if others is not null and conveyor.may_be_limited(queue, others) then
+    groups := groups || array(
+      select wanted from unnest(others) wanted, conveyor.limit_of_group(queue, wanted) where concurrency is not null);
+  end if;
+  return case when groups = '{}' then false else conveyor.issue_tickets(queue, array(select distinct unnest(groups))) end;
 end $$;
 revoke execute on function conveyor.release_groups(text,bigint[],boolean) from public;
 comment on function conveyor.release_groups(text,bigint[],boolean) is 'conveyor-pg: private';
@@ -2405,6 +2410,13 @@ create function conveyor.set_group_limit(
   select conveyor.change_limit(null::conveyor.group_limits, 'group_name', queue_name, group_name, concurrency, rate, actor)
 $$;
 
+-- Whether any of these groups has a limit. It spares a claim the gates of groups that have none.
+create function conveyor.may_be_limited(queue text, groups text[]) returns boolean language plpgsql stable as $$
+begin
+  return exists (select from unnest('__all__'::text || groups) wanted, lateral (
+    select from conveyor.group_limits where (queue_name, group_name) = (queue, wanted) offset 0) own);
+end $$;
+
 -- The limit that applies to a group. A setting that its own row leaves empty comes from the default.
 create function conveyor.limit_of_group(queue text, wanted text)
 returns table (concurrency integer, rate text, period float8, per_second float8) language sql stable as $$
@@ -3632,6 +3644,13 @@ declare
   to_check text[] := '{}';
   check_times timestamptz[] := '{}';
 begin
+  if rules.has_limits then
+    rules.has_limits := conveyor.may_be_limited(queue, groups);
+  end if;
+  if rules.has_ramps then
+    rules.has_ramps := exists (select from unnest(groups) wanted, lateral (
+      select from conveyor.ramps where (queue_name, group_name) = (queue, wanted) offset 0) ramp);
+  end if;
   if rules.has_limits or rules.has_ramps then
     gates := conveyor.group_gates(queue, groups, rules.has_ramps, clock_timestamp());
     own_count := cardinality(groups);
