@@ -70,16 +70,16 @@ BLOCKED = {
 SPREADS = {0: "no groups", 1: "one group", 1000: "1,000 groups", 10**9: "a group for each job"}
 GROUP_SCENARIOS = {
     **{f"groups, drain: {text}": ("drain", {"groups": n}) for n, text in SPREADS.items()},
-    "groups, drain: 1,000 groups, ordered": ("drain", {"groups": 1000, "ordered": True}),
+    "groups, drain: ordered in 1,000": ("drain", {"groups": 1000, "ordered": True}),
     **{
-        f"groups, drain: 1,000 groups, {key} limit": (
+        f"groups, drain: a {key} limit on 1,000": (
             "drain",
             {"groups": 1000, "limit": {key: value}},
         )
         for key, value in (("concurrency", 3), ("rate", "1000/s"))
     },
     **{
-        f"groups, drain: 1,000 groups behind {text}": ("drain", {"groups": 1000, "blocked": kind})
+        f"groups, drain: behind {text}": ("drain", {"groups": 1000, "blocked": kind})
         for kind, text in BLOCKED.items()
     },
     **{

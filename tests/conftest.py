@@ -8,7 +8,7 @@ import signal
 import subprocess
 import tempfile
 import textwrap
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psycopg
@@ -17,7 +17,8 @@ import pytest
 from conveyor_pg import ConveyorError, migrate
 from conveyor_pg.embedded import LocalPostgres, find_binaries
 from conveyor_pg.testing.fixtures import new_database
-from tests.support import CLI, App, environment, kill, need, pg_program, run
+from tests.forked_cli import ForkedCli
+from tests.support import CLI, ROOT, App, environment, kill, need, pg_program, run
 
 # A shell starts background commands with SIGINT ignored, which the processes we spawn would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -151,9 +152,20 @@ def psql(url):
     return psql
 
 
+@pytest.fixture(scope="session")
+def forked_cli():
+    with closing(ForkedCli()) as forked:
+        yield forked
+
+
 @pytest.fixture
-def cli(url):
-    return lambda *arguments, as_url=url, **options: run([*CLI, *arguments], as_url, **options)
+def cli(url, forked_cli):
+    def cli(*arguments, as_url=url, cwd=ROOT, stdin="", **env):
+        if env:  # The interpreter reads some variables only as it starts.
+            return run([*CLI, *arguments], as_url, cwd=cwd, stdin=stdin, **env)
+        return forked_cli.run(arguments, environment(as_url), cwd, stdin)
+
+    return cli
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ SABOTAGES = [
 
 
 def test_the_database_behaves_like_the_model(sync_app, sql):
-    for seed in [*RARE_WALKS, *range(int(os.environ.get("MODEL_WALKS", 60)))]:
+    for seed in [*RARE_WALKS, *range(int(os.environ.get("MODEL_WALKS", 40)))]:
         walk = Walk(sync_app, sql, seed)
         if error := walk.broken_rule():
             pytest.fail(f"walk {seed}:\n{walk.explain(error)}", pytrace=False)

@@ -30,7 +30,7 @@ select count(*) from conveyor.add_deduplicated_jobs('other', (
 select count(*) from conveyor.add_deduplicated_jobs('q', (
   select jsonb_agg(jsonb_build_object('name', 'keyed', 'data', '[1]'::jsonb, 'groups', array['keyed-' || n],
     'dedup_key', 'shared', 'dedup_scope', 'name', 'dedup_window', 86400, 'delay', 86400))::text
-  from many));
+  from some_of));
 update conveyor.jobs set state = 'completed', finished_at = now() where dedup_key = 'shared' and id % 2 = 0;
 
 insert into conveyor.worker_leases (id, queue_name, host, pid, concurrency, paused_locally, lease)
@@ -64,9 +64,9 @@ delete from conveyor.breaker_checks;  -- as a worker would have by now
 -- A queue of tenants. A paused name is first in its line, then a flood, a long ordered line and many small groups.
 insert into conveyor.jobs (queue_name, name, group_name, ordered, priority, max_attempts, max_stalls)
 select 'tenants', 'held', 'tenant-' || n, false, -(n % 2), 10, 3 from many
-union all select 'tenants', 'job', 'flood', false, 0, 10, 3 from many
-union all select 'tenants', 'job', 'line', true, 0, 10, 3 from many
-union all select 'tenants', 'job', null, false, 0, 10, 3 from many
+union all select 'tenants', 'job', 'flood', false, 0, 10, 3 from some_of
+union all select 'tenants', 'job', 'line', true, 0, 10, 3 from some_of
+union all select 'tenants', 'job', null, false, 0, 10, 3 from some_of
 union all select 'tenants', 'job', 'tenant-' || n, n % 2 = 0, 0, 10, 3 from many;
 insert into conveyor.paused_job_names (queue_name, job_name) values ('tenants', 'held');
 insert into conveyor.group_limits (queue_name, group_name, concurrency, rate)

@@ -51,9 +51,11 @@ class Meter:
             return drivers.execute(self._sql, statement, Schema("conveyor"))
         *before, xid = self._read_counters()
         rows = drivers.execute(self._sql, statement, Schema("conveyor"))
-        *after, _ = self._read_counters()
+        *after, next_xid = self._read_counters()
         pages, read, written = (int(end - start) for start, end in zip(before, after, strict=True))
-        [(locked,)] = self._sql.execute(self._count_locked, {"xid": xid})
+        locked = 0
+        if next_xid != xid:  # Locking a row takes a transaction id.
+            [(locked,)] = self._sql.execute(self._count_locked, {"xid": xid})
         cost = Cost(pages, read, written + locked)
         key = self.step, name
         self.costs[key] = Cost(*map(add, cost, self.costs.get(key, (0, 0, 0))))
