@@ -18,7 +18,8 @@ from conveyor_pg import NewJob, Queue, Store, migrate
 
 SECONDS = 3
 DATA = {"n": 1, "text": "x" * 80}
-INSERT = """insert into conveyor.jobs (queue_name, name, group_name, ordered, run_at, data, max_attempts, max_stalls)
+INSERT = """insert into conveyor.jobs
+              (queue_name, name, group_name, ordered, run_at, data, max_attempts, max_stalls)
             select 'q', '{name}', {group}, {ordered}, now() + '{delay}',
                    jsonb_build_object('n', n, 'text', repeat('x', 80)), 10, 3
             from generate_series(1, {count}) n"""
@@ -45,9 +46,11 @@ def block(url, kind):
         fill(url, 1_000_000, "'full'")
         queue.set_group_limit("full", concurrency=1)
         # Its one slot is taken by a worker that lives on.
-        sql(url, """insert into conveyor.worker_leases (id, queue_name, host, pid, concurrency, paused_locally, lease)
+        sql(url, """insert into conveyor.worker_leases
+                      (id, queue_name, host, pid, concurrency, paused_locally, lease)
                     values ('other', 'q', 'host', 1, 1, false, '1 hour');
-                    update conveyor.jobs set state = 'active', worker_id = 'other' where id = 1""")  # fmt: skip
+                    update conveyor.jobs set state = 'active', worker_id = 'other'
+                    where id = 1""")  # fmt: skip
     elif kind == "paused":
         fill(url, 100_000, each)
         sql(url, f"""insert into conveyor.paused_groups (queue_name, group_name)

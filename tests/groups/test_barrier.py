@@ -118,10 +118,10 @@ def test_a_killed_workers_jobs_are_rescued_in_their_places(sync_app, sql, queue,
     queue.add_bulk([NewJob("job", group="limited")] * 3)
     queue.add_bulk([NewJob("job", group="doomed", ordered=True, max_stalls=1)] * 2)
     victim = spawn(
-        'worker = Worker("q", lambda job: time.sleep(60), store=Store(), lease=1, concurrency=9)'
+        'worker = Worker("q", lambda job: time.sleep(60), store=Store(), lease=2, concurrency=9)'
     )
     wait_for(lambda: queue.get_job_counts()["active"] == 3)
-    sync_app.worker(recorder := Recorder(), lease=1)
+    sync_app.worker(recorder := Recorder(), lease=2)
     wait_until_asleep(sql)
     kill(victim)
     wait_for(lambda: queue.get_job_counts()["completed"] == 6)

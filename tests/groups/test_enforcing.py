@@ -27,8 +27,11 @@ def test_concurrency_is_exact_for_each_group_across_workers(sync_app, sql, queue
     fill(queue, ["a", "big"], 5, "other", ordered=True, priority=-1)
     queue.set_group_limit(concurrency=2)
     queue.set_group_limit("big", concurrency=5)
+    recorder = Recorder(is_open=False)
     for _ in range(3):
-        sync_app.worker(lambda job: time.sleep(0.004), store=sync_app.new_store(), concurrency=8)
+        sync_app.worker(recorder, store=sync_app.new_store(), concurrency=8)
+    wait_for(lambda: running(recorder) == {"a": 2, "big": 5, None: 17})
+    recorder.gate.set()
     wait_for(lambda: queue.get_job_counts()["completed"] == 130)
     peaks = dict(
         sql("""select group_name, max((select count(*) from conveyor.jobs other
@@ -36,7 +39,7 @@ def test_concurrency_is_exact_for_each_group_across_workers(sync_app, sql, queue
                    and other.started_at <= j.started_at and other.finished_at > j.started_at))
                from conveyor.jobs j group by 1""")
     )
-    assert (peaks["a"], peaks["big"]) == (2, 5) and peaks[None] > 5
+    assert (peaks["a"], peaks["big"]) == (2, 5)
 
 
 def test_a_full_group_has_no_ticket_and_a_changed_limit_wakes_the_worker(sync_app, sql, queue):
@@ -44,7 +47,7 @@ def test_a_full_group_has_no_ticket_and_a_changed_limit_wakes_the_worker(sync_ap
     queue.set_group_limit(concurrency=1)
     sync_app.worker(recorder := Recorder(is_open=False), concurrency=20)
     wait_until_asleep(sql)
-    assert len(recorder.jobs) == 1 and sql("table conveyor.tickets") == []
+    wait_for(lambda: len(recorder.jobs) == 1 and sql("table conveyor.tickets") == [])
     for change, expected in (
         (lambda: queue.set_group_limit(concurrency=2), 2),
         (lambda: queue.set_group_limit("a", concurrency=4), 4),
@@ -80,6 +83,7 @@ def test_a_group_that_waits_for_its_rate_gathers_no_checks_and_heeds_a_new_one(
     for _ in range(5):
         queue.add("job", group="a")
         wait_for(lambda: not sql("table conveyor.tickets"))
+    wait_for(lambda: recorder.jobs)
     assert len(recorder.jobs) == len(sql("table conveyor.group_checks")) == 1
     queue.set_group_limit(rate="1000/s")
     wait_for(lambda: len(recorder.jobs) == 5, PROMPTLY)

@@ -178,7 +178,8 @@ def test_delays_retries_and_flows_all_lead_back_into_the_line(sync_app):
 def test_a_turn_rewrites_few_of_the_tickets_of_a_group_with_many_names(sync_app, sql):
     queue = sync_app.queue()
     added = queue.add_bulk([NewJob(f"name-{n % 50}", group="a") for n in range(100)])
-    sql("""insert into conveyor.worker_leases (id, queue_name, host, pid, concurrency, paused_locally, lease, revision)
+    sql("""insert into conveyor.worker_leases
+             (id, queue_name, host, pid, concurrency, paused_locally, lease, revision)
            values ('w', 'q', 'host', 1, 1, false, '1 hour', 2)""")
     claim = (
         "select claimed::json -> 0 -> 1 from conveyor.claim_jobs('w', 'q', 1, null, null, false)"
