@@ -77,9 +77,8 @@ class Completer:
                     too_short |= yield from pause_from_handlers(self._worker_id, batch)
             for attempt, pause in requests:
                 if longest[_target(attempt, pause)][0].id in too_short:
-                    attempt.outcome = given_back(
-                        attempt.claim, pause.seconds
-                    )  # It waits by itself.
+                    # The job itself waits as long as it asked.
+                    attempt.outcome = given_back(attempt.claim, pause.seconds)
             del self._pause_requests[: len(requests)]
 
     def next_batch(self) -> list[Outcome]:

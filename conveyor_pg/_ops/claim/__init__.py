@@ -60,7 +60,7 @@ class Fetched(msgspec.Struct, array_like=True, gc=False):
 
 
 class Turns(msgspec.Struct, gc=False):
-    """What a worker knows of its queue's groups, once it has claimed a job that has one."""
+    """What a worker knows of its queue's groups, once one of its claims has found tickets."""
 
     cursor: tuple[float, float] | None = None
 
