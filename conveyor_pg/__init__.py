@@ -31,6 +31,7 @@ from conveyor_pg.errors import (
 from conveyor_pg.values.directives import PauseGroup, PauseJobName, Snooze, Unrecoverable
 from conveyor_pg.values.events import ErrorEvent, Events, JobChange, JobEvent, PauseEvent
 from conveyor_pg.values.job import Job, JobError, JobState
+from conveyor_pg.values.log_fields import JobLogFilter
 from conveyor_pg.values.middleware import Middleware
 from conveyor_pg.values.options import Duration, JobOptions, NewJob
 from conveyor_pg.values.pauses import GroupPauseStatus, Pause, PauseChange, PauseStatus, Resumed
@@ -81,6 +82,7 @@ __all__ = [
     "JobError",
     "JobEvent",
     "JobFailed",
+    "JobLogFilter",
     "JobOptions",
     "JobState",
     "JobTimeout",

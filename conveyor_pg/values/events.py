@@ -13,6 +13,7 @@ from conveyor_pg import _checks
 from conveyor_pg._event_loop import running_loop
 from conveyor_pg.errors import InvalidValue
 from conveyor_pg.values.job import Job
+from conveyor_pg.values.log_fields import job_fields
 
 logger = logging.getLogger("conveyor_pg")
 
@@ -118,17 +119,22 @@ def call_listener(listener: Listener, event: object) -> None:
         if not inspect.isawaitable(outcome):
             return
         if loop := running_loop():
-            task = loop.create_task(_await_listener(listener, outcome))
+            task = loop.create_task(_await_listener(listener, event, outcome))
             _tasks.add(task)
             task.add_done_callback(_tasks.discard)
         else:
-            asyncio.run(_await_listener(listener, outcome))
+            asyncio.run(_await_listener(listener, event, outcome))
     except (Exception, SystemExit, asyncio.CancelledError):
-        logger.exception("event listener %r raised", listener)
+        _log_error(listener, event)
 
 
-async def _await_listener(listener: Listener, outcome: Awaitable[object]) -> None:
+async def _await_listener(listener: Listener, event: object, outcome: Awaitable[object]) -> None:
     try:
         await outcome
     except (Exception, SystemExit):
-        logger.exception("event listener %r raised", listener)
+        _log_error(listener, event)
+
+
+def _log_error(listener: Listener, event: object) -> None:
+    job = event.job if isinstance(event, JobEvent | ErrorEvent) else None
+    logger.exception("event listener %r raised", listener, extra=job_fields(job))

@@ -10,6 +10,7 @@ from conveyor_pg._ops.claim import Outcome, pause_from_handlers
 from conveyor_pg.values.directives import HandlerPause, PauseGroup
 from conveyor_pg.values.events import Events
 from conveyor_pg.values.job import JobError
+from conveyor_pg.values.log_fields import job_fields
 from conveyor_pg.worker.attempt import Attempt
 from conveyor_pg.worker.outcomes import given_back
 
@@ -136,6 +137,7 @@ class Completer:
                 self._worker_id,
                 attempt.job.id,
                 attempt.job.name,
+                extra=job_fields(attempt.job, attempt.worker_id),
             )
             self._events._emit_job("stalled", attempt.job)
 
@@ -165,4 +167,5 @@ def _log_failure(attempt: Attempt) -> None:
         attempt.outcome.error["type"],
         attempt.outcome.error["message"],
         exc_info=attempt.error if is_final else None,
+        extra=job_fields(job, attempt.worker_id),
     )

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from conveyor_pg.errors import ConveyorError, DatabaseError, DatabaseUnavailable
 from conveyor_pg.values.events import ErrorEvent, Events
 from conveyor_pg.values.job import Job
+from conveyor_pg.values.log_fields import job_fields
 from conveyor_pg.worker.settings import Settings
 from conveyor_pg.worker.slots import Slots
 
@@ -73,7 +74,7 @@ class HealthMonitor:
             self.report(fault)
 
     def report_overdue(self, job: Job[Any], fault: Exception) -> None:
-        logger.warning("worker %s: %s", self._worker_id, fault)
+        logger.warning("worker %s: %s", self._worker_id, fault, extra=job_fields(job))
         self._events._emit(ErrorEvent("error", fault, job))
 
     def report(self, fault: Exception) -> None:

@@ -10,6 +10,7 @@ from conveyor_pg._ops.jobs import take_failed_parents
 from conveyor_pg.errors import ChildFailed
 from conveyor_pg.values.events import Events
 from conveyor_pg.values.job import Job
+from conveyor_pg.values.log_fields import job_fields
 
 logger = logging.getLogger("conveyor_pg.worker")
 
@@ -29,6 +30,11 @@ class Announcer:
     def _announce(self, job: Job[Any]) -> None:
         message = job.errors[-1].message if job.errors else "a child failed"
         logger.error(
-            "job %d %r in %r failed: ChildFailed: %r", job.id, job.name, job.queue_name, message
+            "job %d %r in %r failed: ChildFailed: %r",
+            job.id,
+            job.name,
+            job.queue_name,
+            message,
+            extra=job_fields(job),
         )
         self._events._emit_job("failed", job, ChildFailed(message))
