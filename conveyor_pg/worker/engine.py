@@ -19,7 +19,7 @@ from conveyor_pg._event_loop import call_on, running_loop
 from conveyor_pg._notify.sleep_locks import Sleeper
 from conveyor_pg._ops import Op, Wait
 from conveyor_pg._ops.limits import tend_breakers
-from conveyor_pg._ops.workers import Lease, retire_worker
+from conveyor_pg._ops.workers import Lease, ServedQueue, retire_worker
 from conveyor_pg.errors import ConveyorError
 from conveyor_pg.values.events import Events
 from conveyor_pg.values.job import current_job
@@ -52,6 +52,12 @@ _CLEANUP_SECONDS = 1.0  # for the `finally` of a handler that has been cancelled
 _LAST_WRITE_SECONDS = 2.0  # for each of the last writes, if the database does not answer
 
 
+def _served_queue(handlers: HandlerTable) -> ServedQueue:
+    return ServedQueue(
+        handlers.queue_name, list(handlers.by_name) or None, handlers.job_options or None
+    )
+
+
 class Engine:
     """`run` lasts from start to shutdown. The other methods may be called from any thread."""
 
@@ -63,13 +69,11 @@ class Engine:
         self._endpoint = database.endpoint  # With no URL, this raises in the caller of start().
         self.lease = Lease(
             secrets.token_hex(6),
-            settings.queue_name,
-            list(handlers.by_name) or None,
+            [_served_queue(handlers)],
             socket.gethostname(),
             os.getpid(),
             settings.concurrency,
             settings.lease,
-            job_options=handlers.job_options or None,
         )
         self.started: Future[None] = Future()
         self.stopped: Future[None] = Future()

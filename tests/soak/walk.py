@@ -17,7 +17,7 @@ from tests.soak.model import ALL, Job, Model, Pause
 QUEUES, NAMES, GROUPS = ["q"] * 6 + ["r"], ["a", "b", "c"], ["x", "y", "z"]
 PUT_BACK = "select group_name from conveyor.tickets where turn > date_part('epoch', now())"
 LEASES = {
-    worker: leasing.Lease(worker, queue, names, "host", 1, 9, 3600)
+    worker: leasing.Lease(worker, [leasing.ServedQueue(queue, names)], "host", 1, 9, 3600)
     for worker, queue, names in [
         ("all", "q", None),
         ("some", "q", ["a", "c"]),
@@ -250,7 +250,7 @@ class Walk:
 
     def _startable(self, worker):
         lease = LEASES[worker]
-        return self.model.startable(lease.queue_name, lease.job_names)
+        return self.model.startable(lease.queue_name, lease.queues[0].job_names)
 
     def work(self, worker, outcomes, slots):
         """Fetches until the slots are full or the worker would sleep. Returns the jobs that started."""

@@ -8,19 +8,30 @@ from conveyor_pg._sql import REVISION
 MAINTENANCE_BATCH = 1000
 
 
+class ServedQueue(msgspec.Struct):
+    """What a worker takes from one of its queues."""
+
+    queue_name: str
+    job_names: list[str] | None = None
+    job_options: dict[str, dict[str, float]] | None = None
+    """For each name, what its definition gives a job that was added without those options."""
+
+
 class Lease(msgspec.Struct):
     """A worker, as the database knows it."""
 
     id: str
-    queue_name: str
-    job_names: list[str] | None
+    queues: list[ServedQueue]
     host: str
     pid: int
     concurrency: int
     lease: float
     paused_locally: bool = False
-    job_options: dict[str, dict[str, float]] | None = None
-    """For each name, what its definition gives a job that was added without those options."""
+
+    @property
+    def queue_name(self) -> str:
+        """Its first queue."""
+        return self.queues[0].queue_name
 
 
 def renew_leases(leases: list[Lease]) -> Op[None]:

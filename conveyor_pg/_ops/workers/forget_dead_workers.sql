@@ -3,5 +3,6 @@ with forgotten as (
   delete from conveyor.worker_leases where id = any (array(
     select id from conveyor.worker_leases where seen_at + lease < statement_timestamp() - interval '1 day'
     for update skip locked))
-  returning id)
+  returning id
+), queues as (delete from conveyor.other_queues where worker_id = any (array(select id from forgotten)))
 delete from conveyor.worker_pauses where worker_id in (select id from forgotten)

@@ -89,6 +89,7 @@ begin
       'select, insert, update, delete on conveyor.paused_groups',
       format('select (%s) on conveyor.jobs', public_columns),
       'select on conveyor.pause_status, conveyor.group_pause_status, conveyor.backlog, conveyor.workers, conveyor.worker_leases',
+      'select on conveyor.other_queues, conveyor.served_queues',
       'update (paused) on conveyor.workers',
       'select, insert, update, delete on conveyor.limits, conveyor.group_limits',
       'execute on function conveyor.let_through',
@@ -97,6 +98,8 @@ begin
     when 'worker' then producing || array[
       'update, delete on conveyor.jobs',
       'select, insert, update, delete on conveyor.worker_leases',
+      'select, insert, delete on conveyor.other_queues',
+      'select on conveyor.served_queues',
       'select, insert on conveyor.flow_checks, conveyor.breaker_checks',
       'select, update, delete on conveyor.failed_parents',
       'select, insert, update on conveyor.dedup_keys',

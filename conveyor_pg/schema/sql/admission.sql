@@ -78,8 +78,8 @@ end $$;
 -- Whether the queue's workers differ in the names that they take, and so must share its limit.
 create function conveyor.has_choosy_workers(queue text, moment timestamptz) returns boolean language plpgsql stable as $$
 begin
-  return exists (select from conveyor.worker_leases
-                 where queue_name = queue and job_names is not null and seen_at + lease > moment);
+  return exists (select from conveyor.served_queues
+                 where queue_name = queue and job_names is not null and expires_at > moment);
 end $$;
 
 -- Of the jobs that a worker is ready to start, returns how many the queue's limit has room for, once

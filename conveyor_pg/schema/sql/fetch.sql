@@ -33,7 +33,7 @@ begin
 
   -- This statement's snapshot is newer than the barrier, so it sees every committed pause. It looks
   -- for a ticket at the end of the line, where no dead ones lie in the way.
-  select worker, queue, job_names, '{}', revision, skips_last_stalls, false, job_options,
+  select worker, queue_name, job_names, '{}', revision, skips_last_stalls, false, job_options,
          exists (select from conveyor.paused_job_names where queue_name in (queue, '__all__')),
          exists (select from conveyor.worker_pauses where worker_id = worker),
          exists (select from conveyor.limits where queue_name = queue)
@@ -45,7 +45,11 @@ begin
   from conveyor.worker_leases where id = worker and seen_at + lease > statement_timestamp();
   if not found then  -- A job that was claimed with no lease would be rescued while it ran.
     return;
-  elsif has_pauses then
+  elsif who.queue <> queue then  -- The lease describes only the worker's first queue.
+    select queue_name, job_names, job_options into strict who.queue, who.handled, who.job_options
+    from conveyor.other_queues where (queue_name, worker_id) = (queue, worker);
+  end if;
+  if has_pauses then
     most_held := 50 + 10 * slots;  -- Past this, looking up each job's name is cheaper.
     select held, is_gated or held <> '{}' and exists (select from conveyor.canaries where queue_name = queue)
     into who.held, is_gated

@@ -54,10 +54,10 @@ begin
     select from conveyor.lanes_of(who.queue, wanted) lane
     where (priority, first_id) < (own_priority, own_id) and name <> all (who.handled) and not conveyor.is_held_for(who, name)
       and not exists (select from conveyor.group_pauses_covering(who.queue, lane.name, wanted) offset 0)
-      and exists (select from conveyor.worker_leases w
-                  where queue_name = who.queue and seen_at + lease > statement_timestamp() and revision > 1
+      and exists (select from conveyor.served_queues w
+                  where queue_name = who.queue and expires_at > statement_timestamp() and revision > 1
                     and (job_names is null or lane.name = any (job_names)) and not paused_locally
-                    and not exists (select from conveyor.worker_pauses where worker_id = w.id offset 0) offset 0));
+                    and not exists (select from conveyor.worker_pauses where worker_id = w.worker_id offset 0) offset 0));
 end $$;
 
 -- Gives each of the groups one turn: up to `share` of its jobs of one priority, oldest first, and `free`

@@ -103,8 +103,8 @@ begin
          coalesce((select turn from conveyor.ungrouped_turns where queue_name = queue), 0)
   into rules.has_name_gates, rules.has_limits, rules.has_ramps, has_canaries, ungrouped_turn;
   if who.handled is not null and (rules.has_limits or rules.has_ramps) then
-    rules.has_rivals := exists (select from conveyor.worker_leases where queue_name = queue
-                                and (job_names <@ who.handled) is not true and seen_at + lease > statement_timestamp());
+    rules.has_rivals := exists (select from conveyor.served_queues where queue_name = queue
+                                and (job_names <@ who.handled) is not true and expires_at > statement_timestamp());
   end if;
   if is_gated and rules.has_ramps then
     perform conveyor.advance_ramps(who, clock_timestamp());

@@ -20,6 +20,28 @@ create table conveyor.worker_leases (
 create index worker_leases_by_queue on conveyor.worker_leases (queue_name);
 comment on table conveyor.worker_leases is 'conveyor-pg: private; read the view workers';
 
+-- A lease describes its worker's first queue, and these rows describe the rest. They never change.
+create table conveyor.other_queues (
+  worker_id   text collate "C",
+  queue_name  text collate "C",
+  place       integer not null,
+  job_names   text[] collate "C",
+  job_options jsonb,
+  primary key (queue_name, worker_id)
+);
+create index other_queues_by_worker on conveyor.other_queues (worker_id, place);
+comment on table conveyor.other_queues is 'conveyor-pg: private; read the view workers';
+
+-- One row for each queue of each worker, alive or not.
+create view conveyor.served_queues as
+  select id as worker_id, queue_name, job_names, revision, paused_locally, seen_at + lease as expires_at
+  from conveyor.worker_leases
+  union all
+  select o.worker_id, o.queue_name, o.job_names, w.revision, w.paused_locally, w.expires_at
+  from conveyor.other_queues o, lateral (
+    select revision, paused_locally, seen_at + lease as expires_at from conveyor.worker_leases
+    where id = o.worker_id offset 0) w;
+
 -- These are kept apart from the leases, so that a console's open transaction cannot block a heartbeat.
 create table conveyor.worker_pauses (
   worker_id text collate "C" primary key,

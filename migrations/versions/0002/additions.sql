@@ -28,6 +28,17 @@ alter table conveyor.worker_leases
   add column revision smallint not null default 1,
   add column job_options jsonb;
 
+create table conveyor.other_queues (
+  worker_id   text collate "C",
+  queue_name  text collate "C",
+  place       integer not null,
+  job_names   text[] collate "C",
+  job_options jsonb,
+  primary key (queue_name, worker_id)
+);
+create index other_queues_by_worker on conveyor.other_queues (worker_id, place);
+comment on table conveyor.other_queues is 'conveyor-pg: private; read the view workers';
+
 -- Under a publication, the server refuses to delete from a table that has no replica identity.
 alter table conveyor.flow_checks replica identity full;
 alter table conveyor.breaker_failures replica identity full;

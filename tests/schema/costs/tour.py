@@ -25,7 +25,7 @@ class Tour:
         self._store._database._execute = meter.execute
         self._run = self._store._database.run
         self._queue = Queue("q", store=self._store)
-        self._lease = workers.Lease("w", "q", None, "host", 1, 10, 3600)
+        self._lease = workers.Lease("w", [workers.ServedQueue("q")], "host", 1, 10, 3600)
 
     def _take(self, is_measured):
         for name, step in vars(Tour).items():
@@ -223,7 +223,7 @@ class Tour:
 
     def take_turns(self):
         queue = Queue("tenants", store=self._store)
-        lease = workers.Lease("t", "tenants", None, "host", 1, 10, 3600)
+        lease = workers.Lease("t", [workers.ServedQueue("tenants")], "host", 1, 10, 3600)
         self._run(workers.renew_leases([lease]))
         queue.add_bulk([NewJob("job", group=str(n), ordered=n % 2 == 0) for n in range(40)])
         outcomes, cursor, turns = [], None, claim.Turns()

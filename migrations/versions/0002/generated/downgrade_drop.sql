@@ -292,6 +292,8 @@ drop function conveyor.due_by_name(text,text[],integer);
 
 drop function conveyor.is_silent(text);
 
+drop view conveyor.served_queues;
+
 drop trigger cross_barrier_unrecorded on conveyor.paused_job_names;
 
 drop trigger cross_barrier_unrecorded on conveyor.paused_groups;

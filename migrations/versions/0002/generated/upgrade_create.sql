@@ -931,6 +931,16 @@ create constraint trigger cross_barrier_unrecorded after insert or update or del
   execute function conveyor.cross_barrier_unrecorded();
 alter table conveyor.paused_job_names enable always trigger cross_barrier_unrecorded;
 
+-- One row for each queue of each worker, alive or not.
+create view conveyor.served_queues as
+  select id as worker_id, queue_name, job_names, revision, paused_locally, seen_at + lease as expires_at
+  from conveyor.worker_leases
+  union all
+  select o.worker_id, o.queue_name, o.job_names, w.revision, w.paused_locally, w.expires_at
+  from conveyor.other_queues o, lateral (
+    select revision, paused_locally, seen_at + lease as expires_at from conveyor.worker_leases
+    where id = o.worker_id offset 0) w;
+
 -- No index finds one worker's jobs, as every claim would pay for it. So all are counted in one pass.
 create or replace view conveyor.workers as
   select w.id, w.queue_name, w.job_names, w.host, w.pid, w.concurrency,
@@ -2790,8 +2800,8 @@ end $$;
 -- Whether the queue's workers differ in the names that they take, and so must share its limit.
 create function conveyor.has_choosy_workers(queue text, moment timestamptz) returns boolean language plpgsql stable as $$
 begin
-  return exists (select from conveyor.worker_leases
-                 where queue_name = queue and job_names is not null and seen_at + lease > moment);
+  return exists (select from conveyor.served_queues
+                 where queue_name = queue and job_names is not null and expires_at > moment);
 end $$;
 
 -- Of the jobs that a worker is ready to start, returns how many the queue's limit has room for, once
@@ -3603,10 +3613,10 @@ begin
     select from conveyor.lanes_of(who.queue, wanted) lane
     where (priority, first_id) < (own_priority, own_id) and name <> all (who.handled) and not conveyor.is_held_for(who, name)
       and not exists (select from conveyor.group_pauses_covering(who.queue, lane.name, wanted) offset 0)
-      and exists (select from conveyor.worker_leases w
-                  where queue_name = who.queue and seen_at + lease > statement_timestamp() and revision > 1
+      and exists (select from conveyor.served_queues w
+                  where queue_name = who.queue and expires_at > statement_timestamp() and revision > 1
                     and (job_names is null or lane.name = any (job_names)) and not paused_locally
-                    and not exists (select from conveyor.worker_pauses where worker_id = w.id offset 0) offset 0));
+                    and not exists (select from conveyor.worker_pauses where worker_id = w.worker_id offset 0) offset 0));
 end $$;
 
 -- Gives each of the groups one turn: up to `share` of its jobs of one priority, oldest first, and `free`
@@ -3872,8 +3882,8 @@ begin
          coalesce((select turn from conveyor.ungrouped_turns where queue_name = queue), 0)
   into rules.has_name_gates, rules.has_limits, rules.has_ramps, has_canaries, ungrouped_turn;
   if who.handled is not null and (rules.has_limits or rules.has_ramps) then
-    rules.has_rivals := exists (select from conveyor.worker_leases where queue_name = queue
-                                and (job_names <@ who.handled) is not true and seen_at + lease > statement_timestamp());
+    rules.has_rivals := exists (select from conveyor.served_queues where queue_name = queue
+                                and (job_names <@ who.handled) is not true and expires_at > statement_timestamp());
   end if;
   if is_gated and rules.has_ramps then
     perform conveyor.advance_ramps(who, clock_timestamp());
@@ -4091,7 +4101,7 @@ begin
 
   -- This statement's snapshot is newer than the barrier, so it sees every committed pause. It looks
   -- for a ticket at the end of the line, where no dead ones lie in the way.
-  select worker, queue, job_names, '{}', revision, skips_last_stalls, false, job_options,
+  select worker, queue_name, job_names, '{}', revision, skips_last_stalls, false, job_options,
          exists (select from conveyor.paused_job_names where queue_name in (queue, '__all__')),
          exists (select from conveyor.worker_pauses where worker_id = worker),
          exists (select from conveyor.limits where queue_name = queue)
@@ -4103,7 +4113,11 @@ begin
   from conveyor.worker_leases where id = worker and seen_at + lease > statement_timestamp();
   if not found then  -- A job that was claimed with no lease would be rescued while it ran.
     return;
-  elsif has_pauses then
+  elsif who.queue <> queue then  -- The lease describes only the worker's first queue.
+    select queue_name, job_names, job_options into strict who.queue, who.handled, who.job_options
+    from conveyor.other_queues where (queue_name, worker_id) = (queue, worker);
+  end if;
+  if has_pauses then
     most_held := 50 + 10 * slots;  -- Past this, looking up each job's name is cheaper.
     select held, is_gated or held <> '{}' and exists (select from conveyor.canaries where queue_name = queue)
     into who.held, is_gated
@@ -5001,6 +5015,7 @@ begin
       'select, insert, update, delete on conveyor.paused_groups',
       format('select (%s) on conveyor.jobs', public_columns),
       'select on conveyor.pause_status, conveyor.group_pause_status, conveyor.backlog, conveyor.workers, conveyor.worker_leases',
+      'select on conveyor.other_queues, conveyor.served_queues',
       'update (paused) on conveyor.workers',
       'select, insert, update, delete on conveyor.limits, conveyor.group_limits',
       'execute on function conveyor.let_through',
@@ -5009,6 +5024,8 @@ begin
     when 'worker' then producing || array[
       'update, delete on conveyor.jobs',
       'select, insert, update, delete on conveyor.worker_leases',
+      'select, insert, delete on conveyor.other_queues',
+      'select on conveyor.served_queues',
       'select, insert on conveyor.flow_checks, conveyor.breaker_checks',
       'select, update, delete on conveyor.failed_parents',
       'select, insert, update on conveyor.dedup_keys',
