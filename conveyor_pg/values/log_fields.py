@@ -33,7 +33,11 @@ class JobLogFilter(logging.Filter):
     `conveyor_group` and `conveyor_worker_id`. Outside a job each is None, so a format may name them.
     """
 
+    def __init__(self) -> None:
+        super().__init__()
+
     def filter(self, record: logging.LogRecord) -> bool:
+        """Sets the fields that the record does not have already, and lets it through."""
         fields = job_fields(current_job.get())
         for name in FIELDS:
             vars(record).setdefault(name, fields.get(name))
