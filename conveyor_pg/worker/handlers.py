@@ -10,12 +10,13 @@ from conveyor_pg import _checks
 from conveyor_pg._payloads.reading import decoder
 from conveyor_pg.client.definitions import Backoff, BaseDefinition
 from conveyor_pg.errors import InvalidType, InvalidValue
+from conveyor_pg.values.batch import Batch
 from conveyor_pg.values.job import Job
 from conveyor_pg.values.middleware import Middleware
 from conveyor_pg.worker.signatures import check_takes_job, data_type_of
 from conveyor_pg.worker.wrapping import wrap
 
-HandlerFunction = Callable[[Job[Any]], object]
+HandlerFunction = Callable[[Job[Any]], object] | Batch[Any]
 Handlers = HandlerFunction | Mapping[str, HandlerFunction] | Sequence[BaseDefinition[Any]]
 
 # The options that matter once a job has been claimed, and so can still come from its worker.
@@ -23,10 +24,12 @@ _ATTEMPT_OPTIONS = ("max_attempts", "max_stalls", "timeout", "backoff", "max_bac
 
 
 class Handler(NamedTuple):
-    function: Callable[[Job[Any]], Any]
+    function: Callable[[Any], Any]
+    """Takes a job, or a list of them if `batch` is set."""
     is_async: bool
     decode: Callable[[str], Any]
     retry_delay: Backoff | None
+    batch: Batch[Any] | None = None
 
 
 class HandlerTable:
@@ -49,6 +52,12 @@ class HandlerTable:
             self.default = _describe(handlers, retry_delay)
         if not (self.by_name or self.default):
             raise InvalidValue("the handlers are empty, so this worker could run nothing")
+
+    @property
+    def batches(self) -> dict[str, tuple[int, float]]:
+        """The size and the wait of each batch handler, by its job name or "__all__"."""
+        handlers = {"__all__": self.default} if self.default else self.by_name
+        return {name: (h.batch.size, h.batch.wait) for name, h in handlers.items() if h.batch}
 
     def wrapped_in(self, middleware: Sequence[Middleware]) -> "HandlerTable":
         def wrapped(handler: Handler) -> Handler:
@@ -81,6 +90,9 @@ class HandlerTable:
 def _describe(
     handler: object, retry_delay: Backoff | None, decode: Callable[[str], Any] | None = None
 ) -> Handler:
+    batch = None
+    if isinstance(handler, Batch):
+        batch, handler = handler, handler.function
     if not callable(handler):
         raise _checks.wrong_type("handler", "a function, or a mapping of names to them", handler)
     function: Any = handler
@@ -92,7 +104,7 @@ def _describe(
         raise InvalidType(f"the handler {handler!r} is a generator, so its body would never run")
     try:
         check_takes_job(handler)
-        decode = decode or decoder(data_type_of(handler))
+        decode = decode or decoder(data_type_of(handler, takes_list=batch is not None))
     except (NameError, TypeError) as error:
         raise InvalidType(f"the handler {handler!r} cannot be used: {error}") from None
-    return Handler(handler, inspect.iscoroutinefunction(function), decode, retry_delay)
+    return Handler(handler, inspect.iscoroutinefunction(function), decode, retry_delay, batch)

@@ -8,6 +8,8 @@ import asyncio
 import traceback
 from collections.abc import Callable
 
+import msgspec
+
 from conveyor_pg._db.dedicated import DedicatedConnection
 from conveyor_pg._ops import Op
 from conveyor_pg._ops.claim.payloads import Children, Load, RunOp, load_children, load_payloads
@@ -18,21 +20,32 @@ from conveyor_pg.worker.executors import Call
 # A lost connection may be chance. If one job loses it this often, it is the job's doing.
 _MOST_LOST_CONNECTIONS = 3
 
-OnLoaded = Callable[[Call, Exception | None], None]
-"""Takes a call and any error of its job's own. Without either that or data, the job must go back."""
+OnLoaded = Callable[[Call, dict[Attempt, Exception]], None]
+"""Takes a call and any errors of its jobs' own. A job with neither that nor data must go back."""
+
+
+class _Request(msgspec.Struct):
+    call: Call
+    on_loaded: OnLoaded
+    unfinished: int = 0
+    errors: dict[Attempt, Exception] = msgspec.field(default_factory=dict)
 
 
 class Loader:
     def __init__(self, connection: DedicatedConnection, run_blocking: RunOp) -> None:
         """`run_blocking` is for a handler's own thread, when it reads what a child came without."""
         self._connection, self._run_blocking = connection, run_blocking
-        self._waiting: dict[Load, tuple[Call, OnLoaded]] = {}
+        self._waiting: dict[Load, tuple[Attempt, _Request]] = {}
         self._faults: dict[Load, int] = {}  # Each of these is read alone, to find the culprit.
         self.task: asyncio.Task[None] | None = None
 
-    def add(self, call: Call, attempt: Attempt, on_loaded: OnLoaded) -> None:
-        load = Load(attempt.claim, attempt.job, Children(self._run_blocking))
-        self._waiting[load] = call, on_loaded
+    def add(self, call: Call, on_loaded: OnLoaded) -> None:
+        request = _Request(call, on_loaded)
+        for attempt in call.attempts:
+            if attempt.claim.data is None:
+                load = Load(attempt.claim, attempt.job, Children(self._run_blocking))
+                self._waiting[load] = attempt, request
+                request.unfinished += 1
         if self.task is None or self.task.done():
             self.task = asyncio.create_task(self._run())
 
@@ -51,8 +64,8 @@ class Loader:
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # They may hold all the memory there is.
             await self._on_fault(loads, error)
-        for load, (call, _) in list(self._waiting.items()):
-            if load.is_done or call.is_interrupted:
+        for load, (_, request) in list(self._waiting.items()):
+            if load.is_done or request.call.is_interrupted:
                 self._finish(load, None)
 
     async def _on_fault(self, loads: list[Load], error: Exception) -> None:
@@ -75,11 +88,15 @@ class Loader:
         return True
 
     def _finish(self, load: Load, error: Exception | None) -> None:
-        call, on_loaded = self._waiting.pop(load)
+        attempt, request = self._waiting.pop(load)
         self._faults.pop(load, None)
         if error is not None or not load.is_done:
             load.claim.data = None
             load.children.loaded.clear()
         elif load.children.loaded:
             load.job.children = [child for _, child in sorted(load.children.loaded.items())]
-        on_loaded(call, error)
+        if error is not None:
+            request.errors[attempt] = error
+        request.unfinished -= 1
+        if not request.unfinished:
+            request.on_loaded(request.call, request.errors)

@@ -31,8 +31,8 @@ class Reconciler:
         for call, attempt in self._slots.running():
             if (key := (attempt.claim.id, attempt.claim.claim)) not in on_record:
                 self._completer.mark_lost(attempt)
-                self._runner.stop(call, "release")
+                self._runner.stop(call, "release", attempt)
             elif on_record.pop(key):  # Someone has asked to cancel it.
-                self._runner.stop(call, "cancel")
+                self._runner.stop(call, "cancel", attempt)
         finished = {(each.claim.id, each.claim.claim) for each in self._completer.pending()}
         self._completer.give_back_orphans(on_record.keys() - finished)

@@ -11,7 +11,7 @@ from conveyor_pg._ops.claim import Claim, job_from_claim
 from conveyor_pg.errors import JobTimeout, PayloadError
 from conveyor_pg.values.events import Events
 from conveyor_pg.values.job import StopReason
-from conveyor_pg.worker import last_stall, outcomes
+from conveyor_pg.worker import batches, last_stall, outcomes
 from conveyor_pg.worker.attempt import Attempt, Report
 from conveyor_pg.worker.completer import Completer
 from conveyor_pg.worker.executors import Call, Executor
@@ -62,23 +62,34 @@ class Runner:
 
     def start(self, claims: list[Claim]) -> None:
         slots, handlers = self._slots, self._handlers
+        gathered = batches.OpenBatches()
         for claim in claims:
             job = job_from_claim(handlers.queue_name, claim)
             attempt = job._channel = Attempt(claim, job, self._worker_id, self._report)
-            call = Call(handlers.default or handlers.by_name[claim.name], [attempt])
-            slots.calls[call] = None
+            handler = handlers.default or handlers.by_name[claim.name]
+            is_on_last_stall = claim.stalls and claim.stalls >= claim.max_stalls - 1
+            if handler.batch and not (is_on_last_stall or slots.is_paused or slots.is_closing):
+                gathered.add(handler, handler.batch.size, attempt)
+                continue
+            slots.calls[call := Call(handler, [attempt])] = None
             if slots.is_paused or slots.is_closing:
                 self._give_back(call)  # The worker was paused meanwhile.
-            elif claim.stalls and claim.stalls >= claim.max_stalls - 1:
+            elif is_on_last_stall:
                 self._begin_on_last_stall(call)
             else:
                 self._begin(call)
+        for call in gathered.calls:
+            slots.calls[call] = None
+            self._begin(call)
 
-    def stop(self, call: Call, reason: StopReason) -> None:
-        """Asks a handler to stop. It keeps its slot until it does, and the first reason stands."""
-        for attempt in call.attempts:
+    def stop(self, call: Call, reason: StopReason, only: Attempt | None = None) -> None:
+        """Asks a handler to stop. It keeps its slot until it does, and the first reason stands.
+
+        A batch is not interrupted while any of its jobs is still wanted.
+        """
+        for attempt in call.attempts if only is None else [only]:
             attempt.stop_reason = attempt.stop_reason or reason
-        if not call.is_interrupted:
+        if not call.is_interrupted and all(attempt.stop_reason for attempt in call.attempts):
             self._executor_of(call).interrupt(call)
 
     async def release_all(self, cleanup_seconds: float) -> None:
@@ -109,41 +120,57 @@ class Runner:
     def _begin(self, call: Call) -> None:
         if call.is_interrupted:
             return self._abandon(call)
-        [attempt] = call.attempts
-        claim = attempt.claim
-        if claim.data is None:
-            return self._loader.add(call, attempt, self._on_loaded)
-        try:
-            attempt.job.data = call.handler.decode(claim.data)
-        except Exception as problem:
-            # It is retried, because in a rolling deploy a newer worker may be able to read it.
-            error = PayloadError(f"the job's data does not fit its handler: {problem}")
-            self._free_slot(call)
-            return self._completer.add(attempt, *outcomes.failed(claim, error, is_final=False))
-        claim.data = None
-        if self._events._listeners["active"]:
-            self._events._emit_job("active", attempt.job)
-        if claim.timeout:
-            call.timer = self._loop.call_later(claim.timeout, self._time_out, call)
+        attempts, timeout = call.attempts, 0.0
+        for attempt in attempts:
+            if attempt.claim.data is None:
+                return self._loader.add(call, self._on_loaded)
+        for attempt in attempts:
+            claim = attempt.claim
+            try:
+                attempt.job.data = call.handler.decode(claim.data or "")
+            except Exception as problem:
+                # It is retried, because in a rolling deploy a newer worker may be able to read it.
+                self._refuse(call, attempt, f"the job's data does not fit its handler: {problem}")
+                continue
+            claim.data = None
+            if self._events._listeners["active"]:
+                self._events._emit_job("active", attempt.job)
+            if claim.timeout:
+                timeout = min(timeout or claim.timeout, claim.timeout)
+        if not call.attempts:
+            return None
+        if timeout:
+            for attempt in call.attempts:  # A batch has the shortest timeout of its jobs.
+                attempt.claim.timeout = timeout
+            call.timer = self._loop.call_later(timeout, self._time_out, call)
         try:
             return self._executor_of(call).start(call)
         except RuntimeError as error:  # The system has no more threads.
             self._monitor.report(error)
             return self._give_back(call, delay=1)
 
-    def _on_loaded(self, call: Call, problem: Exception | None) -> None:
+    def _on_loaded(self, call: Call, problems: dict[Attempt, Exception]) -> None:
         if call.is_interrupted:
             return self._abandon(call)
-        [attempt] = call.attempts
-        if problem is not None:
-            error = PayloadError(f"the job's data or children could not be loaded: {problem!r}")
+        for attempt in call.attempts:
+            if problem := problems.get(attempt):
+                reason = f"the job's data or children could not be loaded: {problem!r}"
+                self._refuse(call, attempt, reason)
+            elif attempt.claim.data is None or not self._slots.is_accepting:
+                # It was deleted, or the worker paused or cut off.
+                self._take_out(call, attempt, (outcomes.given_back(attempt.claim), None))
+        return self._begin(call) if call.attempts else None
+
+    def _refuse(self, call: Call, attempt: Attempt, reason: str) -> None:
+        error = PayloadError(reason)
+        self._take_out(call, attempt, outcomes.failed(attempt.claim, error, is_final=False))
+
+    def _take_out(self, call: Call, attempt: Attempt, decision: outcomes.Decision) -> None:
+        """Ends one job of a call that has not begun."""
+        call.attempts = [each for each in call.attempts if each is not attempt]
+        if not call.attempts:
             self._free_slot(call)
-            return self._completer.add(
-                attempt, *outcomes.failed(attempt.claim, error, is_final=False)
-            )
-        if attempt.claim.data is None or not self._slots.is_accepting:
-            return self._give_back(call)  # It was deleted, or the worker paused or cut off.
-        return self._begin(call)
+        self._completer.add(attempt, *decision)
 
     def _time_out(self, call: Call) -> None:
         self.stop(call, "timeout")
@@ -172,11 +199,16 @@ class Runner:
     def _on_return(self, call: Call, result: Any, error: BaseException | None) -> None:
         if call not in self._slots.calls:  # It was released at shutdown.
             return
-        for attempt in self._free_slot(call):
-            if error is not None and self.is_interpreter_exiting:  # That is not the job's fault.
+        attempts = self._free_slot(call)
+        if error is not None and self.is_interpreter_exiting:  # That is not the job's fault.
+            for attempt in attempts:
                 attempt.stop_reason, attempt.is_told = attempt.stop_reason or "release", True
-            outcome, cause = outcomes.decide(attempt, call.handler, result, error)
-            self._completer.add(attempt, outcome, cause)
+        if call.handler.batch is None:
+            outcome, cause = outcomes.decide(attempts[0], call.handler, result, error)
+            self._completer.add(attempts[0], outcome, cause)
+        else:
+            for attempt, (outcome, cause) in batches.decide(call, result, error):
+                self._completer.add(attempt, outcome, cause)
 
     def _give_back(self, call: Call, delay: float = 0) -> None:
         for attempt in self._free_slot(call):

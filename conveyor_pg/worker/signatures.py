@@ -33,15 +33,18 @@ def check_takes_job(handler: Callable[..., object]) -> None:
             raise TypeError("it must take one argument, the job") from None
 
 
-def data_type_of(handler: Callable[..., object]) -> Any:
-    """The outermost layer that names a type decides."""
+def data_type_of(handler: Callable[..., object], *, takes_list: bool = False) -> Any:
+    """The outermost layer that names a type decides. A batch handler takes a list of jobs."""
     for depth, (layer, function, instance) in enumerate(_layers(handler)):
         signature = _signature(layer)
         parameters = list(signature.parameters.values()) if signature else []
         # A decorator may put other arguments before the job.
         for parameter in parameters if depth else parameters[:1]:
             try:
-                kind = _data_type(parameter.annotation, _names(function, instance))
+                names, annotation = _names(function, instance), parameter.annotation
+                if takes_list:
+                    annotation = next(iter(get_args(_resolve(annotation, names))), None)
+                kind = _data_type(annotation, names)
             except (NameError, AttributeError, SyntaxError) as error:
                 if not depth or parameter.name == "job" or "Job" in str(parameter.annotation):
                     raise TypeError(
@@ -112,11 +115,15 @@ def _enclosing_locals(code: CodeType) -> dict[str, Any]:
     return names
 
 
+def _resolve(annotation: Any, names: dict[str, Any]) -> Any:
+    """Only this annotation is resolved: the others may name what exists only for type checkers."""
+    holder = SimpleNamespace(__annotations__={"job": annotation})
+    return typing.get_type_hints(holder, names, {}, include_extras=True)["job"]
+
+
 def _data_type(annotation: Any, names: dict[str, Any]) -> Any:
     """None if `annotation` is not a job."""
-    # Only this annotation is resolved: the others may name what exists only for type checkers.
-    holder = SimpleNamespace(__annotations__={"job": annotation})
-    resolved = typing.get_type_hints(holder, names, {}, include_extras=True)["job"]
+    resolved = _resolve(annotation, names)
     members, found = union_members(resolved), []
     for member in members:
         origin = get_origin(member) or member

@@ -1,57 +1,63 @@
 """Puts middleware around a handler."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, contextmanager
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, ExitStack
+from itertools import product
 from typing import Any
 
 from conveyor_pg.values.job import Job
 from conveyor_pg.values.middleware import Middleware
 
 
-@contextmanager
-def _noting_return(job: Job[Any]) -> Iterator[None]:
+Given = Job[Any] | list[Job[Any]]
+"""What a handler takes. For a batch, the middleware is entered once for each job."""
+
+
+def _jobs(given: Given) -> list[Job[Any]]:
+    return given.copy() if isinstance(given, list) else [given]
+
+
+def _note_return(jobs: list[Job[Any]]) -> None:
     """Middleware that reads `job.stop_reason` on its way out must not count as the handler's reading."""
-    try:
-        yield
-    finally:
+    for job in jobs:
         job._worker().on_handler_return()
 
 
 def wrap(
-    handler: Callable[[Job[Any]], Any], is_async: bool, middleware: Sequence[Middleware]
-) -> Callable[[Job[Any]], Any]:
-    async def call_async(job: Job[Any]) -> Any:
+    handler: Callable[[Any], Any], is_async: bool, middleware: Sequence[Middleware]
+) -> Callable[[Any], Any]:
+    async def call_async(given: Given) -> Any:
         async with AsyncExitStack() as entered:
-            for each in middleware:
+            for job, each in product(jobs := _jobs(given), middleware):
                 await entered.enter_async_context(each.around_async_handler(job))
-            with _noting_return(job):
-                return await handler(job)
+            entered.callback(_note_return, jobs)
+            return await handler(given)
 
-    def call(job: Job[Any]) -> Any:
+    def call(given: Given) -> Any:
         with ExitStack() as entered:
-            for each in middleware:
+            for job, each in product(jobs := _jobs(given), middleware):
                 entered.enter_context(each.around_handler(job))
             try:
-                result = handler(job)
+                result = handler(given)
             except BaseException:
-                job._worker().on_handler_return()
+                _note_return(jobs)
                 raise
             if inspect.isawaitable(result):  # a lambda around an `async def`: the work is to come
-                return finish(job, entered.pop_all(), result)
-            job._worker().on_handler_return()
+                return finish(jobs, entered.pop_all(), result)
+            _note_return(jobs)
             return result
 
-    async def finish(job: Job[Any], entered: ExitStack, work: Awaitable[object]) -> object:
+    async def finish(jobs: list[Job[Any]], entered: ExitStack, work: Awaitable[object]) -> object:
         async with AsyncExitStack() as more:
             more.enter_context(entered)
             if inspect.iscoroutine(work):
                 more.callback(work.close)  # a hook may raise before it has started
-            for each in middleware:
+            for job, each in product(jobs, middleware):
                 if type(each).around_async_handler is not Middleware.around_async_handler:
                     await more.enter_async_context(each.around_async_handler(job))
-            with _noting_return(job):
-                return await work
+            more.callback(_note_return, jobs)
+            return await work
 
     if not middleware:
         return handler

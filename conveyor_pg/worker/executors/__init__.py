@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from conveyor_pg.values.job import current_job
+from conveyor_pg.values.job import Job, current_job
 from conveyor_pg.worker.attempt import Attempt
 from conveyor_pg.worker.handlers import Handler
 
@@ -25,12 +25,17 @@ class Call(msgspec.Struct, eq=False):
     """Set while the handler runs on the event loop."""
     timer: asyncio.TimerHandle | None = None
     """Set if the call has a timeout."""
+    given: list[Job[Any]] | None = None
+    """The list that a batch handler was given, which it may have sorted."""
 
     def invoke(self) -> Any:
         """Calls the handler here and now. An `async def` handler returns its coroutine."""
-        [attempt] = self.attempts
-        current_job.set(attempt.job)
-        return self.handler.function(attempt.job)
+        job = self.attempts[0].job
+        current_job.set(job)
+        if self.handler.batch is None:
+            return self.handler.function(job)
+        self.given = [attempt.job for attempt in self.attempts]
+        return self.handler.function(self.given)
 
 
 OnReturn = Callable[[Call, Any, BaseException | None], None]
