@@ -9,7 +9,6 @@ from typing import Any
 from conveyor_pg.values.job import Job
 from conveyor_pg.values.middleware import Middleware
 
-
 Given = Job[Any] | list[Job[Any]]
 """What a handler takes. For a batch, the middleware is entered once for each job."""
 
