@@ -17,6 +17,9 @@ logger = logging.getLogger("conveyor_pg.worker")
 
 Serve = Callable[[SharedHealth | None], None]
 
+HUNG = 75
+"""The exit code of a child whose handlers have hung."""
+
 
 def _child(serve: Serve, shared: SharedHealth | None) -> None:
     def stop_with_parent() -> None:
@@ -30,32 +33,67 @@ def _child(serve: Serve, shared: SharedHealth | None) -> None:
     try:
         serve(shared)
     except HungHandlers:
-        os._exit(1)  # A normal exit could wait for threads that those handlers started.
+        os._exit(HUNG)  # A normal exit could wait for threads that those handlers started.
 
 
-class Supervisor:
+class Processes:
+    """The children that run workers. They end when this process does, however it ends."""
+
+    def __init__(self, serve: Serve, on_exit: Callable[[int], None]) -> None:
+        """`serve` runs in each child, so it must pickle. `on_exit` gets each ended child's pid."""
+        self._serve, self._on_exit = serve, on_exit
+        self._children: dict[BaseProcess, SharedHealth | None] = {}
+        self._is_stopping = False
+
+    def _spawn(self, shared: SharedHealth | None) -> None:
+        spawn = multiprocessing.get_context("spawn")
+        child = spawn.Process(target=_child, args=(self._serve, shared))
+        child.start()
+        self._children[child] = shared
+        if self._is_stopping:  # The signal came too early to reach this one.
+            child.terminate()
+
+    def _ended(self) -> list[BaseProcess]:
+        return [child for child in self._children if child.exitcode is not None]
+
+    def _reap(self, child: BaseProcess, state: State) -> SharedHealth | None:
+        """Returns its shared health, which says `state` until a replacement takes it over."""
+        assert child.pid is not None
+        self._on_exit(child.pid)
+        if shared := self._children.pop(child):
+            shared.write("stopping" if self._is_stopping else state)
+        return shared
+
+    def _stop_on_signals(self) -> None:
+        signal.signal(signal.SIGINT, self._stop)
+        signal.signal(signal.SIGTERM, self._stop)
+
+    def _stop(self, *signal_info: object) -> None:
+        self._is_stopping = True
+        for child in self._children:
+            child.terminate()
+
+
+class Supervisor(Processes):
+    """Replaces each child that dies."""
+
     def __init__(
         self, serve: Serve, on_exit: Callable[[int], None], fatal_codes: Container[int | None]
     ) -> None:
-        """`serve` runs in each child, so it must pickle. `on_exit` gets each ended child's pid.
-
-        A child that first exits with one of `fatal_codes` could not start, so neither can the others.
-        """
-        self._serve, self._on_exit, self._fatal_codes = serve, on_exit, fatal_codes
-        self._children: dict[BaseProcess, SharedHealth | None] = {}
-        self._is_stopping = False
+        """If a first child exits with one of `fatal_codes`, it could not start, and nor can others."""
+        super().__init__(serve, on_exit)
+        self._fatal_codes = fatal_codes
 
     def run(self, healths: Sequence[SharedHealth | None]) -> int:
         """Runs a process for each shared health, and returns the exit code once all have ended."""
         for shared in healths:
             self._spawn(shared)
-        signal.signal(signal.SIGINT, self._stop)
-        signal.signal(signal.SIGTERM, self._stop)
+        self._stop_on_signals()
         first_generation, status = set(self._children), 0
         while self._children:
             multiprocessing.connection.wait([child.sentinel for child in self._children])
-            for child in [child for child in self._children if child.exitcode is not None]:
-                shared = self._reap(child)
+            for child in self._ended():
+                shared = self._reap(child, "stopped" if child.exitcode == 0 else "starting")
                 if self._is_stopping or child.exitcode == 0:
                     continue
                 if child in first_generation and child.exitcode in self._fatal_codes:
@@ -69,23 +107,3 @@ class Supervisor:
                 if not self._is_stopping:
                     self._spawn(shared)
         return status
-
-    def _spawn(self, shared: SharedHealth | None) -> None:
-        spawn = multiprocessing.get_context("spawn")
-        child = spawn.Process(target=_child, args=(self._serve, shared))
-        child.start()
-        self._children[child] = shared
-
-    def _reap(self, child: BaseProcess) -> SharedHealth | None:
-        """Returns its shared health, which its replacement takes over."""
-        assert child.pid is not None
-        self._on_exit(child.pid)
-        if shared := self._children.pop(child):
-            state: State = "stopped" if child.exitcode == 0 else "starting"
-            shared.write("stopping" if self._is_stopping else state)
-        return shared
-
-    def _stop(self, *signal_info: object) -> None:
-        self._is_stopping = True
-        for child in self._children:
-            child.terminate()
