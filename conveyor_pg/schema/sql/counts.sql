@@ -151,3 +151,11 @@ begin
       group by 1, 2, 3) counted
     where job_name in (known.name, '__all__');
 end $$;
+
+-- The one figure to scale a queue's workers on: the jobs that are running or could start now, up to
+-- `most`, which should be the slots of as many workers as there may be. It is 0 only if the queue needs
+-- no worker. It runs as its owner, so a role needs only USAGE on the schema and EXECUTE on this.
+create function conveyor.demand(queue text, most integer default 1000) returns integer language sql stable
+security definer set search_path = pg_catalog, pg_temp as $$
+  select least(most, coalesce(sum(runnable + running), 0))::integer from conveyor.backlog where queue_name = queue
+$$;
