@@ -52,7 +52,7 @@ def metrics(store: Store, port: int | None, host: str, timeout: str) -> None:
 
 
 @contextmanager
-def workers_page(processes: int) -> Iterator[Callable[[], Reply]]:
+def workers_page(has_children: bool) -> Iterator[Callable[[], Reply]]:
     """/metrics for `conveyor-pg worker`. Enter it before any of its processes starts."""
     if not _is_installed():
         yield lambda: Reply(HTTPStatus.NOT_IMPLEMENTED, f"{_MISSING}\n")
@@ -62,7 +62,7 @@ def workers_page(processes: int) -> Iterator[Callable[[], Reply]]:
     with ExitStack() as stack:
         registry = REGISTRY
         try:
-            if processes > 1 and _FOLDER not in os.environ:
+            if has_children and _FOLDER not in os.environ:
                 folder = tempfile.TemporaryDirectory(prefix="conveyor-metrics-")
                 os.environ[_FOLDER] = stack.enter_context(folder)
             if _FOLDER in os.environ:

@@ -5,14 +5,17 @@ import os
 import pkgutil
 import sys
 import traceback
+from collections.abc import Iterator
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
     AsyncExitStack,
     ExitStack,
+    contextmanager,
 )
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
@@ -31,7 +34,8 @@ from conveyor_pg.cli.endpoints import Reply, address_options, serving
 from conveyor_pg.worker.lifecycle import SHUTDOWN_TIMEOUT
 from conveyor_pg.worker.own_loop import OwnLoop
 from conveyor_pg.worker.supervisor.probes import PASSING, HealthReporter, SharedHealth, probe
-from conveyor_pg.worker.supervisor.processes import Serve, Supervisor
+from conveyor_pg.worker.supervisor.processes import Supervisor
+from conveyor_pg.worker.supervisor.reloader import Reloader
 from conveyor_pg.worker.supervisor.watchdog import (
     HungHandlers,
     closing_if_hung,
@@ -43,6 +47,14 @@ _configure_logging = partial(
     configure_logging, default="INFO", layout="%(asctime)s %(levelname)s [%(process)d] %(message)s"
 )
 _CLOSING_SECONDS = 10  # what a shutdown may take beyond its timeout
+
+
+class _Plan(NamedTuple):
+    """What each process is to run, and how."""
+
+    target: str
+    shutdown_timeout: float
+    log_level: str | None
 
 
 @main.command()
@@ -59,12 +71,22 @@ _CLOSING_SECONDS = 10  # what a shutdown may take beyond its timeout
     help="By default INFO, or what the application has set on the root logger.",
     type=click.Choice(["DEBUG", "INFO", "WARNING", "ERROR"], case_sensitive=False),
 )
+@click.option("--reload", is_flag=True, help="For development: restart when a .py file changes.")
+@click.option(
+    "--reload-dir",
+    "reload_dirs",
+    multiple=True,
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Reload, watching this folder in place of the current one. It can be repeated.",
+)
 @address_options("Serve /live, /ready and /metrics.")
 def worker(
     target: str,
     processes: int,
     shutdown_timeout: str,
     log_level: str | None,
+    reload: bool,
+    reload_dirs: tuple[Path, ...],
     port: int | None,
     host: str,
 ) -> None:
@@ -73,38 +95,48 @@ def worker(
     ATTRIBUTE is a worker, a group, or a context manager that yields one, sync or async; or a
     function that returns any of those.
     """
-    serve = partial(_serve, target, seconds("--shutdown-timeout", shutdown_timeout), log_level)
+    plan = _Plan(target, seconds("--shutdown-timeout", shutdown_timeout), log_level)
     folder, environment = Path.cwd(), dict(os.environ)  # The application may change either.
+    watched = reload_dirs or ((folder,) if reload else ())
+    has_children = processes > 1 or bool(watched)
     try:
-        _run_processes(serve, processes, log_level, host, port)
+        with _serving_probes(processes, has_children, host, port) as healths:
+            if has_children:
+                _configure_logging(log_level)
+                sys.exit(_supervisor(plan, watched).run(healths))
+            _serve(plan, healths[0])
     except HungHandlers:
         restart_this_program(folder, environment)
 
 
-def _run_processes(
-    serve: Serve, processes: int, log_level: str | None, host: str, port: int | None
-) -> None:
+def _supervisor(plan: _Plan, watched: tuple[Path, ...]) -> Supervisor | Reloader:
+    serve, on_exit = partial(_serve_in_child, plan), metrics.forget_process
+    if watched:
+        return Reloader(serve, on_exit, watched, plan.shutdown_timeout + _CLOSING_SECONDS)
+    return Supervisor(serve, on_exit, fatal_codes=(Exit.BAD_INPUT, Exit.NO_DATABASE))
+
+
+@contextmanager
+def _serving_probes(
+    processes: int, has_children: bool, host: str, port: int | None
+) -> Iterator[list[SharedHealth | None]]:
+    """Yields the place where each process reports its health, if there is a port."""
+    healths = [None if port is None else SharedHealth() for _ in range(processes)]
     with ExitStack() as stack:
-        healths = [None if port is None else SharedHealth() for _ in range(processes)]
         if port is not None:
-            page = stack.enter_context(metrics.workers_page(processes))
+            page = stack.enter_context(metrics.workers_page(has_children))
             probes = {path: partial(_probe, path, healths) for path in PASSING}
             stack.enter_context(serving({**probes, "/metrics": page}, host, port))
-        if processes == 1:
-            serve(healths[0])
-        else:
-            _configure_logging(log_level)
-            in_child, fatal = partial(_exit_on_error, serve), (Exit.BAD_INPUT, Exit.NO_DATABASE)
-            sys.exit(Supervisor(in_child, metrics.forget_process, fatal).run(healths))
+        yield healths
 
 
 def _probe(path: str, healths: list[SharedHealth | None]) -> Reply:
     return Reply(*probe(path, healths))
 
 
-def _exit_on_error(serve: Serve, shared: SharedHealth | None) -> None:
+def _serve_in_child(plan: _Plan, shared: SharedHealth | None) -> None:
     try:
-        serve(shared)
+        _serve(plan, shared)
     except ConveyorError as error:
         sys.exit(report(error))
 
@@ -119,19 +151,21 @@ def _load(target: str) -> object:
     except ConveyorError:
         raise
     except Exception as error:
-        if any(frame.name == "<module>" for frame in traceback.extract_tb(error.__traceback__)):
+        frames = traceback.extract_tb(error.__traceback__)
+        if isinstance(error, SyntaxError) or any(frame.name == "<module>" for frame in frames):
             traceback.print_exc()  # the application's own code failed
         raise InvalidValue(f"cannot load {target}: {type(error).__name__}: {error}") from None
 
 
-def _serve(target: str, grace: float, log_level: str | None, shared: SharedHealth | None) -> None:
+def _serve(plan: _Plan, shared: SharedHealth | None) -> None:
+    grace, log_level = plan.shutdown_timeout, plan.log_level
     with ExitStack() as stack:
         reporter = (
             stack.enter_context(HealthReporter(shared, grace + _CLOSING_SECONDS))
             if shared
             else None
         )
-        found = _load(target)
+        found = _load(plan.target)
         _configure_logging(log_level)
         if isinstance(found, AbstractContextManager) and not isinstance(found, _SYNC):
             found = stack.enter_context(found)
@@ -140,12 +174,11 @@ def _serve(target: str, grace: float, log_level: str | None, shared: SharedHealt
             with closing_if_hung(found, grace):
                 found.run(grace)
         else:
-            OwnLoop().run(_serve_async(target, found, grace, reporter, log_level))
+            OwnLoop().run(_serve_async(plan, found, reporter))
 
 
-async def _serve_async(
-    target: str, found: object, grace: float, reporter: HealthReporter | None, log_level: str | None
-) -> None:
+async def _serve_async(plan: _Plan, found: object, reporter: HealthReporter | None) -> None:
+    grace, log_level = plan.shutdown_timeout, plan.log_level
     async with AsyncExitStack() as stack:
         if inspect.isawaitable(found):
             found = await found
@@ -153,7 +186,7 @@ async def _serve_async(
             found = await stack.enter_async_context(found)
         if not isinstance(found, _ASYNC):
             raise InvalidValue(
-                f"{target} gave a {type(found).__name__}. It must be a worker, a group, or a "
+                f"{plan.target} gave a {type(found).__name__}. It must be a worker, a group, or a "
                 "context manager that yields one; an async context manager must yield an async one"
             )
         _monitor(found, reporter, log_level)

@@ -7,6 +7,7 @@ import sys
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
 
 import click
@@ -63,6 +64,9 @@ def _with_django(original: Any) -> Any:
         if target is None and django.VERSION < (6,):
             raise click.UsageError("django.tasks needs Django 6: name a worker as MODULE:ATTRIBUTE")
         os.environ[_launch.TARGET_VARIABLE] = target or _TASKS_WORKER
+        script = Path(sys.argv[0])
+        if options["reload"] and not options["reload_dirs"] and script.name == "manage.py":
+            options["reload_dirs"] = (script.parent,)  # It may be run from any folder.
         original.callback(target=f"{_launch.__name__}:load", **options)
 
     command = copy.copy(original)
