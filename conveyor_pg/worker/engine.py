@@ -26,7 +26,8 @@ from conveyor_pg.values.job import current_job
 from conveyor_pg.worker import last_stall
 from conveyor_pg.worker.completer import Completer
 from conveyor_pg.worker.connections import ClaimConnections
-from conveyor_pg.worker.fetcher import DrainingFetcher, Fetcher
+from conveyor_pg.worker.draining import Drain, DrainingFetcher
+from conveyor_pg.worker.fetcher import Fetcher
 from conveyor_pg.worker.handlers import HandlerTable
 from conveyor_pg.worker.health import Health, HealthMonitor
 from conveyor_pg.worker.heartbeat import Heartbeat, Renewal
@@ -62,8 +63,15 @@ class Engine:
     """`run` lasts from start to shutdown. The other methods may be called from any thread."""
 
     def __init__(
-        self, database: Database, settings: Settings, handlers: HandlerTable, events: Events
+        self,
+        database: Database,
+        settings: Settings,
+        handlers: HandlerTable,
+        events: Events,
+        drain: Drain | None,
     ) -> None:
+        """With `drain`, it closes by itself once nothing more can start."""
+        self._drain = drain
         self._database, self._settings = database, settings
         self._handlers, self._events = handlers, events
         self._endpoint = database.endpoint  # With no URL, this raises in the caller of start().
@@ -120,32 +128,32 @@ class Engine:
         self._wake(self._shutdown_wakeup)
         return self.wait(is_blocking)
 
-    def wait(self, is_blocking: bool = False) -> Op[None]:
+    def wait(self, is_blocking: bool = False, until: float = math.inf) -> Op[None]:
         if is_blocking and self._loop is not None and running_loop() is self._loop:
             return  # An event listener is asking, and would block the loop that it waits for.
         caller = current_job.get()
         if caller is not None and any(each.job is caller for _, each in self._slots.running()):
             return  # One of our own handlers is asking, and the shutdown is waiting for it.
-        while not self.stopped.done():
-            yield Wait(1, self.stopped)
+        while not self.stopped.done() and (time_left := until - monotonic()) > 0:
+            yield Wait(min(time_left, 1), self.stopped)
 
-    async def run(self) -> None:
-        await self._run(Fetcher, None)
-
-    async def drain(self, inline_loop: OwnLoop | None) -> None:
-        """Runs until nothing is due. Raises what kept it from starting or from finishing."""
-        await self._run(DrainingFetcher, inline_loop)
+    def raise_if_gave_up(self) -> None:
+        """Raises what kept it from starting, or a drain from finishing."""
         self.started.result()
         if isinstance(self._fetcher, DrainingFetcher) and self._fetcher.gave_up is not None:
             raise self._fetcher.gave_up
+
+    def _wake_fetcher(self) -> None:
+        self._wake(self._fetcher_wakeup)
 
     def _wake(self, wakeup: Wakeup) -> None:
         if self._loop is not None:
             call_on(self._loop, wakeup.set)
 
-    async def _run(self, kind: type[Fetcher], inline_loop: OwnLoop | None) -> None:
+    async def run(self, inline_loop: OwnLoop | None = None) -> None:
+        """With `inline_loop`, handlers run in the thread that runs that loop."""
         self._loop = asyncio.get_running_loop()
-        self._build(kind, inline_loop)
+        self._build(inline_loop)
         try:
             await self._register()
             self.started.set_result(None)
@@ -163,7 +171,7 @@ class Engine:
                 self._database.running_workers.pop(self, None)
                 self.stopped.set_result(None)
 
-    def _build(self, kind: type[Fetcher], inline_loop: OwnLoop | None) -> None:
+    def _build(self, inline_loop: OwnLoop | None) -> None:
         settings, lease, events, slots = self._settings, self.lease, self._events, self._slots
         loop, interval = asyncio.get_running_loop(), settings.heartbeat_interval
         new_connection = partial(
@@ -190,6 +198,8 @@ class Engine:
             on_cancel=lambda: call_on(loop, self._fetcher.check_for_cancels),
         )
         self._chores = self._build_chores()
+        drain = self._drain
+        kind = Fetcher if drain is None else partial(DrainingFetcher, drain, self._wake_fetcher)
         # Reconciling is also the safety net under a cancel's NOTIFY, so it keeps up with the polls.
         reconcile_interval = min(interval, max(settings.poll_interval, 0.25))
         self._fetcher: Fetcher = kind(
@@ -200,7 +210,7 @@ class Engine:
             completer=completer,
             progress=progress,
             reconciler=Reconciler(lease, reconcile_interval, slots, runner, completer),
-            chores=self._chores,
+            chores=self._chores if drain is None else self._build_chores(),
             monitor=self._monitor,
             sleeper=self._sleeper,
             wakeup=self._fetcher_wakeup,
@@ -228,7 +238,7 @@ class Engine:
     def _seconds_connected(self) -> float:
         """For how long heartbeats have reached the database without a break."""
         heartbeat = self._heartbeat.current
-        if heartbeat and isinstance(self._fetcher, DrainingFetcher):
+        if heartbeat and self._drain:
             heartbeat.poke()  # A drain is waiting on the answer, which grows only with each beat.
         return heartbeat.seconds_connected() if heartbeat else 0
 
@@ -240,7 +250,8 @@ class Engine:
         self._sleeper.on_change = listener.poke
         last_stall.on_free.add(self._sleeper.on_wake)
         first_rounds = [heartbeat.next_round(), listener.next_round()]
-        if not isinstance(self._fetcher, DrainingFetcher):  # A drain does its chores itself.
+        # A drain does its chores itself, but a long one needs rescue and retention on the way.
+        if self._drain is None or not self._drain.is_one_at_a_time:
             maintenance = self._maintenance.join(self._chores)
             self._chores.wake_service = maintenance.poke
             first_rounds.append(maintenance.next_round())
@@ -277,6 +288,8 @@ class Engine:
         return 0 if is_all_hung and self._release_at < math.inf else self._release_at - monotonic()
 
     async def _unregister(self) -> None:
+        if self._drain is not None:
+            self._drain.leave(self._wake_fetcher)
         self._sleeper.stay_awake()
         last_stall.on_free.discard(self._sleeper.on_wake)
         leaving: list[Future[Any]] = [

@@ -1,18 +1,16 @@
 """A worker's loop. Each fetch records what has finished and claims for the free slots, in one commit."""
 
 import asyncio
-from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
 
 from conveyor_pg._db.waiting import Wakeup, retry_delay
 from conveyor_pg._notify.sleep_locks import Sleeper
 from conveyor_pg._ops.claim import Claim, Fetched, Outcome
-from conveyor_pg._ops.workers import has_abandoned_jobs, has_due_jobs
 from conveyor_pg.worker.completer import Completer
 from conveyor_pg.worker.connections import ClaimConnections
 from conveyor_pg.worker.health import HealthMonitor
-from conveyor_pg.worker.maintenance import Chore, Chores
+from conveyor_pg.worker.maintenance import Chores
 from conveyor_pg.worker.pacing import Pacing
 from conveyor_pg.worker.progress import ProgressWriter
 from conveyor_pg.worker.reconciler import Reconciler
@@ -20,7 +18,6 @@ from conveyor_pg.worker.runner import Runner
 from conveyor_pg.worker.slots import Slots
 
 _WAIT_FOR_A_BREAKER = 0.1
-_RESCUE_RETRY = 0.25
 _STARTS_AT_ONCE = 64
 
 
@@ -136,49 +133,3 @@ class Fetcher:
         self._reconciler.request()  # The call may have committed, and claimed jobs for us.
         self._monitor.on_fetch_failed(error)
         return monotonic() + retry_delay(self._failures)
-
-
-class DrainingFetcher(Fetcher):
-    """Closes the worker once nothing more can start, or when the database stays away."""
-
-    gave_up: Exception | None = None
-
-    @property
-    def _is_done(self) -> bool:
-        return self.gave_up is not None or super()._is_done
-
-    async def _after_fetch(self, outcomes: list[Outcome], slots: int, fetched: Fetched) -> float:
-        self._pacing.drop_cursor()
-        has_acted = fetched.chores_due and await self._do(self._chores.on_request)
-        waits = (fetched.throttled_for, fetched.check_due)
-        is_throttled_briefly = any(wait is not None and wait < 1 for wait in waits)
-        if fetched.claims != [] or not self._has_no_jobs or is_throttled_briefly:
-            return await super()._after_fetch(outcomes, slots, fetched)
-        if outcomes or has_acted or fetched.next_due == 0:  # That may have made another job ready.
-            return monotonic()
-        if await self._connections.main.run(has_due_jobs(self._sleeper.queue_name)):
-            return monotonic()  # A fetch promotes one batch, and ours may be in a later one.
-        return await self._tidy_up_and_close()
-
-    async def _request_chores(self, fetched: Fetched) -> None:
-        """A drain has done them already, on its own connection, so that it sees them fail."""
-
-    async def _do(self, chores: Sequence[Chore]) -> bool:
-        return any([await self._connections.main.run(chore()) for chore in chores])
-
-    async def _tidy_up_and_close(self) -> float:
-        """Rescues and prunes. A rescue must wait until a worker that is alive would have spoken."""
-        has_abandoned = await self._connections.main.run(
-            has_abandoned_jobs(self._sleeper.queue_name)
-        )
-        if await self._do(self._chores.periodic):
-            return monotonic()
-        if not has_abandoned:
-            self._slots.is_closing = True
-        return monotonic() + _RESCUE_RETRY
-
-    def _on_failure(self, error: Exception) -> float:
-        rest_until = super()._on_failure(error)
-        if self._monitor.has_failed_for_a_lease and not self._slots.calls:
-            self.gave_up = error
-        return rest_until

@@ -1,10 +1,12 @@
 """Starting, running and closing, for one worker or for several together."""
 
 import logging
+import math
 import os
 import signal
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from time import monotonic
 from typing import Protocol, Self
 
 from conveyor_pg import _checks
@@ -13,6 +15,7 @@ from conveyor_pg._ops import Op, Rows, Statement, Wait
 from conveyor_pg.errors import ConveyorError
 from conveyor_pg.values.options import Duration
 from conveyor_pg.worker import forks
+from conveyor_pg.worker.draining import Drain
 from conveyor_pg.worker.engine import Engine
 
 logger = logging.getLogger("conveyor_pg.worker")
@@ -24,7 +27,7 @@ SHUTDOWN_TIMEOUT = 20
 class Member(Protocol):
     _engine: Engine | None
 
-    def _launch(self) -> Engine: ...
+    def _launch(self, drain: Drain | None) -> Engine: ...
 
 
 class BaseLifecycle:
@@ -37,9 +40,9 @@ class BaseLifecycle:
         engines = [member._engine for member in self._members]
         return [engine for engine in engines if engine and engine.lease.pid == os.getpid()]
 
-    def _start(self) -> Op[None]:
+    def _start(self, drain: Drain | None = None) -> Op[None]:
         try:
-            for engine in [member._launch() for member in self._members]:
+            for engine in [member._launch(drain) for member in self._members]:
                 while not engine.started.done():
                     yield Wait(1, engine.started)
                 engine.started.result()
@@ -52,16 +55,28 @@ class BaseLifecycle:
         for closing in [engine.stop(seconds, self._is_blocking) for engine in self._engines()]:
             yield from closing
 
-    def _run(self, shutdown_timeout: Duration | None) -> Op[None]:
+    def _run(
+        self, shutdown_timeout: Duration | None, until_empty: bool, max_time: Duration | None
+    ) -> Op[None]:
         seconds = _checks.optional_seconds("shutdown_timeout", shutdown_timeout)
+        _checks.flag("until_empty", until_empty)
+        until = math.inf
+        if max_time is not None:
+            until = monotonic() + _checks.seconds("max_time", max_time, at_least=0.001)
         with self._closing_on_os_signals(seconds, signal.SIGINT, signal.SIGTERM):
-            yield from self._start()
+            yield from self._start(Drain(len(self._members)) if until_empty else None)
+            engines = self._engines()
             try:
-                for engine in self._engines():
-                    yield from engine.wait()
+                for engine in engines:
+                    yield from engine.wait(until=until)
+                if monotonic() >= until:
+                    logger.info("max_time has passed; finishing active jobs")
+                    yield from self._close(seconds)
             except BaseException:
                 yield from self._close(seconds)
                 raise
+        for engine in engines:
+            engine.raise_if_gave_up()
 
     def _closing_on_os_signals(
         self, seconds: float | None, *numbers: int
@@ -94,9 +109,18 @@ class Lifecycle(BaseLifecycle):
         """Start working in the background. Raises if the database cannot be used."""
         drive(self._start(), _no_sql)
 
-    def run(self, shutdown_timeout: Duration | None = SHUTDOWN_TIMEOUT) -> None:
-        """Work until closed. SIGTERM or SIGINT closes gracefully, and a second one at once."""
-        drive(self._run(shutdown_timeout), _no_sql)
+    def run(
+        self,
+        shutdown_timeout: Duration | None = SHUTDOWN_TIMEOUT,
+        *,
+        until_empty: bool = False,
+        max_time: Duration | None = None,
+    ) -> None:
+        """Work until closed. SIGTERM or SIGINT closes gracefully, and a second one at once.
+
+        It also closes gracefully after `max_time`, and with `until_empty` once nothing more can start.
+        """
+        drive(self._run(shutdown_timeout, until_empty, max_time), _no_sql)
 
     def close(self, timeout: Duration | None = SHUTDOWN_TIMEOUT) -> None:
         """Stop claiming and wait for active jobs. After `timeout`, release them unspent."""
@@ -117,9 +141,18 @@ class AsyncLifecycle(BaseLifecycle):
         """Start working in the background. Raises if the database cannot be used."""
         await drive_async(self._start(), _no_sql_async)
 
-    async def run(self, shutdown_timeout: Duration | None = SHUTDOWN_TIMEOUT) -> None:
-        """Work until closed. SIGTERM or SIGINT closes gracefully, and a second one at once."""
-        await drive_async(self._run(shutdown_timeout), _no_sql_async)
+    async def run(
+        self,
+        shutdown_timeout: Duration | None = SHUTDOWN_TIMEOUT,
+        *,
+        until_empty: bool = False,
+        max_time: Duration | None = None,
+    ) -> None:
+        """Work until closed. SIGTERM or SIGINT closes gracefully, and a second one at once.
+
+        It also closes gracefully after `max_time`, and with `until_empty` once nothing more can start.
+        """
+        await drive_async(self._run(shutdown_timeout, until_empty, max_time), _no_sql_async)
 
     async def close(self, timeout: Duration | None = SHUTDOWN_TIMEOUT) -> None:
         """Stop claiming and wait for active jobs. After `timeout`, release them unspent."""

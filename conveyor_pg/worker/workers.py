@@ -19,6 +19,7 @@ from conveyor_pg.errors import InvalidValue
 from conveyor_pg.values.events import Events
 from conveyor_pg.values.middleware import Middleware, check_middleware
 from conveyor_pg.values.options import Duration
+from conveyor_pg.worker.draining import Drain
 from conveyor_pg.worker.engine import Engine
 from conveyor_pg.worker.handlers import Handlers, HandlerTable
 from conveyor_pg.worker.health import Health
@@ -104,21 +105,23 @@ class _BaseWorker(Generic[_Store]):
         if self._engine is not None:
             self._engine.set_paused(is_paused)
 
-    def _launch(self) -> Engine:
+    def _launch(self, drain: Drain | None) -> Engine:
         """Starts an engine, unless one is running in this process."""
         if self._engine is not None and self._engine in self.store._database.running_workers:
             if self._engine.is_closing:
                 raise InvalidValue("this worker is still closing: wait for close() to return")
+            if drain is not None:
+                raise InvalidValue("this worker is running already: close it to use until_empty")
             return self._engine
-        self._spawn(engine := self._new_engine(self.concurrency))
+        self._spawn(engine := self._new_engine(self.concurrency, drain))
         return engine
 
     def _draining_engine(self) -> Engine:
         if self._engine in self.store._database.running_workers:
             raise InvalidValue("this worker is running already: close it before drain()")
-        return self._new_engine(concurrency=1)
+        return self._new_engine(1, Drain(is_one_at_a_time=True))
 
-    def _new_engine(self, concurrency: int) -> Engine:
+    def _new_engine(self, concurrency: int, drain: Drain | None) -> Engine:
         if library := threads_patched_by():
             raise InvalidValue(
                 f"a worker needs real threads, but {library} has patched them: run it in a process "
@@ -128,7 +131,7 @@ class _BaseWorker(Generic[_Store]):
         settings = self._settings._replace(concurrency=concurrency)
         middleware = check_middleware([*self.store.middleware, *self.middleware])
         handlers = self._handlers.wrapped_in(middleware)
-        self._engine = engine = Engine(database, settings, handlers, self.events)
+        self._engine = engine = Engine(database, settings, handlers, self.events, drain)
         engine.set_paused(self._is_paused)
         database.running_workers[engine] = partial(engine.stop, SHUTDOWN_TIMEOUT)
         return engine
@@ -163,7 +166,8 @@ class Worker(_BaseWorker[Store], Lifecycle):
             )
         engine, loop = self._draining_engine(), OwnLoop()
         with self._closing_on_os_signals(SHUTDOWN_TIMEOUT, signal.SIGTERM):
-            loop.run(engine.drain(loop))
+            loop.run(engine.run(loop))
+        engine.raise_if_gave_up()
 
     def _spawn(self, engine: Engine) -> None:
         def live() -> None:
@@ -192,7 +196,9 @@ class AsyncWorker(_BaseWorker[AsyncStore], AsyncLifecycle):
 
     async def drain(self) -> None:
         """Run the jobs that are due, one at a time, and return when none is left."""
-        await self._draining_engine().drain(None)
+        engine = self._draining_engine()
+        await engine.run()
+        engine.raise_if_gave_up()
 
     def _spawn(self, engine: Engine) -> None:
         _tasks.add(task := asyncio.create_task(engine.run(), name="conveyor-worker"))
