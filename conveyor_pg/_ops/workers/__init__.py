@@ -15,6 +15,7 @@ class ServedQueue(msgspec.Struct):
     job_names: list[str] | None = None
     job_options: dict[str, dict[str, float]] | None = None
     """For each name, what its definition gives a job that was added without those options."""
+    batches: dict[str, tuple[int, float]] | None = None
 
 
 class Lease(msgspec.Struct):
@@ -27,6 +28,7 @@ class Lease(msgspec.Struct):
     concurrency: int
     lease: float
     paused_locally: bool = False
+    is_lifo: bool = False
 
     @property
     def queue_name(self) -> str:

@@ -106,6 +106,7 @@ begin
       'select, delete on conveyor.worker_pauses',
       'select on conveyor.tickets, conveyor.group_checks',
       'execute on function conveyor.take_turns, conveyor.release_groups, conveyor.run_group_checks, conveyor.sweep_groups',
+      'execute on function conveyor.claim_batches',
       'select on conveyor.paused_job_names, conveyor.ramps, conveyor.breakers, conveyor.breaker_failures',
       'execute on function conveyor.admit_jobs, conveyor.count_failures, conveyor.tend_breakers, '
         'conveyor.pause_from_handler, conveyor.prune_history']

@@ -72,7 +72,8 @@ begin
       where pass.queue_name = who.queue);
   end if;
   return array(
-    select (priority, id, name, ctid)::conveyor.candidate from conveyor.jobs where ctid = any (locked) order by 1);
+    select (priority, conveyor.place_for(who, id), name, ctid)::conveyor.candidate from conveyor.jobs
+    where ctid = any (locked) order by 1);
 end $$;
 
 -- Whether the queue's workers differ in the names that they take, and so must share its limit.
@@ -186,7 +187,7 @@ begin
   if who.held <> '{}' then
     delete from conveyor.canaries where ctid = any (array(
       select ctid from conveyor.canaries
-      where job_id = any (array(select id from unnest(ready[:share]))) for update skip locked));
+      where job_id = any (array(select abs(id) from unnest(ready[:share]))) for update skip locked));
   end if;
   select * into full_names, wait
   from conveyor.charge_gates(queue, queue_gate || gates, array(select name from unnest(ready[:share])), null, started);

@@ -11,7 +11,9 @@ create type conveyor.claimant as (
   revision smallint,
   skips_last_stalls boolean,    -- its process is already running a job that is on its last stall
   has_more_held boolean,        -- `held` is incomplete, so any other name must be looked up
-  job_options jsonb             -- from its definitions, by name
+  job_options jsonb,            -- from its definitions, by name
+  batches  jsonb,               -- [size, wait] for each name, or '__all__', that has a batch handler
+  is_lifo  boolean
 );
 
 -- Whether a worker may take a job, its name apart. A worker of an earlier release steps over jobs
@@ -58,31 +60,87 @@ begin
     order by h.priority, h.id);
 end $$;
 
+-- Where a job stands among those of its priority, lowest first. In a head or a candidate, this is its `id`.
+create function conveyor.place_for(who conveyor.claimant, id bigint) returns bigint language sql immutable
+  return case when who.is_lifo then -id else id end;
+
+-- The job of the same name that follows a head, in the worker's order.
+create function conveyor.head_after(who conveyor.claimant, last conveyor.head) returns table (priority integer, id bigint)
+language sql stable as $$
+  (select priority, id from conveyor.jobs
+   where not who.is_lifo and (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', last.name, 0)
+     and (priority, id) > (last.priority, last.id)
+   order by priority, id limit 1)
+  union all
+  (select newest.priority, -newest.id
+   from (select last.priority, -last.id
+         union all
+         (select priority, 9223372036854775807 from conveyor.jobs
+          where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', last.name, 0)
+            and priority > last.priority
+          order by priority, id limit 1)) levels (level, below),
+   lateral (select priority, id from conveyor.jobs
+            where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', last.name, 0)
+              and priority >= level and priority <= level and id < below
+            order by priority desc, id desc limit 1) newest
+   where who.is_lifo limit 1)
+$$;
+
 -- Merges the names lazily: take the best head, put that name's next job in its sorted place, and
 -- repeat until enough are locked. It locks only what it returns.
 create function conveyor.lock_by_name(who conveyor.claimant, heads conveyor.head[], wanted integer, taken tid[])
 returns tid[] language plpgsql as $$
 begin
+  if who.is_lifo then
+    heads := array(
+      select (newest.priority, newest.id, name, room)::conveyor.head from unnest(heads) oldest,
+      conveyor.head_after(who, (oldest.priority, -9223372036854775807, name, room)::conveyor.head) newest order by 1);
+  end if;
   return array(
     with recursive merged (rest, last_locked) as (
       select heads, null::tid
       union all
       select coalesce((
         select rest[2:width_bucket(successor, rest)] || successor || rest[width_bucket(successor, rest) + 1:]
-        from (select (priority, id, name, (rest[1]).room - (locked.ctid is not null)::integer)::conveyor.head, group_name
-              from conveyor.jobs
-              where queue_name = who.queue and state = 'waiting'
-                and (name, num_nonnulls(group_name), priority, id) > ((rest[1]).name, 0, (rest[1]).priority, (rest[1]).id)
-              order by name, num_nonnulls(group_name), priority, id limit 1) following (successor)
-        where (successor).name = (rest[1]).name and group_name is null and (successor).room is distinct from 0
+        from (select (priority, id, (rest[1]).name, (rest[1]).room - (locked.ctid is not null)::integer)::conveyor.head
+              from conveyor.head_after(who, rest[1]) limit 1) following (successor)
+        where (successor).room is distinct from 0
       ), rest[2:]), locked.ctid
       from merged left join lateral (
         select ctid from conveyor.jobs j
-        where id = (rest[1]).id and (state = 'waiting' and queue_name = who.queue and name = (rest[1]).name
-                                     and group_name is null and conveyor.may_take(who, j) and ctid <> all (taken)) is true
+        where id = abs((rest[1]).id) and (state = 'waiting' and queue_name = who.queue and name = (rest[1]).name
+                                          and group_name is null and conveyor.may_take(who, j) and ctid <> all (taken)) is true
         for update skip locked) locked on true
       where cardinality(rest) > 0)
     select last_locked from merged where last_locked is not null limit wanted);
+end $$;
+
+-- For a claim of one name alone, which jobs_by_name has in order.
+create function conveyor.lock_of_name(who conveyor.claimant, slots integer, last_priority integer, last_id bigint)
+returns tid[] language plpgsql as $$
+declare
+  wanted constant text := who.handled[1];
+  taken tid[] := '{}';
+begin
+  if last_id is not null then
+    taken := array(
+      select ctid from conveyor.jobs j
+      where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
+        and priority >= last_priority and priority <= last_priority and id > last_id and conveyor.may_take(who, j)
+        and (select id from conveyor.jobs
+             where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
+               and priority < last_priority
+             order by priority, id limit 1) is null
+      order by priority, id limit slots for update skip locked);
+  end if;
+  if cardinality(taken) < slots then
+    taken := taken || array(
+      select ctid from conveyor.jobs j
+      where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
+        and (conveyor.may_take(who, j) and ctid <> all (taken)) is true
+      order by priority, id limit slots - cardinality(taken) for update skip locked);
+  end if;
+  return taken;
 end $$;
 
 -- Reads a bounded stretch of jobs_ungrouped, from just after one key and up to a priority, and locks
@@ -158,7 +216,7 @@ declare
   heads conveyor.head[];
   taken tid[] := '{}';
 begin
-  if who.handled is null and who.held = '{}' and gated = '{}' then
+  if who.handled is null and who.held = '{}' and gated = '{}' and not who.is_lifo then
     if last_id is not null then  -- This is the usual claim.
       taken := array(
         select ctid from conveyor.jobs j
@@ -175,6 +233,11 @@ begin
       where queue_name = queue and state = 'waiting' and group_name is null
         and (conveyor.may_take(who, j) and ctid <> all (taken)) is true
       order by priority, id limit slots - cardinality(taken) for update skip locked);
+  elsif who.is_lifo then
+    return conveyor.lock_newest(who, gated, slots, last_priority, last_id);
+  elsif cardinality(who.handled) = 1 then
+    return case when who.handled <@ gated or conveyor.is_held_for(who, who.handled[1]) then '{}'
+                else conveyor.lock_of_name(who, slots, last_priority, last_id) end;
   end if;
 
   -- Some names must be stepped over. Each way of doing so costs more than the one before.

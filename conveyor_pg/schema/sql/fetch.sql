@@ -6,11 +6,12 @@
 -- Release 0.1 decodes the reply strictly, and may still be running. So only a caller that gives
 -- `runs_groups` gets the reply's last three elements.
 
--- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
+-- `claimed` is a JSON array, or null for "cannot tell now, ask again soon". `filled` is how many slots those
+-- jobs fill.
 create function conveyor.claim_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint, skips_last_stalls boolean,
   inout ticket_cursor float8[] default null, out claimed text, out throttled_for float8, out may_leave_room boolean,
-  out has_pauses boolean, out has_tickets boolean
+  out has_pauses boolean, out has_tickets boolean, out filled integer
 ) language plpgsql as $$
 declare
   who conveyor.claimant;
@@ -19,7 +20,6 @@ declare
   is_gated boolean;
   taken tid[];
   started timestamptz;
-  started_count integer;
 begin
   -- An open TRUNCATE owns the table and will want the barrier, so the table comes first.
   begin
@@ -33,7 +33,7 @@ begin
 
   -- This statement's snapshot is newer than the barrier, so it sees every committed pause. It looks
   -- for a ticket at the end of the line, where no dead ones lie in the way.
-  select worker, queue_name, job_names, '{}', revision, skips_last_stalls, false, job_options,
+  select worker, queue_name, job_names, '{}', revision, skips_last_stalls, false, job_options, batches, is_lifo,
          exists (select from conveyor.paused_job_names where queue_name in (queue, '__all__')),
          exists (select from conveyor.worker_pauses where worker_id = worker),
          exists (select from conveyor.limits where queue_name = queue)
@@ -41,12 +41,12 @@ begin
          revision > 1 and (select priority from conveyor.tickets where queue_name = queue
                            order by priority desc, turn desc limit 1) is not null
   into who.worker, who.queue, who.handled, who.held, who.revision, who.skips_last_stalls, who.has_more_held,
-       who.job_options, has_pauses, worker_is_paused, is_gated, has_tickets
+       who.job_options, who.batches, who.is_lifo, has_pauses, worker_is_paused, is_gated, has_tickets
   from conveyor.worker_leases where id = worker and seen_at + lease > statement_timestamp();
   if not found then  -- A job that was claimed with no lease would be rescued while it ran.
     return;
   elsif who.queue <> queue then  -- The lease describes only the worker's first queue.
-    select queue_name, job_names, job_options into strict who.queue, who.handled, who.job_options
+    select queue_name, job_names, job_options, batches into strict who.queue, who.handled, who.job_options, who.batches
     from conveyor.other_queues where (queue_name, worker_id) = (queue, worker);
   end if;
   if has_pauses then
@@ -66,10 +66,16 @@ begin
 
   if worker_is_paused then
     taken := '{}';
-  elsif has_tickets then
-    select * into ticket_cursor, claimed, started_count, throttled_for
-    from conveyor.take_turns(who, is_gated, slots, last_priority, last_id, ticket_cursor);
-    may_leave_room := who.handled is not null or started_count = slots;
+  elsif has_tickets or who.batches is not null then
+    if who.batches is null then
+      select * into ticket_cursor, claimed, filled, throttled_for
+      from conveyor.take_turns(who, is_gated, slots, last_priority, last_id, ticket_cursor);
+    else
+      select * into ticket_cursor, claimed, filled, throttled_for
+      from conveyor.claim_batches(who, is_gated, has_tickets, slots, last_priority, last_id, ticket_cursor);
+    end if;
+    claimed := case when filled is not null then concat('[', claimed, ']') end;
+    may_leave_room := (is_gated or has_tickets) and (who.handled is not null or who.batches is not null or filled = slots);
     return;
   elsif is_gated then
     select * into taken, started, throttled_for
@@ -80,7 +86,8 @@ begin
     taken := conveyor.lock_next_jobs(who, '{}', slots, last_priority, last_id);
     started := clock_timestamp();
   end if;
-  may_leave_room := (is_gated or has_tickets) and (worker_is_paused or who.handled is not null or cardinality(taken) = slots);
+  filled := cardinality(taken);
+  may_leave_room := (is_gated or has_tickets) and (worker_is_paused or who.handled is not null or filled = slots);
   claimed := case when taken = '{}' then '[]' when taken is not null then '[' || conveyor.start_jobs(who, taken, started) || ']' end;
 end $$;
 

@@ -158,7 +158,8 @@ begin
     else
       left_over := left_over || row(
         case when job.priority <> level then back when given = 0 then job.turn else next_turn end,
-        job.id, job.priority, job.ordered, queue, groups[place], job.name,
+        case when who.is_lifo and job.priority = level and not job.ordered then job.first_id else job.id end,
+        job.priority, job.ordered, queue, groups[place], job.name,
         least(1000000000, 1 + abs(job.id - job.first_id) / greatest(given, 1)))::conveyor.tickets;
       if given > 0 and room[of_name] is distinct from 0 then
         next_turn := back + further;

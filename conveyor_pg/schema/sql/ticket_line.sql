@@ -51,8 +51,8 @@ end $$;
 -- those that may lead to a group's oldest jobs, and no job `may_start` that one of the rest could precede.
 -- `place` is a group's position in `groups`.
 --
--- A paused lane offers nothing, except a row with no job if the pause will expire. One snapshot reads the
--- pauses and the ordered heads, so a head that fails is seen together with its hold.
+-- A lane that is paused, or is gathering a batch, offers nothing except a row with no job if that will end by
+-- itself. One snapshot reads the pauses and the ordered heads, so a head that fails is seen together with its hold.
 create function conveyor.redeem_tickets(
   who conveyor.claimant, groups text[], level integer, since float8, back float8, share integer
 ) returns table (
@@ -70,7 +70,8 @@ begin
         select *, row_number() over oldest_first as nth,
                nth_value(case when turn > back then first_id end, share + 2) over oldest_first as unread_id
         from (select place, name, ordered, min(first_id) as first_id, min(turn) as turn,
-                     8 * share * max(stride)::bigint as span, array_agg(location) as locations
+                     case when not who.is_lifo then 8 * share * max(stride)::bigint end as span,
+                     array_agg(location) as locations
               from unnest(groups) with ordinality line (its_group, place), lateral (
                 select * from conveyor.tickets_of(queue, its_group, level, since) limit 200000) own
               where takes_all or conveyor.takes_name(who, name)
@@ -80,11 +81,15 @@ begin
       where turn <= back or nth <= share + 1
     ), deleted as (
       delete from conveyor.tickets where ctid = any (array(select unnest(locations) from redeemed)))
-    select place, lane.name, lane.ordered, first_id, turn, ends_at, next.*, next.rank = level and (next.id > unread_id) is not true
+    select place, lane.name, lane.ordered, first_id, turn, ends_at, next.*,
+           next.rank = level and (next.id > unread_id and not who.is_lifo) is not true
     from redeemed lane,
-    lateral (select case when (select min(group_name) from conveyor.paused_groups) is not null then (
-               select coalesce(expires_at, 'infinity') from conveyor.group_pauses_covering(queue, lane.name, groups[lane.place])
-               limit 1) end offset 0) its_pause (ends_at),
+    lateral (select coalesce(
+               case when (select min(group_name) from conveyor.paused_groups) is not null then (
+                 select coalesce(expires_at, 'infinity') from conveyor.group_pauses_covering(queue, lane.name, groups[lane.place])
+                 limit 1) end,
+               case when who.batches is not null and not lane.ordered
+                    then conveyor.gathers_until(who, lane.name, groups[lane.place]) end) offset 0) its_pause (ends_at),
     lateral (
       -- An index scan checks every entry to the end of its page, unless a bound stops it. So the stretch
       -- that should hold the next jobs is read first. The second scan goes on into worse priorities.
@@ -95,8 +100,13 @@ begin
           order by id limit share + 1)
          union all
          (select rank, id, location from conveyor.grouped_jobs j
+          where (queue_name, stage, group_name, j.lane, rank) = (queue, 'waiting', groups[lane.place], lane.name, level)
+            and id >= first_id and who.is_lifo
+          order by id desc limit share + 1)
+         union all
+         (select rank, id, location from conveyor.grouped_jobs j
           where (queue_name, stage, group_name, j.lane) = (queue, 'waiting', groups[lane.place], lane.name)
-            and (rank, id) >= (level, first_id + coalesce(span, 0))
+            and (rank, id) >= (level, case when who.is_lifo then 9223372036854775807 else first_id + coalesce(span, 0) end)
           order by rank, id limit share + 1)) unordered
        where ends_at is null and not lane.ordered limit share + 1)
       union all
@@ -105,5 +115,5 @@ begin
       where (head.state, head.name, head.priority) = ('waiting', lane.name, level)
       union all
       select null, null, null where isfinite(ends_at)) next
-    order by place, next.rank, next.id;
+    order by place, next.rank, conveyor.place_for(who, next.id);
 end $$;

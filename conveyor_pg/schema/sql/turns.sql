@@ -9,7 +9,7 @@ create table conveyor.ungrouped_turns (
 ) with (fillfactor = 20);
 comment on table conveyor.ungrouped_turns is 'conveyor-pg: private; the place in line of the jobs that have no group';
 
--- Starts jobs that have no group, up to the priority `worst`.
+-- Starts jobs that have no group, up to the priority `worst`. `started` is null if another worker is admitting.
 create function conveyor.serve_ungrouped(
   who conveyor.claimant, is_gated boolean, wanted integer, worst bigint, last_priority integer, last_id bigint,
   out claimed text, out started integer, out wait float8
@@ -17,16 +17,25 @@ create function conveyor.serve_ungrouped(
 declare
   taken tid[] := '{}';
   moment timestamptz;
+  gathering text[];
+  gathering_for float8;
 begin
+  if who.batches is not null then
+    select * into gathering, gathering_for from conveyor.gathering_names(who);
+    who.held := who.held || gathering;
+  end if;
   if is_gated then
     select * into taken, moment, wait from conveyor.admit_jobs(who, wanted, last_priority, last_id, worst);
   elsif '__all__' <> all (who.held) then
     taken := conveyor.lock_next_jobs(who, '{}', wanted, last_priority, last_id);
-    started := cardinality(taken);
-    taken := array(select ctid from conveyor.jobs where ctid = any (taken) and priority <= worst);
-    perform conveyor.wake(who.queue) where cardinality(taken) < started;  -- Others may have skipped the rest.
+    if worst < 2147483647 and taken <> '{}' then
+      started := cardinality(taken);
+      taken := array(select ctid from conveyor.jobs where ctid = any (taken) and priority <= worst);
+      perform conveyor.wake(who.queue) where cardinality(taken) < started;  -- Others may have skipped the rest.
+    end if;
     moment := clock_timestamp();
   end if;
+  wait := least(wait, gathering_for);
   started := cardinality(taken);
   claimed := case when started > 0 then conveyor.start_jobs(who, taken, moment) end;
 end $$;
@@ -53,7 +62,7 @@ end $$;
 -- `ticket_cursor` is [priority, turn], where the worker's last claim found the line to begin. Like the
 -- cursor in claim.sql, it skips dead index entries and is trusted within its own priority only.
 --
--- `claimed` is a JSON array, or null for "cannot tell now". `wait` is the seconds until it is worth asking
+-- `claimed` is as from start_jobs, and `started` is null for "cannot tell now". `wait` is the seconds until it is worth asking
 -- again, and 0 if another claim is serving the groups that come next.
 create function conveyor.take_turns(
   who conveyor.claimant, is_gated boolean, slots integer, last_priority integer, last_id bigint,
@@ -209,6 +218,5 @@ begin
     -- While it finds nothing but blocked groups, it reads ever more of the line at once.
     reach := case when part.started = 0 then least(2 * reach + 8, 1000) else 0 end;
   end loop;
-  claimed := concat('[', claimed, ']');
 end $$;
 revoke execute on function conveyor.take_turns from public;

@@ -15,7 +15,9 @@ create table conveyor.worker_leases (
   -- The schema revision that the worker's code was written for.
   revision       smallint not null default 1,
   -- For each job name, the options that the worker's definition gives a job that has none of its own.
-  job_options    jsonb
+  job_options    jsonb,
+  batches        jsonb,  -- as in the type claimant
+  is_lifo        boolean not null default false
 ) with (fillfactor = 50);
 create index worker_leases_by_queue on conveyor.worker_leases (queue_name);
 comment on table conveyor.worker_leases is 'conveyor-pg: private; read the view workers';
@@ -27,6 +29,7 @@ create table conveyor.other_queues (
   place       integer not null,
   job_names   text[] collate "C",
   job_options jsonb,
+  batches     jsonb,
   primary key (queue_name, worker_id)
 );
 create index other_queues_by_worker on conveyor.other_queues (worker_id, place);

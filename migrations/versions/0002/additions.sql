@@ -26,7 +26,9 @@ comment on table conveyor.failed_parents is 'conveyor-pg: private; failures that
 
 alter table conveyor.worker_leases
   add column revision smallint not null default 1,
-  add column job_options jsonb;
+  add column job_options jsonb,
+  add column batches jsonb,
+  add column is_lifo boolean not null default false;
 
 create table conveyor.other_queues (
   worker_id   text collate "C",
@@ -34,6 +36,7 @@ create table conveyor.other_queues (
   place       integer not null,
   job_names   text[] collate "C",
   job_options jsonb,
+  batches     jsonb,
   primary key (queue_name, worker_id)
 );
 create index other_queues_by_worker on conveyor.other_queues (worker_id, place);
@@ -51,7 +54,9 @@ create type conveyor.claimant as (
   revision smallint,
   skips_last_stalls boolean,
   has_more_held boolean,
-  job_options jsonb
+  job_options jsonb,
+  batches  jsonb,
+  is_lifo  boolean
 );
 
 create table conveyor.throttled_names (

@@ -44,7 +44,7 @@ alter type conveyor.head drop attribute room;
 alter type conveyor.gate drop attribute group_name, drop attribute capacity, drop attribute counted_at;
 
 drop table conveyor.other_queues;
-alter table conveyor.worker_leases drop column revision, drop column job_options;
+alter table conveyor.worker_leases drop column revision, drop column job_options, drop column batches, drop column is_lifo;
 
 alter table conveyor.jobs
   drop column failure_cause,

@@ -72,6 +72,16 @@ drop function conveyor.sweep_gates(text,text);
 
 drop function conveyor.sweep_tickets(text,text);
 
+drop function conveyor.claim_batches(conveyor.claimant,boolean,boolean,integer,integer,bigint,double precision[]);
+
+drop function conveyor.fill_group_batches(conveyor.claimant,boolean,text[],bigint[],integer,integer,double precision[]);
+
+drop function conveyor.gathering_names(conveyor.claimant);
+
+drop function conveyor.gathers_until(conveyor.claimant,text,text);
+
+drop function conveyor.batch_rule(conveyor.claimant,text);
+
 drop function conveyor.take_turns(conveyor.claimant,boolean,integer,integer,bigint,double precision[]);
 
 drop function conveyor.room_for_ticket(conveyor.claimant,conveyor.tickets,integer);
@@ -196,6 +206,8 @@ drop function conveyor.check_limit_key(text,text,text);
 
 drop function conveyor.plain_rate(text);
 
+drop function conveyor.lock_newest(conveyor.claimant,text[],integer,integer,bigint);
+
 drop function conveyor.lock_next_jobs(conveyor.claimant,text[],integer,integer,bigint);
 
 drop function conveyor.can_take_better(conveyor.claimant,text[],integer);
@@ -204,7 +216,13 @@ drop function conveyor.first_before(text,bigint);
 
 drop function conveyor.lock_stretch(conveyor.claimant,text[],integer,bigint,integer,integer,tid[]);
 
+drop function conveyor.lock_of_name(conveyor.claimant,integer,integer,bigint);
+
 drop function conveyor.lock_by_name(conveyor.claimant,conveyor.head[],integer,tid[]);
+
+drop function conveyor.head_after(conveyor.claimant,conveyor.head);
+
+drop function conveyor.place_for(conveyor.claimant,bigint);
 
 drop function conveyor.takes_name(conveyor.claimant,text);
 

@@ -2150,31 +2150,87 @@ begin
     order by h.priority, h.id);
 end $$;
 
+-- Where a job stands among those of its priority, lowest first. In a head or a candidate, this is its `id`.
+create function conveyor.place_for(who conveyor.claimant, id bigint) returns bigint language sql immutable
+  return case when who.is_lifo then -id else id end;
+
+-- The job of the same name that follows a head, in the worker's order.
+create function conveyor.head_after(who conveyor.claimant, last conveyor.head) returns table (priority integer, id bigint)
+language sql stable as $$
+  (select priority, id from conveyor.jobs
+   where not who.is_lifo and (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', last.name, 0)
+     and (priority, id) > (last.priority, last.id)
+   order by priority, id limit 1)
+  union all
+  (select newest.priority, -newest.id
+   from (select last.priority, -last.id
+         union all
+         (select priority, 9223372036854775807 from conveyor.jobs
+          where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', last.name, 0)
+            and priority > last.priority
+          order by priority, id limit 1)) levels (level, below),
+   lateral (select priority, id from conveyor.jobs
+            where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', last.name, 0)
+              and priority >= level and priority <= level and id < below
+            order by priority desc, id desc limit 1) newest
+   where who.is_lifo limit 1)
+$$;
+
 -- Merges the names lazily: take the best head, put that name's next job in its sorted place, and
 -- repeat until enough are locked. It locks only what it returns.
 create function conveyor.lock_by_name(who conveyor.claimant, heads conveyor.head[], wanted integer, taken tid[])
 returns tid[] language plpgsql as $$
 begin
+  if who.is_lifo then
+    heads := array(
+      select (newest.priority, newest.id, name, room)::conveyor.head from unnest(heads) oldest,
+      conveyor.head_after(who, (oldest.priority, -9223372036854775807, name, room)::conveyor.head) newest order by 1);
+  end if;
   return array(
     with recursive merged (rest, last_locked) as (
       select heads, null::tid
       union all
       select coalesce((
         select rest[2:width_bucket(successor, rest)] || successor || rest[width_bucket(successor, rest) + 1:]
-        from (select (priority, id, name, (rest[1]).room - (locked.ctid is not null)::integer)::conveyor.head, group_name
-              from conveyor.jobs
-              where queue_name = who.queue and state = 'waiting'
-                and (name, num_nonnulls(group_name), priority, id) > ((rest[1]).name, 0, (rest[1]).priority, (rest[1]).id)
-              order by name, num_nonnulls(group_name), priority, id limit 1) following (successor)
-        where (successor).name = (rest[1]).name and group_name is null and (successor).room is distinct from 0
+        from (select (priority, id, (rest[1]).name, (rest[1]).room - (locked.ctid is not null)::integer)::conveyor.head
+              from conveyor.head_after(who, rest[1]) limit 1) following (successor)
+        where (successor).room is distinct from 0
       ), rest[2:]), locked.ctid
       from merged left join lateral (
         select ctid from conveyor.jobs j
-        where id = (rest[1]).id and (state = 'waiting' and queue_name = who.queue and name = (rest[1]).name
-                                     and group_name is null and conveyor.may_take(who, j) and ctid <> all (taken)) is true
+        where id = abs((rest[1]).id) and (state = 'waiting' and queue_name = who.queue and name = (rest[1]).name
+                                          and group_name is null and conveyor.may_take(who, j) and ctid <> all (taken)) is true
         for update skip locked) locked on true
       where cardinality(rest) > 0)
     select last_locked from merged where last_locked is not null limit wanted);
+end $$;
+
+-- For a claim of one name alone, which jobs_by_name has in order.
+create function conveyor.lock_of_name(who conveyor.claimant, slots integer, last_priority integer, last_id bigint)
+returns tid[] language plpgsql as $$
+declare
+  wanted constant text := who.handled[1];
+  taken tid[] := '{}';
+begin
+  if last_id is not null then
+    taken := array(
+      select ctid from conveyor.jobs j
+      where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
+        and priority >= last_priority and priority <= last_priority and id > last_id and conveyor.may_take(who, j)
+        and (select id from conveyor.jobs
+             where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
+               and priority < last_priority
+             order by priority, id limit 1) is null
+      order by priority, id limit slots for update skip locked);
+  end if;
+  if cardinality(taken) < slots then
+    taken := taken || array(
+      select ctid from conveyor.jobs j
+      where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
+        and (conveyor.may_take(who, j) and ctid <> all (taken)) is true
+      order by priority, id limit slots - cardinality(taken) for update skip locked);
+  end if;
+  return taken;
 end $$;
 
 -- Reads a bounded stretch of jobs_ungrouped, from just after one key and up to a priority, and locks
@@ -2250,7 +2306,7 @@ declare
   heads conveyor.head[];
   taken tid[] := '{}';
 begin
-  if who.handled is null and who.held = '{}' and gated = '{}' then
+  if who.handled is null and who.held = '{}' and gated = '{}' and not who.is_lifo then
     if last_id is not null then  -- This is the usual claim.
       taken := array(
         select ctid from conveyor.jobs j
@@ -2267,6 +2323,11 @@ begin
       where queue_name = queue and state = 'waiting' and group_name is null
         and (conveyor.may_take(who, j) and ctid <> all (taken)) is true
       order by priority, id limit slots - cardinality(taken) for update skip locked);
+  elsif who.is_lifo then
+    return conveyor.lock_newest(who, gated, slots, last_priority, last_id);
+  elsif cardinality(who.handled) = 1 then
+    return case when who.handled <@ gated or conveyor.is_held_for(who, who.handled[1]) then '{}'
+                else conveyor.lock_of_name(who, slots, last_priority, last_id) end;
   end if;
 
   -- Some names must be stepped over. Each way of doing so costs more than the one before.
@@ -2285,6 +2346,42 @@ begin
     if cardinality(taken) < slots then
       taken := taken || conveyor.lock_by_name(who, heads, slots - cardinality(taken), taken);
     end if;
+  end if;
+  return taken;
+end $$;
+
+-- Reads two bounded stretches of the best priority: the newest ids, and those from the cursor down. The
+-- entries between them are of jobs that were claimed lately. Whatever they do not supply comes by name.
+create function conveyor.lock_newest(
+  who conveyor.claimant, gated text[], slots integer, last_priority integer, last_id bigint
+) returns tid[] language plpgsql as $$
+declare
+  reach constant integer := 1000 + 4 * slots;
+  level constant integer := (select priority from conveyor.first_before(who.queue, 2147483648));
+  newest bigint;
+  taken tid[];
+begin
+  if level is null then
+    return '{}';
+  elsif level = last_priority and last_id > 0 then
+    newest := (select max(id) from conveyor.jobs);
+  else
+    last_id := null;
+    newest := (select id from conveyor.jobs
+               where queue_name = who.queue and state = 'waiting' and group_name is null and priority <= level
+               order by priority desc, id desc limit 1);
+  end if;
+  taken := array(
+    select locked.ctid from unnest(array[newest, least(last_id, newest - reach)]) top, lateral (
+      select ctid from conveyor.jobs j
+      where queue_name = who.queue and state = 'waiting' and group_name is null
+        and priority >= level and priority <= level and id <= top and id > top - reach
+        and (conveyor.may_take(who, j) and conveyor.takes_name(who, name) and name <> all (gated)) is true
+      order by priority desc, id desc for update skip locked) locked
+    limit slots);
+  if cardinality(taken) < slots then
+    taken := taken || conveyor.lock_by_name(
+      who, conveyor.runnable_heads(who.queue, who.handled, gated), slots - cardinality(taken), taken);
   end if;
   return taken;
 end $$;
@@ -2794,7 +2891,8 @@ begin
       where pass.queue_name = who.queue);
   end if;
   return array(
-    select (priority, id, name, ctid)::conveyor.candidate from conveyor.jobs where ctid = any (locked) order by 1);
+    select (priority, conveyor.place_for(who, id), name, ctid)::conveyor.candidate from conveyor.jobs
+    where ctid = any (locked) order by 1);
 end $$;
 
 -- Whether the queue's workers differ in the names that they take, and so must share its limit.
@@ -2908,7 +3006,7 @@ begin
   if who.held <> '{}' then
     delete from conveyor.canaries where ctid = any (array(
       select ctid from conveyor.canaries
-      where job_id = any (array(select id from unnest(ready[:share]))) for update skip locked));
+      where job_id = any (array(select abs(id) from unnest(ready[:share]))) for update skip locked));
   end if;
   select * into full_names, wait
   from conveyor.charge_gates(queue, queue_gate || gates, array(select name from unnest(ready[:share])), null, started);
@@ -3507,8 +3605,8 @@ end $$;
 -- those that may lead to a group's oldest jobs, and no job `may_start` that one of the rest could precede.
 -- `place` is a group's position in `groups`.
 --
--- A paused lane offers nothing, except a row with no job if the pause will expire. One snapshot reads the
--- pauses and the ordered heads, so a head that fails is seen together with its hold.
+-- A lane that is paused, or is gathering a batch, offers nothing except a row with no job if that will end by
+-- itself. One snapshot reads the pauses and the ordered heads, so a head that fails is seen together with its hold.
 create function conveyor.redeem_tickets(
   who conveyor.claimant, groups text[], level integer, since float8, back float8, share integer
 ) returns table (
@@ -3526,7 +3624,8 @@ begin
         select *, row_number() over oldest_first as nth,
                nth_value(case when turn > back then first_id end, share + 2) over oldest_first as unread_id
         from (select place, name, ordered, min(first_id) as first_id, min(turn) as turn,
-                     8 * share * max(stride)::bigint as span, array_agg(location) as locations
+                     case when not who.is_lifo then 8 * share * max(stride)::bigint end as span,
+                     array_agg(location) as locations
               from unnest(groups) with ordinality line (its_group, place), lateral (
                 select * from conveyor.tickets_of(queue, its_group, level, since) limit 200000) own
               where takes_all or conveyor.takes_name(who, name)
@@ -3536,11 +3635,15 @@ begin
       where turn <= back or nth <= share + 1
     ), deleted as (
       delete from conveyor.tickets where ctid = any (array(select unnest(locations) from redeemed)))
-    select place, lane.name, lane.ordered, first_id, turn, ends_at, next.*, next.rank = level and (next.id > unread_id) is not true
+    select place, lane.name, lane.ordered, first_id, turn, ends_at, next.*,
+           next.rank = level and (next.id > unread_id and not who.is_lifo) is not true
     from redeemed lane,
-    lateral (select case when (select min(group_name) from conveyor.paused_groups) is not null then (
-               select coalesce(expires_at, 'infinity') from conveyor.group_pauses_covering(queue, lane.name, groups[lane.place])
-               limit 1) end offset 0) its_pause (ends_at),
+    lateral (select coalesce(
+               case when (select min(group_name) from conveyor.paused_groups) is not null then (
+                 select coalesce(expires_at, 'infinity') from conveyor.group_pauses_covering(queue, lane.name, groups[lane.place])
+                 limit 1) end,
+               case when who.batches is not null and not lane.ordered
+                    then conveyor.gathers_until(who, lane.name, groups[lane.place]) end) offset 0) its_pause (ends_at),
     lateral (
       -- An index scan checks every entry to the end of its page, unless a bound stops it. So the stretch
       -- that should hold the next jobs is read first. The second scan goes on into worse priorities.
@@ -3551,8 +3654,13 @@ begin
           order by id limit share + 1)
          union all
          (select rank, id, location from conveyor.grouped_jobs j
+          where (queue_name, stage, group_name, j.lane, rank) = (queue, 'waiting', groups[lane.place], lane.name, level)
+            and id >= first_id and who.is_lifo
+          order by id desc limit share + 1)
+         union all
+         (select rank, id, location from conveyor.grouped_jobs j
           where (queue_name, stage, group_name, j.lane) = (queue, 'waiting', groups[lane.place], lane.name)
-            and (rank, id) >= (level, first_id + coalesce(span, 0))
+            and (rank, id) >= (level, case when who.is_lifo then 9223372036854775807 else first_id + coalesce(span, 0) end)
           order by rank, id limit share + 1)) unordered
        where ends_at is null and not lane.ordered limit share + 1)
       union all
@@ -3561,7 +3669,7 @@ begin
       where (head.state, head.name, head.priority) = ('waiting', lane.name, level)
       union all
       select null, null, null where isfinite(ends_at)) next
-    order by place, next.rank, next.id;
+    order by place, next.rank, conveyor.place_for(who, next.id);
 end $$;
 
 -- Locks and starts jobs that have been chosen, and charges their gates. A job that someone has locked is
@@ -3717,7 +3825,8 @@ begin
     else
       left_over := left_over || row(
         case when job.priority <> level then back when given = 0 then job.turn else next_turn end,
-        job.id, job.priority, job.ordered, queue, groups[place], job.name,
+        case when who.is_lifo and job.priority = level and not job.ordered then job.first_id else job.id end,
+        job.priority, job.ordered, queue, groups[place], job.name,
         least(1000000000, 1 + abs(job.id - job.first_id) / greatest(given, 1)))::conveyor.tickets;
       if given > 0 and room[of_name] is distinct from 0 then
         next_turn := back + further;
@@ -3788,7 +3897,7 @@ begin
   end loop;
 end $$;
 
--- Starts jobs that have no group, up to the priority `worst`.
+-- Starts jobs that have no group, up to the priority `worst`. `started` is null if another worker is admitting.
 create function conveyor.serve_ungrouped(
   who conveyor.claimant, is_gated boolean, wanted integer, worst bigint, last_priority integer, last_id bigint,
   out claimed text, out started integer, out wait float8
@@ -3796,16 +3905,25 @@ create function conveyor.serve_ungrouped(
 declare
   taken tid[] := '{}';
   moment timestamptz;
+  gathering text[];
+  gathering_for float8;
 begin
+  if who.batches is not null then
+    select * into gathering, gathering_for from conveyor.gathering_names(who);
+    who.held := who.held || gathering;
+  end if;
   if is_gated then
     select * into taken, moment, wait from conveyor.admit_jobs(who, wanted, last_priority, last_id, worst);
   elsif '__all__' <> all (who.held) then
     taken := conveyor.lock_next_jobs(who, '{}', wanted, last_priority, last_id);
-    started := cardinality(taken);
-    taken := array(select ctid from conveyor.jobs where ctid = any (taken) and priority <= worst);
-    perform conveyor.wake(who.queue) where cardinality(taken) < started;  -- Others may have skipped the rest.
+    if worst < 2147483647 and taken <> '{}' then
+      started := cardinality(taken);
+      taken := array(select ctid from conveyor.jobs where ctid = any (taken) and priority <= worst);
+      perform conveyor.wake(who.queue) where cardinality(taken) < started;  -- Others may have skipped the rest.
+    end if;
     moment := clock_timestamp();
   end if;
+  wait := least(wait, gathering_for);
   started := cardinality(taken);
   claimed := case when started > 0 then conveyor.start_jobs(who, taken, moment) end;
 end $$;
@@ -3832,7 +3950,7 @@ end $$;
 -- `ticket_cursor` is [priority, turn], where the worker's last claim found the line to begin. Like the
 -- cursor in claim.sql, it skips dead index entries and is trusted within its own priority only.
 --
--- `claimed` is a JSON array, or null for "cannot tell now". `wait` is the seconds until it is worth asking
+-- `claimed` is as from start_jobs, and `started` is null for "cannot tell now". `wait` is the seconds until it is worth asking
 -- again, and 0 if another claim is serving the groups that come next.
 create function conveyor.take_turns(
   who conveyor.claimant, is_gated boolean, slots integer, last_priority integer, last_id bigint,
@@ -3988,10 +4106,143 @@ begin
     -- While it finds nothing but blocked groups, it reads ever more of the line at once.
     reach := case when part.started = 0 then least(2 * reach + 8, 1000) else 0 end;
   end loop;
-  claimed := concat('[', claimed, ']');
 end $$;
 revoke execute on function conveyor.take_turns(conveyor.claimant,boolean,integer,integer,bigint,double precision[]) from public;
 comment on function conveyor.take_turns(conveyor.claimant,boolean,integer,integer,bigint,double precision[]) is 'conveyor-pg: private';
+
+create function conveyor.batch_rule(who conveyor.claimant, name text) returns table (size integer, wait interval)
+language sql immutable as $$
+  select (rule -> 0)::integer, (rule -> 1)::float8 * interval '1 s'
+  from (select coalesce(who.batches -> name, who.batches -> '__all__')) given (rule)
+$$;
+
+-- When the wait ends for the jobs of one name and one group (or none), if they are too few to start before
+-- then. It counts from the newest, as dead index entries lie before the oldest.
+create function conveyor.gathers_until(who conveyor.claimant, wanted text, its_group text) returns timestamptz
+language plpgsql stable as $$
+begin
+  return (
+    select ends_at from conveyor.batch_rule(who, wanted), lateral (
+      select count(*), min(run_at) + wait from (
+        (select run_at from conveyor.jobs
+         where its_group is null and (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
+         order by priority desc, id desc limit size)
+        union all
+        (select run_at from conveyor.grouped_jobs
+         where (queue_name, stage, group_name, lane) = (who.queue, 'waiting', its_group, wanted)
+         order by rank desc, id desc limit size)) newest
+      where wait > '0') counted (waiting, ends_at)
+    where waiting < size and ends_at > statement_timestamp());
+end $$;
+
+-- The names whose jobs with no group must go on waiting, and the seconds until the first of them need not.
+create function conveyor.gathering_names(who conveyor.claimant, out names text[], out wait float8)
+language plpgsql as $$
+begin
+  select array_agg(name), date_part('epoch', min(ends_at) - statement_timestamp()) into names, wait
+  from (select key collate "C" from jsonb_each(who.batches) where key <> '__all__' and (value -> 1)::float8 > 0
+        union all
+        select name from conveyor.waiting_heads(who.queue) where (who.batches -> '__all__' -> 1)::float8 > 0) waited (name),
+       conveyor.gathers_until(who, name, null) ends_at
+  where ends_at is not null;
+end $$;
+
+-- Starts up to `missing` more jobs of one name and priority for each of some groups, which this claim has just
+-- served. A lane that was left too short to start has lost its ticket, so each gets a new one first.
+create function conveyor.fill_group_batches(
+  who conveyor.claimant, is_gated boolean, groups text[], first_ids bigint[], level integer, missing integer,
+  ticket_cursor float8[], out claimed text, out wait float8
+) language plpgsql as $$
+declare
+  names constant text[] := who.handled || '{__all__}';
+  free integer := missing * cardinality(groups);
+  ticket conveyor.tickets;
+  part record;
+begin
+  with issued as (
+    insert into conveyor.tickets as t (queue_name, group_name, name, priority, ordered, first_id)
+    select who.queue, unnest(groups), names[1], level, false, unnest(first_ids) returning t)
+  select (t).* into ticket from issued limit 1;
+  if is_gated then
+    select * into free, wait from conveyor.room_for_ticket(who, ticket, free);
+  end if;
+  part := conveyor.serve_groups(
+    who, (is_gated, true, true, false), groups, level, least(case when ticket_cursor[1] = level then ticket_cursor[2] end, ticket.turn),
+    date_part('epoch', clock_timestamp()), missing, free, names,
+    case when is_gated then conveyor.gates(who.queue, names, clock_timestamp()) end);
+  claimed := part.claimed;
+  wait := least(wait, part.wait);
+end $$;
+
+-- Like take_turns, for any queue, but `filled` counts slots. A job on its last stall has a slot to itself.
+create function conveyor.claim_batches(
+  who conveyor.claimant, is_gated boolean, has_tickets boolean, slots integer, last_priority integer, last_id bigint,
+  inout ticket_cursor float8[], out claimed text, out filled integer, out wait float8
+) language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  most_jobs constant integer := 10000;  -- A pause waits for the claim, and the reply is one value.
+  filler conveyor.claimant := who;
+  jobs integer := 0;
+  parts text[] := '{}';
+  wanted integer;
+  firsts record;
+  kind record;
+  rest record;
+begin
+  filler.batches := null;
+  filler.skips_last_stalls := true;
+  loop
+    wanted := slots - coalesce(filled, 0);
+    if has_tickets then
+      firsts := conveyor.take_turns(who, is_gated, wanted, last_priority, last_id, ticket_cursor);
+      ticket_cursor := firsts.ticket_cursor;
+    else
+      firsts := conveyor.serve_ungrouped(who, is_gated, wanted, 2147483647, last_priority, last_id);
+    end if;
+    exit when firsts.started is null;
+    filled := coalesce(filled, 0);
+    parts := parts || firsts.claimed;
+    wait := least(wait, firsts.wait);
+    for kind in
+      select name, level, calls * size - begun as missing, sum(calls) as calls, sum(calls * size) as room,
+             array_agg(its_group) filter (where its_group is not null) as groups, array_agg(first_id) as first_ids,
+             min(last_place) as last_place
+      from (select name, its_group, size, count(*)::integer, ceil(count(*)::float8 / size)::integer,
+                   max(priority), case when who.is_lifo then 0 else min(id) end, max(array[priority, conveyor.place_for(who, id)])
+            from json_array_elements(concat('[', firsts.claimed, ']')::json) job,
+            lateral (select (job ->> 0)::integer, (job ->> 1)::bigint, job ->> 3, job ->> 15,
+                            (job ->> 6)::integer >= greatest(1, (job ->> 7)::integer - 1) offset 0
+                    ) fields (priority, id, name, its_group, is_on_last_stall),
+            lateral (select coalesce(case when not is_on_last_stall then size end, 1) from conveyor.batch_rule(who, name)) rule (size)
+            group by 1, 2, 3) begun (name, its_group, size, begun, calls, level, first_id, last_place)
+      group by name, level, missing, its_group is null order by last_place
+    loop
+      filled := filled + kind.calls;
+      jobs := jobs + kind.room;
+      if kind.groups is null then
+        last_priority := kind.level;
+        last_id := abs(kind.last_place[2]);
+      end if;
+      continue when kind.missing = 0;
+      filler.handled := array[kind.name];
+      if kind.groups is null then
+        rest := conveyor.serve_ungrouped(filler, is_gated, kind.missing, 2147483647, last_priority, last_id);
+      else
+        rest := conveyor.fill_group_batches(filler, is_gated, kind.groups, kind.first_ids, kind.level, kind.missing, ticket_cursor);
+      end if;
+      parts := parts || rest.claimed;
+      wait := least(wait, rest.wait);
+    end loop;
+    exit when filled = slots or firsts.started < wanted;
+    if jobs >= most_jobs then
+      wait := 0.001;
+      exit;
+    end if;
+  end loop;
+  claimed := array_to_string(parts, ',');
+end $$;
+revoke execute on function conveyor.claim_batches(conveyor.claimant,boolean,boolean,integer,integer,bigint,double precision[]) from public;
+comment on function conveyor.claim_batches(conveyor.claimant,boolean,boolean,integer,integer,bigint,double precision[]) is 'conveyor-pg: private';
 
 -- Gives a ticket to each lane that has none and that nothing holds back, among the groups that follow
 -- `last_group`. Returns where to go on, which is '' after the last page.
@@ -4074,11 +4325,12 @@ end $$;
 revoke execute on function conveyor.sweep_groups(text,text,text) from public;
 comment on function conveyor.sweep_groups(text,text,text) is 'conveyor-pg: private';
 
--- `claimed` is a JSON array, or null for "cannot tell now, ask again soon".
+-- `claimed` is a JSON array, or null for "cannot tell now, ask again soon". `filled` is how many slots those
+-- jobs fill.
 create function conveyor.claim_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint, skips_last_stalls boolean,
   inout ticket_cursor float8[] default null, out claimed text, out throttled_for float8, out may_leave_room boolean,
-  out has_pauses boolean, out has_tickets boolean
+  out has_pauses boolean, out has_tickets boolean, out filled integer
 ) language plpgsql as $$
 declare
   who conveyor.claimant;
@@ -4087,7 +4339,6 @@ declare
   is_gated boolean;
   taken tid[];
   started timestamptz;
-  started_count integer;
 begin
   -- An open TRUNCATE owns the table and will want the barrier, so the table comes first.
   begin
@@ -4101,7 +4352,7 @@ begin
 
   -- This statement's snapshot is newer than the barrier, so it sees every committed pause. It looks
   -- for a ticket at the end of the line, where no dead ones lie in the way.
-  select worker, queue_name, job_names, '{}', revision, skips_last_stalls, false, job_options,
+  select worker, queue_name, job_names, '{}', revision, skips_last_stalls, false, job_options, batches, is_lifo,
          exists (select from conveyor.paused_job_names where queue_name in (queue, '__all__')),
          exists (select from conveyor.worker_pauses where worker_id = worker),
          exists (select from conveyor.limits where queue_name = queue)
@@ -4109,12 +4360,12 @@ begin
          revision > 1 and (select priority from conveyor.tickets where queue_name = queue
                            order by priority desc, turn desc limit 1) is not null
   into who.worker, who.queue, who.handled, who.held, who.revision, who.skips_last_stalls, who.has_more_held,
-       who.job_options, has_pauses, worker_is_paused, is_gated, has_tickets
+       who.job_options, who.batches, who.is_lifo, has_pauses, worker_is_paused, is_gated, has_tickets
   from conveyor.worker_leases where id = worker and seen_at + lease > statement_timestamp();
   if not found then  -- A job that was claimed with no lease would be rescued while it ran.
     return;
   elsif who.queue <> queue then  -- The lease describes only the worker's first queue.
-    select queue_name, job_names, job_options into strict who.queue, who.handled, who.job_options
+    select queue_name, job_names, job_options, batches into strict who.queue, who.handled, who.job_options, who.batches
     from conveyor.other_queues where (queue_name, worker_id) = (queue, worker);
   end if;
   if has_pauses then
@@ -4134,10 +4385,16 @@ begin
 
   if worker_is_paused then
     taken := '{}';
-  elsif has_tickets then
-    select * into ticket_cursor, claimed, started_count, throttled_for
-    from conveyor.take_turns(who, is_gated, slots, last_priority, last_id, ticket_cursor);
-    may_leave_room := who.handled is not null or started_count = slots;
+  elsif has_tickets or who.batches is not null then
+    if who.batches is null then
+      select * into ticket_cursor, claimed, filled, throttled_for
+      from conveyor.take_turns(who, is_gated, slots, last_priority, last_id, ticket_cursor);
+    else
+      select * into ticket_cursor, claimed, filled, throttled_for
+      from conveyor.claim_batches(who, is_gated, has_tickets, slots, last_priority, last_id, ticket_cursor);
+    end if;
+    claimed := case when filled is not null then concat('[', claimed, ']') end;
+    may_leave_room := (is_gated or has_tickets) and (who.handled is not null or who.batches is not null or filled = slots);
     return;
   elsif is_gated then
     select * into taken, started, throttled_for
@@ -4148,7 +4405,8 @@ begin
     taken := conveyor.lock_next_jobs(who, '{}', slots, last_priority, last_id);
     started := clock_timestamp();
   end if;
-  may_leave_room := (is_gated or has_tickets) and (worker_is_paused or who.handled is not null or cardinality(taken) = slots);
+  filled := cardinality(taken);
+  may_leave_room := (is_gated or has_tickets) and (worker_is_paused or who.handled is not null or filled = slots);
   claimed := case when taken = '{}' then '[]' when taken is not null then '[' || conveyor.start_jobs(who, taken, started) || ']' end;
 end $$;
 
@@ -5032,6 +5290,7 @@ begin
       'select, delete on conveyor.worker_pauses',
       'select on conveyor.tickets, conveyor.group_checks',
       'execute on function conveyor.take_turns, conveyor.release_groups, conveyor.run_group_checks, conveyor.sweep_groups',
+      'execute on function conveyor.claim_batches',
       'select on conveyor.paused_job_names, conveyor.ramps, conveyor.breakers, conveyor.breaker_failures',
       'execute on function conveyor.admit_jobs, conveyor.count_failures, conveyor.tend_breakers, '
         'conveyor.pause_from_handler, conveyor.prune_history']

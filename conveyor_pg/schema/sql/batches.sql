@@ -1,0 +1,135 @@
+-- Claiming for batch handlers. A claim takes a job for each free slot in the usual way, so that priority and
+-- turns decide which batches begin. It then fills those batches, within the same pauses and limits.
+
+create function conveyor.batch_rule(who conveyor.claimant, name text) returns table (size integer, wait interval)
+language sql immutable as $$
+  select (rule -> 0)::integer, (rule -> 1)::float8 * interval '1 s'
+  from (select coalesce(who.batches -> name, who.batches -> '__all__')) given (rule)
+$$;
+
+-- When the wait ends for the jobs of one name and one group (or none), if they are too few to start before
+-- then. It counts from the newest, as dead index entries lie before the oldest.
+create function conveyor.gathers_until(who conveyor.claimant, wanted text, its_group text) returns timestamptz
+language plpgsql stable as $$
+begin
+  return (
+    select ends_at from conveyor.batch_rule(who, wanted), lateral (
+      select count(*), min(run_at) + wait from (
+        (select run_at from conveyor.jobs
+         where its_group is null and (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
+         order by priority desc, id desc limit size)
+        union all
+        (select run_at from conveyor.grouped_jobs
+         where (queue_name, stage, group_name, lane) = (who.queue, 'waiting', its_group, wanted)
+         order by rank desc, id desc limit size)) newest
+      where wait > '0') counted (waiting, ends_at)
+    where waiting < size and ends_at > statement_timestamp());
+end $$;
+
+-- The names whose jobs with no group must go on waiting, and the seconds until the first of them need not.
+create function conveyor.gathering_names(who conveyor.claimant, out names text[], out wait float8)
+language plpgsql as $$
+begin
+  select array_agg(name), date_part('epoch', min(ends_at) - statement_timestamp()) into names, wait
+  from (select key collate "C" from jsonb_each(who.batches) where key <> '__all__' and (value -> 1)::float8 > 0
+        union all
+        select name from conveyor.waiting_heads(who.queue) where (who.batches -> '__all__' -> 1)::float8 > 0) waited (name),
+       conveyor.gathers_until(who, name, null) ends_at
+  where ends_at is not null;
+end $$;
+
+-- Starts up to `missing` more jobs of one name and priority for each of some groups, which this claim has just
+-- served. A lane that was left too short to start has lost its ticket, so each gets a new one first.
+create function conveyor.fill_group_batches(
+  who conveyor.claimant, is_gated boolean, groups text[], first_ids bigint[], level integer, missing integer,
+  ticket_cursor float8[], out claimed text, out wait float8
+) language plpgsql as $$
+declare
+  names constant text[] := who.handled || '{__all__}';
+  free integer := missing * cardinality(groups);
+  ticket conveyor.tickets;
+  part record;
+begin
+  with issued as (
+    insert into conveyor.tickets as t (queue_name, group_name, name, priority, ordered, first_id)
+    select who.queue, unnest(groups), names[1], level, false, unnest(first_ids) returning t)
+  select (t).* into ticket from issued limit 1;
+  if is_gated then
+    select * into free, wait from conveyor.room_for_ticket(who, ticket, free);
+  end if;
+  part := conveyor.serve_groups(
+    who, (is_gated, true, true, false), groups, level, least(case when ticket_cursor[1] = level then ticket_cursor[2] end, ticket.turn),
+    date_part('epoch', clock_timestamp()), missing, free, names,
+    case when is_gated then conveyor.gates(who.queue, names, clock_timestamp()) end);
+  claimed := part.claimed;
+  wait := least(wait, part.wait);
+end $$;
+
+-- Like take_turns, for any queue, but `filled` counts slots. A job on its last stall has a slot to itself.
+create function conveyor.claim_batches(
+  who conveyor.claimant, is_gated boolean, has_tickets boolean, slots integer, last_priority integer, last_id bigint,
+  inout ticket_cursor float8[], out claimed text, out filled integer, out wait float8
+) language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+  most_jobs constant integer := 10000;  -- A pause waits for the claim, and the reply is one value.
+  filler conveyor.claimant := who;
+  jobs integer := 0;
+  parts text[] := '{}';
+  wanted integer;
+  firsts record;
+  kind record;
+  rest record;
+begin
+  filler.batches := null;
+  filler.skips_last_stalls := true;
+  loop
+    wanted := slots - coalesce(filled, 0);
+    if has_tickets then
+      firsts := conveyor.take_turns(who, is_gated, wanted, last_priority, last_id, ticket_cursor);
+      ticket_cursor := firsts.ticket_cursor;
+    else
+      firsts := conveyor.serve_ungrouped(who, is_gated, wanted, 2147483647, last_priority, last_id);
+    end if;
+    exit when firsts.started is null;
+    filled := coalesce(filled, 0);
+    parts := parts || firsts.claimed;
+    wait := least(wait, firsts.wait);
+    for kind in
+      select name, level, calls * size - begun as missing, sum(calls) as calls, sum(calls * size) as room,
+             array_agg(its_group) filter (where its_group is not null) as groups, array_agg(first_id) as first_ids,
+             min(last_place) as last_place
+      from (select name, its_group, size, count(*)::integer, ceil(count(*)::float8 / size)::integer,
+                   max(priority), case when who.is_lifo then 0 else min(id) end, max(array[priority, conveyor.place_for(who, id)])
+            from json_array_elements(concat('[', firsts.claimed, ']')::json) job,
+            lateral (select (job ->> 0)::integer, (job ->> 1)::bigint, job ->> 3, job ->> 15,
+                            (job ->> 6)::integer >= greatest(1, (job ->> 7)::integer - 1) offset 0
+                    ) fields (priority, id, name, its_group, is_on_last_stall),
+            lateral (select coalesce(case when not is_on_last_stall then size end, 1) from conveyor.batch_rule(who, name)) rule (size)
+            group by 1, 2, 3) begun (name, its_group, size, begun, calls, level, first_id, last_place)
+      group by name, level, missing, its_group is null order by last_place
+    loop
+      filled := filled + kind.calls;
+      jobs := jobs + kind.room;
+      if kind.groups is null then
+        last_priority := kind.level;
+        last_id := abs(kind.last_place[2]);
+      end if;
+      continue when kind.missing = 0;
+      filler.handled := array[kind.name];
+      if kind.groups is null then
+        rest := conveyor.serve_ungrouped(filler, is_gated, kind.missing, 2147483647, last_priority, last_id);
+      else
+        rest := conveyor.fill_group_batches(filler, is_gated, kind.groups, kind.first_ids, kind.level, kind.missing, ticket_cursor);
+      end if;
+      parts := parts || rest.claimed;
+      wait := least(wait, rest.wait);
+    end loop;
+    exit when filled = slots or firsts.started < wanted;
+    if jobs >= most_jobs then
+      wait := 0.001;
+      exit;
+    end if;
+  end loop;
+  claimed := array_to_string(parts, ',');
+end $$;
+revoke execute on function conveyor.claim_batches from public;
