@@ -28,6 +28,8 @@ drop procedure conveyor.wait_for_jobs(text,text,text,interval);
 
 drop function conveyor.running_jobs_of(text,text,text,interval);
 
+drop function conveyor.demand(text,integer);
+
 drop view conveyor.pause_status;
 
 drop view conveyor.backlog;

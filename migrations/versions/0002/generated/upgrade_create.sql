@@ -4876,6 +4876,15 @@ create or replace view conveyor.pause_status as
          coalesce(t.held, 0) as held, coalesce(t.running, 0) as running
   from conveyor.active_pauses p left join totals t using (queue_name, job_name);
 
+-- The one figure to scale a queue's workers on: the jobs that are running or could start now, up to
+-- `most`, which should be the slots of as many workers as there may be. It is 0 only if the queue needs
+-- no worker. It runs as its owner, so a role needs only USAGE on the schema and EXECUTE on this.
+create function conveyor.demand(queue text, most integer default 1000) returns integer language sql stable
+security definer set search_path = pg_catalog, pg_temp as $$
+  select least(most, coalesce(sum(runnable + running), 0))::integer from conveyor.backlog where queue_name = queue
+$$;
+comment on function conveyor.demand(text,integer) is 'conveyor-pg: anyone may run it';
+
 -- Any part of the target may be '__all__'. A job whose worker is presumed dead does not count.
 -- It reads the index jobs_by_state, and no payload.
 create function conveyor.running_jobs_of(queue text, job_name text, wanted_group text, observed interval)
