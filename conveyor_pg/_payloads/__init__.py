@@ -72,7 +72,7 @@ def encode(what: str, value: object, writer: Writer = write_whole, is_typed: boo
         except Unstorable as error:
             raise error.about(what) from None
     if len(encoded) > MAX_BYTES:
-        raise _too_large(what)
+        raise too_large(what)
     return encoded
 
 
@@ -91,14 +91,14 @@ def least_size(what: str, value: object) -> int:
     try:
         return MAX_BYTES - measure((value,), MAX_BYTES, 0, {})
     except TooLarge:
-        raise _too_large(what) from None
+        raise too_large(what) from None
     except RecursionError:
         raise InvalidValue(f"{what} {_TOO_DEEP}") from None
     except TypeError as error:
         raise InvalidType(f"{what} cannot be written as JSON: {error}") from None
 
 
-def _too_large(what: str) -> InvalidValue:
+def too_large(what: str) -> InvalidValue:
     return InvalidValue(
         f"{what} is larger than the limit of 16 MiB of JSON. Store it elsewhere and pass a reference"
     )

@@ -14,27 +14,30 @@ from conveyor_pg.errors import InvalidType, InvalidValue
 
 
 class DataType:
-    """The type of a definition's data."""
+    """The type of a definition's data, or of a task's argument or result."""
 
-    def __init__(self, job_name: str, kind: Any) -> None:
-        self._job_name = job_name
+    def __init__(
+        self, job_name: str, kind: Any, what: str = "data", is_exact: bool = False
+    ) -> None:
+        """With `is_exact`, a value may not arrive in its JSON form, such as a date as text."""
+        self._job_name, self._what, self._is_exact = job_name, what, is_exact
         self.decode = decoder(kind, forbid_unknown=True)
 
     def encode(self, data: object) -> bytes:
-        encoded = encode("data", data, self._write, is_typed=True)
+        encoded = encode(self._what, data, self._write, is_typed=True)
         if type(data) in SCALARS or not layout_of(type(data)):  # It may not have been read back.
             try:
                 self._read(encoded)
             except Unstorable as error:
-                raise error.about("data") from None
+                raise error.about(self._what) from None
         return encoded
 
     def _write(self, data: object, depth: int) -> bytes:
         try:
-            _compare(data, self._read(encoded := write(data, depth)), is_declared=False)
+            _compare(data, self._read(encoded := write(data, depth)), self._is_exact)
         except Unstorable as error:
             try:  # A pydantic model may write an alias that it does not read.
-                _compare(data, self._read(encoded := write(data, depth, False)), is_declared=False)
+                _compare(data, self._read(encoded := write(data, depth, False)), self._is_exact)
             except Unstorable:
                 raise error from None
         return encoded
@@ -180,6 +183,6 @@ def _is_equal(given: Any, arrived: Any) -> bool:
 def _changed(problem: str) -> Unstorable:
     return Unstorable(
         InvalidValue,
-        f"{problem}. A field must declare its exact type, and be read as it is written: "
+        f"{problem}. A field or a parameter must declare its exact type, and be read as it is written: "
         "look for an alias, an exclusion, a validator or a union",
     )

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime, tzinfo
-from functools import cached_property
-from typing import Any, Unpack
+from functools import cached_property, partial
+from typing import Any, Unpack, overload
 
 from msgspec import UNSET, UnsetType
 
@@ -12,14 +12,14 @@ from conveyor_pg._notify.subscription import Subscription
 from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules
 from conveyor_pg._ops.jobs import manage
 from conveyor_pg._ops.pauses import idle
-from conveyor_pg._ops.schedules import timing
 from conveyor_pg.client.async_store import AsyncStore
 from conveyor_pg.client.base_queue import BaseQueue
-from conveyor_pg.client.definitions import AsyncDefinition, Backoff, T
+from conveyor_pg.client.definitions import AsyncDefinition, Backoff, ErrorTypes, Policy, T
 from conveyor_pg.client.queue import Queue
+from conveyor_pg.client.tasks import AsyncTask, P, R
 from conveyor_pg.values.events import JobChange
 from conveyor_pg.values.job import Job, JobState
-from conveyor_pg.values.options import Duration, JobOptions, NewJob
+from conveyor_pg.values.options import Duration, JobOptions, NewJob, NewSchedule
 from conveyor_pg.values.pauses import OfGroups, Pause, PauseChange, Resumed
 from conveyor_pg.values.status import (
     Backlog,
@@ -64,10 +64,57 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         data_type: type[T],
         *,
         retry_delay: Backoff | None = None,
+        retry_on: ErrorTypes | None = None,
+        aliases: Iterable[str] = (),
         **options: Unpack[JobOptions],
     ) -> AsyncDefinition[T]:
         """Write a job's name, type and options once: `charge = queue.define("charge", Charge)`."""
-        return AsyncDefinition(self, name, data_type, retry_delay, options)
+        return AsyncDefinition(
+            self, name, data_type, Policy(aliases, retry_on, retry_delay), options
+        )
+
+    @overload
+    def task(
+        self,
+        function: Callable[P, R],
+        /,
+        *,
+        name: str | None = None,
+        retry_delay: Backoff | None = None,
+        retry_on: ErrorTypes | None = None,
+        aliases: Iterable[str] = (),
+        **options: Unpack[JobOptions],
+    ) -> AsyncTask[P, R]: ...
+    @overload
+    def task(
+        self,
+        /,
+        *,
+        name: str | None = None,
+        retry_delay: Backoff | None = None,
+        retry_on: ErrorTypes | None = None,
+        aliases: Iterable[str] = (),
+        **options: Unpack[JobOptions],
+    ) -> Callable[[Callable[P, R]], AsyncTask[P, R]]: ...
+    def task(
+        self,
+        function: Callable[..., Any] | None = None,
+        /,
+        *,
+        name: str | None = None,
+        retry_delay: Backoff | None = None,
+        retry_on: ErrorTypes | None = None,
+        aliases: Iterable[str] = (),
+        **options: Unpack[JobOptions],
+    ) -> Any:
+        """Make a function a [task](tasks.md): `@queue.task`, or `@queue.task(max_attempts=5)`.
+
+        Its name is by default the function's own. With `retry_on`, any other error is final.
+        It also runs the jobs that are stored under `aliases`, and a pause of its name holds those.
+        """
+        policy = Policy(aliases, retry_on, retry_delay)
+        decorate = partial(AsyncTask, self, name=name, policy=policy, options=options)
+        return decorate if function is None else decorate(function)
 
     async def cron(
         self,
@@ -80,11 +127,14 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         start: datetime | None = None,
         end: datetime | None = None,
         max_runs: int | None = None,
+        overlap: bool = True,
         **options: Unpack[JobOptions],
     ) -> Schedule:
         """Add a job at each tick: `queue.cron("0 9 * * MON", "digest", tz="Europe/Paris")`."""
         new = NewJob(name, data, **options)
-        op = self._schedules.save(timing.cron(expression, tz), new, key, start, end, max_runs)
+        op = self._schedules.save(
+            NewSchedule(new, expression, None, tz, key, start, end, max_runs, overlap)
+        )
         return await self._database.run_async(op)
 
     async def every(
@@ -97,12 +147,25 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         start: datetime | None = None,
         end: datetime | None = None,
         max_runs: int | None = None,
+        overlap: bool = True,
         **options: Unpack[JobOptions],
     ) -> Schedule:
         """As `cron`, at a fixed interval. The first run is at `start`, or one interval from now."""
         new = NewJob(name, data, **options)
-        op = self._schedules.save(timing.every(interval), new, key, start, end, max_runs)
+        op = self._schedules.save(
+            NewSchedule(new, None, interval, "UTC", key, start, end, max_runs, overlap)
+        )
         return await self._database.run_async(op)
+
+    async def set_schedules(
+        self, schedules: Iterable[NewSchedule], *, name: str = "default", version: int | None = None
+    ) -> list[Schedule]:
+        """Declare a whole set of schedules: save these, and remove any others that the set had.
+
+        Schedules outside the set called `name` are left alone. A call with a lower `version` than
+        an earlier one changes nothing. It returns the set as it now stands.
+        """
+        return await self._database.run_async(self._schedules.replace_set(schedules, name, version))
 
     async def get_schedules(self) -> list[Schedule]:
         """This queue's schedules, those that have ended included."""

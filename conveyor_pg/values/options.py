@@ -1,7 +1,7 @@
 """What can be said about a job when it is added."""
 
 from collections.abc import Callable, Iterable, Mapping
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, tzinfo
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
 Duration = timedelta | float | str
@@ -49,11 +49,32 @@ class JobOptions(TypedDict, total=False):
     """Strings that travel beside the data, such as a tenant or a trace. Up to 8 KiB."""
 
 
+class ScheduleOptions(JobOptions, total=False):
+    """The keyword options of a task's or a definition's schedule: these, and any job option."""
+
+    tz: str | tzinfo
+    """The time zone of a cron expression. The default is UTC."""
+    key: str | None
+    """What the schedule is stored under. The default is the job's name."""
+    start: datetime | None
+    """It adds no job before this."""
+    end: datetime | None
+    """It adds no job after this."""
+    max_runs: int | None
+    """It ends after adding this many jobs."""
+    overlap: bool
+    """If false, a tick adds nothing until the last one's job has finished."""
+
+
+SCHEDULE_OPTIONS = ("tz", "key", "start", "end", "max_runs", "overlap")
+
+
 class Origin(NamedTuple):
     """What a definition gives each of its jobs, whichever way that job is then added."""
 
     encode: Callable[[object], bytes]
     queue_defaults: Mapping[str, Any]
+    options: Mapping[str, Any]
 
 
 class NewJob:
@@ -87,3 +108,20 @@ class NewJob:
     def __repr__(self) -> str:
         options = "".join(f", {key}={value!r}" for key, value in self.options.items())
         return f"NewJob({self.name!r}, {self.data!r}{options})"
+
+
+class NewSchedule(NamedTuple):
+    """A schedule for `Queue.set_schedules`: `NewSchedule(digest.new("sales"), cron="@daily")`.
+
+    It has either `cron` or `every`. The other fields are the arguments of `Queue.cron`.
+    """
+
+    job: NewJob
+    cron: str | None = None
+    every: Duration | None = None
+    tz: str | tzinfo = "UTC"
+    key: str | None = None
+    start: datetime | None = None
+    end: datetime | None = None
+    max_runs: int | None = None
+    overlap: bool = True

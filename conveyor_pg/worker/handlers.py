@@ -30,6 +30,7 @@ class Handler(NamedTuple):
     decode: Callable[[str], Any]
     retry_delay: Backoff | None
     batch: Batch[Any] | None = None
+    retry_on: tuple[type[BaseException], ...] | None = None
 
 
 class HandlerTable:
@@ -39,7 +40,9 @@ class HandlerTable:
         self.queue_name = queue_name
         self.by_name: dict[str, Handler] = {}
         self.default: Handler | None = None
-        self.job_options: dict[str, dict[str, float]] = {}
+        self.job_options: dict[str, dict[str, Any]] = {}
+        if isinstance(handlers, BaseDefinition):
+            handlers = [handlers]
         if isinstance(handlers, Mapping):
             for name, handler in handlers.items():
                 self.by_name[_checks.name("a handler's job name", name)] = _describe(
@@ -70,21 +73,28 @@ class HandlerTable:
 
     def _define(self, queue_name: str, definition: object, retry_delay: Backoff | None) -> None:
         if not isinstance(definition, BaseDefinition):
-            raise _checks.wrong_type("each handler in a list", "from queue.define", definition)
+            raise _checks.wrong_type("each handler in a list", "a task or a definition", definition)
         if definition.queue_name != queue_name:
             raise InvalidValue(f"{definition!r} is not for this worker's queue, {queue_name!r}")
         if definition._function is None:
             raise InvalidValue(f"{definition!r} has no handler: decorate one with its .handler")
-        if definition.name in self.by_name:
-            raise InvalidValue(f"two definitions have the name {definition.name!r}")
-        options = definition._queue._defaults | definition._options
-        if for_attempts := {key: options[key] for key in _ATTEMPT_OPTIONS if key in options}:
-            self.job_options[definition.name] = for_attempts
-        self.by_name[definition.name] = _describe(
+        handler = _describe(
             definition._function,
             definition._retry_delay or retry_delay,
             definition._data_type.decode,
-        )
+        )._replace(retry_on=definition._retry_on)
+        options = definition._queue._defaults | definition._options
+        for_attempts = {key: options[key] for key in _ATTEMPT_OPTIONS if key in options}
+        for name in (definition.name, *definition.aliases):
+            if name in self.by_name:
+                raise InvalidValue(
+                    f"two definitions have the name {name!r}: give one another name="
+                )
+            self.by_name[name] = handler
+            if name != definition.name:  # The database learns of an alias from the worker's lease.
+                self.job_options[name] = for_attempts | {"alias_of": definition.name}
+            elif for_attempts:
+                self.job_options[name] = for_attempts
 
 
 def _describe(
@@ -93,6 +103,8 @@ def _describe(
     batch = None
     if isinstance(handler, Batch):
         batch, handler = handler, handler.function
+    if isinstance(handler, BaseDefinition):
+        raise InvalidType(f"{handler!r} is not a function of a job: give the worker a list of such")
     if not callable(handler):
         raise _checks.wrong_type("handler", "a function, or a mapping of names to them", handler)
     function: Any = handler

@@ -3,25 +3,17 @@
 import functools
 import inspect
 import operator
-import sys
 import typing
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from types import CodeType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
+from conveyor_pg._payloads.annotations import UNEVALUATED, resolve, visible_names
 from conveyor_pg._payloads.reading import substitute, union_members
 from conveyor_pg.values.job import Data, Job
 
-if sys.version_info >= (3, 14):
-    from annotationlib import Format
-
-    _UNEVALUATED: dict[str, Any] = {"annotation_format": Format.FORWARDREF}
-else:
-    _UNEVALUATED: dict[str, Any] = {}
-
 # Names that a module may have imported for type checkers only.
-_FALLBACK_NAMES = vars(typing) | {"Job": Job, "conveyor_pg": SimpleNamespace(Job=Job)}
+_FALLBACK_NAMES = {"Job": Job, "conveyor_pg": SimpleNamespace(Job=Job)}
 
 
 def check_takes_job(handler: Callable[..., object]) -> None:
@@ -41,9 +33,10 @@ def data_type_of(handler: Callable[..., object], *, takes_list: bool = False) ->
         # A decorator may put other arguments before the job.
         for parameter in parameters if depth else parameters[:1]:
             try:
-                names, annotation = _names(function, instance), parameter.annotation
+                names = _FALLBACK_NAMES | visible_names(function, instance)
+                annotation = parameter.annotation
                 if takes_list:
-                    annotation = next(iter(get_args(_resolve(annotation, names))), None)
+                    annotation = next(iter(get_args(resolve(annotation, names))), None)
                 kind = _data_type(annotation, names)
             except (NameError, AttributeError, SyntaxError) as error:
                 if not depth or parameter.name == "job" or "Job" in str(parameter.annotation):
@@ -60,7 +53,7 @@ def data_type_of(handler: Callable[..., object], *, takes_list: bool = False) ->
 
 def _signature(function: Callable[..., object]) -> inspect.Signature | None:
     try:
-        return inspect.signature(function, follow_wrapped=False, **_UNEVALUATED)
+        return inspect.signature(function, follow_wrapped=False, **UNEVALUATED)
     except ValueError:  # a builtin that does not say
         return None
 
@@ -84,46 +77,9 @@ def _layers(handler: Any) -> Iterator[tuple[Any, Any, Any]]:
             return
 
 
-def _names(function: Any, instance: Any) -> dict[str, Any]:
-    """What an annotation that is a string can see. `functools.wraps` copies them outwards."""
-    names = _FALLBACK_NAMES | getattr(function, "__globals__", {})
-    function = inspect.unwrap(function)
-    names |= getattr(function, "__globals__", {})
-    if code := getattr(function, "__code__", None):
-        names |= _enclosing_locals(code)
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # It has no value yet.
-                names[name] = cell.cell_contents
-    classes = (instance if inspect.isclass(instance) else type(instance)).__mro__
-    for owner in (*reversed(classes), function):
-        if owner is not function:  # Its methods must not hide builtins, such as `list`.
-            names |= {k: v for k, v in vars(owner).items() if not inspect.isroutine(v)}
-        parameters = getattr(owner, "__type_params__", ())
-        names |= {p.__name__: p for p in parameters} if isinstance(parameters, tuple) else {}
-    return names
-
-
-def _enclosing_locals(code: CodeType) -> dict[str, Any]:
-    """The variables of the functions in which `code` was defined, if they are still running."""
-    names: dict[str, Any] = {}
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        caller = frame.f_code
-        is_around = code.co_qualname.startswith(f"{caller.co_qualname}.<locals>.")
-        if is_around and caller.co_filename == code.co_filename:
-            names = dict(frame.f_locals) | names
-    return names
-
-
-def _resolve(annotation: Any, names: dict[str, Any]) -> Any:
-    """Only this annotation is resolved: the others may name what exists only for type checkers."""
-    holder = SimpleNamespace(__annotations__={"job": annotation})
-    return typing.get_type_hints(holder, names, {}, include_extras=True)["job"]
-
-
 def _data_type(annotation: Any, names: dict[str, Any]) -> Any:
     """None if `annotation` is not a job."""
-    resolved = _resolve(annotation, names)
+    resolved = resolve(annotation, names)
     members, found = union_members(resolved), []
     for member in members:
         origin = get_origin(member) or member

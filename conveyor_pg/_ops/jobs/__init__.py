@@ -97,7 +97,7 @@ def wait_until_finished(
             is_over = not rows or rows[0][0] in FINISHED
             job = (yield from get_job(queue_name, job_id)) if is_over else None
             if is_over and (job is None or job.state in FINISHED):
-                return _result_of(job, job_id, queue_name)
+                return result_of(job, job_id, queue_name)
             if time.monotonic() >= deadline:
                 raise WaitTimeout(
                     f"after {limit:g} s, job {job_id} is still {rows[0][0]}", (job_id,)
@@ -110,7 +110,7 @@ def wait_until_finished(
     return None
 
 
-def _result_of(job: Job[Any] | None, job_id: int, queue_name: str) -> Any:
+def result_of(job: Job[Any] | None, job_id: int, queue_name: str) -> Any:
     if job is None:
         raise NotFound(f"there is no job {job_id} in queue {queue_name!r}; it may have been pruned")
     if job.state == "cancelled":

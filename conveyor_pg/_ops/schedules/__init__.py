@@ -1,9 +1,10 @@
 """Schedules: saving them, and working out their ticks on the database's clock."""
 
+import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 
@@ -11,11 +12,14 @@ from conveyor_pg import _checks
 from conveyor_pg._ops import Op, Statement, statement
 from conveyor_pg._ops.enqueue.encoding import Batch
 from conveyor_pg._ops.jobs.rows import decode
+from conveyor_pg._ops.schedules import timing
 from conveyor_pg._ops.schedules.timing import Timing
 from conveyor_pg.errors import InvalidValue
-from conveyor_pg.values.options import NewJob
+from conveyor_pg.values.options import NewJob, NewSchedule
 from conveyor_pg.values.status import Schedule
 from conveyor_pg.values.target import Target
+
+logger = logging.getLogger("conveyor_pg")
 
 _NOT_FOR_SCHEDULES = (
     "delay",
@@ -29,60 +33,151 @@ _NOT_FOR_SCHEDULES = (
 _JUST_PASSED = timedelta(minutes=1)
 
 
+class _Checked(NamedTuple):
+    key: str
+    job: str
+    timing: Timing
+    start: datetime | None
+    end: datetime | None
+    max_runs: int | None
+    overlap: bool
+
+    def as_row(self, now: datetime) -> dict[str, Any]:
+        """What the schema's `save_schedule` reads."""
+        when, start, end = self.timing, self.start, self.end
+        before_start = now if start is None else start - timedelta(microseconds=1)
+        first = upcoming = when.next_tick(start or now, max(now, before_start))
+        if upcoming is None:
+            raise InvalidValue(f"{when.cron!r} never comes round")
+        if now - _JUST_PASSED < before_start < now:
+            first = when.next_tick(start or now, before_start)
+        return {
+            "key": self.key,
+            "job": msgspec.Raw(self.job),
+            "cron": when.cron,
+            "tz": when.tz,
+            "every": when.every and f"{when.every.total_seconds():f} s",
+            "start_at": start,
+            "end_at": end,
+            "max_runs": self.max_runs,
+            "overlap": self.overlap,
+            "next_run_at": None if first and end and first > end else first,
+            "upcoming": upcoming,
+        }
+
+
 class QueueSchedules:
     """Saves a `Queue`'s schedules, and keeps one from replacing another that shares its job name."""
 
     def __init__(self, queue_name: str, defaults: Mapping[str, Any]) -> None:
         self._queue_name = queue_name
-        self._defaults = {k: value for k, value in defaults.items() if k not in _NOT_FOR_SCHEDULES}
+        self._defaults = _usable(defaults)
         self._saved: dict[str, object] = {}  # what was last saved under each job name as a key
         self._saving: Counter[str] = Counter()
 
-    def save(
-        self,
-        timing: Timing,
-        new: NewJob,
-        key: str | None,
-        start: datetime | None,
-        end: datetime | None,
-        max_runs: int | None,
-    ) -> Op[Schedule]:
-        start = None if start is None else _checks.moment("start", start)
-        end = None if end is None else _checks.moment("end", end)
-        if start and end and end < start:
-            raise InvalidValue(f"end, {end}, is before start, {start}")
-        if max_runs is not None:
-            max_runs = _checks.integer("max_runs", max_runs, 1, 10**9)
-        job = self._encode(new)
-        stored_key = _checks.name("key", new.name if key is None else key)
-        params = {"queue": self._queue_name, "key": stored_key, "job": job, "max_runs": max_runs}
-        params["has_key"] = key is not None
-        content = (timing, start, decode(job))
+    def save(self, new: NewSchedule) -> Op[Schedule]:
+        checked = self._check(new)
+        key, has_key = checked.key, new.key is not None
+        content = (checked.timing, checked.start, decode(checked.job))
         # The first may have been removed since, so only the database can tell if there is a clash.
-        is_second = key is None and self._saved.get(stored_key) not in (None, content)
-        if is_second and self._saving.get(stored_key):
-            raise _second_schedule(stored_key)
-        if stored_key != new.name and stored_key not in self._saved:
-            return (yield from _save(timing, start, end, params, may_replace=True))
-        before = self._saved.get(stored_key)
-        self._saved[stored_key] = content
-        self._saving[stored_key] += 1
+        is_second = not has_key and self._saved.get(key) not in (None, content)
+        if is_second and self._saving.get(key):
+            raise _second_schedule(key)
+        if key != new.job.name and key not in self._saved:
+            return (yield from self._save(checked, has_key, may_replace=True))
+        before = self._saved.get(key)
+        self._saved[key] = content
+        self._saving[key] += 1
         try:
-            return (yield from _save(timing, start, end, params, may_replace=not is_second))
+            return (yield from self._save(checked, has_key, may_replace=not is_second))
         except BaseException:
-            self._saved[stored_key] = before
+            self._saved[key] = before
             raise
         finally:
-            self._saving[stored_key] -= 1
+            self._saving[key] -= 1
+
+    def _save(self, checked: _Checked, has_key: bool, *, may_replace: bool) -> Op[Schedule]:
+        now = yield from _now()
+        rows = yield statement(
+            "schedules/save_schedule",
+            queue=self._queue_name,
+            schedule=msgspec.json.encode(checked.as_row(now)).decode(),
+            may_replace=may_replace,
+            has_key=has_key,
+        )
+        if not rows:
+            raise _second_schedule(checked.key)
+        return _from_row(rows[0])
+
+    def replace_set(
+        self, schedules: Iterable[NewSchedule], name: str, version: int | None
+    ) -> Op[list[Schedule]]:
+        name = _checks.name("the set's name", name)
+        version = None if version is None else _checks.integer("version", version, 0, 2**63 - 1)
+        if not isinstance(schedules, Iterable) or isinstance(schedules, NewSchedule | str | dict):
+            raise _checks.wrong_type("schedules", "a list of NewSchedule", schedules)
+        by_key: dict[str, _Checked] = {}
+        for checked in map(self._check, schedules):
+            if by_key.setdefault(checked.key, checked) is not checked:
+                raise InvalidValue(
+                    f"two schedules have the key {checked.key!r}: give each its own key="
+                )
+        now = yield from _now()
+        encoded = msgspec.json.encode([each.as_row(now) for each in by_key.values()]).decode()
+        params = {"queue": self._queue_name, "name": name}
+        [(latest,)] = yield statement(
+            "schedules/set_schedules", **params, version=version, schedules=encoded
+        )
+        if version is not None and version < latest:
+            logger.warning(
+                "the schedules %r of queue %r were left as they are, as version %d is older than %d",
+                name, self._queue_name, version, latest,
+            )  # fmt: skip
+        return [_from_row(row) for row in (yield statement("schedules/get_set", **params))]
+
+    def _check(self, new: NewSchedule) -> _Checked:
+        if not isinstance(new, NewSchedule):
+            raise _checks.wrong_type("each schedule", "a NewSchedule", new)
+        if new.every is None and new.cron is not None:
+            when = timing.cron(new.cron, new.tz)
+        elif new.every is None or new.cron is not None:
+            raise InvalidValue("a schedule needs either a cron expression or an interval")
+        elif new.tz != "UTC":
+            raise InvalidValue("tz is for cron, as an interval is the same in every time zone")
+        else:
+            when = timing.every(new.every)
+        start = None if new.start is None else _checks.moment("start", new.start)
+        end = None if new.end is None else _checks.moment("end", new.end)
+        if start and end and end < start:
+            raise InvalidValue(f"end, {end}, is before start, {start}")
+        max_runs = (
+            None if new.max_runs is None else _checks.integer("max_runs", new.max_runs, 1, 10**9)
+        )
+        job = self._encode(new.job)
+        key = _checks.name("key", new.job.name if new.key is None else new.key)
+        return _Checked(key, job, when, start, end, max_runs, _checks.flag("overlap", new.overlap))
 
     def _encode(self, new: NewJob) -> str:
-        for option in new.options.keys() & _NOT_FOR_SCHEDULES:
-            raise InvalidValue(f"a schedule cannot take the option {option}")
+        if not isinstance(new, NewJob):
+            raise _checks.wrong_type("a schedule's job", "a NewJob, such as task.new()", new)
         if new.children or new.queue_name not in (None, self._queue_name):
             raise InvalidValue("a schedule adds one job, with no children, to its own queue")
+        options: dict[str, Any] = dict(new.options)
+        inherited = new._origin.options if new._origin else {}
+        for option in new.options.keys() & _NOT_FOR_SCHEDULES:
+            # A default of the job's definition is left out, as one of its queue is.
+            if option not in inherited or options.pop(option) != inherited[option]:
+                raise InvalidValue(f"a schedule cannot take the option {option}")
+        job = NewJob(new.name, new.data, **options)
+        if new._origin is not None:
+            job._origin = new._origin._replace(queue_defaults=_usable(new._origin.queue_defaults))
         batch = Batch(self._defaults)
-        batch.append(new)
+        batch.append(job)
         return msgspec.json.encode(batch.runs[0]).decode()
+
+
+def _usable(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in defaults.items() if key not in _NOT_FOR_SCHEDULES}
 
 
 def _second_schedule(key: str) -> InvalidValue:
@@ -92,44 +187,18 @@ def _second_schedule(key: str) -> InvalidValue:
     )
 
 
-def _save(
-    timing: Timing,
-    start: datetime | None,
-    end: datetime | None,
-    params: dict[str, Any],
-    *,
-    may_replace: bool,
-) -> Op[Schedule]:
+def _now() -> Op[datetime]:
     [(now,)] = yield Statement("select statement_timestamp()", {})
-    now = now.astimezone(UTC)
-    before_start = now if start is None else start - timedelta(microseconds=1)
-    first = upcoming = timing.next_tick(start or now, max(now, before_start))
-    if upcoming is None:
-        raise InvalidValue(f"{timing.cron!r} never comes round")
-    if now - _JUST_PASSED < before_start < now:
-        first = timing.next_tick(start or now, before_start)
-    rows = yield statement(
-        "schedules/save_schedule",
-        cron=timing.cron,
-        tz=timing.tz,
-        every=timing.every and timing.every.total_seconds(),
-        start=start,
-        end=end,
-        first=None if first and end and first > end else first,
-        upcoming=upcoming,
-        may_replace=may_replace,
-        **params,
-    )
-    if not rows:
-        raise _second_schedule(params["key"])
-    return _from_row(rows[0])
+    return cast(datetime, now).astimezone(UTC)
 
 
 def _from_row(row: tuple[Any, ...]) -> Schedule:
-    queue_name, key, job, *rest = row
+    queue_name, key, job, *rest, overlap, set_name = row
     template = decode(job)
     [group] = template.get("groups", [None])
-    return Schedule(queue_name, key, template["name"], template["data"][0], *rest, group=group)  # type: ignore[misc]
+    return Schedule(
+        queue_name, key, template["name"], template["data"][0], *rest, group, overlap, set_name
+    )  # type: ignore[misc]
 
 
 def get_schedules(target: Target) -> Op[list[Schedule]]:
@@ -161,7 +230,7 @@ def get_due_ticks(queue_name: str, after: Tick | None, limit: int) -> Op[list[Ti
         after_key=after.key if after else None,
         limit=limit,
     )
-    return [Tick(key, Timing(*timing), due_at, now) for key, *timing, due_at, now in rows]
+    return [Tick(key, Timing(*when), due_at, now) for key, *when, due_at, now in rows]
 
 
 def fire(queue_name: str, ticks: list[tuple[Tick, datetime | None]]) -> Op[bool]:
@@ -177,9 +246,9 @@ def describe_unusable() -> Op[list[str] | None]:
     if (yield statement("schedules/can_read_schedules")) != [(True,)]:
         return None
     problems, now = [], datetime.now(UTC)
-    for *timing, (queue_name, key), count in (yield statement("schedules/get_timings")):
+    for *when, (queue_name, key), count in (yield statement("schedules/get_timings")):
         try:
-            Timing(*timing).next_tick(now, now)
+            Timing(*when).next_tick(now, now)
         except InvalidValue as error:
             others = f" and {count - 1:,} more like it" if count > 1 else ""
             problems.append(f"{key!r} in queue {queue_name!r}{others} cannot fire: {error}")

@@ -1,0 +1,1 @@
+select conveyor.set_schedules(%(queue)s, %(name)s, %(version)s, %(schedules)s::jsonb)
