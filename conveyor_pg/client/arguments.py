@@ -74,7 +74,8 @@ class Arguments:
         if keyword == "connection" or keyword in ScheduleOptions.__annotations__:
             return f". An option goes in {self._name}.using({keyword}=...)"
         if keyword in celery.OPTIONS:
-            return f". Options go in {self._name}.using(...). For Celery's {keyword}, {celery.OPTIONS[keyword]}"
+            ours = celery.OPTIONS[keyword]
+            return f". Options go in {self._name}.using(...). For Celery's {keyword}, {ours}"
         return ""
 
     def check(self, arguments: dict[str, Any]) -> None:
