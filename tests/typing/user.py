@@ -15,6 +15,8 @@ from conveyor_pg import (
     JobState,
     Middleware,
     NewJob,
+    NewSchedule,
+    get_current_job,
     Pause,
     Queue,
     Store,
@@ -22,7 +24,7 @@ from conveyor_pg import (
     WorkerGroup,
 )
 from conveyor_pg.dashboard import Dashboard, TokenAuth
-from conveyor_pg.testing import make_job, run_due_jobs
+from conveyor_pg.testing import assert_enqueued, make_job, run_due_jobs
 
 
 @dataclass
@@ -73,6 +75,37 @@ assert_type(store.get_status().backlog[0].held, int)
 Dashboard(store, authenticate=TokenAuth())
 Dashboard(store, authenticate=lambda request: request.headers.get("x-user"))
 
+
+
+@queue.task
+def resize(image_id: int, width: int = 200) -> Charge:
+    return Charge(get_current_job().attempt + image_id + width)
+
+
+@queue.task(max_attempts=5, retry_on=(OSError, KeyError), aliases=["get"])
+async def fetch(url: str, *, name: str = "") -> list[int]:
+    return [len(url + name)]
+
+
+Worker("q", [resize, fetch, charge], store=store)
+assert_type(resize(7), Charge)
+assert_type(resize.wait_until_finished(resize.using(delay="5m").add(7, width=1)), Charge)
+assert_type(fetch.wait_until_finished(fetch.add("a", name="b").id, timeout=1), list[int])
+assert_type(fetch.result_of(assert_enqueued(queue, fetch)[0]), list[int])
+assert_type(resize.result_of(resize.add_bulk([(7,), {"image_id": 8}])[0]), Charge)
+resize.using(tz="Europe/Paris", overlap=False).cron("@daily", 7)
+charge.every("1h", Charge(1), overlap=False, priority=1)
+queue.set_schedules([NewSchedule(resize.new(7), cron="@daily")], version=2)
+
+resize.add("seven")  # wrong
+resize.using(group="acme").add()  # wrong
+resize.new(7, height=1)  # wrong
+resize.cron("@daily", "seven")  # wrong
+resize.using(countdown=5)  # wrong
+resize.delay(7)  # wrong
+fetch.add("a", "b")  # wrong
+queue.task(max_retries=3)  # wrong
+charge.cron("@daily", 5)  # wrong
 charge.add("five")  # wrong
 charge.add(Charge(1), dellay=1)  # wrong
 pay(make_job("five"))  # wrong
@@ -87,3 +120,12 @@ async def main() -> None:
         assert_type(queue.sync.add("a").id, int)
         assert_type((await run_due_jobs(worker))[0].id, int)
         print(queue.add("a").id + 1)  # wrong
+
+        @queue.task(timeout=5)
+        async def count(text: str) -> int:
+            return len(text)
+
+        assert_type(await count("a"), int)
+        assert_type(await count.wait_until_finished(await count.add("a")), int)
+        assert_type(count.sync.wait_until_finished(count.sync.add("a")), int)
+        await count.add(1)  # wrong
