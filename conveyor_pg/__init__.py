@@ -28,6 +28,7 @@ from conveyor_pg.errors import (
     Stalled,
     WaitTimeout,
 )
+from conveyor_pg.values.batch import Batch
 from conveyor_pg.values.directives import PauseGroup, PauseJobName, Snooze, Unrecoverable
 from conveyor_pg.values.events import ErrorEvent, Events, JobChange, JobEvent, PauseEvent
 from conveyor_pg.values.job import Job, JobError, JobState
@@ -60,6 +61,7 @@ __all__ = [
     "AsyncWorker",
     "AsyncWorkerGroup",
     "Backlog",
+    "Batch",
     "Breaker",
     "ChildFailed",
     "ConveyorError",

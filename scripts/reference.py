@@ -25,7 +25,8 @@ their own pages.
 SECTIONS = {
     "Stores and queues": "conveyor_pg: migrate Store Queue Definition",
     "Jobs": "conveyor_pg: Job JobError NewJob JobOptions",
-    "Workers": "conveyor_pg: Worker WorkerGroup Middleware Snooze Unrecoverable PauseJobName PauseGroup",
+    "Workers": "conveyor_pg: Worker WorkerGroup Batch Middleware Snooze Unrecoverable PauseJobName "
+    "PauseGroup",
     "Pauses and status": "conveyor_pg: Pause PauseStatus Resumed PauseChange Status Backlog Activity "
     "WorkerInfo RunningJob Limit Ramp Breaker Schedule Explanation",
     "Groups": "conveyor_pg: GroupStatus GroupLimit GroupPauseStatus GroupTotals",

@@ -5,7 +5,7 @@ from time import monotonic
 from typing import TypeVar
 
 from conveyor_pg._db.dedicated import DedicatedConnection
-from conveyor_pg._ops.claim import Claim, Fetched, Outcome, Turns, fetch_next_jobs
+from conveyor_pg._ops.claim import Claim, Fetched, Outcome, Turns, fetch_next_jobs, newest_first
 from conveyor_pg._ops.workers import Lease
 from conveyor_pg.worker import last_stall
 
@@ -48,8 +48,9 @@ class ClaimConnections:
         throttled_for = _least(first.throttled_for, second.throttled_for)
         if first.claims is None or second.claims is None or throttled_for == 0:
             self._may_split_at = monotonic() + _NO_SPLIT_AFTER_A_REFUSAL
+        claims = (first.claims or []) + (second.claims or [])
         return Fetched(
-            sorted((first.claims or []) + (second.claims or [])),
+            sorted(claims, key=newest_first if lease.is_lifo else None),
             first.unrecorded + second.unrecorded,
             _least(first.next_due, second.next_due),
             first.chores_due or second.chores_due,

@@ -53,10 +53,11 @@ _CLEANUP_SECONDS = 1.0  # for the `finally` of a handler that has been cancelled
 _LAST_WRITE_SECONDS = 2.0  # for each of the last writes, if the database does not answer
 
 
-def _served_queue(handlers: HandlerTable) -> ServedQueue:
-    return ServedQueue(
-        handlers.queue_name, list(handlers.by_name) or None, handlers.job_options or None
-    )
+def _served_queue(handlers: HandlerTable, is_draining: bool) -> ServedQueue:
+    """A worker that closes once nothing can start does not wait for a batch to fill."""
+    batches = {name: (b.size, 0 if is_draining else b.wait) for name, b in handlers.batches.items()}
+    names, options = list(handlers.by_name), handlers.job_options
+    return ServedQueue(handlers.queue_name, names or None, options or None, batches or None)
 
 
 class Engine:
@@ -77,11 +78,12 @@ class Engine:
         self._endpoint = database.endpoint  # With no URL, this raises in the caller of start().
         self.lease = Lease(
             secrets.token_hex(6),
-            [_served_queue(handlers)],
+            [_served_queue(handlers, drain is not None)],
             socket.gethostname(),
             os.getpid(),
             settings.concurrency,
             settings.lease,
+            is_lifo=settings.is_lifo,
         )
         self.started: Future[None] = Future()
         self.stopped: Future[None] = Future()

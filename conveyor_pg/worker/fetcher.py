@@ -81,7 +81,7 @@ class Fetcher:
         if outcomes:
             self._completer.acknowledge(fetched.unrecorded)
         if fetched.claims:
-            await self._start(fetched.claims)
+            slots += await self._start(fetched.claims)  # From here on, it counts room for jobs.
             self._sleeper.found_work = True
         rest_until = await self._after_fetch(outcomes, slots, fetched)
         if self._failures:
@@ -89,15 +89,16 @@ class Fetcher:
             self._monitor.on_fetch_recovered()
         return rest_until
 
-    async def _start(self, claims: list[Claim]) -> None:
+    async def _start(self, claims: list[Claim]) -> int:
         """Lets the loop turn now and then, so that quick handlers leave the collector nothing to walk."""
         try:
-            while len(claims) > _STARTS_AT_ONCE:
+            while len(claims) > _STARTS_AT_ONCE and not self._runner.has_batches:
                 self._runner.start(claims[:_STARTS_AT_ONCE])
                 claims = claims[_STARTS_AT_ONCE:]
                 await asyncio.sleep(0)
         finally:  # Even if this task is cancelled, the runner must account for every claim.
-            self._runner.start(claims)
+            joined = self._runner.start(claims)
+        return joined
 
     async def _prepare_outcomes(self) -> list[Outcome]:
         """First makes the writes that need a job's claim, which recording its outcome ends."""

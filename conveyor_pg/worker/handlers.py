@@ -54,10 +54,10 @@ class HandlerTable:
             raise InvalidValue("the handlers are empty, so this worker could run nothing")
 
     @property
-    def batches(self) -> dict[str, tuple[int, float]]:
-        """The size and the wait of each batch handler, by its job name or "__all__"."""
+    def batches(self) -> dict[str, Batch[Any]]:
+        """Each batch handler, by its job name or "__all__"."""
         handlers = {"__all__": self.default} if self.default else self.by_name
-        return {name: (h.batch.size, h.batch.wait) for name, h in handlers.items() if h.batch}
+        return {name: h.batch for name, h in handlers.items() if h.batch}
 
     def wrapped_in(self, middleware: Sequence[Middleware]) -> "HandlerTable":
         def wrapped(handler: Handler) -> Handler:

@@ -48,6 +48,7 @@ class Runner:
         self._loop = asyncio.get_running_loop()
         self._on_last_stall: Call | None = None
         self.is_interpreter_exiting = False
+        self.has_batches = bool(handlers.batches)
 
         on_loop = EventLoopExecutor(
             self._on_return, self._mark_told, is_inline=inline_loop is not None
@@ -60,7 +61,8 @@ class Runner:
         self._for_async_def: Executor = on_loop
         self._for_def: Executor = blocking
 
-    def start(self, claims: list[Claim]) -> None:
+    def start(self, claims: list[Claim]) -> int:
+        """Returns how many of the jobs needed no slot of their own, as they joined a batch."""
         slots, handlers = self._slots, self._handlers
         gathered = batches.OpenBatches()
         for claim in claims:
@@ -78,9 +80,12 @@ class Runner:
                 self._begin_on_last_stall(call)
             else:
                 self._begin(call)
+        joined = 0
         for call in gathered.calls:
             slots.calls[call] = None
+            joined += len(call.attempts) - 1
             self._begin(call)
+        return joined
 
     def stop(self, call: Call, reason: StopReason, only: Attempt | None = None) -> None:
         """Asks a handler to stop. It keeps its slot until it does, and the first reason stands.

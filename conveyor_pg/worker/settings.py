@@ -10,6 +10,7 @@ class Settings(NamedTuple):
     poll_interval: float
     retention: dict[str, float]
     """For each finished state that is pruned, how long its jobs are kept."""
+    is_lifo: bool = False
 
     @property
     def heartbeat_interval(self) -> float:

@@ -52,6 +52,7 @@ class _BaseWorker(Generic[_Store]):
         failed_retention: Duration | None = None,
         retry_delay: Backoff | None = None,
         middleware: Iterable[Middleware] = (),
+        lifo: bool = False,
     ) -> None:
         check_store(self, store, self._store_type)
         self.queue_name = _checks.name("the queue's name", queue_name)
@@ -71,6 +72,7 @@ class _BaseWorker(Generic[_Store]):
             _checks.seconds("lease", lease, at_least=0.25),
             _checks.seconds("poll_interval", poll_interval, at_least=0.001),
             {state: seconds for state, seconds in kept_for.items() if seconds is not None},
+            _checks.flag("lifo", lifo),
         )
         self._is_paused = False
         self._engine: Engine | None = None
@@ -154,6 +156,7 @@ class Worker(_BaseWorker[Store], Lifecycle):
     safety net under NOTIFY. The worker deletes its queue's completed and cancelled jobs after
     `retention`, and failed ones after `failed_retention`; None keeps them.
     `retry_delay(job, error)` may return the wait before a retry, in place of the job's backoff.
+    With `lifo`, the newest jobs of each priority go first.
     """
 
     _store_type = Store

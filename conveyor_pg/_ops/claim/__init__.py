@@ -73,6 +73,10 @@ def _array(numbers: Sequence[float] | None) -> str | None:
     return "{" + _encode(numbers)[1:-1].decode() + "}" if numbers else None
 
 
+def newest_first(claim: Claim) -> tuple[int, int]:
+    return claim.priority, -claim.id
+
+
 def fetch_next_jobs(
     lease: Lease,
     outcomes: list[Outcome],
@@ -105,7 +109,7 @@ def fetch_next_jobs(
     [(reply,)] = yield Statement(load_sql("claim/fetch_next_jobs"), params, is_prepared=True)
     fetched = _decode_fetched(reply)
     if fetched.claims:
-        fetched.claims.sort()
+        fetched.claims.sort(key=newest_first if lease.is_lifo else None)
     return fetched
 
 
