@@ -1,12 +1,13 @@
 """A job's name, type and policy, written once and shared by producers and workers."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar, Unpack
+from typing import Any, Generic, TypeVar, Unpack, overload
 
 from conveyor_pg import _checks
 from conveyor_pg._ops.enqueue.encoding import check_options, is_stream
 from conveyor_pg._payloads.round_trip import DataType
 from conveyor_pg.errors import InvalidType, InvalidValue
+from conveyor_pg.values.batch import Batch
 from conveyor_pg.values.job import Job
 from conveyor_pg.values.options import Duration, JobOptions, NewJob, Origin
 
@@ -35,8 +36,12 @@ class BaseDefinition(Generic[T]):
             raise InvalidType(f"{name!r} cannot have that type of data: {error}") from None
         self._origin = Origin(self._data_type.encode, queue._defaults)
 
-    def handler(self, function: Callable[[Job[T]], R]) -> Callable[[Job[T]], R]:
-        """Decorates the function that runs this job."""
+    @overload
+    def handler(self, function: Callable[[Job[T]], R]) -> Callable[[Job[T]], R]: ...
+    @overload
+    def handler(self, function: Batch[T]) -> Batch[T]: ...
+    def handler(self, function: Any) -> Any:
+        """Decorates the function that runs this job, or takes a `Batch`."""
         if self._function is not None:
             raise InvalidValue(f"{self.name!r} has a handler already: {self._function!r}")
         self._function = function

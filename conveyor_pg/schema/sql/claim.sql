@@ -235,7 +235,7 @@ begin
       order by priority, id limit slots - cardinality(taken) for update skip locked);
   elsif who.is_lifo then
     return conveyor.lock_newest(who, gated, slots, last_priority, last_id);
-  elsif cardinality(who.handled) = 1 then
+  elsif cardinality(who.handled) <= 1 then
     return case when who.handled <@ gated or conveyor.is_held_for(who, who.handled[1]) then '{}'
                 else conveyor.lock_of_name(who, slots, last_priority, last_id) end;
   end if;

@@ -69,7 +69,9 @@ begin
       select * from (
         select *, row_number() over oldest_first as nth,
                nth_value(case when turn > back then first_id end, share + 2) over oldest_first as unread_id
-        from (select place, name, ordered, min(first_id) as first_id, min(turn) as turn,
+        from (select place, name, ordered, min(turn) as turn,
+                     case when who.batches is not null and conveyor.may_be_gathering(queue, groups[place]) then 0
+                          else min(first_id) end as first_id,
                      case when not who.is_lifo then 8 * share * max(stride)::bigint end as span,
                      array_agg(location) as locations
               from unnest(groups) with ordinality line (its_group, place), lateral (

@@ -17,12 +17,10 @@ create function conveyor.serve_ungrouped(
 declare
   taken tid[] := '{}';
   moment timestamptz;
-  gathering text[];
   gathering_for float8;
 begin
   if who.batches is not null then
-    select * into gathering, gathering_for from conveyor.gathering_names(who);
-    who.held := who.held || gathering;
+    select * into who.handled, gathering_for from conveyor.gathered_names(who);
   end if;
   if is_gated then
     select * into taken, moment, wait from conveyor.admit_jobs(who, wanted, last_priority, last_id, worst);
