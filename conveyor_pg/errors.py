@@ -57,7 +57,7 @@ class JobFailed(ConveyorError):
 
 
 class JobCancelled(JobFailed):
-    """The job that was waited for was cancelled."""
+    """The job that was waited for was cancelled, or has expired."""
 
 
 class JobTimeout(ConveyorError, TimeoutError):
@@ -74,3 +74,7 @@ class Stalled(ConveyorError):
 
 class ChildFailed(ConveyorError):
     """The error recorded for a parent whose child has failed for good, or was cancelled."""
+
+
+class Expired(ConveyorError):
+    """The error recorded for a job that was cancelled because it had not started by `expires_at`."""

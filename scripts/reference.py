@@ -33,7 +33,7 @@ SECTIONS = {
     "Events": "conveyor_pg: Events Subscription PauseEvent JobEvent JobChange ErrorEvent JobLogFilter",
     "Errors": "conveyor_pg: ConveyorError InvalidValue InvalidType NotFound DatabaseError "
     "DatabaseUnavailable SchemaError WaitTimeout JobFailed JobCancelled JobTimeout PayloadError Stalled "
-    "ChildFailed",
+    "ChildFailed Expired",
     "`conveyor_pg.schema`": "conveyor_pg.schema: upgrade downgrade include_object",
     "`conveyor_pg.dashboard`": "conveyor_pg.dashboard: Dashboard TokenAuth",
     "`conveyor_pg.testing`": "conveyor_pg.testing: make_job run_due_jobs get_enqueued assert_enqueued",

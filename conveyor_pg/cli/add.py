@@ -5,7 +5,7 @@ from typing import Any, TextIO
 
 import click
 
-from conveyor_pg import InvalidType, InvalidValue, Queue, Store
+from conveyor_pg import InvalidType, InvalidValue, Queue, Store, _checks
 from conveyor_pg.cli.app import json_option, main, with_store
 from conveyor_pg.cli.job_file import JobFile, parse_json
 from conveyor_pg.cli.output import console, print_json, say
@@ -20,6 +20,8 @@ from conveyor_pg.cli.output import console, print_json, say
 )
 @click.option("--priority", type=int, help="Lower runs first.")
 @click.option("--delay", metavar="5m", help="Wait this long before starting.")
+@click.option("--expires", metavar="10m", help="Never start it once this long has passed.")
+@click.option("--expires-at", metavar="TIME", help="The same, as an ISO time with its zone.")
 @click.option("--max-attempts", type=int, help="Tries in all.")
 @click.option("--timeout", metavar="30s", help="The longest that one attempt may run.")
 @click.option("--group", metavar="GROUP", help="The tenant or other group that it belongs to.")
@@ -52,6 +54,8 @@ def add(
     """
     if (name is None) == (file is None):
         raise click.UsageError("give either NAME or --file")
+    if options["expires_at"] is not None:
+        options["expires_at"] = _checks.parse_moment("--expires-at", options["expires_at"])
     target = Queue(queue, store=store, **options)
     if file is not None:
         return _add_file(target, file, as_json)

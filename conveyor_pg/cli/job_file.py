@@ -112,8 +112,9 @@ def _new_job(fields: Any) -> NewJob:
         raise InvalidValue(f"a file cannot set {field!r}")
     if type(group := fields.get("group")) in (int, float):
         raise InvalidValue(f"the group {group!r:.40} is a number: write it in quotes")
-    if isinstance(fields.get("run_at"), str):
-        fields["run_at"] = _checks.parse_moment("run_at", fields["run_at"])
+    for field in ("run_at", "expires_at"):
+        if isinstance(fields.get(field), str):
+            fields[field] = _checks.parse_moment(field, fields[field])
     new = NewJob(fields.pop("name"), fields.pop("data", None))
     # Data frames export whole numbers as 2.0, so those become integers. add_bulk checks the rest.
     options = {

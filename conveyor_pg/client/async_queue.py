@@ -195,6 +195,10 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         """For each job name: how many are runnable, held, delayed, running and failed."""
         return await self._database.run_async(reports.get_backlog(self._target()))
 
+    async def get_demand(self, most: int = 1000) -> int:
+        """The figure to scale workers on: the jobs that are running or could start now, up to `most`."""
+        return await self._database.run_async(reports.get_demand(self.name, most))
+
     async def get_groups(self, limit: int = 50) -> list[GroupStatus]:
         """The groups with the most unfinished jobs: their counts, limits, and what holds them."""
         return await self._database.run_async(reports.get_groups(self._target(), limit))

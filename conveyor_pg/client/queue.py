@@ -197,6 +197,13 @@ class Queue(BaseQueue[Store]):
         """For each job name: how many are runnable, held, delayed, running and failed."""
         return self._database.run(reports.get_backlog(self._target()))
 
+    def get_demand(self, most: int = 1000) -> int:
+        """The figure to scale workers on: the jobs that are running or could start now, up to `most`.
+
+        It allows for pauses, limits and order, and is 0 only if the queue needs no worker.
+        """
+        return self._database.run(reports.get_demand(self.name, most))
+
     def get_groups(self, limit: int = 50) -> list[GroupStatus]:
         """The groups with the most unfinished jobs: their counts, limits, and what holds them."""
         return self._database.run(reports.get_groups(self._target(), limit))

@@ -126,6 +126,8 @@ class Job(msgspec.Struct, Generic[Data]):
     """The tenant or other group that it belongs to."""
     ordered: bool = False
     """It takes its place in its group's order."""
+    expires_at: datetime | None = None
+    """From then on it never starts, and is cancelled with the error `Expired` unless it is active."""
 
     @property
     def should_stop(self) -> bool:

@@ -47,6 +47,10 @@ class JobOptions(TypedDict, total=False):
     """Debounce: a duplicate replaces a job that has not started, and supersedes one that has."""
     meta: Mapping[str, str] | None
     """Strings that travel beside the data, such as a tenant or a trace. Up to 8 KiB."""
+    expires: Duration | None
+    """If it has not started this long after the add, it never does, and is cancelled."""
+    expires_at: datetime | None
+    """The same as a time, with a time zone. Give this or `expires`."""
 
 
 class Origin(NamedTuple):

@@ -34,6 +34,7 @@ from conveyor_pg.worker.heartbeat import Heartbeat, Renewal
 from conveyor_pg.worker.loader import Loader
 from conveyor_pg.worker.maintenance import Chores, Maintenance
 from conveyor_pg.worker.maintenance.announcer import Announcer
+from conveyor_pg.worker.maintenance.expirer import Expirer
 from conveyor_pg.worker.maintenance.group_sweeper import GroupSweeper
 from conveyor_pg.worker.maintenance.history_pruner import HistoryPruner
 from conveyor_pg.worker.maintenance.pruner import Pruner
@@ -220,17 +221,22 @@ class Engine:
 
     def _build_chores(self) -> Chores:
         settings, queue_name = self._settings, self._settings.queue_name
+        expirer = Expirer(
+            queue_name
+        )  # It is periodic too, as a worker with no free slot seldom fetches.
         return Chores(
             periodic=[
                 Rescuer(queue_name, self._events, self._seconds_connected),
                 Pruner(queue_name, settings.retention, settings.heartbeat_interval),
                 HistoryPruner(),
                 GroupSweeper(queue_name),
+                expirer,
             ],
             on_request=[
                 partial(tend_breakers, queue_name),
                 Scheduler(queue_name),
                 Announcer(queue_name, self._events),
+                expirer,
             ],
             interval=settings.heartbeat_interval,
             wake_worker=lambda: self._fetcher.look_from_the_head(),

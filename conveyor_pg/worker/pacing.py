@@ -66,6 +66,8 @@ class Pacing:
             self._next_due = min(self._next_due, now + max(fetched.check_due, _SHORTEST_POLL))
         if self.turns is not None or fetched.ticket_cursor is not None:
             self.turns = Turns(fetched.ticket_cursor)
+        if fetched.has_expired_backlog:
+            self.drop_cursor()
         if fetched.chores_due:
             # If another worker does them, nobody tells us when they are next due.
             self._next_due = min(self._next_due, now + CHORE_RECHECK)

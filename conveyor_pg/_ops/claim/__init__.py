@@ -1,7 +1,7 @@
 """Claiming jobs, and the writes that a claim entitles a worker to."""
 
 from collections.abc import Iterable, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, Literal
 
 import msgspec
@@ -57,6 +57,7 @@ class Fetched(msgspec.Struct, array_like=True, gc=False):
     ticket_cursor: tuple[float, float] | None = None  # where the line of groups begins
     check_due: float | None = None  # until a group next needs a look
     is_tripping: bool = False  # These failures complete the count of a whole name's breaker.
+    has_expired_backlog: bool = False  # Only a fetch from the head can get past it cheaply.
 
 
 class Turns(msgspec.Struct, gc=False):
@@ -122,6 +123,8 @@ def job_from_claim(queue_name: str, c: Claim) -> Job[Any]:
         c.id, queue_name, c.name, None, "active", c.priority, c.attempt, c.max_attempts,
         c.created_at, c.run_at, c.started_at, details,
     )  # fmt: skip
+    if details and "expires_at" in details:
+        job.expires_at = datetime.fromtimestamp(details["expires_at"], UTC)
     if c.group is not None:
         job.group, job.ordered = c.group, c.ordered
     return job

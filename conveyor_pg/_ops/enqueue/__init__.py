@@ -156,6 +156,9 @@ def _as_added(queue_name: str, batch: Batch, reply: str) -> list[Job[Any]]:
             run.priority, 0, run.max_attempts or DEFAULT_MAX_ATTEMPTS, now, run_at, None,
             run.meta and {"meta": run.meta},
         )  # fmt: skip
+        if run.expires or run.expires_at:
+            ends = (run.expires_at, run.expires and now + timedelta(seconds=run.expires))
+            first.expires_at = min(end for end in ends if end)
         jobs.append(first)
         rest = range(start + 1, start + len(run.data))
         if run.groups:
@@ -181,6 +184,8 @@ class _Parent(NamedTuple):
     queue_name: str | None = None
     group: str | None = None
     ordered_name: str | None = None  # of it or an ancestor, if one is ordered
+    expires: float | None = None
+    expires_at: datetime | None = None
 
 
 def _add_flow(root: NewJob, meta: Mapping[str, str]) -> Op[Job[Any]]:
@@ -215,9 +220,14 @@ def _add_flow(root: NewJob, meta: Mapping[str, str]) -> Op[Job[Any]]:
             if children:
                 seen[id(new)] = new
                 ordered_name = run.name if run.ordered else parent.ordered_name
-                todo.append(
-                    (children, _Parent(len(parents), run.queue_name, batch.group, ordered_name))
+                handed_down = (
+                    run.queue_name,
+                    batch.group,
+                    ordered_name,
+                    run.expires,
+                    run.expires_at,
                 )
+                todo.append((children, _Parent(len(parents), *handed_down)))
 
     [(reply,)] = yield Statement(load_sql("enqueue/add_flow"), {"chunks": batch.encode()})
     jobs = _as_added("", batch, reply)
@@ -250,7 +260,8 @@ def _place(new: NewJob, parent: _Parent, is_parent: bool) -> dict[str, Any]:
         raise InvalidValue(
             f"on_child_failure must be 'fail' or 'ignore', not {new.on_child_failure!r}"
         )
-    return {
+    expiry = {"expires": parent.expires, "expires_at": parent.expires_at}
+    return {option: value for option, value in expiry.items() if value} | {
         "queue_name": _checks.name("queue_name", queue_name),
         "parent": parent.position,
         "group": parent.group,

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 from uuid import UUID
@@ -78,6 +78,15 @@ _OPTION_CHECKS: dict[str, Callable[[str, object], object]] = {
     "dedup_window": _checks.seconds,
     "dedup_replace": _checks.flag,
     "meta": check_meta,
+    "expires": partial(_checks.seconds, at_least=0.001),
+    "expires_at": _checks.moment,
+}
+# Each pair says one thing in two ways, so either replaces a default of the other.
+_OTHER_WAY = {
+    "delay": "run_at",
+    "run_at": "delay",
+    "expires": "expires_at",
+    "expires_at": "expires",
 }
 
 
@@ -95,12 +104,13 @@ def check_options(
             checked[option] = _OPTION_CHECKS[option](option, value)
     if "delay" in checked and "run_at" in checked:
         raise InvalidValue("give delay or run_at, not both")
+    if "expires" in checked and "expires_at" in checked:
+        raise InvalidValue("give expires or expires_at, not both")
     if defaults:
-        has_own_start = "delay" in checked or "run_at" in checked
         if "skip_failed" in defaults and checked.get("ordered") is False:
             checked.setdefault("skip_failed", False)
         for option, value in defaults.items():
-            if not (has_own_start and option in ("delay", "run_at")):
+            if _OTHER_WAY.get(option) not in checked:
                 checked.setdefault(option, value)
         if "meta" in defaults and checked["meta"] is not defaults["meta"]:
             checked["meta"] = check_meta("meta", defaults["meta"] | checked["meta"])
@@ -131,6 +141,22 @@ class Run(msgspec.Struct, omit_defaults=True, gc=False):
     queue_name: str | None = None
     parent: int | None = None  # the position of an earlier job, from 1
     on_child_failure: str | None = None
+    expires: float | None = None
+    expires_at: datetime | None = None  # In a flow it may have both, and the earlier counts.
+
+
+def _check_time_to_start(run: Run) -> None:
+    """A deadline that has merely come near is no mistake, so a delay is not compared with one."""
+    if run.expires_at and run.run_at and run.expires_at <= run.run_at:
+        raise InvalidValue(
+            f"it could never start: expires_at, {run.expires_at}, is not after run_at, {run.run_at}"
+        )
+    wait = (run.run_at - datetime.now(UTC)).total_seconds() if run.run_at else run.delay
+    if run.expires and wait and run.expires <= wait:
+        raise InvalidValue(
+            f"it could never start: it is due in {wait:g} s, but expires in {run.expires:g} s. "
+            "Both count from the add, so give it a longer expires"
+        )
 
 
 _encode = msgspec.json.Encoder().encode
@@ -147,7 +173,8 @@ def _differ(options: Mapping[str, Any], equal: Mapping[str, Any]) -> bool:
     for option, value in options.items():
         other = equal[option]
         if value is not other and (
-            type(value) is not type(other) or (option == "run_at" and value.fold != other.fold)
+            type(value) is not type(other)
+            or (isinstance(value, datetime) and value.fold != other.fold)
         ):
             return True
     return False
@@ -192,7 +219,7 @@ class Batch:
         self.group: str | None = None  # of the last job
 
     def append(self, new: NewJob, place: dict[str, Any] | None = None) -> None:
-        """`place` is a job's position in a flow, with its parent's group."""
+        """`place` is a job's position in a flow, with its parent's group and expiry."""
         origin, options, last = new._origin, new.options, self._last
         if origin is None:
             data = _payloads.encode("data", new.data, write_instance)
@@ -246,12 +273,16 @@ class Batch:
         defaults = self._defaults_for(new, place is not None)
         options = check_options(new.options, defaults)
         if place:
-            options |= place
+            for option in options.keys() & place.keys() & {"expires", "expires_at"}:
+                options[option] = min(options[option], place[option])
+            options = place | options
         options.pop("group", None)
         self._default_group = (place and place["group"]) or defaults.get("group")
         run = Run(_checks.name("the job's name", new.name), [], **options)
         if run.skip_failed and not run.ordered:
             raise InvalidValue("skip_failed=True needs ordered=True, and a group")
+        if run.expires or run.expires_at:
+            _check_time_to_start(run)
         if self._meta:
             run.meta = {**self._meta, **(run.meta or {})}
         if run.dedup_key is True:

@@ -114,7 +114,9 @@ def _result_of(job: Job[Any] | None, job_id: int, queue_name: str) -> Any:
     if job is None:
         raise NotFound(f"there is no job {job_id} in queue {queue_name!r}; it may have been pruned")
     if job.state == "cancelled":
-        raise JobCancelled(f"job {job.id} {job.name!r} was cancelled", job)
+        has_expired = any(e.type == "Expired" and e.at == job.finished_at for e in job.errors[-1:])
+        cause = f": Expired: {job.errors[-1].message}" if has_expired else ""
+        raise JobCancelled(f"job {job.id} {job.name!r} was cancelled{cause}", job)
     if job.state == "failed":
         cause = "".join(f": {error.type}: {error.message}" for error in job.errors[-1:])
         raise JobFailed(f"job {job.id} {job.name!r} failed{cause}", job)

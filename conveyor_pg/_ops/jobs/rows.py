@@ -19,10 +19,14 @@ _CORE = (
 _DETAILS = (
     "stalls", "finished_at", "parent_id", "dedup_key", "result", "errors", "progress", "logs", "meta"
 )  # fmt: skip
-# The details that job_fields cannot return, with the columns of the table that hold them.
-_FROM_TABLE = {"group": "group_name", "ordered": "ordered"}
+# The details that job_fields cannot return, as they are read from the table.
+_FROM_TABLE = {
+    "group": "group_name",
+    "ordered": "ordered",
+    "expires_at": "case when isfinite(expires_at) then to_json(expires_at at time zone 'UTC') #>> '{}' end",
+}
 _ALL_DETAILS = (*_DETAILS, *_FROM_TABLE)
-_TIMES = {column: at for at, column in enumerate(_CORE + _DETAILS) if column.endswith("_at")}
+_TIMES = {column: at for at, column in enumerate(_CORE + _ALL_DETAILS) if column.endswith("_at")}
 _JSON_DETAILS = {
     "result": (Any, None),
     "progress": (Any, None),
@@ -35,7 +39,7 @@ _JSON_DETAILS = {
 def select_jobs(name: str, /, **params: object) -> Statement:
     """A statement whose `{job_columns}` are the columns for `job_from_row`.
 
-    It must call job_fields `f`, and have the table's `group_name` and `ordered` in scope.
+    It must call job_fields `f`, and have the table's `group_name`, `ordered` and `expires_at` in scope.
     """
     return Statement(_with_columns(name), params)
 

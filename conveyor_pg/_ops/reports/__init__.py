@@ -63,6 +63,12 @@ def get_backlog(target: Target) -> Op[list[Backlog]]:
     return [Backlog(*row) for row in rows]
 
 
+def get_demand(queue_name: str, most: int) -> Op[int]:
+    most = _checks.integer("most", most, 1, 1_000_000)
+    [(demand,)] = yield statement("reports/get_demand", queue=queue_name, most=most)
+    return int(demand)
+
+
 def get_groups(target: Target, limit: int) -> Op[list[GroupStatus]]:
     limit = _checks.integer("limit", limit, 1, _MOST_GROUPS)
     rows = yield statement("reports/get_groups", **target.params, limit=limit)

@@ -20,6 +20,7 @@ from conveyor_pg.values.target import Target
 _NOT_FOR_SCHEDULES = (
     "delay",
     "run_at",
+    "expires_at",
     "dedup_key",
     "dedup_scope",
     "dedup_window",

@@ -66,7 +66,7 @@ declare
   -- Enough to count and explain jobs. Data, results and errors are not among them.
   public_columns constant text := 'id, queue_name, name, state, priority, attempt, max_attempts, '
     'stalls, max_stalls, worker_id, created_at, run_at, started_at, finished_at, parent_id, '
-    'failure_cause, superseded_by, is_key_shared, group_name, ordered, skip_failed';
+    'failure_cause, superseded_by, is_key_shared, group_name, ordered, skip_failed, expires_at, min_revision';
   producing constant text[] := array[
     'select, insert on conveyor.jobs',
     'select, insert, update, delete on conveyor.schedules, conveyor.watchers',
@@ -109,7 +109,7 @@ begin
       'execute on function conveyor.claim_batches',
       'select on conveyor.paused_job_names, conveyor.ramps, conveyor.breakers, conveyor.breaker_failures',
       'execute on function conveyor.admit_jobs, conveyor.count_failures, conveyor.tend_breakers, '
-        'conveyor.pause_from_handler, conveyor.prune_history']
+        'conveyor.pause_from_handler, conveyor.prune_history, conveyor.sweep_expiries']
   end;
   if privileges is null then
     raise check_violation using message = format(
@@ -128,7 +128,7 @@ begin
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
     'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits',
     'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries',
-    'select on conveyor.group_breaker_status']
+    'select on conveyor.group_breaker_status, conveyor.expiries']
   loop
     execute format('grant %s to %I', privilege, grantee);
   end loop;

@@ -98,7 +98,7 @@ begin
     select (pass).* from unnest(near) near_id, lateral (
       select id, name, priority, attempt, group_name, ordered,
              (id, queue, pause.queue_name, pause.job_name, pause.hold, its_group, group_name)::conveyor.canaries as pass
-      from conveyor.jobs where id = near_id and (state = 'waiting') is true offset 0) j
+      from conveyor.jobs where id = near_id and (state = 'waiting' and not conveyor.is_expired(state, expires_at)) is true offset 0) j
     where conveyor.pass_frees(pass, name)
       and (not ordered or id = (select head.id from conveyor.ordered_head(queue, j.group_name) head))
       and not exists (select from conveyor.canaries where job_id = j.id offset 0)

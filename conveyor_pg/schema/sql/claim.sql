@@ -18,8 +18,8 @@ create type conveyor.claimant as (
 
 -- Whether a worker may take a job, its name apart. A worker of an earlier release steps over jobs
 -- with options that it would not honour, and leaves them for a newer one.
-create function conveyor.may_take(who conveyor.claimant, job conveyor.jobs) returns boolean language sql immutable as $$
-  select (job.min_revision > who.revision) is not true
+create function conveyor.may_take(who conveyor.claimant, job conveyor.jobs) returns boolean language sql as $$
+  select (job.min_revision > who.revision) is not true and (job.expires_at is null or job.expires_at > clock_timestamp())
      and not (who.skips_last_stalls and job.stalls > 0 and job.stalls >= job.max_stalls - 1)
 $$;
 
@@ -86,11 +86,65 @@ language sql stable as $$
    where who.is_lifo limit 1)
 $$;
 
+-- The first job of a head's name that has not expired. Jobs tend to expire in the order that they were added,
+-- so it finds the end of a long run of them by bisection. Any that it misses are found once the run is cancelled.
+create function conveyor.live_head(queue text, inout head conveyor.head) language plpgsql stable as $$
+declare
+  few constant integer := 100;
+  job record;
+  seen integer;
+  low bigint;
+  high bigint;
+  live bigint;
+begin
+  for level in 1 .. 20 loop
+    seen := 0;
+    for job in
+      select priority, id, expires_at from conveyor.jobs
+      where (queue_name, state, name, num_nonnulls(group_name)) = (queue, 'waiting', head.name, 0)
+        and (priority, id) >= (head.priority, head.id)
+      order by priority, id limit few
+    loop
+      head := (job.priority, job.id, head.name, head.room);
+      if not conveyor.is_expired('waiting', job.expires_at) then
+        return;
+      end if;
+      seen := seen + 1;
+    end loop;
+    exit when seen < few;
+    low := head.id;
+    high := (select max(id) from conveyor.jobs) + 1;
+    while high - low > 1 loop
+      select id, expires_at into job from conveyor.jobs
+      where (queue_name, state, name, num_nonnulls(group_name)) = (queue, 'waiting', head.name, 0)
+        and priority >= head.priority and priority <= head.priority and id >= low + (high - low) / 2
+      order by priority, id limit 1;
+      if conveyor.is_expired('waiting', job.expires_at) then
+        low := job.id;
+      else
+        high := low + (high - low) / 2;
+        live := coalesce(job.id, live);
+      end if;
+    end loop;
+    head.id := coalesce(live, 9223372036854775807);
+    if live is not null then
+      return;
+    end if;
+  end loop;
+  head := null;
+end $$;
+
 -- Merges the names lazily: take the best head, put that name's next job in its sorted place, and
 -- repeat until enough are locked. It locks only what it returns.
 create function conveyor.lock_by_name(who conveyor.claimant, heads conveyor.head[], wanted integer, taken tid[])
 returns tid[] language plpgsql as $$
+declare
+  most_steps integer;
 begin
+  if conveyor.has_expired_backlog() then
+    heads := array(select live from unnest(heads) head, conveyor.live_head(who.queue, head) live where live.id is not null order by 1);
+    most_steps := 2 * wanted + 500;
+  end if;
   if who.is_lifo then
     heads := array(
       select (newest.priority, newest.id, name, room)::conveyor.head from unnest(heads) oldest,
@@ -112,7 +166,7 @@ begin
                                           and group_name is null and conveyor.may_take(who, j) and ctid <> all (taken)) is true
         for update skip locked) locked on true
       where cardinality(rest) > 0)
-    select last_locked from merged where last_locked is not null limit wanted);
+    select last_locked from (select last_locked from merged limit most_steps) steps where last_locked is not null limit wanted);
 end $$;
 
 -- For a claim of one name alone, which jobs_by_name has in order.
@@ -216,7 +270,9 @@ declare
   heads conveyor.head[];
   taken tid[] := '{}';
 begin
-  if who.handled is null and who.held = '{}' and gated = '{}' and not who.is_lifo then
+  if conveyor.has_expired_backlog() then
+    return conveyor.lock_by_name(who, conveyor.runnable_heads(queue, who.handled, gated), slots, taken);
+  elsif who.handled is null and who.held = '{}' and gated = '{}' and not who.is_lifo then
     if last_id is not null then  -- This is the usual claim.
       taken := array(
         select ctid from conveyor.jobs j

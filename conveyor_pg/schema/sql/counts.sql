@@ -2,7 +2,7 @@
 
 -- It counts from the indexes, whatever the planner believes, as most rows are finished jobs. A job
 -- that is due counts as waiting even if no worker is there to promote it. An active job whose
--- worker has gone silent is counted once more, as 'abandoned'.
+-- worker has gone silent is counted once more, as 'abandoned'. One that has expired is not counted.
 create function conveyor.count_backlog(queue text) returns table (name text, state text, jobs bigint)
 language plpgsql stable rows 10 set enable_seqscan = off set jit = off as $$
 begin
@@ -18,6 +18,12 @@ begin
           where j.state = 'delayed' and queue_name = queue and run_at <= statement_timestamp() group by 1) due,
          (values ('waiting', 1), ('delayed', -1)) moved (state, sign)
     union all
+    select j.name::text, case when j.state = 'waiting' or run_at <= statement_timestamp() then 'waiting' else 'delayed' end, -count(*)
+    from conveyor.jobs j
+    where (j.state = 'waiting' or j.state = 'delayed') and queue_name = queue and expires_at <= statement_timestamp()
+      and (select due from conveyor.count_due_expiries(queue, 1)) > 0
+    group by 1, 2
+    union all
     select claimed.name::text, 'abandoned', claimed.jobs
     from (select j.name, worker_id, count(*) as jobs from conveyor.jobs j
           where j.state = 'active' and queue_name = queue group by 1, 2 offset 0) claimed
@@ -31,14 +37,15 @@ set enable_seqscan = off set enable_sort = off set jit = off set plan_cache_mode
 begin
   return (
     select min(greatest(created_at, run_at)) from (
-      (select created_at, run_at from conveyor.jobs
+      (select created_at, run_at, expires_at from conveyor.jobs
        where queue_name = queue and state = 'waiting' and name = wanted and num_nonnulls(group_name) = 0
        order by priority, id offset 0)
       union all
-      (select created_at, run_at from conveyor.jobs
+      (select created_at, run_at, expires_at from conveyor.jobs
        where queue_name = queue and state = 'delayed' and name >= wanted and name <= wanted
          and run_at <= statement_timestamp() and group_name is null
-       order by name, run_at offset 0)) due);
+       order by name, run_at offset 0)) due
+    where not conveyor.is_expired('waiting', expires_at));
 end $$;
 
 -- The jobs whose children, or the job ahead with their key, have finished since a worker last looked.
@@ -58,14 +65,14 @@ begin
         union
         select conveyor.next_in_line(queue_name, dedup_key, keys.job_name, group_name)
         from (select distinct queue_name, dedup_key, c.job_name, group_name from checks c where dedup_key is not null) keys))
-      and case when state <> 'waiting-children' then false
+      and case when state <> 'waiting-children' or conveyor.is_expired(state, expires_at) then false
                when dedup_key is not null then conveyor.job_ahead(j) is null
                else not conveyor.has_unfinished_child(id) end
     group by 1, 2, 3, 4;
 end $$;
 
--- The work of each name. An autoscaler should read `runnable`, which is all that a worker would
--- start if there were one. So it includes what only a worker can make waiting: the jobs of a worker
+-- The work of each name. `runnable` is all that a worker would start, limits
+-- apart, if there were one. So it includes what only a worker can make waiting: the jobs of a worker
 -- that has died, those that have just been unblocked, and the schedules that are due. Under a pause,
 -- of its name or of its group, all of that is `held` instead. An ordered job is held or delayed while
 -- the head of its group is.
@@ -151,11 +158,3 @@ begin
       group by 1, 2, 3) counted
     where job_name in (known.name, '__all__');
 end $$;
-
--- The one figure to scale a queue's workers on: the jobs that are running or could start now, up to
--- `most`, which should be the slots of as many workers as there may be. It is 0 only if the queue needs
--- no worker. It runs as its owner, so a role needs only USAGE on the schema and EXECUTE on this.
-create function conveyor.demand(queue text, most integer default 1000) returns integer language sql stable
-security definer set search_path = pg_catalog, pg_temp as $$
-  select least(most, coalesce(sum(runnable + running), 0))::integer from conveyor.backlog where queue_name = queue
-$$;

@@ -123,14 +123,18 @@ declare
       queue, run ->> 'dedup_key', conveyor.name_in_scope(run), conveyor.group_of_run(run), true));
   newest bigint;
   must_wait boolean;
+  has_expired boolean;
 begin
   -- The caller has locked these jobs, but for any that another group has added since.
   if conveyor.name_in_scope(run) is null then
     perform from conveyor.jobs where id = any (others) and (state <> 'completed') is true order by id for no key update;
   end if;
-  select max(id) filter (where finished_at is null and claim = 0 and state <> 'active'), bool_or(state = 'active'),
-         array_agg(id) filter (where state <> 'completed')
-  into newest, must_wait, others from conveyor.jobs where id = any (others);
+  select max(id) filter (where finished_at is null and claim = 0 and state <> 'active' and not conveyor.is_expired(state, expires_at)),
+         bool_or(state = 'active'), bool_or(conveyor.is_expired(state, expires_at)), array_agg(id) filter (where state <> 'completed')
+  into newest, must_wait, has_expired, others from conveyor.jobs where id = any (others);
+  if has_expired then
+    perform conveyor.expire_jobs(others);
+  end if;
   is_duplicate := newest is not null;
   if is_duplicate then
     if conveyor.name_in_scope(run) is null then  -- A job that leaves its group takes that group's row with it.
@@ -143,11 +147,11 @@ begin
     end if;
     update conveyor.jobs
     set (name, data, state, priority, run_at, max_attempts, max_stalls, timeout, backoff, max_backoff, meta,
-         has_default_attempts, has_default_stalls, group_name, ordered, skip_failed) = (
+         has_default_attempts, has_default_stalls, group_name, ordered, skip_failed, expires_at, min_revision) = (
       select n.name, n.data, case when must_wait then 'waiting-children'
                                   when n.run_at > statement_timestamp() then 'delayed' else 'waiting' end,
              n.priority, n.run_at, n.max_attempts, n.max_stalls, n.timeout, n.backoff, n.max_backoff, n.meta,
-             n.has_default_attempts, n.has_default_stalls, n.group_name, n.ordered, n.skip_failed
+             n.has_default_attempts, n.has_default_stalls, n.group_name, n.ordered, n.skip_failed, n.expires_at, n.min_revision
       from conveyor.jobs_in(queue, jsonb_build_array(run)) n),
         is_key_shared = case when must_wait then true else is_key_shared end
     where id = newest returning * into job;
@@ -187,7 +191,7 @@ begin
   -- A lone duplicate takes no lock, so it does not queue behind other callers' transactions.
   if cardinality(runs) = 1 and not run ? 'dedup_replace' then
     job := conveyor.job_with_key(queue, run ->> 'dedup_key', conveyor.name_in_scope(run), conveyor.group_of_run(run));
-    if job.id is not null then
+    if job.id is not null and not conveyor.is_expired(job.state, job.expires_at) then
       return query select job, true;
       return;
     end if;
@@ -230,7 +234,12 @@ begin
       job := debounced.job;
       is_duplicate := debounced.is_duplicate;
     else
-      job := conveyor.job_with_key(queue, run ->> 'dedup_key', conveyor.name_in_scope(run), conveyor.group_of_run(run));
+      loop  -- A job that has expired must not stand in for a new one, so it is ended here.
+        job := conveyor.job_with_key(queue, run ->> 'dedup_key', conveyor.name_in_scope(run), conveyor.group_of_run(run));
+        exit when not conveyor.is_expired(job.state, job.expires_at);
+        perform from conveyor.jobs where id = job.id for no key update;
+        perform conveyor.expire_jobs(array[job.id]);
+      end loop;
       is_duplicate := job.id is not null;
       if not is_duplicate then
         added := conveyor.insert_jobs(queue, jsonb_build_array(run));

@@ -8,11 +8,13 @@ create function conveyor.jobs_in(queue text, runs jsonb) returns table (
   created_at conveyor.moment, run_at conveyor.moment, max_attempts conveyor.allowance,
   max_stalls conveyor.allowance, timeout conveyor.span, backoff conveyor.span, max_backoff conveyor.span,
   parent_id bigint, on_child_failure text, dedup_key text, dedup_until timestamptz, meta conveyor.meta,
-  has_default_attempts boolean, has_default_stalls boolean, group_name text, ordered boolean, skip_failed boolean
+  has_default_attempts boolean, has_default_stalls boolean, group_name text, ordered boolean, skip_failed boolean,
+  expires_at timestamptz, min_revision smallint
 ) language sql stable as $$
   select jsonb_array_elements(data), queue_name, name, state, priority, created_at, run_at, max_attempts,
          max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta,
-         has_default_attempts, has_default_stalls, jsonb_array_elements_text(groups), ordered, skip_failed
+         has_default_attempts, has_default_stalls, jsonb_array_elements_text(groups), ordered, skip_failed,
+         expires_at, case when expires_at is not null then 2::smallint end
   from (
     select data, coalesce(queue_name, queue)::conveyor.label as queue_name, name::conveyor.label,
            case when on_child_failure is null then 'waiting' else 'waiting-children' end::conveyor.job_state as state,
@@ -26,12 +28,13 @@ create function conveyor.jobs_in(queue text, runs jsonb) returns table (
            make_interval(secs => max_backoff)::conveyor.span as max_backoff, parent_id, on_child_failure,
            dedup_key, statement_timestamp() + make_interval(secs => dedup_window) as dedup_until,
            meta::conveyor.meta, max_attempts is null as has_default_attempts, max_stalls is null as has_default_stalls,
-           groups, ordered is true as ordered, skip_failed is true as skip_failed
+           groups, ordered is true as ordered, skip_failed is true as skip_failed,
+           least(expires_at, statement_timestamp() + make_interval(secs => expires)) as expires_at
     from jsonb_to_recordset(runs) g (
       queue_name text, name text, data jsonb, priority integer, delay float8, run_at timestamptz,
       max_attempts integer, max_stalls integer, timeout float8, backoff float8, max_backoff float8,
       parent_id bigint, on_child_failure text, dedup_key text, dedup_window float8, meta jsonb,
-      groups jsonb, ordered boolean, skip_failed boolean)
+      groups jsonb, ordered boolean, skip_failed boolean, expires float8, expires_at timestamptz)
     offset 0) checked
 $$;
 
@@ -45,7 +48,7 @@ begin
   with added as (
     insert into conveyor.jobs (data, queue_name, name, state, priority, created_at, run_at, max_attempts,
       max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta,
-      has_default_attempts, has_default_stalls, group_name, ordered, skip_failed)
+      has_default_attempts, has_default_stalls, group_name, ordered, skip_failed, expires_at, min_revision)
     select * from conveyor.jobs_in(queue, runs)
     returning id)
   select array_agg(id) into ids from added;

@@ -39,6 +39,7 @@ begin
   return query
     select 'ordered', format('It is ordered, and waits for job %s %s of its group, which is %s.', id, to_json(name), case
       when state = 'active' then 'running'
+      when conveyor.is_expired(state, expires_at) then 'about to be cancelled, as it has expired'
       when state = 'waiting-children' then 'waiting for another job'
       when state = 'delayed' and run_at > statement_timestamp()
         then 'not due for another ' || date_trunc('second', run_at - statement_timestamp())

@@ -4,7 +4,7 @@
 -- It locks job rows, then the pause table, then the barrier, and waits for none of them.
 --
 -- Release 0.1 decodes the reply strictly, and may still be running. So only a caller that gives
--- `runs_groups` gets the reply's last three elements.
+-- `runs_groups` gets the reply's last four elements.
 
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon". `filled` is how many slots those
 -- jobs fill.
@@ -100,14 +100,22 @@ declare
   has_flow_checks boolean;
   has_breakers boolean;
   next_look timestamptz;
+  next_expiry timestamptz;
 begin
   select (select next_run_at from conveyor.schedules where queue_name = queue and next_run_at is not null
           order by next_run_at limit 1) <= statement_timestamp(),
          (select next_run_at from conveyor.schedules where queue_name = queue and next_run_at > statement_timestamp()
           order by next_run_at limit 1),
          (select min(parent_id) from conveyor.flow_checks) is not null,
-         exists (select from conveyor.breakers where queue_name = queue)
-  into chores_due, next_tick, has_flow_checks, has_breakers;
+         exists (select from conveyor.breakers where queue_name = queue),
+         (select expires_at from conveyor.expiries where queue_name = queue order by expires_at, job_id limit 1)
+  into chores_due, next_tick, has_flow_checks, has_breakers, next_expiry;
+  if next_expiry is not null then  -- Jobs that expire close together are cancelled together.
+    next_tick := least(next_tick, greatest(next_expiry, statement_timestamp() + '250 ms'));
+  end if;
+  if next_expiry <= statement_timestamp() then
+    perform set_config('conveyor_pg.has_expired_backlog', 'on', true) from conveyor.count_due_expiries(queue, 5000) where due = 5000;
+  end if;
   if has_breakers then
     next_look := conveyor.next_breaker_look(queue);
     chores_due := chores_due or next_look <= statement_timestamp();
@@ -115,8 +123,8 @@ begin
   end if;
   next_due := least(case when has_flow_checks then conveyor.advance_flows() end,
                     conveyor.promote_due_jobs(queue), date_part('epoch', next_tick - clock_timestamp()), 86400);
-  if (select min(job_id) from conveyor.failed_parents where queue_name = queue) is not null then
-    chores_due := chores_due or (select revision > 1 from conveyor.worker_leases where id = worker);  -- 0.1 has no such chore
+  if next_expiry <= statement_timestamp() or (select min(job_id) from conveyor.failed_parents where queue_name = queue) is not null then
+    chores_due := chores_due or (select revision > 1 from conveyor.worker_leases where id = worker);  -- 0.1 has neither chore
   end if;
 end $$;
 
@@ -198,9 +206,10 @@ begin
   return concat('[', coalesce(claim.claimed, 'null'), ',', coalesce(unrecorded, '[]'), ',',
                 coalesce(next_due::text, 'null'), ',', coalesce(chores_due, false)::text, ',',
                 coalesce(claim.throttled_for::text, 'null'),
-                case when runs_groups is not null and (claim.has_tickets or check_due is not null or is_tripping) then concat(
+                case when runs_groups is not null and (claim.has_tickets or check_due is not null or is_tripping
+                                                       or conveyor.has_expired_backlog()) then concat(
                   ',', coalesce(to_json(claim.ticket_cursor), 'null'), ',', coalesce(check_due::text, 'null'),
-                  ',' || is_tripping::text) end, ']');
+                  ',', (is_tripping is true)::text, ',', conveyor.has_expired_backlog()::text) end, ']');
 end $$;
 
 -- This is a procedure so that it commits before it replies, and a worker that freezes with the reply

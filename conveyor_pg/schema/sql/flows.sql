@@ -70,7 +70,7 @@ create function conveyor.child_error(child_id bigint) returns jsonb language sql
                             'message', 'its child ' || coalesce(what || ' failed, because ' || inherited, own))
   from conveyor.jobs c, lateral (select concat(id, ' (', name, ')'), errors -> -1 offset 0) last (what, error),
   lateral (select case when conveyor.has_failed_for_child(c) then error ->> 'cause' end,
-                  concat(what, case state when 'cancelled' then ' was cancelled' else concat(
+                  concat(what, case when failure_cause = 'expiry' then ' expired' when state = 'cancelled' then ' was cancelled' else concat(
                     ' failed', ': ' || (error ->> 'type'), ': ' || nullif(left(error ->> 'message', 2000), '')) end)
           ) told (inherited, own)
   where id = child_id
@@ -88,7 +88,8 @@ begin
 end $$;
 
 -- Gives each of these locked jobs the state that its children, or the jobs with its key, call for. A
--- parent that failed for a child revives with it. Returns the parents of those that it fails.
+-- parent that failed for a child revives with it, and one that has expired is left to end for that. Returns
+-- the parents of those that it fails.
 create function conveyor.judge_jobs(ids bigint[]) returns bigint[] language plpgsql as $$
 declare
   above bigint[];
@@ -103,7 +104,8 @@ begin
              case when dedup_key is not null and state = 'waiting-children' then conveyor.job_ahead(j) end
       offset 0) obstacles (culprit, ahead)
     where id = any (ids)
-      and (state in ('waiting-children', 'waiting', 'delayed') or conveyor.has_failed_for_child(j)) is true
+      and (state in ('waiting-children', 'waiting', 'delayed') and not conveyor.is_expired(state, expires_at)
+           or conveyor.has_failed_for_child(j)) is true
   ), changed as (
     update conveyor.jobs p
     set state = verdict,

@@ -28,7 +28,7 @@ returns table (group_name text, name text, own text, standing text, due_at times
   with jobs as not materialized (
     select *, case when state = 'active' then case when conveyor.is_silent(worker_id) then 'waiting' else 'running' end
                    when state = 'delayed' and run_at <= statement_timestamp() then 'waiting' else state end as own
-    from conveyor.grouped_jobs where queue_name = queue
+    from conveyor.grouped_jobs where queue_name = queue and not conveyor.is_expired(state, expires_at)
   ), lined_up as (
     select group_name, name, own, greatest(created_at, run_at) as due_at, null as head_name, null as head_own
     from jobs where stage in ('active', 'delayed', 'failed', 'waiting')
@@ -107,7 +107,7 @@ begin
     select sum((
       select count(*) from conveyor.grouped_jobs
       where (queue_name, stage, group_name) = (each_queue, each_stage, wanted)
-        and (job_name in (name, '__all__') and case when is_active then state = 'active' else
+        and (job_name in (name, '__all__') and not conveyor.is_expired(state, expires_at) and case when is_active then state = 'active' else
              state = 'waiting' or state = 'delayed' and run_at <= statement_timestamp() end) is true))
     from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) each_queue,
          unnest(case when is_active then '{active,ordered}' else '{waiting,delayed,ordered}' end::text[]) each_stage);

@@ -1,11 +1,5 @@
--- What follows for a group when one of its jobs is added, changed or deleted, whoever does it.
-
--- Whether a new job's id is the lowest of this statement so far.
-create function conveyor.opens_group_insert(id bigint) returns boolean language plpgsql as $$
-begin
-  return case when nullif(current_setting('conveyor_pg.lowest_id', true), '')::bigint < id then false
-              else set_config('conveyor_pg.lowest_id', id::text, true) <> '' end;
-end $$;
+-- What follows for a group when one of its jobs is added, changed or deleted, whoever does it. The
+-- triggers themselves are in job_triggers.sql.
 
 -- Returns true, or raises. A group that no pause could name is refused.
 create function conveyor.check_group(group_name text, ordered boolean) returns boolean language plpgsql as $$
@@ -15,27 +9,6 @@ begin
   end if;
   return true;
 end $$;
-
--- It runs once for a statement, and finds that statement's rows from the first one's id. A trigger with a
--- transition table would slow the adds that have no group. Tickets for other adds' rows do no harm.
-create function conveyor.on_group_insert() returns trigger language plpgsql
-security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
-declare
-  forgotten constant text := set_config('conveyor_pg.lowest_id', '', true);
-begin
-  insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
-  select queue_name, group_name, name, priority, ordered, min(id) filter (where state = 'waiting') from conveyor.jobs
-  where id >= new.id and (group_name is not null or ordered) is true
-  group by 1, 2, 3, 4, 5
-  having case when conveyor.check_group(group_name, ordered) then min(id) filter (where state = 'waiting') is not null end
-  order by 6;
-  return null;
-end $$;
-
-create trigger group_inserted after insert on conveyor.jobs for each row
-  when ((new.group_name is not null or new.ordered) and conveyor.opens_group_insert(new.id))
-  execute function conveyor.on_group_insert();
 
 -- An ordered job that has failed for good holds its group, by a pause under this hold.
 create function conveyor.hold_of_job(id bigint) returns text language sql immutable return 'job ' || id::text;
@@ -55,10 +28,10 @@ begin
     insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
     values (new.queue_name, new.group_name, new.name, new.priority, new.ordered, new.id);
   end if;
-  -- It has made room under a limit, or left the line of ordered jobs.
+  -- It has made room under a limit, or left the line of ordered jobs, or a lane that it may have blocked by expiring.
   if old.group_name is not null and (
        old.state = 'active' and (has_moved or new.state <> 'active')
-       or old.ordered and old.state not in ('completed', 'failed', 'cancelled')
+       or (old.ordered or old.expires_at is not null) and old.state not in ('completed', 'failed', 'cancelled')
           and (has_moved or new.state in ('completed', 'failed', 'cancelled'))) then
     perform conveyor.recheck_groups(old.queue_name, old.group_name);
   end if;

@@ -20,7 +20,7 @@ create view conveyor.grouped_jobs as
          group_name,
          case when state = 'waiting' and not ordered then name else '' end as lane,
          case when not ordered then priority when state = 'active' then 0 else 1 end as rank,
-         +id as id, ctid as location, name, state, priority, ordered, created_at, run_at, worker_id
+         +id as id, ctid as location, name, state, priority, ordered, created_at, run_at, worker_id, expires_at
   from conveyor.jobs where group_name is not null;
 
 -- The one ordered job of a group that is running, or else the next that must.

@@ -1,4 +1,4 @@
--- What follows from a change to a job, whoever made it: wake-ups, flows, groups and lifecycle events.
+-- What follows from a change to a job, whoever made it: wake-ups, flows, groups, expiry and lifecycle events.
 
 -- Who wants lifecycle events. A listener renews its rows, so a crash leaves nothing for long.
 create unlogged table conveyor.watchers (
@@ -9,6 +9,46 @@ create unlogged table conveyor.watchers (
   primary key (queue_name, listener)
 );
 comment on table conveyor.watchers is 'conveyor-pg: private; subscribers to lifecycle events';
+
+-- Whether a new job's id is the lowest of this statement so far.
+create function conveyor.opens_insert(id bigint) returns boolean language plpgsql as $$
+begin
+  return case when nullif(current_setting('conveyor_pg.lowest_id', true), '')::bigint < id then false
+              else set_config('conveyor_pg.lowest_id', id::text, true) <> '' end;
+end $$;
+
+-- Appends the tickets and the expiries of new jobs. It runs once for a statement, and finds that statement's
+-- rows from the first one's id. A trigger with a transition table would slow the adds that need neither.
+-- What it appends for other adds' rows does no harm.
+create function conveyor.on_jobs_inserted() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  forgotten constant text := set_config('conveyor_pg.lowest_id', '', true);
+  has_expiries boolean;
+begin
+  with lanes as (
+    select queue_name, group_name, name, priority, ordered, min(id) filter (where state = 'waiting') as first_id,
+           count(expires_at) as expiring
+    from conveyor.jobs where id >= new.id and (group_name is not null or ordered or expires_at is not null) is true
+    group by 1, 2, 3, 4, 5
+  ), issued as (
+    insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
+    select queue_name, group_name, name, priority, ordered, first_id from lanes
+    where case when conveyor.check_group(group_name, ordered) then group_name is not null and first_id is not null end
+    order by first_id)
+  select max(expiring) > 0 into has_expiries from lanes;
+  if has_expiries then
+    insert into conveyor.expiries
+    select queue_name, expires_at, id, ordered or num_nonnulls(parent_id, dedup_key) > 0 from conveyor.jobs
+    where id >= new.id and (expires_at is not null) is true;
+  end if;
+  return null;
+end $$;
+
+create trigger inserted after insert on conveyor.jobs for each row
+  when ((new.group_name is not null or new.ordered or new.expires_at is not null) and conveyor.opens_insert(new.id))
+  execute function conveyor.on_jobs_inserted();
 
 create function conveyor.on_job_changed() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
@@ -34,6 +74,9 @@ begin
   end if;
   if new.group_name is not null or old.group_name is not null or new.ordered then
     perform conveyor.follow_group_change(old, new);
+  end if;
+  if new.expires_at is not null or old.expires_at is not null then
+    perform conveyor.follow_expiry_change(old, new);
   end if;
   if new.parent_id is not null and new.state <> old.state
      and (is_finished or old.state in ('completed', 'failed', 'cancelled')) then
@@ -77,6 +120,9 @@ begin
   if old.group_name is not null then
     perform conveyor.follow_group_change(old, null);
   end if;
+  if old.expires_at is not null then
+    perform conveyor.follow_expiry_change(old, null);
+  end if;
   if old.failure_cause = 'child' then
     delete from conveyor.failed_parents where ctid = any (array(
       select ctid from conveyor.failed_parents
@@ -90,5 +136,6 @@ end $$;
 
 create trigger deleted after delete on conveyor.jobs for each row
   when (old.dedup_key is not null or old.parent_id is not null and old.state <> 'completed' or old.failure_cause = 'child'
-        or old.state <> 'completed' and old.ordered or old.state = 'active' and old.group_name is not null)
+        or old.state <> 'completed' and old.ordered or old.state = 'active' and old.group_name is not null
+        or old.expires_at is not null)
   execute function conveyor.on_job_deleted();

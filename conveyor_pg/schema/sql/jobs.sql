@@ -83,8 +83,8 @@ create table conveyor.jobs (
   dedup_key    text,
   dedup_until  timestamptz,
   meta         conveyor.meta,
-  -- Why a failed job failed: 'error', 'stall' or 'child'. Null if it has not failed, or if a 0.1
-  -- worker's rescue failed it.
+  -- Why a failed job failed: 'error', 'stall' or 'child'. It is 'expiry' for a job that was cancelled
+  -- for that. Null otherwise, or if a 0.1 worker's rescue failed it.
   failure_cause text,
   -- Null unless the job uses an option that workers older than this revision cannot honour.
   min_revision smallint,
@@ -97,7 +97,8 @@ create table conveyor.jobs (
   -- See groups.sql. A name is checked as it is written, since a domain would cost every other job.
   group_name   text collate "C",
   ordered      boolean not null default false,
-  skip_failed  boolean not null default false
+  skip_failed  boolean not null default false,
+  expires_at   timestamptz  -- See expiry.sql, which checks it.
 ) with (
   -- Every job leaves dead rows, so vacuum early. Truncating would lock the workers out.
   autovacuum_vacuum_scale_factor = 0.05,
@@ -149,9 +150,11 @@ begin
   new.has_default_stalls := new.max_stalls is null;
   new.max_attempts := coalesce(new.max_attempts, conveyor.default_max_attempts());
   new.max_stalls := coalesce(new.max_stalls, conveyor.default_max_stalls());
+  new.min_revision := coalesce(new.min_revision, case when new.expires_at is not null then 2 end);
   return new;
 end $$;
 
 create trigger default_options before insert on conveyor.jobs for each row
-  when (new.max_attempts is null or new.max_stalls is null) execute function conveyor.default_options();
+  when (new.max_attempts is null or new.max_stalls is null or new.expires_at is not null and new.min_revision is null)
+  execute function conveyor.default_options();
 alter table conveyor.jobs enable always trigger default_options;

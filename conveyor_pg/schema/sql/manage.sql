@@ -78,8 +78,8 @@ begin
 end $$;
 
 -- Failed or cancelled jobs start again with all of their attempts, unless they have been superseded. So
--- do the descendants that would stop a parent, and those that were cancelled with it. Returns every
--- job that it has changed.
+-- do the descendants that would stop a parent, and those that were cancelled with it. An expiry that
+-- has passed is dropped. Returns every job that it has changed.
 create function conveyor.restart_with_flows(ids bigint[]) returns bigint[] language plpgsql
 set lock_timeout = '5s' set enable_seqscan = off set enable_bitmapscan = off
 set plan_cache_mode = force_generic_plan set jit = off as $$
@@ -114,12 +114,14 @@ begin
     update conveyor.jobs
     set state = case when on_child_failure is null and dedup_key is null then 'waiting' else 'waiting-children' end,
         attempt = 0, stalls = 0, finished_at = null, failure_cause = null, cancel_requested = null,
-        run_at = statement_timestamp(), is_key_shared = case when dedup_key is not null then true end
+        run_at = statement_timestamp(), is_key_shared = case when dedup_key is not null then true end,
+        expires_at = case when expires_at > statement_timestamp() then expires_at end
     where id = any (chosen) and (state in ('failed', 'cancelled') and superseded_by is null) is true
     returning id, state)
   select array_agg(id), array_agg(id) filter (where state = 'waiting-children') into chosen, to_check from restarted;
   with held as (  -- in this commit, so that no caller sees the old failure after its retry
-    update conveyor.jobs j set state = 'waiting-children', finished_at = null, failure_cause = null
+    update conveyor.jobs j set state = 'waiting-children', finished_at = null, failure_cause = null,
+      expires_at = case when state <> 'failed' or expires_at > statement_timestamp() then expires_at end
     where id = any (parents) and (state in ('waiting', 'delayed') or conveyor.has_failed_for_child(j)) is true
     returning id)
   select array_agg(id) into held_back from held;

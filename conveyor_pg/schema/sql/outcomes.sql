@@ -82,8 +82,8 @@ begin
     from (select id, claim, 'completed' as state from unnest(ids, claims) c (id, claim)
           union all
           select * from jsonb_to_recordset(outcomes) r (id bigint, claim bigint, state text)) o
-    left join lateral (select state, cancel_requested, superseded_by from conveyor.jobs
+    left join lateral (select state, cancel_requested, superseded_by, failure_cause from conveyor.jobs
                        where id = o.id and (claim = o.claim and worker_id = worker) is true) j on true
     where (j.state = o.state or j.state in ('waiting', 'waiting-children') and o.state in ('waiting', 'delayed')
-           or j.state = 'cancelled' and (j.cancel_requested or j.superseded_by is not null)) is not true);
+           or j.state = 'cancelled' and (j.cancel_requested or j.superseded_by is not null or j.failure_cause = 'expiry')) is not true);
 end $$;

@@ -32,6 +32,15 @@ begin
   return moved;
 end $$;
 
+-- It is not inlined, so a claim of jobs that have none of these does not prepare it. Release 0.1 never
+-- claims a job that expires.
+create function conveyor.claim_details(meta jsonb, dedup_key text, expires_at timestamptz) returns text
+language plpgsql stable as $$
+begin
+  return jsonb_strip_nulls(jsonb_build_object('meta', meta, 'dedup_key', dedup_key, 'expires_at',
+    case when expires_at < '9001-01-01T00:00Z' then extract(epoch from expires_at) end))::text;
+end $$;
+
 -- Returns the jobs as JSON arrays, with commas between them.
 create function conveyor.start_jobs(who conveyor.claimant, taken tid[], started timestamptz) returns text
 language plpgsql as $$
@@ -56,7 +65,7 @@ begin
       case when errors is null and progress is null and on_child_failure is null
             and pg_column_compression(data) is null and pg_column_size(data) <= 8192
            then to_json(data::text) else 'null' end,
-      case when dedup_key is not null then jsonb_strip_nulls(jsonb_build_object('meta', meta, 'dedup_key', dedup_key))::text
+      case when dedup_key is not null or expires_at is not null then conveyor.claim_details(meta, dedup_key, expires_at)
            when meta is not null then '{"meta":' || meta::text || '}'
            when group_name is not null then 'null' end,
       to_json(group_name), case when ordered then 'true' end) as fields)

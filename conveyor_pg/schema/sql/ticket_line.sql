@@ -53,6 +53,7 @@ end $$;
 --
 -- A lane that is paused, or is gathering a batch, offers nothing except a row with no job if that will end by
 -- itself. One snapshot reads the pauses and the ordered heads, so a head that fails is seen together with its hold.
+-- Expired jobs are left out. That may leave their lane with no ticket, until their end leaves a check.
 create function conveyor.redeem_tickets(
   who conveyor.claimant, groups text[], level integer, since float8, back float8, share integer
 ) returns table (
@@ -83,7 +84,7 @@ begin
       where turn <= back or nth <= share + 1
     ), deleted as (
       delete from conveyor.tickets where ctid = any (array(select unnest(locations) from redeemed)))
-    select place, lane.name, lane.ordered, first_id, turn, ends_at, next.*,
+    select place, lane.name, lane.ordered, first_id, turn, ends_at, next.rank, next.id, next.location,
            next.rank = level and (next.id > unread_id and not who.is_lifo) is not true
     from redeemed lane,
     lateral (select coalesce(
@@ -96,26 +97,27 @@ begin
       -- An index scan checks every entry to the end of its page, unless a bound stops it. So the stretch
       -- that should hold the next jobs is read first. The second scan goes on into worse priorities.
       (select * from (
-         (select rank, id, location from conveyor.grouped_jobs j
+         (select rank, id, location, expires_at from conveyor.grouped_jobs j
           where (queue_name, stage, group_name, j.lane, rank) = (queue, 'waiting', groups[lane.place], lane.name, level)
             and id >= first_id and id < first_id + span
           order by id limit share + 1)
          union all
-         (select rank, id, location from conveyor.grouped_jobs j
+         (select rank, id, location, expires_at from conveyor.grouped_jobs j
           where (queue_name, stage, group_name, j.lane, rank) = (queue, 'waiting', groups[lane.place], lane.name, level)
             and id >= first_id and who.is_lifo
           order by id desc limit share + 1)
          union all
-         (select rank, id, location from conveyor.grouped_jobs j
+         (select rank, id, location, expires_at from conveyor.grouped_jobs j
           where (queue_name, stage, group_name, j.lane) = (queue, 'waiting', groups[lane.place], lane.name)
             and (rank, id) >= (level, case when who.is_lifo then 9223372036854775807 else first_id + coalesce(span, 0) end)
           order by rank, id limit share + 1)) unordered
        where ends_at is null and not lane.ordered limit share + 1)
       union all
-      select priority, id, location
+      select priority, id, location, expires_at
       from (select * from conveyor.ordered_head(queue, groups[lane.place]) where ends_at is null and lane.ordered offset 0) head
       where (head.state, head.name, head.priority) = ('waiting', lane.name, level)
       union all
-      select null, null, null where isfinite(ends_at)) next
+      select null, null, null, null where isfinite(ends_at)) next
+    where not conveyor.is_expired('waiting', next.expires_at)
     order by place, next.rank, conveyor.place_for(who, next.id);
 end $$;

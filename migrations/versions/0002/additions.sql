@@ -12,7 +12,8 @@ alter table conveyor.jobs
   add column is_key_shared boolean,
   add column group_name text collate "C",
   add column ordered boolean not null default false,
-  add column skip_failed boolean not null default false;
+  add column skip_failed boolean not null default false,
+  add column expires_at timestamptz;
 
 alter table conveyor.flow_checks add column queue_name text collate "C", add column dedup_key text collate "C",
   add column job_name text collate "C", add column group_name text collate "C";
@@ -159,3 +160,14 @@ create table conveyor.ungrouped_turns (
 comment on table conveyor.ungrouped_turns is 'conveyor-pg: private; the place in line of the jobs that have no group';
 
 create type conveyor.group_rules as (has_name_gates boolean, has_limits boolean, has_ramps boolean, has_rivals boolean);
+
+create table conveyor.expiries (
+  queue_name text collate "C" not null,
+  expires_at conveyor.moment not null,
+  job_id     bigint not null,
+  may_block  boolean not null
+) with (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 5000, vacuum_truncate = off);
+create index expiries_due on conveyor.expiries (queue_name, expires_at, job_id);
+create index expiries_that_block on conveyor.expiries ((queue_name || ''), expires_at) where may_block;
+alter table conveyor.expiries replica identity full;
+comment on table conveyor.expiries is 'conveyor-pg: private; when jobs expire';

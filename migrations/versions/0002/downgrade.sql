@@ -35,7 +35,7 @@ order by queue_name, dedup_key, finished_at is null desc, id desc
 on conflict (queue_name, key) do update set job_id = excluded.job_id;
 delete from conveyor.dedup_keys k using conveyor.jobs j where j.id = k.job_id and k.key <> j.dedup_key collate "C";
 drop index conveyor.jobs_by_key, conveyor.jobs_by_key_across_groups;
-drop table conveyor.failed_parents;
+drop table conveyor.failed_parents, conveyor.expiries;
 alter table conveyor.flow_checks drop column queue_name, drop column dedup_key, drop column job_name, drop column group_name;
 
 drop table conveyor.throttled_names, conveyor.limit_waiters;
@@ -57,6 +57,7 @@ alter table conveyor.jobs
   drop column group_name,
   drop column ordered,
   drop column skip_failed,
+  drop column expires_at,
   alter max_attempts set default 10,
   alter max_stalls set default 3;
 

@@ -8,8 +8,8 @@ select 'q', 'held', -1, 10, 3 from many
 union all select 'q', 'bulk-' || n / 10, 5, 10, 3 from many
 union all select 'other', 'job', 0, 10, 3 from many;
 
-insert into conveyor.jobs (queue_name, name, run_at, max_attempts, max_stalls)
-select 'q', 'later-' || n / 10, now() + '1 day', 10, 3 from many;
+insert into conveyor.jobs (queue_name, name, run_at, expires_at, max_attempts, max_stalls)
+select 'q', 'later-' || n / 10, now() + '1 day', now() + '2 days', 10, 3 from many;
 
 insert into conveyor.jobs (queue_name, name, state, finished_at, max_attempts, max_stalls)
 select 'q', 'done-' || n / 10, 'completed', now() - interval '2 hours', 10, 3 from many

@@ -9,6 +9,7 @@ from conveyor_pg._ops.claim.payloads import Children, Load, load_payloads
 from conveyor_pg._ops.enqueue import encoding
 from conveyor_pg._ops.jobs import manage
 from conveyor_pg.values.job import STATES
+from conveyor_pg.worker.maintenance.expirer import Expirer
 from conveyor_pg.worker.maintenance.group_sweeper import GroupSweeper
 from conveyor_pg.worker.maintenance.scheduler import Scheduler
 
@@ -276,6 +277,17 @@ class Tour:
         assert self._run(Scheduler("q")())
         assert self._queue.remove_schedule("soon") and self._queue.purge("soon")
 
+    def expire(self):
+        options = ({}, {"group": "mine"}, {"dedup_key": "expiring"})
+        self._queue.add_bulk([NewJob("expiring", expires=0.001, **each) for each in options])
+        time.sleep(0.01)
+        assert self._run(Expirer("q")())
+        assert self._queue.clean("cancelled", "expiring") == 3
+        self._fetch()
+
+    def measure_demand(self):
+        assert Queue("tenants", store=self._store).get_demand(10) == 10
+
     def rescue_and_prune(self):
         self._claim(3, max_stalls=1)
         self._run(workers.retire_worker(self._lease))
@@ -296,6 +308,7 @@ class Tour:
         self._store.get_activity()
         self._store.get_schedules()
         self._queue.get_job_counts()
+        self._queue.get_demand()
         self._queue.get_group_limits()
         self._send("reports/examine")
         self._send("access/get_unwanted_grants")

@@ -30,6 +30,26 @@ drop function conveyor.running_jobs_of(text,text,text,interval);
 
 drop function conveyor.demand(text,integer);
 
+drop function conveyor.has_jobs_to_judge(text);
+
+drop function conveyor.is_breaker_due(text);
+
+drop function conveyor.is_expiry_awaited(text);
+
+drop function conveyor.offers(text,integer,boolean);
+
+drop function conveyor.offers_of_name(text,text,integer,boolean);
+
+drop function conveyor.offers_of_lane(text,text,text,integer,boolean);
+
+drop function conveyor.group_lets_start(text,text,text,boolean,bigint,boolean);
+
+drop function conveyor.room_in_lane(text,text,text,boolean);
+
+drop function conveyor.headroom(text,text,text);
+
+drop function conveyor.most_passed_over();
+
 drop view conveyor.pause_status;
 
 drop view conveyor.backlog;
@@ -105,6 +125,8 @@ drop function conveyor.redeem_tickets(conveyor.claimant,text[],integer,double pr
 drop function conveyor.next_tickets(conveyor.claimant,text[],integer,double precision,bigint,integer,boolean);
 
 drop function conveyor.start_jobs(conveyor.claimant,tid[],timestamp with time zone);
+
+drop function conveyor.claim_details(jsonb,text,timestamp with time zone);
 
 drop function conveyor.apply_definitions(jsonb,tid[]);
 
@@ -224,6 +246,8 @@ drop function conveyor.lock_of_name(conveyor.claimant,integer,integer,bigint);
 
 drop function conveyor.lock_by_name(conveyor.claimant,conveyor.head[],integer,tid[]);
 
+drop function conveyor.live_head(text,conveyor.head);
+
 drop function conveyor.head_after(conveyor.claimant,conveyor.head);
 
 drop function conveyor.place_for(conveyor.claimant,bigint);
@@ -262,17 +286,17 @@ drop trigger deleted on conveyor.jobs;
 
 drop trigger changed on conveyor.jobs;
 
+drop trigger inserted on conveyor.jobs;
+
+drop function conveyor.on_jobs_inserted();
+
+drop function conveyor.opens_insert(bigint);
+
 drop function conveyor.follow_group_change(conveyor.jobs,conveyor.jobs);
 
 drop function conveyor.hold_of_job(bigint);
 
-drop trigger group_inserted on conveyor.jobs;
-
-drop function conveyor.on_group_insert();
-
 drop function conveyor.check_group(text,boolean);
-
-drop function conveyor.opens_group_insert(bigint);
 
 drop function conveyor.judge_jobs(bigint[]);
 
@@ -309,6 +333,18 @@ drop function conveyor.rank_in_line(text,timestamp with time zone,timestamp with
 drop function conveyor.keys_to_lock(text,text,boolean);
 
 drop function conveyor.jobs_in(text,jsonb);
+
+drop function conveyor.has_expired_backlog();
+
+drop function conveyor.count_due_expiries(text,integer);
+
+drop function conveyor.sweep_expiries(text);
+
+drop function conveyor.expire_jobs(bigint[]);
+
+drop function conveyor.follow_expiry_change(conveyor.jobs,conveyor.jobs);
+
+drop function conveyor.is_expired(text,timestamp with time zone);
 
 drop function conveyor.due_by_name(text,text[],integer);
 

@@ -26,11 +26,13 @@ begin
   new.has_default_stalls := new.max_stalls is null;
   new.max_attempts := coalesce(new.max_attempts, conveyor.default_max_attempts());
   new.max_stalls := coalesce(new.max_stalls, conveyor.default_max_stalls());
+  new.min_revision := coalesce(new.min_revision, case when new.expires_at is not null then 2 end);
   return new;
 end $$;
 
 create trigger default_options before insert on conveyor.jobs for each row
-  when (new.max_attempts is null or new.max_stalls is null) execute function conveyor.default_options();
+  when (new.max_attempts is null or new.max_stalls is null or new.expires_at is not null and new.min_revision is null)
+  execute function conveyor.default_options();
 alter table conveyor.jobs enable always trigger default_options;
 
 -- Held from the barrier to the commit by whoever adds to the history, so that its ids rise in commit
@@ -121,7 +123,7 @@ create view conveyor.grouped_jobs as
          group_name,
          case when state = 'waiting' and not ordered then name else '' end as lane,
          case when not ordered then priority when state = 'active' then 0 else 1 end as rank,
-         +id as id, ctid as location, name, state, priority, ordered, created_at, run_at, worker_id
+         +id as id, ctid as location, name, state, priority, ordered, created_at, run_at, worker_id, expires_at
   from conveyor.jobs where group_name is not null;
 
 -- The one ordered job of a group that is running, or else the next that must.
@@ -1030,10 +1032,10 @@ begin
     from (select id, claim, 'completed' as state from unnest(ids, claims) c (id, claim)
           union all
           select * from jsonb_to_recordset(outcomes) r (id bigint, claim bigint, state text)) o
-    left join lateral (select state, cancel_requested, superseded_by from conveyor.jobs
+    left join lateral (select state, cancel_requested, superseded_by, failure_cause from conveyor.jobs
                        where id = o.id and (claim = o.claim and worker_id = worker) is true) j on true
     where (j.state = o.state or j.state in ('waiting', 'waiting-children') and o.state in ('waiting', 'delayed')
-           or j.state = 'cancelled' and (j.cancel_requested or j.superseded_by is not null)) is not true);
+           or j.state = 'cancelled' and (j.cancel_requested or j.superseded_by is not null or j.failure_cause = 'expiry')) is not true);
 end $$;
 
 -- The oldest due jobs of each name that is not held, `batch` in all, found by one probe for each name.
@@ -1108,17 +1110,97 @@ begin
                                          * case when is_urgent then 1 else 20 end end);
 end $$;
 
+-- Whether a job has expired, and has yet to be cancelled for it. A job that is active runs on.
+create function conveyor.is_expired(state text, expires_at timestamptz) returns boolean language sql stable as $$
+  select expires_at is not null and expires_at <= statement_timestamp() and state in ('waiting', 'delayed', 'waiting-children')
+$$;
+
+-- Called by the triggers in job_triggers.sql. `new` is null for a job that has been deleted.
+create function conveyor.follow_expiry_change(old conveyor.jobs, new conveyor.jobs) returns void language plpgsql as $$
+begin
+  if (old.queue_name, old.expires_at) is not distinct from (new.queue_name, new.expires_at)
+     and (old.state in ('waiting', 'delayed', 'waiting-children') or new.state not in ('waiting', 'delayed', 'waiting-children')) then
+    return;
+  end if;
+  delete from conveyor.expiries where ctid = any (array(
+    select ctid from conveyor.expiries where (queue_name, expires_at, job_id) = (old.queue_name, old.expires_at, old.id)
+    for update skip locked));
+  if new.expires_at is not null then
+    insert into conveyor.expiries
+    values (new.queue_name, new.expires_at, new.id, new.ordered or num_nonnulls(new.parent_id, new.dedup_key) > 0);
+    perform conveyor.wake(new.queue_name);
+    if new.min_revision is null then
+      update conveyor.jobs set min_revision = 2 where id = new.id and (min_revision is null) is true;
+    end if;
+  end if;
+end $$;
+
+-- Cancels those of the jobs that have expired, and returns how many. It waits for no row.
+create function conveyor.expire_jobs(ids bigint[]) returns integer language plpgsql as $$
+declare
+  expired integer;
+begin
+  update conveyor.jobs
+  set state = 'cancelled', finished_at = statement_timestamp(), failure_cause = 'expiry',
+      errors = conveyor.with_error(errors, jsonb_build_object('type', 'Expired', 'message', concat(
+        'it expired at ', to_char(expires_at at time zone 'UTC', 'YYYY-MM-DD HH24:MI:SS'), ' UTC, before it could start',
+        case when claim > 0 then ' again' end)))
+  where ctid = any (array(
+    select ctid from conveyor.jobs where id = any (ids) and conveyor.is_expired(state, expires_at) is true
+    for no key update skip locked));
+  get diagnostics expired = row_count;
+  return expired;
+end $$;
+
+-- The chore, for one batch. The limit comes after the locks, so a job that a console has locked keeps
+-- its row and holds up no other.
+create function conveyor.sweep_expiries(queue text, out expired integer, out has_more boolean) language plpgsql
+security definer set search_path = pg_catalog, pg_temp set lock_timeout = '1s'
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set plan_cache_mode = force_generic_plan
+set jit = off as $$
+declare
+  batch constant integer := 2000;
+  ids bigint[];
+begin
+  with taken as (
+    delete from conveyor.expiries where ctid = any (array(
+      select ctid from conveyor.expiries e
+      where queue_name = queue and expires_at <= statement_timestamp()
+        and (exists (select from conveyor.jobs where id = e.job_id and conveyor.is_expired(state, expires_at) is true
+                     for no key update skip locked)
+             or not exists (select from conveyor.jobs where id = e.job_id and conveyor.is_expired(state, expires_at) is true offset 0))
+      order by expires_at, job_id limit batch for update skip locked))
+    returning job_id)
+  select array_agg(job_id), count(*) = batch into ids, has_more from taken;
+  expired := case when ids is null then 0 else conveyor.expire_jobs(ids) end;
+end $$;
+revoke execute on function conveyor.sweep_expiries(text) from public;
+comment on function conveyor.sweep_expiries(text) is 'conveyor-pg: private';
+
+-- How many jobs of a queue the chore has to look at, up to `most`.
+create function conveyor.count_due_expiries(queue text, most integer) returns table (due bigint) language sql stable as $$
+  select count(*) from (select from conveyor.expiries where queue_name = queue and expires_at <= statement_timestamp()
+                        order by expires_at, job_id limit most) first
+$$;
+
+-- Claims step over expired jobs one by one, until the chore has fallen far behind. find_due_work() then says so
+-- for the rest of its transaction, and the claim goes name by name, from the heads that live_head() finds.
+create function conveyor.has_expired_backlog() returns boolean language sql stable
+  return current_setting('conveyor_pg.has_expired_backlog', true) is not distinct from 'on';
+
 -- The casts check each value once for its run. OFFSET 0 keeps them from being repeated for each job.
 create function conveyor.jobs_in(queue text, runs jsonb) returns table (
   data jsonb, queue_name conveyor.label, name conveyor.label, state conveyor.job_state, priority integer,
   created_at conveyor.moment, run_at conveyor.moment, max_attempts conveyor.allowance,
   max_stalls conveyor.allowance, timeout conveyor.span, backoff conveyor.span, max_backoff conveyor.span,
   parent_id bigint, on_child_failure text, dedup_key text, dedup_until timestamptz, meta conveyor.meta,
-  has_default_attempts boolean, has_default_stalls boolean, group_name text, ordered boolean, skip_failed boolean
+  has_default_attempts boolean, has_default_stalls boolean, group_name text, ordered boolean, skip_failed boolean,
+  expires_at timestamptz, min_revision smallint
 ) language sql stable as $$
   select jsonb_array_elements(data), queue_name, name, state, priority, created_at, run_at, max_attempts,
          max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta,
-         has_default_attempts, has_default_stalls, jsonb_array_elements_text(groups), ordered, skip_failed
+         has_default_attempts, has_default_stalls, jsonb_array_elements_text(groups), ordered, skip_failed,
+         expires_at, case when expires_at is not null then 2::smallint end
   from (
     select data, coalesce(queue_name, queue)::conveyor.label as queue_name, name::conveyor.label,
            case when on_child_failure is null then 'waiting' else 'waiting-children' end::conveyor.job_state as state,
@@ -1132,12 +1214,13 @@ create function conveyor.jobs_in(queue text, runs jsonb) returns table (
            make_interval(secs => max_backoff)::conveyor.span as max_backoff, parent_id, on_child_failure,
            dedup_key, statement_timestamp() + make_interval(secs => dedup_window) as dedup_until,
            meta::conveyor.meta, max_attempts is null as has_default_attempts, max_stalls is null as has_default_stalls,
-           groups, ordered is true as ordered, skip_failed is true as skip_failed
+           groups, ordered is true as ordered, skip_failed is true as skip_failed,
+           least(expires_at, statement_timestamp() + make_interval(secs => expires)) as expires_at
     from jsonb_to_recordset(runs) g (
       queue_name text, name text, data jsonb, priority integer, delay float8, run_at timestamptz,
       max_attempts integer, max_stalls integer, timeout float8, backoff float8, max_backoff float8,
       parent_id bigint, on_child_failure text, dedup_key text, dedup_window float8, meta jsonb,
-      groups jsonb, ordered boolean, skip_failed boolean)
+      groups jsonb, ordered boolean, skip_failed boolean, expires float8, expires_at timestamptz)
     offset 0) checked
 $$;
 
@@ -1151,7 +1234,7 @@ begin
   with added as (
     insert into conveyor.jobs (data, queue_name, name, state, priority, created_at, run_at, max_attempts,
       max_stalls, timeout, backoff, max_backoff, parent_id, on_child_failure, dedup_key, dedup_until, meta,
-      has_default_attempts, has_default_stalls, group_name, ordered, skip_failed)
+      has_default_attempts, has_default_stalls, group_name, ordered, skip_failed, expires_at, min_revision)
     select * from conveyor.jobs_in(queue, runs)
     returning id)
   select array_agg(id) into ids from added;
@@ -1276,14 +1359,18 @@ declare
       queue, run ->> 'dedup_key', conveyor.name_in_scope(run), conveyor.group_of_run(run), true));
   newest bigint;
   must_wait boolean;
+  has_expired boolean;
 begin
   -- The caller has locked these jobs, but for any that another group has added since.
   if conveyor.name_in_scope(run) is null then
     perform from conveyor.jobs where id = any (others) and (state <> 'completed') is true order by id for no key update;
   end if;
-  select max(id) filter (where finished_at is null and claim = 0 and state <> 'active'), bool_or(state = 'active'),
-         array_agg(id) filter (where state <> 'completed')
-  into newest, must_wait, others from conveyor.jobs where id = any (others);
+  select max(id) filter (where finished_at is null and claim = 0 and state <> 'active' and not conveyor.is_expired(state, expires_at)),
+         bool_or(state = 'active'), bool_or(conveyor.is_expired(state, expires_at)), array_agg(id) filter (where state <> 'completed')
+  into newest, must_wait, has_expired, others from conveyor.jobs where id = any (others);
+  if has_expired then
+    perform conveyor.expire_jobs(others);
+  end if;
   is_duplicate := newest is not null;
   if is_duplicate then
     if conveyor.name_in_scope(run) is null then  -- A job that leaves its group takes that group's row with it.
@@ -1296,11 +1383,11 @@ begin
     end if;
     update conveyor.jobs
     set (name, data, state, priority, run_at, max_attempts, max_stalls, timeout, backoff, max_backoff, meta,
-         has_default_attempts, has_default_stalls, group_name, ordered, skip_failed) = (
+         has_default_attempts, has_default_stalls, group_name, ordered, skip_failed, expires_at, min_revision) = (
       select n.name, n.data, case when must_wait then 'waiting-children'
                                   when n.run_at > statement_timestamp() then 'delayed' else 'waiting' end,
              n.priority, n.run_at, n.max_attempts, n.max_stalls, n.timeout, n.backoff, n.max_backoff, n.meta,
-             n.has_default_attempts, n.has_default_stalls, n.group_name, n.ordered, n.skip_failed
+             n.has_default_attempts, n.has_default_stalls, n.group_name, n.ordered, n.skip_failed, n.expires_at, n.min_revision
       from conveyor.jobs_in(queue, jsonb_build_array(run)) n),
         is_key_shared = case when must_wait then true else is_key_shared end
     where id = newest returning * into job;
@@ -1340,7 +1427,7 @@ begin
   -- A lone duplicate takes no lock, so it does not queue behind other callers' transactions.
   if cardinality(runs) = 1 and not run ? 'dedup_replace' then
     job := conveyor.job_with_key(queue, run ->> 'dedup_key', conveyor.name_in_scope(run), conveyor.group_of_run(run));
-    if job.id is not null then
+    if job.id is not null and not conveyor.is_expired(job.state, job.expires_at) then
       return query select job, true;
       return;
     end if;
@@ -1383,7 +1470,12 @@ begin
       job := debounced.job;
       is_duplicate := debounced.is_duplicate;
     else
-      job := conveyor.job_with_key(queue, run ->> 'dedup_key', conveyor.name_in_scope(run), conveyor.group_of_run(run));
+      loop  -- A job that has expired must not stand in for a new one, so it is ended here.
+        job := conveyor.job_with_key(queue, run ->> 'dedup_key', conveyor.name_in_scope(run), conveyor.group_of_run(run));
+        exit when not conveyor.is_expired(job.state, job.expires_at);
+        perform from conveyor.jobs where id = job.id for no key update;
+        perform conveyor.expire_jobs(array[job.id]);
+      end loop;
       is_duplicate := job.id is not null;
       if not is_duplicate then
         added := conveyor.insert_jobs(queue, jsonb_build_array(run));
@@ -1470,7 +1562,7 @@ create function conveyor.child_error(child_id bigint) returns jsonb language sql
                             'message', 'its child ' || coalesce(what || ' failed, because ' || inherited, own))
   from conveyor.jobs c, lateral (select concat(id, ' (', name, ')'), errors -> -1 offset 0) last (what, error),
   lateral (select case when conveyor.has_failed_for_child(c) then error ->> 'cause' end,
-                  concat(what, case state when 'cancelled' then ' was cancelled' else concat(
+                  concat(what, case when failure_cause = 'expiry' then ' expired' when state = 'cancelled' then ' was cancelled' else concat(
                     ' failed', ': ' || (error ->> 'type'), ': ' || nullif(left(error ->> 'message', 2000), '')) end)
           ) told (inherited, own)
   where id = child_id
@@ -1488,7 +1580,8 @@ begin
 end $$;
 
 -- Gives each of these locked jobs the state that its children, or the jobs with its key, call for. A
--- parent that failed for a child revives with it. Returns the parents of those that it fails.
+-- parent that failed for a child revives with it, and one that has expired is left to end for that. Returns
+-- the parents of those that it fails.
 create function conveyor.judge_jobs(ids bigint[]) returns bigint[] language plpgsql as $$
 declare
   above bigint[];
@@ -1503,7 +1596,8 @@ begin
              case when dedup_key is not null and state = 'waiting-children' then conveyor.job_ahead(j) end
       offset 0) obstacles (culprit, ahead)
     where id = any (ids)
-      and (state in ('waiting-children', 'waiting', 'delayed') or conveyor.has_failed_for_child(j)) is true
+      and (state in ('waiting-children', 'waiting', 'delayed') and not conveyor.is_expired(state, expires_at)
+           or conveyor.has_failed_for_child(j)) is true
   ), changed as (
     update conveyor.jobs p
     set state = verdict,
@@ -1572,13 +1666,6 @@ begin
 end $$;
 comment on function conveyor.advance_flows() is 'conveyor-pg: anyone may run it';
 
--- Whether a new job's id is the lowest of this statement so far.
-create function conveyor.opens_group_insert(id bigint) returns boolean language plpgsql as $$
-begin
-  return case when nullif(current_setting('conveyor_pg.lowest_id', true), '')::bigint < id then false
-              else set_config('conveyor_pg.lowest_id', id::text, true) <> '' end;
-end $$;
-
 -- Returns true, or raises. A group that no pause could name is refused.
 create function conveyor.check_group(group_name text, ordered boolean) returns boolean language plpgsql as $$
 begin
@@ -1587,29 +1674,6 @@ begin
   end if;
   return true;
 end $$;
-
--- It runs once for a statement, and finds that statement's rows from the first one's id. A trigger with a
--- transition table would slow the adds that have no group. Tickets for other adds' rows do no harm.
-create function conveyor.on_group_insert() returns trigger language plpgsql
-security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
-declare
-  forgotten constant text := set_config('conveyor_pg.lowest_id', '', true);
-begin
-  insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
-  select queue_name, group_name, name, priority, ordered, min(id) filter (where state = 'waiting') from conveyor.jobs
-  where id >= new.id and (group_name is not null or ordered) is true
-  group by 1, 2, 3, 4, 5
-  having case when conveyor.check_group(group_name, ordered) then min(id) filter (where state = 'waiting') is not null end
-  order by 6;
-  return null;
-end $$;
-revoke execute on function conveyor.on_group_insert() from public;
-comment on function conveyor.on_group_insert() is 'conveyor-pg: private';
-
-create trigger group_inserted after insert on conveyor.jobs for each row
-  when ((new.group_name is not null or new.ordered) and conveyor.opens_group_insert(new.id))
-  execute function conveyor.on_group_insert();
 
 -- An ordered job that has failed for good holds its group, by a pause under this hold.
 create function conveyor.hold_of_job(id bigint) returns text language sql immutable return 'job ' || id::text;
@@ -1629,10 +1693,10 @@ begin
     insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
     values (new.queue_name, new.group_name, new.name, new.priority, new.ordered, new.id);
   end if;
-  -- It has made room under a limit, or left the line of ordered jobs.
+  -- It has made room under a limit, or left the line of ordered jobs, or a lane that it may have blocked by expiring.
   if old.group_name is not null and (
        old.state = 'active' and (has_moved or new.state <> 'active')
-       or old.ordered and old.state not in ('completed', 'failed', 'cancelled')
+       or (old.ordered or old.expires_at is not null) and old.state not in ('completed', 'failed', 'cancelled')
           and (has_moved or new.state in ('completed', 'failed', 'cancelled'))) then
     perform conveyor.recheck_groups(old.queue_name, old.group_name);
   end if;
@@ -1651,6 +1715,48 @@ begin
     on conflict do nothing;
   end if;
 end $$;
+
+-- Whether a new job's id is the lowest of this statement so far.
+create function conveyor.opens_insert(id bigint) returns boolean language plpgsql as $$
+begin
+  return case when nullif(current_setting('conveyor_pg.lowest_id', true), '')::bigint < id then false
+              else set_config('conveyor_pg.lowest_id', id::text, true) <> '' end;
+end $$;
+
+-- Appends the tickets and the expiries of new jobs. It runs once for a statement, and finds that statement's
+-- rows from the first one's id. A trigger with a transition table would slow the adds that need neither.
+-- What it appends for other adds' rows does no harm.
+create function conveyor.on_jobs_inserted() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  forgotten constant text := set_config('conveyor_pg.lowest_id', '', true);
+  has_expiries boolean;
+begin
+  with lanes as (
+    select queue_name, group_name, name, priority, ordered, min(id) filter (where state = 'waiting') as first_id,
+           count(expires_at) as expiring
+    from conveyor.jobs where id >= new.id and (group_name is not null or ordered or expires_at is not null) is true
+    group by 1, 2, 3, 4, 5
+  ), issued as (
+    insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
+    select queue_name, group_name, name, priority, ordered, first_id from lanes
+    where case when conveyor.check_group(group_name, ordered) then group_name is not null and first_id is not null end
+    order by first_id)
+  select max(expiring) > 0 into has_expiries from lanes;
+  if has_expiries then
+    insert into conveyor.expiries
+    select queue_name, expires_at, id, ordered or num_nonnulls(parent_id, dedup_key) > 0 from conveyor.jobs
+    where id >= new.id and (expires_at is not null) is true;
+  end if;
+  return null;
+end $$;
+revoke execute on function conveyor.on_jobs_inserted() from public;
+comment on function conveyor.on_jobs_inserted() is 'conveyor-pg: private';
+
+create trigger inserted after insert on conveyor.jobs for each row
+  when ((new.group_name is not null or new.ordered or new.expires_at is not null) and conveyor.opens_insert(new.id))
+  execute function conveyor.on_jobs_inserted();
 
 create or replace function conveyor.on_job_changed() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
@@ -1676,6 +1782,9 @@ begin
   end if;
   if new.group_name is not null or old.group_name is not null or new.ordered then
     perform conveyor.follow_group_change(old, new);
+  end if;
+  if new.expires_at is not null or old.expires_at is not null then
+    perform conveyor.follow_expiry_change(old, new);
   end if;
   if new.parent_id is not null and new.state <> old.state
      and (is_finished or old.state in ('completed', 'failed', 'cancelled')) then
@@ -1721,6 +1830,9 @@ begin
   if old.group_name is not null then
     perform conveyor.follow_group_change(old, null);
   end if;
+  if old.expires_at is not null then
+    perform conveyor.follow_expiry_change(old, null);
+  end if;
   if old.failure_cause = 'child' then
     delete from conveyor.failed_parents where ctid = any (array(
       select ctid from conveyor.failed_parents
@@ -1736,7 +1848,8 @@ comment on function conveyor.on_job_deleted() is 'conveyor-pg: private';
 
 create trigger deleted after delete on conveyor.jobs for each row
   when (old.dedup_key is not null or old.parent_id is not null and old.state <> 'completed' or old.failure_cause = 'child'
-        or old.state <> 'completed' and old.ordered or old.state = 'active' and old.group_name is not null)
+        or old.state <> 'completed' and old.ordered or old.state = 'active' and old.group_name is not null
+        or old.expires_at is not null)
   execute function conveyor.on_job_deleted();
 
 -- The jobs and all of their descendants.
@@ -1813,8 +1926,8 @@ begin
 end $$;
 
 -- Failed or cancelled jobs start again with all of their attempts, unless they have been superseded. So
--- do the descendants that would stop a parent, and those that were cancelled with it. Returns every
--- job that it has changed.
+-- do the descendants that would stop a parent, and those that were cancelled with it. An expiry that
+-- has passed is dropped. Returns every job that it has changed.
 create function conveyor.restart_with_flows(ids bigint[]) returns bigint[] language plpgsql
 set lock_timeout = '5s' set enable_seqscan = off set enable_bitmapscan = off
 set plan_cache_mode = force_generic_plan set jit = off as $$
@@ -1849,12 +1962,14 @@ begin
     update conveyor.jobs
     set state = case when on_child_failure is null and dedup_key is null then 'waiting' else 'waiting-children' end,
         attempt = 0, stalls = 0, finished_at = null, failure_cause = null, cancel_requested = null,
-        run_at = statement_timestamp(), is_key_shared = case when dedup_key is not null then true end
+        run_at = statement_timestamp(), is_key_shared = case when dedup_key is not null then true end,
+        expires_at = case when expires_at > statement_timestamp() then expires_at end
     where id = any (chosen) and (state in ('failed', 'cancelled') and superseded_by is null) is true
     returning id, state)
   select array_agg(id), array_agg(id) filter (where state = 'waiting-children') into chosen, to_check from restarted;
   with held as (  -- in this commit, so that no caller sees the old failure after its retry
-    update conveyor.jobs j set state = 'waiting-children', finished_at = null, failure_cause = null
+    update conveyor.jobs j set state = 'waiting-children', finished_at = null, failure_cause = null,
+      expires_at = case when state <> 'failed' or expires_at > statement_timestamp() then expires_at end
     where id = any (parents) and (state in ('waiting', 'delayed') or conveyor.has_failed_for_child(j)) is true
     returning id)
   select array_agg(id) into held_back from held;
@@ -2111,8 +2226,8 @@ end $$;
 
 -- Whether a worker may take a job, its name apart. A worker of an earlier release steps over jobs
 -- with options that it would not honour, and leaves them for a newer one.
-create function conveyor.may_take(who conveyor.claimant, job conveyor.jobs) returns boolean language sql immutable as $$
-  select (job.min_revision > who.revision) is not true
+create function conveyor.may_take(who conveyor.claimant, job conveyor.jobs) returns boolean language sql as $$
+  select (job.min_revision > who.revision) is not true and (job.expires_at is null or job.expires_at > clock_timestamp())
      and not (who.skips_last_stalls and job.stalls > 0 and job.stalls >= job.max_stalls - 1)
 $$;
 
@@ -2176,11 +2291,65 @@ language sql stable as $$
    where who.is_lifo limit 1)
 $$;
 
+-- The first job of a head's name that has not expired. Jobs tend to expire in the order that they were added,
+-- so it finds the end of a long run of them by bisection. Any that it misses are found once the run is cancelled.
+create function conveyor.live_head(queue text, inout head conveyor.head) language plpgsql stable as $$
+declare
+  few constant integer := 100;
+  job record;
+  seen integer;
+  low bigint;
+  high bigint;
+  live bigint;
+begin
+  for level in 1 .. 20 loop
+    seen := 0;
+    for job in
+      select priority, id, expires_at from conveyor.jobs
+      where (queue_name, state, name, num_nonnulls(group_name)) = (queue, 'waiting', head.name, 0)
+        and (priority, id) >= (head.priority, head.id)
+      order by priority, id limit few
+    loop
+      head := (job.priority, job.id, head.name, head.room);
+      if not conveyor.is_expired('waiting', job.expires_at) then
+        return;
+      end if;
+      seen := seen + 1;
+    end loop;
+    exit when seen < few;
+    low := head.id;
+    high := (select max(id) from conveyor.jobs) + 1;
+    while high - low > 1 loop
+      select id, expires_at into job from conveyor.jobs
+      where (queue_name, state, name, num_nonnulls(group_name)) = (queue, 'waiting', head.name, 0)
+        and priority >= head.priority and priority <= head.priority and id >= low + (high - low) / 2
+      order by priority, id limit 1;
+      if conveyor.is_expired('waiting', job.expires_at) then
+        low := job.id;
+      else
+        high := low + (high - low) / 2;
+        live := coalesce(job.id, live);
+      end if;
+    end loop;
+    head.id := coalesce(live, 9223372036854775807);
+    if live is not null then
+      return;
+    end if;
+  end loop;
+  head := null;
+end $$;
+
 -- Merges the names lazily: take the best head, put that name's next job in its sorted place, and
 -- repeat until enough are locked. It locks only what it returns.
 create function conveyor.lock_by_name(who conveyor.claimant, heads conveyor.head[], wanted integer, taken tid[])
 returns tid[] language plpgsql as $$
+declare
+  most_steps integer;
 begin
+  if conveyor.has_expired_backlog() then
+    heads := array(select live from unnest(heads) head, conveyor.live_head(who.queue, head) live where live.id is not null order by 1);
+    most_steps := 2 * wanted + 500;
+  end if;
   if who.is_lifo then
     heads := array(
       select (newest.priority, newest.id, name, room)::conveyor.head from unnest(heads) oldest,
@@ -2202,7 +2371,7 @@ begin
                                           and group_name is null and conveyor.may_take(who, j) and ctid <> all (taken)) is true
         for update skip locked) locked on true
       where cardinality(rest) > 0)
-    select last_locked from merged where last_locked is not null limit wanted);
+    select last_locked from (select last_locked from merged limit most_steps) steps where last_locked is not null limit wanted);
 end $$;
 
 -- For a claim of one name alone, which jobs_by_name has in order.
@@ -2306,7 +2475,9 @@ declare
   heads conveyor.head[];
   taken tid[] := '{}';
 begin
-  if who.handled is null and who.held = '{}' and gated = '{}' and not who.is_lifo then
+  if conveyor.has_expired_backlog() then
+    return conveyor.lock_by_name(who, conveyor.runnable_heads(queue, who.handled, gated), slots, taken);
+  elsif who.handled is null and who.held = '{}' and gated = '{}' and not who.is_lifo then
     if last_id is not null then  -- This is the usual claim.
       taken := array(
         select ctid from conveyor.jobs j
@@ -2687,7 +2858,7 @@ begin
     select (pass).* from unnest(near) near_id, lateral (
       select id, name, priority, attempt, group_name, ordered,
              (id, queue, pause.queue_name, pause.job_name, pause.hold, its_group, group_name)::conveyor.canaries as pass
-      from conveyor.jobs where id = near_id and (state = 'waiting') is true offset 0) j
+      from conveyor.jobs where id = near_id and (state = 'waiting' and not conveyor.is_expired(state, expires_at)) is true offset 0) j
     where conveyor.pass_frees(pass, name)
       and (not ordered or id = (select head.id from conveyor.ordered_head(queue, j.group_name) head))
       and not exists (select from conveyor.canaries where job_id = j.id offset 0)
@@ -3523,6 +3694,15 @@ begin
   return moved;
 end $$;
 
+-- It is not inlined, so a claim of jobs that have none of these does not prepare it. Release 0.1 never
+-- claims a job that expires.
+create function conveyor.claim_details(meta jsonb, dedup_key text, expires_at timestamptz) returns text
+language plpgsql stable as $$
+begin
+  return jsonb_strip_nulls(jsonb_build_object('meta', meta, 'dedup_key', dedup_key, 'expires_at',
+    case when expires_at < '9001-01-01T00:00Z' then extract(epoch from expires_at) end))::text;
+end $$;
+
 -- Returns the jobs as JSON arrays, with commas between them.
 create function conveyor.start_jobs(who conveyor.claimant, taken tid[], started timestamptz) returns text
 language plpgsql as $$
@@ -3547,7 +3727,7 @@ begin
       case when errors is null and progress is null and on_child_failure is null
             and pg_column_compression(data) is null and pg_column_size(data) <= 8192
            then to_json(data::text) else 'null' end,
-      case when dedup_key is not null then jsonb_strip_nulls(jsonb_build_object('meta', meta, 'dedup_key', dedup_key))::text
+      case when dedup_key is not null or expires_at is not null then conveyor.claim_details(meta, dedup_key, expires_at)
            when meta is not null then '{"meta":' || meta::text || '}'
            when group_name is not null then 'null' end,
       to_json(group_name), case when ordered then 'true' end) as fields)
@@ -3607,6 +3787,7 @@ end $$;
 --
 -- A lane that is paused, or is gathering a batch, offers nothing except a row with no job if that will end by
 -- itself. One snapshot reads the pauses and the ordered heads, so a head that fails is seen together with its hold.
+-- Expired jobs are left out. That may leave their lane with no ticket, until their end leaves a check.
 create function conveyor.redeem_tickets(
   who conveyor.claimant, groups text[], level integer, since float8, back float8, share integer
 ) returns table (
@@ -3637,7 +3818,7 @@ begin
       where turn <= back or nth <= share + 1
     ), deleted as (
       delete from conveyor.tickets where ctid = any (array(select unnest(locations) from redeemed)))
-    select place, lane.name, lane.ordered, first_id, turn, ends_at, next.*,
+    select place, lane.name, lane.ordered, first_id, turn, ends_at, next.rank, next.id, next.location,
            next.rank = level and (next.id > unread_id and not who.is_lifo) is not true
     from redeemed lane,
     lateral (select coalesce(
@@ -3650,27 +3831,28 @@ begin
       -- An index scan checks every entry to the end of its page, unless a bound stops it. So the stretch
       -- that should hold the next jobs is read first. The second scan goes on into worse priorities.
       (select * from (
-         (select rank, id, location from conveyor.grouped_jobs j
+         (select rank, id, location, expires_at from conveyor.grouped_jobs j
           where (queue_name, stage, group_name, j.lane, rank) = (queue, 'waiting', groups[lane.place], lane.name, level)
             and id >= first_id and id < first_id + span
           order by id limit share + 1)
          union all
-         (select rank, id, location from conveyor.grouped_jobs j
+         (select rank, id, location, expires_at from conveyor.grouped_jobs j
           where (queue_name, stage, group_name, j.lane, rank) = (queue, 'waiting', groups[lane.place], lane.name, level)
             and id >= first_id and who.is_lifo
           order by id desc limit share + 1)
          union all
-         (select rank, id, location from conveyor.grouped_jobs j
+         (select rank, id, location, expires_at from conveyor.grouped_jobs j
           where (queue_name, stage, group_name, j.lane) = (queue, 'waiting', groups[lane.place], lane.name)
             and (rank, id) >= (level, case when who.is_lifo then 9223372036854775807 else first_id + coalesce(span, 0) end)
           order by rank, id limit share + 1)) unordered
        where ends_at is null and not lane.ordered limit share + 1)
       union all
-      select priority, id, location
+      select priority, id, location, expires_at
       from (select * from conveyor.ordered_head(queue, groups[lane.place]) where ends_at is null and lane.ordered offset 0) head
       where (head.state, head.name, head.priority) = ('waiting', lane.name, level)
       union all
-      select null, null, null where isfinite(ends_at)) next
+      select null, null, null, null where isfinite(ends_at)) next
+    where not conveyor.is_expired('waiting', next.expires_at)
     order by place, next.rank, conveyor.place_for(who, next.id);
 end $$;
 
@@ -4427,14 +4609,22 @@ declare
   has_flow_checks boolean;
   has_breakers boolean;
   next_look timestamptz;
+  next_expiry timestamptz;
 begin
   select (select next_run_at from conveyor.schedules where queue_name = queue and next_run_at is not null
           order by next_run_at limit 1) <= statement_timestamp(),
          (select next_run_at from conveyor.schedules where queue_name = queue and next_run_at > statement_timestamp()
           order by next_run_at limit 1),
          (select min(parent_id) from conveyor.flow_checks) is not null,
-         exists (select from conveyor.breakers where queue_name = queue)
-  into chores_due, next_tick, has_flow_checks, has_breakers;
+         exists (select from conveyor.breakers where queue_name = queue),
+         (select expires_at from conveyor.expiries where queue_name = queue order by expires_at, job_id limit 1)
+  into chores_due, next_tick, has_flow_checks, has_breakers, next_expiry;
+  if next_expiry is not null then  -- Jobs that expire close together are cancelled together.
+    next_tick := least(next_tick, greatest(next_expiry, statement_timestamp() + '250 ms'));
+  end if;
+  if next_expiry <= statement_timestamp() then
+    perform set_config('conveyor_pg.has_expired_backlog', 'on', true) from conveyor.count_due_expiries(queue, 5000) where due = 5000;
+  end if;
   if has_breakers then
     next_look := conveyor.next_breaker_look(queue);
     chores_due := chores_due or next_look <= statement_timestamp();
@@ -4442,8 +4632,8 @@ begin
   end if;
   next_due := least(case when has_flow_checks then conveyor.advance_flows() end,
                     conveyor.promote_due_jobs(queue), date_part('epoch', next_tick - clock_timestamp()), 86400);
-  if (select min(job_id) from conveyor.failed_parents where queue_name = queue) is not null then
-    chores_due := chores_due or (select revision > 1 from conveyor.worker_leases where id = worker);  -- 0.1 has no such chore
+  if next_expiry <= statement_timestamp() or (select min(job_id) from conveyor.failed_parents where queue_name = queue) is not null then
+    chores_due := chores_due or (select revision > 1 from conveyor.worker_leases where id = worker);  -- 0.1 has neither chore
   end if;
 end $$;
 
@@ -4525,9 +4715,10 @@ begin
   return concat('[', coalesce(claim.claimed, 'null'), ',', coalesce(unrecorded, '[]'), ',',
                 coalesce(next_due::text, 'null'), ',', coalesce(chores_due, false)::text, ',',
                 coalesce(claim.throttled_for::text, 'null'),
-                case when runs_groups is not null and (claim.has_tickets or check_due is not null or is_tripping) then concat(
+                case when runs_groups is not null and (claim.has_tickets or check_due is not null or is_tripping
+                                                       or conveyor.has_expired_backlog()) then concat(
                   ',', coalesce(to_json(claim.ticket_cursor), 'null'), ',', coalesce(check_due::text, 'null'),
-                  ',' || is_tripping::text) end, ']');
+                  ',', (is_tripping is true)::text, ',', conveyor.has_expired_backlog()::text) end, ']');
 end $$;
 
 -- This is a procedure so that it commits before it replies, and a worker that freezes with the reply
@@ -4652,7 +4843,7 @@ returns table (group_name text, name text, own text, standing text, due_at times
   with jobs as not materialized (
     select *, case when state = 'active' then case when conveyor.is_silent(worker_id) then 'waiting' else 'running' end
                    when state = 'delayed' and run_at <= statement_timestamp() then 'waiting' else state end as own
-    from conveyor.grouped_jobs where queue_name = queue
+    from conveyor.grouped_jobs where queue_name = queue and not conveyor.is_expired(state, expires_at)
   ), lined_up as (
     select group_name, name, own, greatest(created_at, run_at) as due_at, null as head_name, null as head_own
     from jobs where stage in ('active', 'delayed', 'failed', 'waiting')
@@ -4731,7 +4922,7 @@ begin
     select sum((
       select count(*) from conveyor.grouped_jobs
       where (queue_name, stage, group_name) = (each_queue, each_stage, wanted)
-        and (job_name in (name, '__all__') and case when is_active then state = 'active' else
+        and (job_name in (name, '__all__') and not conveyor.is_expired(state, expires_at) and case when is_active then state = 'active' else
              state = 'waiting' or state = 'delayed' and run_at <= statement_timestamp() end) is true))
     from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) each_queue,
          unnest(case when is_active then '{active,ordered}' else '{waiting,delayed,ordered}' end::text[]) each_stage);
@@ -4768,7 +4959,7 @@ end $$;
 
 -- It counts from the indexes, whatever the planner believes, as most rows are finished jobs. A job
 -- that is due counts as waiting even if no worker is there to promote it. An active job whose
--- worker has gone silent is counted once more, as 'abandoned'.
+-- worker has gone silent is counted once more, as 'abandoned'. One that has expired is not counted.
 create or replace function conveyor.count_backlog(queue text) returns table (name text, state text, jobs bigint)
 language plpgsql stable rows 10 set enable_seqscan = off set jit = off as $$
 begin
@@ -4784,6 +4975,12 @@ begin
           where j.state = 'delayed' and queue_name = queue and run_at <= statement_timestamp() group by 1) due,
          (values ('waiting', 1), ('delayed', -1)) moved (state, sign)
     union all
+    select j.name::text, case when j.state = 'waiting' or run_at <= statement_timestamp() then 'waiting' else 'delayed' end, -count(*)
+    from conveyor.jobs j
+    where (j.state = 'waiting' or j.state = 'delayed') and queue_name = queue and expires_at <= statement_timestamp()
+      and (select due from conveyor.count_due_expiries(queue, 1)) > 0
+    group by 1, 2
+    union all
     select claimed.name::text, 'abandoned', claimed.jobs
     from (select j.name, worker_id, count(*) as jobs from conveyor.jobs j
           where j.state = 'active' and queue_name = queue group by 1, 2 offset 0) claimed
@@ -4797,14 +4994,15 @@ set enable_seqscan = off set enable_sort = off set jit = off set plan_cache_mode
 begin
   return (
     select min(greatest(created_at, run_at)) from (
-      (select created_at, run_at from conveyor.jobs
+      (select created_at, run_at, expires_at from conveyor.jobs
        where queue_name = queue and state = 'waiting' and name = wanted and num_nonnulls(group_name) = 0
        order by priority, id offset 0)
       union all
-      (select created_at, run_at from conveyor.jobs
+      (select created_at, run_at, expires_at from conveyor.jobs
        where queue_name = queue and state = 'delayed' and name >= wanted and name <= wanted
          and run_at <= statement_timestamp() and group_name is null
-       order by name, run_at offset 0)) due);
+       order by name, run_at offset 0)) due
+    where not conveyor.is_expired('waiting', expires_at));
 end $$;
 
 -- The jobs whose children, or the job ahead with their key, have finished since a worker last looked.
@@ -4824,15 +5022,15 @@ begin
         union
         select conveyor.next_in_line(queue_name, dedup_key, keys.job_name, group_name)
         from (select distinct queue_name, dedup_key, c.job_name, group_name from checks c where dedup_key is not null) keys))
-      and case when state <> 'waiting-children' then false
+      and case when state <> 'waiting-children' or conveyor.is_expired(state, expires_at) then false
                when dedup_key is not null then conveyor.job_ahead(j) is null
                else not conveyor.has_unfinished_child(id) end
     group by 1, 2, 3, 4;
 end $$;
 comment on function conveyor.count_unblocked() is 'conveyor-pg: anyone may run it';
 
--- The work of each name. An autoscaler should read `runnable`, which is all that a worker would
--- start if there were one. So it includes what only a worker can make waiting: the jobs of a worker
+-- The work of each name. `runnable` is all that a worker would start, limits
+-- apart, if there were one. So it includes what only a worker can make waiting: the jobs of a worker
 -- that has died, those that have just been unblocked, and the schedules that are due. Under a pause,
 -- of its name or of its group, all of that is `held` instead. An ordered job is held or delayed while
 -- the head of its group is.
@@ -4884,13 +5082,288 @@ create or replace view conveyor.pause_status as
          coalesce(t.held, 0) as held, coalesce(t.running, 0) as running
   from conveyor.active_pauses p left join totals t using (queue_name, job_name);
 
--- The one figure to scale a queue's workers on: the jobs that are running or could start now, up to
--- `most`, which should be the slots of as many workers as there may be. It is 0 only if the queue needs
--- no worker. It runs as its owner, so a role needs only USAGE on the schema and EXECUTE on this.
-create function conveyor.demand(queue text, most integer default 1000) returns integer language sql stable
-security definer set search_path = pg_catalog, pg_temp as $$
-  select least(most, coalesce(sum(runnable + running), 0))::integer from conveyor.backlog where queue_name = queue
-$$;
+create function conveyor.most_passed_over() returns integer language sql immutable return 1000;
+
+-- How many more jobs the limit and the ramp of a name, a group or both let start. Either may be '__all__'.
+-- A rate counts for what it allows within a second, as workers that keep up leave its bucket empty.
+create function conveyor.headroom(queue text, wanted_name text, wanted_group text) returns integer
+language plpgsql stable as $$
+declare
+  room bigint;
+  pace float8;
+  span float8;
+begin
+  if wanted_group = '__all__' then
+    select concurrency, per_second, period into room, pace, span
+    from conveyor.limits where (queue_name, job_name) = (queue, wanted_name);
+    if room is not null and wanted_name = '__all__' then
+      room := room - (select count(*) from conveyor.jobs where state = 'active' and queue_name = queue);
+    elsif room is not null then
+      room := room - (select count(*) from conveyor.jobs where state = 'active' and queue_name = queue and name = wanted_name);
+    end if;
+  elsif wanted_name = '__all__' then
+    select concurrency, per_second, period into room, pace, span from conveyor.limit_of_group(queue, wanted_group);
+    if room is not null then
+      room := room - (select running from conveyor.count_running(queue, wanted_group));
+    end if;
+  end if;
+  if exists (select from conveyor.ramps where (queue_name, group_name, job_name) = (queue, wanted_group, wanted_name)) then
+    select least(pace, min(per_second)), case when count(*) > 0 then least(span, 1) else span end into pace, span
+    from conveyor.ramp_status where (queue_name, group_name, job_name) = (queue, wanted_group, wanted_name);
+  end if;
+  if pace is not null then
+    select least(room, greatest(allowance, least(floor(tokens + refill), ceil(refill)))) into room
+    from conveyor.gate_for(queue, wanted_name, wanted_group, null, pace, span, statement_timestamp());
+  end if;
+  return greatest(0, least(room, 1000000000));
+end $$;
+
+-- How many of a group's jobs of one name its pauses, its limit and its ramps let start.
+create function conveyor.room_in_lane(queue text, name text, wanted_group text, has_group_gates boolean) returns integer
+language plpgsql stable as $$
+begin
+  return case when exists (select from conveyor.group_pauses_covering(queue, name, wanted_group)) then 0
+              when has_group_gates then least(conveyor.headroom(queue, '__all__', wanted_group),
+                                              conveyor.headroom(queue, name, wanted_group))
+              else 1000000000 end;
+end $$;
+
+-- Whether a job's group, if it has one, would let it start. A job that is yet to be added has no id.
+create function conveyor.group_lets_start(
+  queue text, name text, wanted_group text, is_ordered boolean, job_id bigint, has_group_gates boolean
+) returns boolean language plpgsql stable as $$
+begin
+  if wanted_group is null then
+    return true;
+  end if;
+  return conveyor.room_in_lane(queue, name, wanted_group, has_group_gates) > 0 and not (
+    is_ordered and exists (select from conveyor.ordered_head(queue, wanted_group) where id is distinct from job_id));
+end $$;
+
+create function conveyor.offers_of_lane(queue text, wanted_name text, wanted_group text, most integer, has_group_gates boolean)
+returns setof bigint language plpgsql stable as $$
+declare
+  room constant integer := least(most, conveyor.room_in_lane(queue, wanted_name, wanted_group, has_group_gates));
+  reach constant integer := room + conveyor.most_passed_over();
+begin
+  if room > 0 then
+    return query
+      select id from conveyor.ordered_head(queue, wanted_group)
+      where (state, name) = ('waiting', wanted_name) and not conveyor.is_expired(state, expires_at)
+      union all
+      (select case when is_live then id end from (
+         select id, not conveyor.is_expired(state, expires_at) as is_live, row_number() over (rows unbounded preceding) as nth
+         from (select id, state, expires_at from conveyor.grouped_jobs
+               where (queue_name, stage, group_name, lane) = (queue, 'waiting', wanted_group, wanted_name)
+               order by rank, id limit reach) first) judged
+       where is_live or nth = reach limit room);
+  end if;
+end $$;
+
+-- A name's jobs that are waiting with no group, that are delayed and due, and that have a ticket.
+create function conveyor.offers_of_name(queue text, wanted text, room integer, has_group_gates boolean)
+returns table (job_id bigint, its_group text) language plpgsql stable as $$
+declare
+  reach constant integer := room + conveyor.most_passed_over();
+begin
+  return query
+    with ticketed as materialized (
+      select group_name from conveyor.tickets where queue_name = queue and name >= wanted and name <= wanted
+      order by name, priority, turn limit reach)
+    select case when can_start then id end, group_name::text from (
+      select id, null as group_name, not conveyor.is_expired(state, expires_at) as can_start,
+             row_number() over (rows unbounded preceding) as nth
+      from (select id, state, expires_at from conveyor.jobs
+            where queue_name = queue and state = 'waiting' and name = wanted and num_nonnulls(group_name) between 0 and 0
+            order by num_nonnulls(group_name), priority, id limit reach) waiting
+      union all
+      select id, group_name, not conveyor.is_expired(state, expires_at)
+               and conveyor.group_lets_start(queue, wanted, group_name, ordered, id, has_group_gates),
+             row_number() over (rows unbounded preceding)
+      from (select id, state, expires_at, group_name, ordered from conveyor.jobs
+            where queue_name = queue and state = 'delayed' and name >= wanted and name <= wanted
+              and run_at <= statement_timestamp()
+            order by name, run_at limit reach) due
+      offset 0) judged
+    where can_start or nth = reach
+    union all
+    select conveyor.offers_of_lane(queue, wanted, group_name, room, has_group_gates), group_name
+    from (select group_name from ticketed group by group_name offset 0) groups
+    union all
+    select null, null from ticketed having count(*) = reach
+    limit room;
+end $$;
+
+-- It may list a job twice. A schedule's job has a negative id.
+create function conveyor.offers(queue text, most integer, has_group_gates boolean)
+returns table (job_id bigint, its_name text, its_group text) language plpgsql stable as $$
+declare
+  reach constant integer := most + conveyor.most_passed_over();
+  room integer;
+  listed integer;
+  total integer := 0;
+begin
+  return query
+    select job.* from (select * from conveyor.canaries where queue_name = queue limit reach) pass, lateral (
+      select id, name::text, group_name::text from conveyor.jobs
+      where id = pass.job_id and (state = 'waiting' and not conveyor.is_expired(state, expires_at)
+                                  and conveyor.pass_frees(pass, name)) is true offset 0) job;
+  if conveyor.is_held(queue, '__all__') then
+    return;
+  end if;
+
+  for its_name in select name from conveyor.waiting_heads(queue) union select conveyor.names_in_state(queue, 'delayed') loop
+    continue when conveyor.is_held(queue, its_name);
+    room := least(most, conveyor.headroom(queue, its_name, '__all__'));
+    continue when room = 0;
+    return query select o.job_id, its_name, o.its_group from conveyor.offers_of_name(queue, its_name, room, has_group_gates) o;
+    get diagnostics listed = row_count;
+    total := total + listed;
+    exit when total >= reach;
+  end loop;
+
+  -- What only a worker can make waiting: the groups that have a check, the parents and the schedules.
+  return query
+    with checked as materialized (
+      select group_name from conveyor.group_checks where queue_name = queue and due_at <= statement_timestamp() + '1 s'
+      order by due_at limit reach
+    ), parents as materialized (
+      select parent_id from conveyor.flow_checks order by parent_id limit reach
+    ), ticks as materialized (
+      select s, job ->> 'name' as name, job -> 'groups' ->> 0 as group_name, job ? 'ordered' as ordered
+      from conveyor.due_schedules(queue, null, null, reach) s)
+    (select conveyor.offers_of_lane(queue, name, group_name, most, has_group_gates), name, group_name::text
+     from (select group_name, name from (select group_name from checked group by group_name offset 0) groups,
+                                        lateral (select distinct name from conveyor.lanes_of(queue, group_name)) lanes
+           where not conveyor.is_held(queue, name) offset 0) lanes
+     limit reach)
+    union all
+    select job.* from (select distinct parent_id from parents) checked_parents, lateral (
+      select id, name::text, group_name::text from conveyor.jobs
+      where id = checked_parents.parent_id and case
+        when (queue_name, state) <> (queue, 'waiting-children') or dedup_key is not null or run_at > statement_timestamp()
+             or conveyor.is_expired(state, expires_at) then false
+        else not conveyor.has_unfinished_child(id) and not conveyor.is_held(queue, name)
+             and conveyor.group_lets_start(queue, name, group_name, ordered, id, has_group_gates) end offset 0) job
+    union all
+    select -row_number() over (), name, group_name from ticks
+    where conveyor.tick_adds_job(s) and not conveyor.is_held(queue, name)
+      and conveyor.group_lets_start(queue, name, group_name, ordered, null, has_group_gates)
+    union all
+    select null, null, null
+    where reach in ((select count(*) from checked), (select count(*) from parents), (select count(*) from ticks));
+end $$;
+
+-- Whether someone waits for a job that has expired: its parent, the next in its order or with its key, or a
+-- client that watches it. Any other can stay as it is until a worker comes.
+create function conveyor.is_expiry_awaited(queue text) returns boolean language plpgsql stable as $$
+declare
+  reach constant integer := conveyor.most_passed_over();
+  blocking constant bigint[] := array(
+    select job_id from conveyor.expiries where queue_name || '' = queue and may_block and expires_at <= statement_timestamp()
+    order by queue_name || '', expires_at limit reach);
+  watched bigint[];
+begin
+  if not pg_is_in_recovery() then  -- A replica cannot read the watchers.
+    watched := array(
+      select unnest(coalesce(job_ids, array(
+        select job_id from conveyor.expiries where queue_name = queue and expires_at <= statement_timestamp()
+        order by expires_at, job_id limit reach)))
+      from conveyor.watchers where queue_name = queue and expires_at > statement_timestamp());
+  end if;
+  return cardinality(blocking) = reach
+      or (cardinality(watched) >= reach and (select due from conveyor.count_due_expiries(queue, reach)) = reach) is true
+      or exists (select from conveyor.jobs where id = any (blocking || watched) and (
+           conveyor.is_expired(state, expires_at)
+           and (parent_id is not null or ordered or is_key_shared or id = any (watched))) is true);
+end $$;
+
+-- Whether a breaker is due a step that could let jobs through.
+create function conveyor.is_breaker_due(queue text) returns boolean language plpgsql stable as $$
+declare
+  reach constant integer := conveyor.most_passed_over();
+begin
+  return exists (
+    with due as materialized (
+      (select job_name::text, group_name from conveyor.breakers where queue_name = queue and retry_at <= statement_timestamp()
+       order by retry_at limit reach)
+      union all
+      (select job_name, group_name from conveyor.breaker_checks where queue_name = queue and due_at <= statement_timestamp()
+       order by due_at limit reach))
+    select from due having count(*) >= reach
+    union all
+    select from due, lateral (
+      select step from conveyor.breaker_steps(queue) s where (s.job_name, s.group_name) = (due.job_name, due.group_name)
+      offset 0) next
+    where step in ('test', 'close', 'wait')
+      and not exists (select from conveyor.pauses_holding(queue, job_name, due.group_name) where hold <> 'breaker' offset 0)
+      and case when group_name <> '__all__' then conveyor.may_have_jobs(queue, job_name, group_name)
+               else job_name = (select name from conveyor.jobs where queue_name = queue and state = 'waiting' and name >= job_name
+                                order by name limit 1)
+                 or (select run_at from conveyor.jobs where queue_name = queue and state = 'delayed'
+                       and name >= job_name and name <= job_name order by name, run_at limit 1) <= statement_timestamp()
+                 or exists (select from conveyor.due_schedules(queue, null, null, reach) where job ->> 'name' = job_name) end);
+end $$;
+
+-- Whether a parent of this queue must fail for a child, or a dedup_key may pass to the next job in line.
+create function conveyor.has_jobs_to_judge(queue text) returns boolean language plpgsql stable as $$
+begin
+  return exists (
+    select from (select * from conveyor.flow_checks order by parent_id limit conveyor.most_passed_over()) checks
+    where queue_name = queue or exists (
+      select from conveyor.jobs where id = checks.parent_id and case
+        when (queue_name, state) = (queue, 'waiting-children') then dedup_key is not null
+          or on_child_failure = 'fail' and conveyor.child_in(id, '{failed,cancelled}') is not null end offset 0));
+end $$;
+
+-- The jobs that are running or could start now, up to `most`, which should be the slots of as many workers as
+-- there may be. It runs as its owner, so a role needs only USAGE on the schema and EXECUTE on this.
+create function conveyor.demand(queue text, most integer default 1000) returns integer language plpgsql stable
+security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set enable_memoize = off
+set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  has_group_gates constant boolean := exists (select from conveyor.group_limits where queue_name = queue)
+                                   or exists (select from conveyor.ramps where queue_name = queue);
+  room integer;
+  active bigint;
+  has_active boolean;
+  startable bigint;
+  has_given_up boolean;
+begin
+  perform conveyor.check_one_queue(queue, '__all__');
+  if (most between 1 and 1000000) is not true then
+    raise check_violation using message = format('most must be from 1 to 1,000,000, not %s', coalesce(most::text, 'NULL'));
+  end if;
+  -- A dead worker's jobs will start again, unless they are held. Even then a worker must put them back.
+  select count(*) filter (where case when conveyor.is_silent(worker_id) then not exists (
+           select from conveyor.pauses_holding(queue, name, first.group_name) offset 0) else true end), count(*) > 0
+  into active, has_active
+  from (select name, group_name, worker_id from conveyor.jobs where state = 'active' and queue_name = queue limit most) first;
+
+  room := least(most - active, conveyor.headroom(queue, '__all__', '__all__'));
+  if room > 0 then
+    with offered as materialized (
+      select * from conveyor.offers(queue, room, has_group_gates)
+    ), lanes as materialized (
+      select its_name, its_group, has_gates,
+             least(count(*), case when has_gates then conveyor.headroom(queue, its_name, its_group) end) as jobs
+      from (select distinct *, has_group_gates and its_group is not null as has_gates from offered where job_id is not null) jobs
+      group by its_name, its_group, has_gates
+    ), shares as (  -- A group's room goes to one name after another.
+      select its_name, greatest(0, least(jobs, case when has_gates then conveyor.headroom(queue, '__all__', its_group)
+               + jobs - sum(jobs) over (partition by its_group order by its_name) end)) as jobs
+      from lanes)
+    select least(room, coalesce(sum(jobs), 0)), exists (select from offered where job_id is null) into startable, has_given_up
+    from (select least(sum(jobs), conveyor.headroom(queue, its_name, '__all__')) as jobs from shares group by its_name) names;
+  end if;
+
+  if active + coalesce(startable, 0) > 0 then
+    return active + coalesce(startable, 0);
+  end if;
+  return (has_active or has_given_up is true or conveyor.has_jobs_to_judge(queue) or conveyor.is_expiry_awaited(queue)
+          or conveyor.is_breaker_due(queue))::integer;
+end $$;
 comment on function conveyor.demand(text,integer) is 'conveyor-pg: anyone may run it';
 
 -- Any part of the target may be '__all__'. A job whose worker is presumed dead does not count.
@@ -4984,6 +5457,7 @@ begin
   return query
     select 'ordered', format('It is ordered, and waits for job %s %s of its group, which is %s.', id, to_json(name), case
       when state = 'active' then 'running'
+      when conveyor.is_expired(state, expires_at) then 'about to be cancelled, as it has expired'
       when state = 'waiting-children' then 'waiting for another job'
       when state = 'delayed' and run_at > statement_timestamp()
         then 'not due for another ' || date_trunc('second', run_at - statement_timestamp())
@@ -5267,7 +5741,7 @@ declare
   -- Enough to count and explain jobs. Data, results and errors are not among them.
   public_columns constant text := 'id, queue_name, name, state, priority, attempt, max_attempts, '
     'stalls, max_stalls, worker_id, created_at, run_at, started_at, finished_at, parent_id, '
-    'failure_cause, superseded_by, is_key_shared, group_name, ordered, skip_failed';
+    'failure_cause, superseded_by, is_key_shared, group_name, ordered, skip_failed, expires_at, min_revision';
   producing constant text[] := array[
     'select, insert on conveyor.jobs',
     'select, insert, update, delete on conveyor.schedules, conveyor.watchers',
@@ -5310,7 +5784,7 @@ begin
       'execute on function conveyor.claim_batches',
       'select on conveyor.paused_job_names, conveyor.ramps, conveyor.breakers, conveyor.breaker_failures',
       'execute on function conveyor.admit_jobs, conveyor.count_failures, conveyor.tend_breakers, '
-        'conveyor.pause_from_handler, conveyor.prune_history']
+        'conveyor.pause_from_handler, conveyor.prune_history, conveyor.sweep_expiries']
   end;
   if privileges is null then
     raise check_violation using message = format(
@@ -5329,7 +5803,7 @@ begin
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
     'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits',
     'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries',
-    'select on conveyor.group_breaker_status']
+    'select on conveyor.group_breaker_status, conveyor.expiries']
   loop
     execute format('grant %s to %I', privilege, grantee);
   end loop;

@@ -1,0 +1,1 @@
+select expired, has_more from conveyor.sweep_expiries(%(queue)s)

@@ -1,0 +1,1 @@
+select conveyor.demand(%(queue)s, %(most)s::integer)
