@@ -4,6 +4,7 @@ import inspect
 import os
 import pkgutil
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import (
@@ -34,11 +35,12 @@ from conveyor_pg.cli.endpoints import Reply, address_options, serving
 from conveyor_pg.worker.lifecycle import SHUTDOWN_TIMEOUT
 from conveyor_pg.worker.own_loop import OwnLoop
 from conveyor_pg.worker.supervisor.probes import PASSING, HealthReporter, SharedHealth, probe
-from conveyor_pg.worker.supervisor.processes import Supervisor
+from conveyor_pg.worker.supervisor.processes import OneRun, Supervisor
 from conveyor_pg.worker.supervisor.reloader import Reloader
 from conveyor_pg.worker.supervisor.watchdog import (
     HungHandlers,
     closing_if_hung,
+    exit_at_once,
     restart_this_program,
 )
 
@@ -55,6 +57,17 @@ class _Plan(NamedTuple):
     target: str
     shutdown_timeout: float
     log_level: str | None
+    until_empty: bool
+    ends_at: float | None
+    """On the monotonic clock, which all processes share."""
+
+    @property
+    def has_an_end(self) -> bool:
+        return self.until_empty or self.ends_at is not None
+
+    @property
+    def time_left(self) -> float | None:
+        return None if self.ends_at is None else max(self.ends_at - time.monotonic(), 0.001)
 
 
 @main.command()
@@ -71,6 +84,8 @@ class _Plan(NamedTuple):
     help="By default INFO, or what the application has set on the root logger.",
     type=click.Choice(["DEBUG", "INFO", "WARNING", "ERROR"], case_sensitive=False),
 )
+@click.option("--until-empty", is_flag=True, help="Exit once no more jobs can start.")
+@click.option("--max-time", help="Shut down gracefully after this long, such as 10m.")
 @click.option("--reload", is_flag=True, help="For development: restart when a .py file changes.")
 @click.option(
     "--reload-dir",
@@ -85,6 +100,8 @@ def worker(
     processes: int,
     shutdown_timeout: str,
     log_level: str | None,
+    until_empty: bool,
+    max_time: str | None,
     reload: bool,
     reload_dirs: tuple[Path, ...],
     port: int | None,
@@ -95,9 +112,14 @@ def worker(
     ATTRIBUTE is a worker, a group, or a context manager that yields one, sync or async; or a
     function that returns any of those.
     """
-    plan = _Plan(target, seconds("--shutdown-timeout", shutdown_timeout), log_level)
+    grace, ends_at = seconds("--shutdown-timeout", shutdown_timeout), None
+    if max_time is not None:
+        ends_at = time.monotonic() + seconds("--max-time", max_time, at_least=0.001)
+    plan = _Plan(target, grace, log_level, until_empty, ends_at)
     folder, environment = Path.cwd(), dict(os.environ)  # The application may change either.
     watched = reload_dirs or ((folder,) if reload else ())
+    if watched and plan.has_an_end:
+        raise InvalidValue("--reload runs until it is stopped: leave out --until-empty and --max-time")
     has_children = processes > 1 or bool(watched)
     try:
         with _serving_probes(processes, has_children, host, port) as healths:
@@ -106,13 +128,17 @@ def worker(
                 sys.exit(_supervisor(plan, watched).run(healths))
             _serve(plan, healths[0])
     except HungHandlers:
+        if plan.has_an_end:
+            exit_at_once(Exit.FAILED)
         restart_this_program(folder, environment)
 
 
-def _supervisor(plan: _Plan, watched: tuple[Path, ...]) -> Supervisor | Reloader:
+def _supervisor(plan: _Plan, watched: tuple[Path, ...]) -> Supervisor | OneRun | Reloader:
     serve, on_exit = partial(_serve_in_child, plan), metrics.forget_process
     if watched:
         return Reloader(serve, on_exit, watched, plan.shutdown_timeout + _CLOSING_SECONDS)
+    if plan.has_an_end:
+        return OneRun(serve, on_exit)
     return Supervisor(serve, on_exit, fatal_codes=(Exit.BAD_INPUT, Exit.NO_DATABASE))
 
 
@@ -172,7 +198,7 @@ def _serve(plan: _Plan, shared: SharedHealth | None) -> None:
         if isinstance(found, _SYNC):
             _monitor(found, reporter, log_level)
             with closing_if_hung(found, grace):
-                found.run(grace)
+                found.run(grace, until_empty=plan.until_empty, max_time=plan.time_left)
         else:
             OwnLoop().run(_serve_async(plan, found, reporter))
 
@@ -191,7 +217,7 @@ async def _serve_async(plan: _Plan, found: object, reporter: HealthReporter | No
             )
         _monitor(found, reporter, log_level)
         with closing_if_hung(found, grace):
-            await found.run(grace)
+            await found.run(grace, until_empty=plan.until_empty, max_time=plan.time_left)
 
 
 def _monitor(

@@ -10,6 +10,7 @@ from contextlib import (
 from typing import Any
 
 from conveyor_pg import _checks
+from conveyor_pg.values.events import Events
 from conveyor_pg.values.job import Job
 from conveyor_pg.values.options import NewJob
 
@@ -39,6 +40,9 @@ class Middleware:
     def around_async_handler(self, job: Job[Any]) -> AbstractAsyncContextManager[object]:
         """For an `async def` handler, if you need to await. By default it is `around_handler`."""
         return _entering(self.around_handler(job))
+
+    def _listen_to(self, events: Events) -> None:
+        """Called at each start of a worker, so that ours can hear of failures outside a handler."""
 
 
 @asynccontextmanager

@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Sequence
 from multiprocessing.process import BaseProcess
 
 from conveyor_pg.worker.supervisor.probes import SharedHealth, State
-from conveyor_pg.worker.supervisor.watchdog import HungHandlers
+from conveyor_pg.worker.supervisor.watchdog import HungHandlers, exit_at_once
 
 logger = logging.getLogger("conveyor_pg.worker")
 
@@ -33,7 +33,7 @@ def _child(serve: Serve, shared: SharedHealth | None) -> None:
     try:
         serve(shared)
     except HungHandlers:
-        os._exit(HUNG)  # A normal exit could wait for threads that those handlers started.
+        exit_at_once(HUNG)
 
 
 class Processes:
@@ -55,6 +55,11 @@ class Processes:
 
     def _ended(self) -> list[BaseProcess]:
         return [child for child in self._children if child.exitcode is not None]
+
+    def _wait_for_ends(self) -> list[BaseProcess]:
+        # A process that a handler has forked can keep a dead child's sentinel open.
+        multiprocessing.connection.wait([child.sentinel for child in self._children], timeout=1)
+        return self._ended()
 
     def _reap(self, child: BaseProcess, state: State) -> SharedHealth | None:
         """Returns its shared health, which says `state` until a replacement takes it over."""
@@ -91,8 +96,7 @@ class Supervisor(Processes):
         self._stop_on_signals()
         first_generation, status = set(self._children), 0
         while self._children:
-            multiprocessing.connection.wait([child.sentinel for child in self._children])
-            for child in self._ended():
+            for child in self._wait_for_ends():
                 shared = self._reap(child, "stopped" if child.exitcode == 0 else "starting")
                 if self._is_stopping or child.exitcode == 0:
                     continue
@@ -106,4 +110,24 @@ class Supervisor(Processes):
                 time.sleep(1)
                 if not self._is_stopping:
                     self._spawn(shared)
+        return status
+
+
+class OneRun(Processes):
+    """Replaces no child, or one that always failed could keep a run from ever ending."""
+
+    def run(self, healths: Sequence[SharedHealth | None]) -> int:
+        """Returns, once all have ended, the exit code of the first child that failed, or else 0."""
+        self._stop_on_signals()
+        for shared in healths:
+            self._spawn(shared)
+        status = 0
+        while self._children:
+            for child in self._wait_for_ends():
+                self._reap(child, "stopping")
+                code = child.exitcode
+                # A child that is still loading has no handler for the signal that stops it.
+                if code and not (self._is_stopping and code == -signal.SIGTERM):
+                    logger.error("process %s exited with %s", child.pid, code)
+                    status = status or (1 if code < 0 or code == HUNG else code)
         return status

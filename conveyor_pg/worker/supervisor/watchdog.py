@@ -46,6 +46,13 @@ def closing_if_hung(workers: BaseLifecycle, shutdown_timeout: float) -> Iterator
         raise HungHandlers
 
 
+def exit_at_once(status: int) -> NoReturn:
+    """A normal exit could wait for threads that the hung handlers started."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
 def restart_this_program(folder: Path, environment: Mapping[str, str]) -> NoReturn:
     """It keeps its process id, so whatever started it sees no exit."""
     os.chdir(folder)
