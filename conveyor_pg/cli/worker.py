@@ -119,7 +119,9 @@ def worker(
     folder, environment = Path.cwd(), dict(os.environ)  # The application may change either.
     watched = reload_dirs or ((folder,) if reload else ())
     if watched and plan.has_an_end:
-        raise InvalidValue("--reload runs until it is stopped: leave out --until-empty and --max-time")
+        raise InvalidValue(
+            "--reload runs until it is stopped: leave out --until-empty and --max-time"
+        )
     has_children = processes > 1 or bool(watched)
     try:
         with _serving_probes(processes, has_children, host, port) as healths:

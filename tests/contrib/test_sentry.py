@@ -24,7 +24,7 @@ class ToFile(sentry_sdk.Transport):
                 sent.write(b'["%s", %s]\\n' % (item.type.encode(), item.get_bytes()))
 
 sentry_sdk.init(
-    transport=ToFile,
+    transport=ToFile(),
     traces_sample_rate=1,
     auto_enabling_integrations=False,
     integrations=[LoggingIntegration(event_level=logging.ERROR)],

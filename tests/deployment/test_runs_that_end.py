@@ -13,7 +13,9 @@ def test_until_empty_exits_0_whatever_became_of_the_jobs(sync_app, spawn, sql, a
     queue.add_bulk([NewJob("a", 1)] * 50)
     queue.add("a", 0, max_attempts=1)
     queue.add("a", 1, delay="1h")
-    source = f"worker = {api}Worker('q', lambda job: 1 / job.data, store={api}Store(), concurrency=4)"
+    source = (
+        f"worker = {api}Worker('q', lambda job: 1 / job.data, store={api}Store(), concurrency=4)"
+    )
     process = spawn(source, "--until-empty", "--max-time", "1h", "--processes", processes)
     assert process.wait(60) == 0, process.log()
     counts = sql("select state::text, count(*) from conveyor.jobs group by 1")
