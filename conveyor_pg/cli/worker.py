@@ -3,6 +3,7 @@
 import inspect
 import os
 import pkgutil
+import signal
 import sys
 import time
 import traceback
@@ -122,6 +123,8 @@ def worker(
         raise InvalidValue(
             "--reload runs until it is stopped: leave out --until-empty and --max-time"
         )
+    if os.getpid() == 1:  # A container's first process gets no signal that it does not handle.
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     has_children = processes > 1 or bool(watched)
     try:
         with _serving_probes(processes, has_children, host, port) as healths:
