@@ -121,8 +121,8 @@ class Completer:
                 job.state = outcome.state
                 job.errors = [*job.errors[-49:], JobError(at=now, **outcome.error or {})]
                 job.finished_at = now if job.state == "failed" else None
-                _log_failure(attempt)
                 self._events._emit_job("failed", job, attempt.error)
+                _log_failure(attempt)  # By now, a listener may have marked the error as reported.
             elif outcome.state == "completed":
                 job.state, job.finished_at = "completed", now
                 if is_heard:

@@ -9,6 +9,7 @@ from conveyor_pg._checks import optional_seconds
 from conveyor_pg._ops.claim import Claim, Outcome
 from conveyor_pg.errors import JobTimeout, PayloadError
 from conveyor_pg.values.directives import HandlerPause, PauseGroup, Snooze, Unrecoverable
+from conveyor_pg.values.log_fields import job_fields
 from conveyor_pg.worker.attempt import Attempt
 from conveyor_pg.worker.handlers import Handler
 
@@ -72,7 +73,9 @@ def _after_error(attempt: Attempt, handler: Handler, error: BaseException) -> De
             outcome.delay = optional_seconds("retry_delay's result", chosen)
         except Exception:
             logger.exception(
-                "retry_delay failed for job %d, so its own backoff applies", outcome.id
+                "retry_delay failed for job %d, so its own backoff applies",
+                outcome.id,
+                extra=job_fields(attempt.job),
             )
     return outcome, error
 

@@ -132,6 +132,8 @@ class _BaseWorker(Generic[_Store]):
         database = self.store._database
         settings = self._settings._replace(concurrency=concurrency)
         middleware = check_middleware([*self.store.middleware, *self.middleware])
+        for each in middleware:
+            each._listen_to(self.events)
         handlers = self._handlers.wrapped_in(middleware)
         self._engine = engine = Engine(database, settings, handlers, self.events, drain)
         engine.set_paused(self._is_paused)
