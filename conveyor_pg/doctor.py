@@ -120,9 +120,7 @@ def _unserved(status: Status) -> list[Finding]:
         for row in status.backlog
         if row.runnable
         and not any(
-            worker.queue_name == row.queue_name
-            and not worker.paused
-            and (worker.job_names is None or row.name in worker.job_names)
+            worker.takes(row.queue_name, row.name) and not worker.paused
             for worker in status.workers
         )
     ]

@@ -48,9 +48,9 @@ def _show_worker(worker: WorkerInfo, as_json: bool) -> None:
         print_json(worker)
     else:
         state = "paused" if worker.paused else "taking jobs"
-        say(
-            f"Worker {worker.id} of queue {worker.queue_name!r} is {state}; {worker.running} running."
-        )
+        queues = ", ".join(map(repr, worker.queue_names))
+        noun = "queues" if worker.queue_names[1:] else "queue"
+        say(f"Worker {worker.id} of {noun} {queues} is {state}; {worker.running} running.")
 
 
 @main.command()

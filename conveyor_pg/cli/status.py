@@ -101,8 +101,12 @@ def _workers(workers: list[WorkerInfo]) -> RenderableType:
             else cell("live")
         )
 
+    def job_names(w: WorkerInfo) -> str | None:
+        names = [name for queue in w.queue_names for name in w.job_names_by_queue[queue] or ()]
+        return ", ".join(dict.fromkeys(names)) or None
+
     rows = (
-        (w.id, w.queue_name, w.job_names and ", ".join(w.job_names), w.host, str(w.pid),
+        (w.id, ", ".join(w.queue_names), job_names(w), w.host, str(w.pid),
          f"{w.running}/{w.concurrency}", state(w))
         for w in workers
     )  # fmt: skip

@@ -139,7 +139,8 @@ def _queue_samples(status: Status, known: dict[str, list[str]]) -> Iterator[_Sam
     active: defaultdict[str, list[WorkerInfo]] = defaultdict(list)
     paused: defaultdict[str, list[WorkerInfo]] = defaultdict(list)
     for worker in status.workers:
-        (paused if worker.paused else active)[worker.queue_name].append(worker)
+        for queue in worker.queue_names:
+            (paused if worker.paused else active)[queue].append(worker)
 
     for queue, name in sorted(names):
         row = backlog.get((queue, name))
@@ -147,7 +148,7 @@ def _queue_samples(status: Status, known: dict[str, list[str]]) -> Iterator[_Sam
             yield "jobs", (queue, name, state), getattr(row, state) if row else 0
         age = row.oldest_runnable_age if row else None
         yield "oldest_runnable_age_seconds", (queue, name), age.total_seconds() if age else 0
-        eligible = sum(w.job_names is None or name in w.job_names for w in active[queue])
+        eligible = sum(worker.takes(queue, name) for worker in active[queue])
         yield "eligible_workers", (queue, name), eligible
     for queue in sorted({*known, *active, *paused}):
         yield "workers", (queue, "active"), len(active[queue])

@@ -37,7 +37,7 @@ def _queues(status: Status, names: dict[str, list[str]]) -> list[QueueRows]:
     for row in status.backlog:
         busy.setdefault(row.queue_name, {})[row.name] = row
     paused = {Target.of(pause) for pause in status.pauses}
-    served = {worker.queue_name for worker in status.workers if not worker.paused}
+    served = {name for worker in status.workers if not worker.paused for name in worker.queue_names}
     room = max(5, _OVERVIEW_ROWS // max(1, len(busy)))
 
     def idle(queue_name: str, name: str | None) -> Backlog:

@@ -74,7 +74,7 @@ class Activity(msgspec.Struct, frozen=True):
 
 
 class WorkerInfo(msgspec.Struct, frozen=True):
-    """A live worker. `job_names` is None if it takes every name."""
+    """A live worker. `queue_name` is its first queue, and `job_names` None if it takes every name there."""
 
     id: str
     queue_name: str
@@ -89,6 +89,14 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     """Who paused it from outside, if anyone did."""
     started_at: datetime
     seen_at: datetime
+    queue_names: list[str] = []
+    """All of its queues, which share its `concurrency`."""
+    job_names_by_queue: dict[str, list[str] | None] = {}
+
+    def takes(self, queue_name: str, job_name: str) -> bool:
+        """Whether it has a handler for such a job, paused or not."""
+        names = self.job_names_by_queue.get(queue_name, ())
+        return names is None or job_name in names
 
 
 class Limit(msgspec.Struct, frozen=True):

@@ -1,4 +1,4 @@
 update conveyor.workers w set paused = %(paused)s
 from conveyor.act_as(%(actor)s, %(reason)s) where id = %(id)s
 returning id, queue_name, job_names, host, pid, concurrency, running, paused, paused_locally, paused_by,
-          started_at, seen_at
+          started_at, seen_at, queue_names, job_names_by_queue

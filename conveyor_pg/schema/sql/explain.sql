@@ -120,9 +120,9 @@ begin
   select string_agg(id, ', ') filter (where is_able) as ids, string_agg(id, ', ') filter (where not is_able) as outdated,
          array_agg(id) filter (where is_able and not paused) as unpaused,
          sum(concurrency) filter (where is_able and not paused) as slots into able
-  from conveyor.workers w, lateral (
-    select job.group_name is null or (select revision > 1 from conveyor.worker_leases where id = w.id)) knows (is_able)
-  where queue_name = job.queue_name and (job_names is null or job.name = any (job_names));
+  from (select worker_id, job.group_name is null or revision > 1 as is_able from conveyor.served_queues
+        where queue_name = job.queue_name and (job_names is null or job.name = any (job_names))) takers,
+       lateral (select id, paused, concurrency from conveyor.workers where id = worker_id offset 0) w;
   if able.ids is null then
     return query select 'no-worker', case when able.outdated is null
       then format('No live worker of this queue takes %s.', to_json(job.name))

@@ -34,7 +34,8 @@ language sql stable rows 10 set enable_seqscan = off set enable_sort = off set j
   ), served (queue) as (
     select ''::text collate "C"
     union all
-    select (select min(queue_name) from conveyor.worker_leases where queue_name > queue)
+    select least((select min(queue_name) from conveyor.worker_leases where queue_name > queue),
+                 (select min(queue_name) from conveyor.other_queues where queue_name > queue))
     from served where queue is not null)
   select queue from waiting where queue <> ''
   union select queue from others where queue <> ''
@@ -46,7 +47,7 @@ language sql stable set enable_sort = off set jit = off as $$
   select name from conveyor.waiting_heads(queue)
   union select conveyor.names_in_state(queue, state)
         from unnest('{delayed,waiting-children,active,completed,failed,cancelled}'::text[]) state
-  union select unnest(job_names) from conveyor.worker_leases where queue_name = queue
+  union select unnest(job_names) from conveyor.served_queues where queue_name = queue
 $$;
 
 -- Whether a queue has a job of this name: a few probes, however many names it has.

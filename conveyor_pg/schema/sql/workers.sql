@@ -59,7 +59,12 @@ create view conveyor.workers as
            select worker_id, count(*) as jobs from conveyor.jobs
            where state = 'active' and worker_id is not null group by 1) counted) -> w.id)::bigint, 0) as running,
          w.paused_locally or p.worker_id is not null as paused,
-         w.paused_locally, p.paused_by, w.started_at, w.seen_at
+         w.paused_locally, p.paused_by, w.started_at, w.seen_at,
+         w.queue_name || array(select queue_name from conveyor.other_queues where worker_id = w.id order by place)
+           as queue_names,
+         jsonb_build_object(w.queue_name, w.job_names) || coalesce(
+           (select jsonb_object_agg(queue_name, job_names) from conveyor.other_queues where worker_id = w.id), '{}')
+           as job_names_by_queue
   from conveyor.worker_leases w left join conveyor.worker_pauses p on p.worker_id = w.id
   where w.seen_at + w.lease > statement_timestamp();
 

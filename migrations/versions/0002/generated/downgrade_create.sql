@@ -295,7 +295,7 @@ create constraint trigger cross_barrier after update on conveyor.pause_history
   execute function conveyor.cross_barrier();
 alter table conveyor.pause_history enable always trigger cross_barrier;
 
-create or replace view conveyor.workers as
+create view conveyor.workers as
   select w.id, w.queue_name, w.job_names, w.host, w.pid, w.concurrency,
          (select count(*) from conveyor.jobs j
           where j.state = 'active' and j.queue_name = w.queue_name and j.worker_id = w.id) as running,
@@ -306,6 +306,9 @@ create or replace view conveyor.workers as
 
 grant execute on function conveyor.set_worker_paused() to public;
 comment on function conveyor.set_worker_paused() is NULL;
+
+create trigger set_paused instead of update on conveyor.workers
+  for each row execute function conveyor.set_worker_paused();
 
 -- After an outage every lease has lapsed, the living workers' too. So a worker is presumed dead
 -- only by an observer that has itself been in touch with the database for half of that lease.
@@ -1480,6 +1483,14 @@ language sql stable rows 10 set enable_sort = off set jit = off as $$
   select queue from waiting where queue <> ''
   union select queue from others where queue <> ''
   union select queue_name from conveyor.worker_leases
+$$;
+
+create or replace function conveyor.known_names(queue text) returns setof text
+language sql stable set enable_sort = off set jit = off as $$
+  select name from conveyor.waiting_heads(queue)
+  union select conveyor.names_in_state(queue, state)
+        from unnest('{delayed,waiting-children,active,completed,failed,cancelled}'::text[]) state
+  union select unnest(job_names) from conveyor.worker_leases where queue_name = queue
 $$;
 
 -- From the indexes, whatever the planner believes: most of the table is finished jobs. A job that is
