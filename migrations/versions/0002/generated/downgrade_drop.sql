@@ -78,7 +78,9 @@ drop function conveyor.claim_batches(conveyor.claimant,boolean,boolean,integer,i
 
 drop function conveyor.fill_group_batches(conveyor.claimant,boolean,text[],bigint[],integer,integer,double precision[]);
 
-drop function conveyor.gathering_names(conveyor.claimant);
+drop function conveyor.may_be_gathering(text,text);
+
+drop function conveyor.gathered_names(conveyor.claimant);
 
 drop function conveyor.gathers_until(conveyor.claimant,text,text);
 

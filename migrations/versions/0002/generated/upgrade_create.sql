@@ -2330,7 +2330,7 @@ begin
       order by priority, id limit slots - cardinality(taken) for update skip locked);
   elsif who.is_lifo then
     return conveyor.lock_newest(who, gated, slots, last_priority, last_id);
-  elsif cardinality(who.handled) = 1 then
+  elsif cardinality(who.handled) <= 1 then
     return case when who.handled <@ gated or conveyor.is_held_for(who, who.handled[1]) then '{}'
                 else conveyor.lock_of_name(who, slots, last_priority, last_id) end;
   end if;
@@ -3628,7 +3628,9 @@ begin
       select * from (
         select *, row_number() over oldest_first as nth,
                nth_value(case when turn > back then first_id end, share + 2) over oldest_first as unread_id
-        from (select place, name, ordered, min(first_id) as first_id, min(turn) as turn,
+        from (select place, name, ordered, min(turn) as turn,
+                     case when who.batches is not null and conveyor.may_be_gathering(queue, groups[place]) then 0
+                          else min(first_id) end as first_id,
                      case when not who.is_lifo then 8 * share * max(stride)::bigint end as span,
                      array_agg(location) as locations
               from unnest(groups) with ordinality line (its_group, place), lateral (
@@ -3910,12 +3912,10 @@ create function conveyor.serve_ungrouped(
 declare
   taken tid[] := '{}';
   moment timestamptz;
-  gathering text[];
   gathering_for float8;
 begin
   if who.batches is not null then
-    select * into gathering, gathering_for from conveyor.gathering_names(who);
-    who.held := who.held || gathering;
+    select * into who.handled, gathering_for from conveyor.gathered_names(who);
   end if;
   if is_gated then
     select * into taken, moment, wait from conveyor.admit_jobs(who, wanted, last_priority, last_id, worst);
@@ -4122,34 +4122,42 @@ language sql immutable as $$
 $$;
 
 -- When the wait ends for the jobs of one name and one group (or none), if they are too few to start before
--- then. It counts from the newest, as dead index entries lie before the oldest.
+-- then: never, if there are none. It counts from the newest, as dead entries lie before the oldest.
 create function conveyor.gathers_until(who conveyor.claimant, wanted text, its_group text) returns timestamptz
 language plpgsql stable as $$
 begin
   return (
     select ends_at from conveyor.batch_rule(who, wanted), lateral (
-      select count(*), min(run_at) + wait from (
+      select count(*), coalesce(min(run_at), 'infinity') + wait from (
         (select run_at from conveyor.jobs
          where its_group is null and (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
          order by priority desc, id desc limit size)
         union all
         (select run_at from conveyor.grouped_jobs
          where (queue_name, stage, group_name, lane) = (who.queue, 'waiting', its_group, wanted)
-         order by rank desc, id desc limit size)) newest
-      where wait > '0') counted (waiting, ends_at)
-    where waiting < size and ends_at > statement_timestamp());
+         order by rank desc, id desc limit size)) newest) counted (waiting, ends_at)
+    where wait > '0' and waiting < size and ends_at > statement_timestamp());
 end $$;
 
--- The names whose jobs with no group must go on waiting, and the seconds until the first of them need not.
-create function conveyor.gathering_names(who conveyor.claimant, out names text[], out wait float8)
+-- The names whose jobs with no group need not go on waiting (null for every name), and the seconds until
+-- there is another.
+create function conveyor.gathered_names(who conveyor.claimant, out names text[], out wait float8)
 language plpgsql as $$
 begin
-  select array_agg(name), date_part('epoch', min(ends_at) - statement_timestamp()) into names, wait
-  from (select key collate "C" from jsonb_each(who.batches) where key <> '__all__' and (value -> 1)::float8 > 0
-        union all
-        select name from conveyor.waiting_heads(who.queue) where (who.batches -> '__all__' -> 1)::float8 > 0) waited (name),
-       conveyor.gathers_until(who, name, null) ends_at
-  where ends_at is not null;
+  if who.handled is null and (who.batches -> '__all__' -> 1)::float8 = 0 then
+    return;
+  end if;
+  select coalesce(array_agg(name) filter (where ends_at is null), '{}'),
+         date_part('epoch', nullif(min(ends_at), 'infinity') - statement_timestamp()) into names, wait
+  from (select name, case when who.batches ?| array[name, '__all__'] then conveyor.gathers_until(who, name, null) end
+        from unnest(coalesce(who.handled, array(select name from conveyor.waiting_heads(who.queue)))) name
+        offset 0) looked (name, ends_at);
+end $$;
+
+-- A lane that is gathering has a check in place of a ticket, so a later ticket may miss its oldest jobs.
+create function conveyor.may_be_gathering(queue text, wanted text) returns boolean language plpgsql stable as $$
+begin
+  return (select due_at from conveyor.first_check(queue, wanted, '-infinity')) is not null;
 end $$;
 
 -- Starts up to `missing` more jobs of one name and priority for each of some groups, which this claim has just
