@@ -350,6 +350,10 @@ drop function conveyor.due_by_name(text,text[],integer);
 
 drop function conveyor.is_silent(text);
 
+drop trigger set_paused on conveyor.workers;
+
+drop view conveyor.workers;
+
 drop view conveyor.served_queues;
 
 drop trigger cross_barrier_unrecorded on conveyor.paused_job_names;

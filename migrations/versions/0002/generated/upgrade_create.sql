@@ -950,7 +950,12 @@ create or replace view conveyor.workers as
            select worker_id, count(*) as jobs from conveyor.jobs
            where state = 'active' and worker_id is not null group by 1) counted) -> w.id)::bigint, 0) as running,
          w.paused_locally or p.worker_id is not null as paused,
-         w.paused_locally, p.paused_by, w.started_at, w.seen_at
+         w.paused_locally, p.paused_by, w.started_at, w.seen_at,
+         w.queue_name || array(select queue_name from conveyor.other_queues where worker_id = w.id order by place)
+           as queue_names,
+         jsonb_build_object(w.queue_name, w.job_names) || coalesce(
+           (select jsonb_object_agg(queue_name, job_names) from conveyor.other_queues where worker_id = w.id), '{}')
+           as job_names_by_queue
   from conveyor.worker_leases w left join conveyor.worker_pauses p on p.worker_id = w.id
   where w.seen_at + w.lease > statement_timestamp();
 
@@ -4761,11 +4766,20 @@ language sql stable rows 10 set enable_seqscan = off set enable_sort = off set j
   ), served (queue) as (
     select ''::text collate "C"
     union all
-    select (select min(queue_name) from conveyor.worker_leases where queue_name > queue)
+    select least((select min(queue_name) from conveyor.worker_leases where queue_name > queue),
+                 (select min(queue_name) from conveyor.other_queues where queue_name > queue))
     from served where queue is not null)
   select queue from waiting where queue <> ''
   union select queue from others where queue <> ''
   union select queue from served where queue <> ''
+$$;
+
+create or replace function conveyor.known_names(queue text) returns setof text
+language sql stable set enable_sort = off set jit = off as $$
+  select name from conveyor.waiting_heads(queue)
+  union select conveyor.names_in_state(queue, state)
+        from unnest('{delayed,waiting-children,active,completed,failed,cancelled}'::text[]) state
+  union select unnest(job_names) from conveyor.served_queues where queue_name = queue
 $$;
 
 -- The groups that sort next to a name in each stage of jobs_by_group: `most` on each side, the name
@@ -5643,9 +5657,9 @@ begin
   select string_agg(id, ', ') filter (where is_able) as ids, string_agg(id, ', ') filter (where not is_able) as outdated,
          array_agg(id) filter (where is_able and not paused) as unpaused,
          sum(concurrency) filter (where is_able and not paused) as slots into able
-  from conveyor.workers w, lateral (
-    select job.group_name is null or (select revision > 1 from conveyor.worker_leases where id = w.id)) knows (is_able)
-  where queue_name = job.queue_name and (job_names is null or job.name = any (job_names));
+  from (select worker_id, job.group_name is null or revision > 1 as is_able from conveyor.served_queues
+        where queue_name = job.queue_name and (job_names is null or job.name = any (job_names))) takers,
+       lateral (select id, paused, concurrency from conveyor.workers where id = worker_id offset 0) w;
   if able.ids is null then
     return query select 'no-worker', case when able.outdated is null
       then format('No live worker of this queue takes %s.', to_json(job.name))
