@@ -34,6 +34,7 @@ from conveyor_pg.worker.heartbeat import Heartbeat, Renewal
 from conveyor_pg.worker.loader import Loader
 from conveyor_pg.worker.maintenance import Chores, Maintenance
 from conveyor_pg.worker.maintenance.announcer import Announcer
+from conveyor_pg.worker.maintenance.expirer import Expirer
 from conveyor_pg.worker.maintenance.group_sweeper import GroupSweeper
 from conveyor_pg.worker.maintenance.history_pruner import HistoryPruner
 from conveyor_pg.worker.maintenance.pruner import Pruner
@@ -53,10 +54,11 @@ _CLEANUP_SECONDS = 1.0  # for the `finally` of a handler that has been cancelled
 _LAST_WRITE_SECONDS = 2.0  # for each of the last writes, if the database does not answer
 
 
-def _served_queue(handlers: HandlerTable) -> ServedQueue:
-    return ServedQueue(
-        handlers.queue_name, list(handlers.by_name) or None, handlers.job_options or None
-    )
+def _served_queue(handlers: HandlerTable, is_draining: bool) -> ServedQueue:
+    """A worker that closes once nothing can start does not wait for a batch to fill."""
+    batches = {name: (b.size, 0 if is_draining else b.wait) for name, b in handlers.batches.items()}
+    names, options = list(handlers.by_name), handlers.job_options
+    return ServedQueue(handlers.queue_name, names or None, options or None, batches or None)
 
 
 class Engine:
@@ -77,11 +79,12 @@ class Engine:
         self._endpoint = database.endpoint  # With no URL, this raises in the caller of start().
         self.lease = Lease(
             secrets.token_hex(6),
-            [_served_queue(handlers)],
+            [_served_queue(handlers, drain is not None)],
             socket.gethostname(),
             os.getpid(),
             settings.concurrency,
             settings.lease,
+            is_lifo=settings.is_lifo,
         )
         self.started: Future[None] = Future()
         self.stopped: Future[None] = Future()
@@ -218,17 +221,22 @@ class Engine:
 
     def _build_chores(self) -> Chores:
         settings, queue_name = self._settings, self._settings.queue_name
+        expirer = Expirer(
+            queue_name
+        )  # It is periodic too, as a worker with no free slot seldom fetches.
         return Chores(
             periodic=[
                 Rescuer(queue_name, self._events, self._seconds_connected),
                 Pruner(queue_name, settings.retention, settings.heartbeat_interval),
                 HistoryPruner(),
                 GroupSweeper(queue_name),
+                expirer,
             ],
             on_request=[
                 partial(tend_breakers, queue_name),
                 Scheduler(queue_name),
                 Announcer(queue_name, self._events),
+                expirer,
             ],
             interval=settings.heartbeat_interval,
             wake_worker=lambda: self._fetcher.look_from_the_head(),

@@ -24,6 +24,7 @@ logger = logging.getLogger("conveyor_pg")
 _NOT_FOR_SCHEDULES = (
     "delay",
     "run_at",
+    "expires_at",
     "dedup_key",
     "dedup_scope",
     "dedup_window",
