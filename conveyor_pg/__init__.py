@@ -12,6 +12,7 @@ from conveyor_pg.client.async_store import AsyncStore
 from conveyor_pg.client.definitions import AsyncDefinition, Definition
 from conveyor_pg.client.queue import Queue
 from conveyor_pg.client.store import Store
+from conveyor_pg.client.tasks import AsyncTask, Task
 from conveyor_pg.errors import (
     ChildFailed,
     ConveyorError,
@@ -32,10 +33,10 @@ from conveyor_pg.errors import (
 from conveyor_pg.values.batch import Batch
 from conveyor_pg.values.directives import PauseGroup, PauseJobName, Snooze, Unrecoverable
 from conveyor_pg.values.events import ErrorEvent, Events, JobChange, JobEvent, PauseEvent
-from conveyor_pg.values.job import Job, JobError, JobState
+from conveyor_pg.values.job import Job, JobError, JobState, get_current_job
 from conveyor_pg.values.log_fields import JobLogFilter
 from conveyor_pg.values.middleware import Middleware
-from conveyor_pg.values.options import Duration, JobOptions, NewJob
+from conveyor_pg.values.options import Duration, JobOptions, NewJob, NewSchedule, ScheduleOptions
 from conveyor_pg.values.pauses import GroupPauseStatus, Pause, PauseChange, PauseStatus, Resumed
 from conveyor_pg.values.status import (
     Activity,
@@ -59,6 +60,7 @@ __all__ = [
     "AsyncDefinition",
     "AsyncQueue",
     "AsyncStore",
+    "AsyncTask",
     "AsyncWorker",
     "AsyncWorkerGroup",
     "Backlog",
@@ -93,6 +95,7 @@ __all__ = [
     "Limit",
     "Middleware",
     "NewJob",
+    "NewSchedule",
     "NotFound",
     "Pause",
     "PauseChange",
@@ -106,17 +109,20 @@ __all__ = [
     "Resumed",
     "RunningJob",
     "Schedule",
+    "ScheduleOptions",
     "SchemaError",
     "Snooze",
     "Stalled",
     "Status",
     "Store",
     "Subscription",
+    "Task",
     "Unrecoverable",
     "WaitTimeout",
     "Worker",
     "WorkerGroup",
     "WorkerInfo",
+    "get_current_job",
     "migrate",
 ]
 

@@ -17,14 +17,14 @@ INTRODUCTION = """\
 
 This page is the whole public API; anything else may change. It is made from the source.
 
-`AsyncStore`, `AsyncQueue`, `AsyncDefinition`, `AsyncWorker` and `AsyncWorkerGroup` have their twins'
-methods and arguments. Whatever waits on the database is awaited, or entered with `async with`. An async
-store or queue also has `.sync`, its twin. [Django](django.md) and [monitoring](monitoring.md) have
-their own pages.
+`AsyncStore`, `AsyncQueue`, `AsyncTask`, `AsyncDefinition`, `AsyncWorker` and `AsyncWorkerGroup` have
+their twins' methods and arguments. Whatever waits on the database is awaited, or entered with `async with`.
+An async store, queue or task also has `.sync`, its twin. [Django](django.md) and
+[monitoring](monitoring.md) have their own pages.
 """
 SECTIONS = {
-    "Stores and queues": "conveyor_pg: migrate Store Queue Definition",
-    "Jobs": "conveyor_pg: Job JobError NewJob JobOptions",
+    "Stores and queues": "conveyor_pg: migrate Store Queue Task Definition",
+    "Jobs": "conveyor_pg: Job JobError NewJob JobOptions NewSchedule ScheduleOptions get_current_job",
     "Workers": "conveyor_pg: Worker WorkerGroup Batch Middleware Snooze Unrecoverable PauseJobName "
     "PauseGroup",
     "Pauses and status": "conveyor_pg: Pause PauseStatus Resumed PauseChange Status Backlog Activity "
@@ -36,14 +36,17 @@ SECTIONS = {
     "ChildFailed Expired",
     "`conveyor_pg.schema`": "conveyor_pg.schema: upgrade downgrade include_object",
     "`conveyor_pg.dashboard`": "conveyor_pg.dashboard: Dashboard TokenAuth",
-    "`conveyor_pg.testing`": "conveyor_pg.testing: make_job run_due_jobs get_enqueued assert_enqueued",
+    "`conveyor_pg.testing`": "conveyor_pg.testing: make_job running run_due_jobs "
+    "get_enqueued assert_enqueued",
 }
 ALIASES = """\
 | In a signature | Means |
 |---|---|
 | `Duration` | A `timedelta`, a number of seconds, or [text](jobs.md#options) such as `"90s"`. |
 | `JobState` | One of the [states](jobs.md#a-job). |
-| `Handlers` | A function of the job, a mapping from names to such functions, or a list of definitions. |
+| `Handlers` | A function of the job, a mapping from names to such, or a list of tasks and definitions. |
+| `Calls` | A tuple of arguments, or a dict of them by name, for each job. |
+| `ErrorTypes` | An exception class, or several. |
 | `Backoff` | A function of the job and the error that returns a `Duration`, or `None`. |
 | `Progress` | A function of a list of `RunningJob`. |
 | `Obstacle` | OBSTACLES |
@@ -87,6 +90,8 @@ def members(kind):
                 note = following.value.value if isinstance(following, ast.Expr) else ""
                 yield f"`{node.target.id}: {ast.unparse(node.annotation)}`", prose(note)
             elif isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
+                if "overload" in map(ast.unparse, node.decorator_list):
+                    continue
                 member = vars(owner)[node.name]
                 if isinstance(member, property):
                     yield f"`{node.name}: {ast.unparse(node.returns)}`", prose(member.__doc__)
@@ -100,7 +105,9 @@ def describe(name, thing):
         return [*lines, signature(name, thing), "", prose(thing.__doc__), ""]
     if issubclass(thing, Exception):
         lines += [f"Derives from {' and '.join(f'`{b.__name__}`' for b in thing.__bases__)}.", ""]
-    is_given = name in ("Definition", "Events", "Subscription") or "errors" in thing.__module__
+    is_given = (
+        name in ("Task", "Definition", "Events", "Subscription") or "errors" in thing.__module__
+    )
     if inspect.isfunction(thing.__init__) and not is_given:
         lines += [signature(name, thing.__init__), ""]
     listed = [f"- {code} {note}".rstrip() for code, note in members(thing)]

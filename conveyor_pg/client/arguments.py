@@ -191,8 +191,8 @@ class Arguments:
         }
 
     @cached_property
-    def _scalars(self) -> dict[str, frozenset[type]]:
-        def scalars(kind: Any) -> frozenset[type]:
+    def _scalars(self) -> dict[str, frozenset[object]]:
+        def scalars(kind: Any) -> frozenset[object]:
             members = union_members(kind)
             return SCALARS if kind is Any else frozenset(s for s in SCALARS if s in members)
 

@@ -60,9 +60,10 @@ class BaseTask(BaseDefinition[dict[str, Any]], Generic[P, R]):
             )
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidType(f"{function!r} is a generator, so its body would never run")
-        if name is None and not (name := getattr(function, "__name__", "")).isidentifier():
+        own_name: str = getattr(function, "__name__", "")
+        if name is None and not own_name.isidentifier():
             raise InvalidValue(f"{function!r} has no name of its own, so give its task a name=")
-        super().__init__(queue, name, policy, options)
+        super().__init__(queue, own_name if name is None else name, policy, options)
         functools.update_wrapper(self, function, updated=())
         self._data_type = Arguments(self.name, function)
         self._function = self._data_type.handler()
@@ -167,7 +168,7 @@ class BaseTask(BaseDefinition[dict[str, Any]], Generic[P, R]):
         for part in getattr(self, "__qualname__", "").split("."):
             found = getattr(found, part, None)
         if found is self:
-            return self.__qualname__
+            return str(self.__qualname__)
         # After `resize = queue.task(images.resize)`, the function's own name is not the task's.
         for module_name, module in list(sys.modules.items()):
             for attribute, value in list(getattr(module, "__dict__", {}).items()):

@@ -2,9 +2,10 @@
 
 import itertools
 import reprlib
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Generator, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, TypeVar, overload
 
 import msgspec
@@ -20,10 +21,12 @@ from conveyor_pg import (
     _payloads,
 )
 from conveyor_pg._payloads.round_trip import write_instance
-from conveyor_pg.values.job import StopReason, build_job
+from conveyor_pg.client.definitions import BaseDefinition
+from conveyor_pg.client.tasks import BaseTask
+from conveyor_pg.values.job import StopReason, build_job, current_job
 from conveyor_pg.values.options import DEFAULT_MAX_ATTEMPTS
 
-__all__ = ["assert_enqueued", "get_enqueued", "make_job", "run_due_jobs"]
+__all__ = ["assert_enqueued", "get_enqueued", "make_job", "run_due_jobs", "running"]
 
 T = TypeVar("T")
 _ANY: Any = object()
@@ -64,6 +67,20 @@ def make_job(data: T, *, should_stop: bool = False, **fields: Any) -> Job[T]:
     )
     job._channel, job.logs = channel, channel.logs
     return msgspec.structs.replace(job, **fields)
+
+
+@contextmanager
+def running(job: Job[Any] | None = None) -> Generator[Job[Any], None, None]:
+    """Inside this block, `get_current_job()` gives `job`, or else a new one from `make_job`.
+
+    It is for calling a task with no database: `with running() as job: resize(7)`.
+    """
+    job = make_job({}) if job is None else job
+    token = current_job.set(job)
+    try:
+        yield job
+    finally:
+        current_job.reset(token)
 
 
 @overload
@@ -116,7 +133,7 @@ def _recording(worker: Worker | AsyncWorker, raise_errors: bool) -> Iterator[lis
 
 def get_enqueued(
     queue: Queue | AsyncQueue,
-    name: str | None = None,
+    name: str | BaseDefinition[Any] | None = None,
     data: Any = _ANY,
     *,
     connection: Any = None,
@@ -124,11 +141,19 @@ def get_enqueued(
 ) -> list[Job[Any]]:
     """The jobs that have yet to run, oldest first, with this name, data and fields.
 
-    A dict matches data that has at least its keys. With `connection`, uncommitted jobs count too.
+    `name` may be a task or a definition. A dict matches data that has at least its keys.
+    With `connection`, uncommitted jobs count too.
     """
     for unknown in fields.keys() - Job.__struct_fields__:
         raise TypeError(f"a job has no field {unknown!r}")
-    wanted = data if data is _ANY else msgspec.json.decode(_payloads.encode("data", data))
+    encode = (
+        name._origin.encode if isinstance(name, BaseTask) else partial(_payloads.encode, "data")
+    )
+    wanted = data if data is _ANY else msgspec.json.decode(encode(data))
+    if isinstance(name, BaseDefinition):
+        if name.queue_name != queue.name:
+            raise ValueError(f"{name!r} is not of the queue {queue.name!r}")
+        name = name.name
     source = queue.sync if isinstance(queue, AsyncQueue) else queue
     found: list[Job[Any]] = []
     while page := source.get_jobs(
@@ -152,7 +177,7 @@ def _contains(data: Any, wanted: Any) -> bool:
 
 def assert_enqueued(
     queue: Queue | AsyncQueue,
-    name: str | None = None,
+    name: str | BaseDefinition[Any] | None = None,
     data: Any = _ANY,
     *,
     count: int = 1,

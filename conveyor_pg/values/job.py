@@ -3,7 +3,17 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NoReturn, Protocol, get_args
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    NoReturn,
+    Protocol,
+    get_args,
+    overload,
+)
 
 import msgspec
 
@@ -245,3 +255,17 @@ def build_job(
 
 
 current_job: ContextVar[Job[Any] | None] = ContextVar("current_job", default=None)
+
+
+@overload
+def get_current_job() -> Job[Any]: ...
+@overload
+def get_current_job(*, required: bool) -> Job[Any] | None: ...
+def get_current_job(*, required: bool = True) -> Job[Any] | None:
+    """The job that this task or handler is running. Elsewhere it raises or, unless `required`, is None."""
+    if (job := current_job.get()) is None and required:
+        raise InvalidValue(
+            "no job is running here, as in a plain call of a task or a thread that it has started. "
+            "Pass required=False to get None, or in a test use conveyor_pg.testing.running"
+        )
+    return job

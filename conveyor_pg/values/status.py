@@ -222,3 +222,6 @@ class Schedule(msgspec.Struct, frozen=True):
     next_run_at: datetime | None
     last_job_id: int | None
     group: str | None = None
+    overlap: bool = True
+    set_name: str | None = None
+    """The set that declares it, if it came from `set_schedules`."""

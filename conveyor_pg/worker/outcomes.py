@@ -7,7 +7,7 @@ from typing import Any
 from conveyor_pg import _payloads
 from conveyor_pg._checks import optional_seconds
 from conveyor_pg._ops.claim import Claim, Outcome
-from conveyor_pg.errors import JobTimeout, PayloadError
+from conveyor_pg.errors import JobTimeout, PayloadError, Stalled
 from conveyor_pg.values.directives import HandlerPause, PauseGroup, Snooze, Unrecoverable
 from conveyor_pg.values.log_fields import job_fields
 from conveyor_pg.worker.attempt import Attempt
@@ -17,6 +17,8 @@ logger = logging.getLogger("conveyor_pg.worker")
 
 _MESSAGE_CHARS = 2_000
 _TRACEBACK_CHARS = 10_000
+# These are not errors that a handler chose to raise, so `retry_on` need not name them.
+_ALWAYS_RETRIED = (JobTimeout, PayloadError, Stalled)
 
 Decision = tuple[Outcome, BaseException | None]
 """What to record, and the error behind it."""
@@ -67,6 +69,8 @@ def _after_error(attempt: Attempt, handler: Handler, error: BaseException) -> De
     if isinstance(error, HandlerPause):
         return given_back(attempt.claim), error
     outcome, _ = failed(attempt.claim, error, is_final=isinstance(error, Unrecoverable))
+    if handler.retry_on is not None and not _is_among(error, handler.retry_on + _ALWAYS_RETRIED):
+        outcome.state = "failed"  # Unlike `Unrecoverable`, it still counts towards a breaker.
     if outcome.state == "delayed" and handler.retry_delay is not None:
         try:
             chosen = handler.retry_delay(attempt.job, error)
@@ -78,6 +82,13 @@ def _after_error(attempt: Attempt, handler: Handler, error: BaseException) -> De
                 extra=job_fields(attempt.job),
             )
     return outcome, error
+
+
+def _is_among(error: BaseException, kinds: tuple[type[BaseException], ...]) -> bool:
+    """A group, such as a `TaskGroup` raises, is among them if all of its errors are."""
+    if isinstance(error, BaseExceptionGroup) and not isinstance(error, kinds):
+        return all(_is_among(each, kinds) for each in error.exceptions)
+    return isinstance(error, kinds)
 
 
 def _describe(error: BaseException) -> dict[str, Any]:

@@ -22,6 +22,7 @@ SMALLER_INDEXES = [
     "breakers_by_canary on conveyor.breakers (canary_id) where canary_id is not null",
     "canaries_by_pause on conveyor.canaries (pause_queue, pause_name, pause_hold, pause_group)",
     "canaries_by_group on conveyor.canaries (queue_name, group_name)",
+    "schedules_by_set on conveyor.schedules ((array[queue_name::text, set_name])) where set_name is not null",
     "ramps_by_name on conveyor.ramps ((array[queue_name, job_name]))",
     "pauses_by_expiry on conveyor.paused_job_names (expires_at) where expires_at is not null",
     f"history_by_kind on conveyor.pause_history ({KIND_OF_ENTRY}, id)",

@@ -29,7 +29,10 @@ def test_a_pause_of_either_name_holds_an_aliased_job_and_reports_say_so(sync_app
     assert drain(sync_app, task) == []
     assert queue.is_paused("old") and not sync_app.queue("other").is_paused("old")
     assert 'held by the pause of "new" in every queue' in str(queue.explain(first.id))
-    assert [(row.name, row.runnable, row.held) for row in queue.get_backlog()] == [("new", 0, 1), ("old", 0, 2)]
+    assert [(row.name, row.runnable, row.held) for row in queue.get_backlog()] == [
+        ("new", 0, 1),
+        ("old", 0, 2),
+    ]
     assert sql("select held from conveyor.pause_status") == [(3,)]
 
     sql("delete from conveyor.paused_job_names")
@@ -61,7 +64,9 @@ def test_waiting_until_idle_waits_for_an_aliased_job(sync_app):
 @pytest.mark.slow
 def test_the_pause_is_a_barrier_for_aliased_jobs(sync_app, sql):
     queue = sync_app.queue()
-    sql("insert into conveyor.jobs (queue_name, name) select 'q', 'old' from generate_series(1, 20)")
+    sql(
+        "insert into conveyor.jobs (queue_name, name) select 'q', 'old' from generate_series(1, 20)"
+    )
 
     def again():
         raise Snooze(0)

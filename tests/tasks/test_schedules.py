@@ -35,7 +35,9 @@ def test_a_schedule_checks_its_data_and_leaves_out_defaults_that_it_cannot_have(
 
 
 @pytest.mark.parametrize("overlap", [True, False])
-def test_without_overlap_a_tick_adds_nothing_until_the_last_job_has_finished(sync_app, sql, overlap):
+def test_without_overlap_a_tick_adds_nothing_until_the_last_job_has_finished(
+    sync_app, sql, overlap
+):
     sync_app.queue().every("1h", "sync", overlap=overlap)
 
     def adds_job_after(change):
@@ -75,5 +77,9 @@ def test_a_set_removes_only_what_it_declared_and_an_older_version_changes_nothin
 def test_sets_that_are_declared_at_once_do_not_mix(sync_app):
     queue = sync_app.queue()
     with ThreadPoolExecutor(4) as threads:
-        list(threads.map(lambda n: queue.set_schedules(hourly(f"{n}a", f"{n}b"), version=n), range(20)))
+        list(
+            threads.map(
+                lambda n: queue.set_schedules(hourly(f"{n}a", f"{n}b"), version=n), range(20)
+            )
+        )
     assert keys(queue.get_schedules()) == ["19a", "19b"]

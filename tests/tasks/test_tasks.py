@@ -77,7 +77,9 @@ def test_a_task_is_added_run_and_read_in_either_api(app, sql, console):
     [second, third] = api(square.using(group="acme")).add_bulk([(2,), {"n": 3}])
     (grow.sync if app.is_async else grow).using(connection=console).using(delay=5).add(Box({0}))
     console.rollback()
-    assert sql("select name, data, priority, max_attempts, group_name from conveyor.jobs order by id") == [
+    assert sql(
+        "select name, data, priority, max_attempts, group_name from conveyor.jobs order by id"
+    ) == [
         ("grow", {"box": {"corners": [1]}}, 3, 10, None),
         ("squares", {"n": 2}, 3, 2, "acme"),
         ("squares", {"n": 3}, 3, 2, "acme"),
@@ -110,7 +112,14 @@ def test_every_kind_of_parameter_arrives_as_it_was_given(sync_app):
 
     @queue.task
     @logged
-    def typed(name: UUID, connection: Decimal, delay: float, user: User, late: "Later", n: int = None):  # noqa: RUF013
+    def typed(
+        name: UUID,
+        connection: Decimal,
+        delay: float,
+        user: User,
+        late: "Later",
+        n: int = None,  # noqa: RUF013
+    ):
         calls.append((name, connection, delay, user, late, n))
 
     @dataclass
@@ -161,7 +170,12 @@ def test_a_deploy_may_add_a_default_and_what_does_not_fit_is_retried(sync_app, s
     run_due_jobs(sync_app.worker([greet, needs], start=False), raise_errors=False)
     done, misfits = (jobs := queue.get_jobs(oldest_first=True))[:2], jobs[2:]
     assert [job.result for job in done] == ["all!", "ada!"]
-    problems = ["in the argument 'who'", "no parameter 'whom'", "Expected `object`", "lacks the argument 'n'"]
+    problems = [
+        "in the argument 'who'",
+        "no parameter 'whom'",
+        "Expected `object`",
+        "lacks the argument 'n'",
+    ]
     for job, problem in zip(misfits, problems, strict=True):
         assert job.state == "delayed" and problem in job.errors[0].message
 
@@ -188,8 +202,15 @@ def test_with_retry_on_any_other_error_is_final_but_a_timeout_is_not(sync_app):
     definition.add_bulk(["listed", "other"])
     queue.set_breaker("defined", failures=2)
     sync_app.worker([task, definition])
-    jobs = wait_for(lambda: all(j.errors for j in queue.get_jobs()) and queue.get_jobs(oldest_first=True))
-    assert [job.state for job in jobs] == [*["delayed", "failed"] * 2, "delayed", "delayed", "failed"]
+    jobs = wait_for(
+        lambda: all(j.errors for j in queue.get_jobs()) and queue.get_jobs(oldest_first=True)
+    )
+    assert [job.state for job in jobs] == [
+        *["delayed", "failed"] * 2,
+        "delayed",
+        "delayed",
+        "failed",
+    ]
     assert (jobs[0].run_at - jobs[0].created_at).days == 1
     with pytest.raises(JobFailed, match="KeyError"):
         task.result_of(jobs[1])
@@ -199,7 +220,10 @@ def test_with_retry_on_any_other_error_is_final_but_a_timeout_is_not(sync_app):
 def test_a_task_is_still_its_function_and_pickles_by_reference():
     assert (resize(7), resize.name, resize.__doc__) == ("7 at 200", "resize", "Makes it smaller.")
     assert pickle.loads(pickle.dumps([resize, double])) == [resize, double]
-    assert pickle.loads(pickle.dumps(resize.using(priority=1))).new(1).options == {"max_attempts": 5, "priority": 1}
+    assert pickle.loads(pickle.dumps(resize.using(priority=1))).new(1).options == {
+        "max_attempts": 5,
+        "priority": 1,
+    }
     with pytest.raises(pickle.PicklingError, match="top level"):
         pickle.dumps(offline.task(lambda: None, name="local"))
     with running() as job:
@@ -220,7 +244,9 @@ REFUSED = {
     "multiple values": lambda: resize.add(1, image_id=1),
     "argument 'image_id' does not fit.*got `str`": lambda: resize.add("1"),
     "argument 'width' does not fit.*got `bool`": lambda: resize.new(1, True),
-    "argument 'box' does not fit.*unknown field": lambda: resize.new(1, box={"corners": [], "x": 1}),
+    "argument 'box' does not fit.*unknown field": lambda: resize.new(
+        1, box={"corners": [], "x": 1}
+    ),
     "argument 'n' would arrive as str, not date": lambda: double.new(date.min),
     "holds a NUL": lambda: double.sync.add("\0"),
     r"jobs\[1\]: the argument 'image_id'": lambda: resize.add_bulk([(1,), (None,)]),
@@ -237,7 +263,9 @@ REFUSED = {
     "'time_limit', which is Celery's": lambda: offline.add_bulk([NewJob("a", time_limit=1)]),
     "bind=True, call get_current_job": lambda: offline.task(_bound),
     "is not given its Job": lambda: offline.task(_takes_job).new(1),
-    "'Missing' is not defined": lambda: Worker("q", [offline.task(_unresolved)], store=offline.store),
+    "'Missing' is not defined": lambda: Worker(
+        "q", [offline.task(_unresolved)], store=offline.store
+    ),
     "is a generator": lambda: offline.task(_generator),
     "give its task a name=": lambda: offline.task(lambda: None),
     "For a name, write name=": lambda: offline.task("resize"),

@@ -214,4 +214,4 @@ def test_the_manuals_tests_pass_with_the_fixtures_each_on_its_own_database(tmp_p
     command = [sys.executable, "-m", "pytest", "-q", "-W", "error"]
     # The application's own database is out of reach, so a test that used it would fail.
     done = run(command, f"host={os.devnull}", cwd=tmp_path, TEST_DATABASE_URL=server_url)
-    assert "4 passed" in done.stdout and done.returncode == 0, done.stdout
+    assert "5 passed" in done.stdout and done.returncode == 0, done.stdout

@@ -16,12 +16,12 @@ from conveyor_pg import (
     Middleware,
     NewJob,
     NewSchedule,
-    get_current_job,
     Pause,
     Queue,
     Store,
     Worker,
     WorkerGroup,
+    get_current_job,
 )
 from conveyor_pg.dashboard import Dashboard, TokenAuth
 from conveyor_pg.testing import assert_enqueued, make_job, run_due_jobs
@@ -74,7 +74,6 @@ assert_type(run_due_jobs(worker)[0].id, int)
 assert_type(store.get_status().backlog[0].held, int)
 Dashboard(store, authenticate=TokenAuth())
 Dashboard(store, authenticate=lambda request: request.headers.get("x-user"))
-
 
 
 @queue.task

@@ -13,6 +13,7 @@ from conveyor_pg import _checks, _payloads
 from conveyor_pg._payloads.canonical import canonical
 from conveyor_pg._payloads.round_trip import write_instance
 from conveyor_pg.errors import InvalidType, InvalidValue
+from conveyor_pg.values import celery
 from conveyor_pg.values.options import NewJob
 
 MAX_BATCH_BYTES = 512 * 1024 * 1024  # half of what one message to the server can hold
@@ -97,6 +98,10 @@ def check_options(
     checked = {}
     for option, value in options.items():
         if option not in _OPTION_CHECKS:
+            if option in celery.OPTIONS:
+                raise InvalidType(
+                    f"there is no job option {option!r}, which is Celery's: {celery.OPTIONS[option]}"
+                )
             raise InvalidType(
                 f"there is no job option {option!r}; there are {list(_OPTION_CHECKS)}"
             )

@@ -8,5 +8,5 @@ select queue_name, job_name, hold, reason, paused_by, paused_at, expires_at, nul
     and conveyor.intersects(queue_name, job_name, %(queue)s, %(name)s)
   union all
   select * from conveyor.list_group_pauses(%(queue)s, %(group)s, %(after)s, %(limit)s)
-  where conveyor.intersects(queue_name, job_name, %(queue)s, %(name)s)) p
+  where %(name)s = '__all__' or conveyor.name_covers(job_name, %(queue)s, %(name)s)) p
 order by nullif(group_name, '__all__') collate "C" nulls first, paused_at, queue_name, job_name, hold

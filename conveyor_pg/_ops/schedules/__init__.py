@@ -197,9 +197,17 @@ def _from_row(row: tuple[Any, ...]) -> Schedule:
     queue_name, key, job, *rest, overlap, set_name = row
     template = decode(job)
     [group] = template.get("groups", [None])
-    return Schedule(
-        queue_name, key, template["name"], template["data"][0], *rest, group, overlap, set_name
-    )  # type: ignore[misc]
+    fields = [
+        queue_name,
+        key,
+        template["name"],
+        template["data"][0],
+        *rest,
+        group,
+        overlap,
+        set_name,
+    ]
+    return Schedule(*fields)
 
 
 def get_schedules(target: Target) -> Op[list[Schedule]]:

@@ -70,6 +70,7 @@ declare
   producing constant text[] := array[
     'select, insert on conveyor.jobs',
     'select, insert, update, delete on conveyor.schedules, conveyor.watchers',
+    'select, insert, update on conveyor.schedule_sets',
     'execute on function conveyor.add_deduplicated_jobs'];
   -- An application's own table may have the name of our view.
   console_view constant text := (
@@ -126,7 +127,7 @@ begin
   foreach privilege in array privileges || array[
     'usage on schema conveyor',
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
-    'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits',
+    'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits, conveyor.job_aliases',
     'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries',
     'select on conveyor.group_breaker_status, conveyor.expiries']
   loop

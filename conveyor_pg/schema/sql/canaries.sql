@@ -87,11 +87,12 @@ begin
   perform pg_advisory_xact_lock(conveyor.canary_lock_key(queue));
   wanted_group := coalesce(wanted_group, its_group);
   if wanted_group <> '__all__' then
-    near := array(select conveyor.front_of_group(queue, wanted_name, wanted_group, count + 100));
+    near := array(select conveyor.front_of_group(queue, name, wanted_group, count + 100)
+                  from unnest(conveyor.stored_names(queue, wanted_name)) name);
   else
     near := array(select conveyor.front_of_name(queue, name, count + 100) from unnest(
       case wanted_name when '__all__' then array(select name from conveyor.waiting_heads(queue))
-      else array[wanted_name] end) name);
+      else conveyor.stored_names(queue, wanted_name) end) name);
   end if;
   with passes as (
     insert into conveyor.canaries
@@ -120,14 +121,14 @@ set enable_seqscan = off set jit = off as $$
 declare
   -- A resume waits for these locks, and so sees the passes that it must remove.
   holding constant conveyor.paused_groups[] := array(
-    select (p.*, '__all__')::conveyor.paused_groups from conveyor.covering_targets(queue, name), lateral (
+    select (p.*, '__all__')::conveyor.paused_groups from conveyor.pause_targets(queue, name), lateral (
       select * from conveyor.paused_job_names
       where (queue_name, job_name) = (wide_queue, wide_name)
         and (expires_at is null or expires_at > statement_timestamp())
       for key share) p
   ) || array(
     select p from conveyor.paused_groups p
-    where group_name = wanted_group and (queue_name in (queue, '__all__') and job_name in (name, '__all__')
+    where group_name = wanted_group and (queue_name in (queue, '__all__') and conveyor.name_covers(job_name, queue, name)
                                          and (expires_at is null or expires_at > statement_timestamp())) is true
     for key share);
 begin

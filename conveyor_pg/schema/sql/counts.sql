@@ -115,10 +115,12 @@ create view conveyor.pause_status as
     select queue_name from conveyor.known_queues() q (queue_name)
     where exists (select from conveyor.held_names(q.queue_name))),
   totals as materialized (
-    select coalesce(queue_name, '__all__') as queue_name, coalesce(name, '__all__') as job_name,
+    select coalesce(queue_name, '__all__') as queue_name, job_name,
            (sum(jobs) filter (where state = 'waiting'))::bigint as held,
            (sum(jobs) filter (where state = 'active'))::bigint as running
-    from paused_queues, conveyor.count_backlog(queue_name) group by cube (queue_name, name))
+    from paused_queues, conveyor.count_backlog(queue_name),
+         unnest(conveyor.pausable_names(queue_name, name) || '__all__'::text) job_name
+    group by job_name, rollup (queue_name))
   select queue_name, job_name, p.hold, p.reason, p.paused_by, p.paused_at, p.expires_at,
          date_trunc('second', statement_timestamp() - p.paused_at) as age,
          coalesce(t.held, 0) as held, coalesce(t.running, 0) as running

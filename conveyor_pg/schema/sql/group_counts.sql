@@ -36,7 +36,8 @@ returns table (group_name text, name text, own text, standing text, due_at times
     select group_name, name, own, greatest(created_at, run_at), first_value(name) over line, first_value(own) over line
     from jobs where stage = 'ordered' window line as (partition by group_name order by lane, rank, id rows unbounded preceding)
   ), paused as (
-    select group_name, array_agg(job_name) as names from conveyor.paused_groups
+    select group_name, array_agg(job_name) || array_agg(alias) as names from conveyor.paused_groups
+    left join (select job_name, alias from conveyor.job_aliases where queue_name = queue) aliases using (job_name)
     where queue_name in (queue, '__all__') and (expires_at is null or expires_at > statement_timestamp())
     group by group_name
   ), held (name) as materialized (select conveyor.held_names(queue))
@@ -107,7 +108,7 @@ begin
     select sum((
       select count(*) from conveyor.grouped_jobs
       where (queue_name, stage, group_name) = (each_queue, each_stage, wanted)
-        and (job_name in (name, '__all__') and not conveyor.is_expired(state, expires_at) and case when is_active then state = 'active' else
+        and (conveyor.name_covers(job_name, each_queue, name) and not conveyor.is_expired(state, expires_at) and case when is_active then state = 'active' else
              state = 'waiting' or state = 'delayed' and run_at <= statement_timestamp() end) is true))
     from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) each_queue,
          unnest(case when is_active then '{active,ordered}' else '{waiting,delayed,ordered}' end::text[]) each_stage);

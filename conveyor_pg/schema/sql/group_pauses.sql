@@ -23,7 +23,7 @@ comment on table conveyor.paused_groups is 'conveyor-pg: INSERT to pause a group
 create function conveyor.group_pauses_covering(queue text, name text, wanted text) returns setof conveyor.paused_groups
 language sql stable as $$
   select * from conveyor.paused_groups
-  where group_name = wanted and (queue_name in (queue, '__all__') and job_name in (name, '__all__')
+  where group_name = wanted and (queue_name in (queue, '__all__') and conveyor.name_covers(job_name, queue, name)
                                  and (expires_at is null or expires_at > statement_timestamp())) is true
 $$;
 

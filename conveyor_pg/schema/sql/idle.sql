@@ -6,7 +6,7 @@ create function conveyor.running_jobs_of(queue text, job_name text, wanted_group
 returns table (id bigint, queue_name text, name text, worker_id text, started_at timestamptz, group_name text)
 language sql stable as $$
   select id, queue_name, name, worker_id, started_at, group_name from conveyor.jobs
-  where state = 'active' and (queue = '__all__' or queue_name = queue) and (job_name = '__all__' or name = job_name)
+  where state = 'active' and (queue = '__all__' or queue_name = queue) and conveyor.name_covers(job_name, queue_name, name)
     and (wanted_group = '__all__' or group_name = wanted_group) is true
     and not conveyor.is_presumed_dead(worker_id, observed)
   order by started_at, id

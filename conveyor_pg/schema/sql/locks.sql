@@ -32,6 +32,10 @@ create function conveyor.pause_lock_key(queue text, name text, hold text, group_
 returns bigint language sql stable
   return hashtextextended(concat(jsonb_build_array('conveyor', queue, name, hold), nullif(group_name, '__all__')), 0);
 
+-- Held by a starting worker while it records its aliases, so that another does not forget them meanwhile.
+create function conveyor.alias_lock_key() returns bigint language sql immutable
+  return hashtextextended('conveyor', 11);
+
 -- A queue's sleep lock has two keys: this, and the hash of the queue's name. See wakeups.sql.
 create function conveyor.sleep_lock_class() returns integer language sql immutable
   return hashtext('conveyor');

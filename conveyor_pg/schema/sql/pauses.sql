@@ -41,9 +41,18 @@ language sql immutable
   return (other_queue = '__all__' or queue collate "C" in (other_queue, '__all__'))
      and (other_name = '__all__' or name collate "C" in (other_name, '__all__'));
 
+-- The targets of a pause are wider in one way: they include any name that the job's is an alias of.
+create function conveyor.pause_targets(queue text, name text) returns table (wide_queue text, wide_name text)
+language sql stable as $$
+  select * from conveyor.covering_targets(queue, name)
+  union all
+  select q.*, job_name collate "default" from conveyor.job_aliases, (values (queue), ('__all__')) q
+  where (queue_name, alias) = (queue, name)
+$$;
+
 create function conveyor.pauses_covering(queue text, name text) returns setof conveyor.active_pauses
 language sql stable as $$
-  select p.* from conveyor.covering_targets(queue, name), lateral (
+  select p.* from conveyor.pause_targets(queue, name), lateral (
     select * from conveyor.active_pauses where (queue_name, job_name) = (wide_queue, wide_name) offset 0) p
 $$;
 
@@ -54,9 +63,12 @@ begin
   return exists (select from conveyor.pauses_covering(queue, name));
 end $$;
 
--- The names that are paused in a queue. '__all__' is among them if the whole queue is.
+-- The names that are paused in a queue, with their aliases. '__all__' is among them if the whole queue is.
 create function conveyor.held_names(queue text) returns setof text language sql stable as $$
   select job_name from conveyor.active_pauses where queue_name in (queue, '__all__')
+  union all
+  select alias from conveyor.job_aliases a where a.queue_name = queue and exists (
+    select from conveyor.active_pauses p where p.queue_name in (queue, '__all__') and p.job_name = a.job_name offset 0)
 $$;
 
 -- The group of a row of either table of pauses, or '__all__' if it is not a group's.

@@ -171,3 +171,21 @@ create index expiries_due on conveyor.expiries (queue_name, expires_at, job_id);
 create index expiries_that_block on conveyor.expiries ((queue_name || ''), expires_at) where may_block;
 alter table conveyor.expiries replica identity full;
 comment on table conveyor.expiries is 'conveyor-pg: private; when jobs expire';
+
+create table conveyor.job_aliases (
+  queue_name text collate "C",
+  alias      text collate "C",
+  job_name   text collate "C",
+  primary key (queue_name, alias, job_name)
+);
+comment on table conveyor.job_aliases is 'conveyor-pg: the other names whose jobs a pause of job_name holds';
+
+alter table conveyor.schedules add column overlap boolean not null default true, add column set_name text collate "C";
+
+create table conveyor.schedule_sets (
+  queue_name text collate "C",
+  name       text collate "C",
+  version    bigint,
+  primary key (queue_name, name)
+);
+comment on table conveyor.schedule_sets is 'conveyor-pg: private; the highest version that has declared each set of schedules';

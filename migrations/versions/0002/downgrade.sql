@@ -61,6 +61,9 @@ alter table conveyor.jobs
   alter max_attempts set default 10,
   alter max_stalls set default 3;
 
+drop table conveyor.job_aliases, conveyor.schedule_sets;
+alter table conveyor.schedules drop column overlap, drop column set_name;
+
 drop table conveyor.breaker_checks;
 drop index conveyor.breakers_due, conveyor.breakers_by_canary, conveyor.pauses_by_expiry,
   conveyor.ramps_by_name, conveyor.schedules_next;

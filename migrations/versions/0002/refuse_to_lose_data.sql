@@ -9,6 +9,7 @@ declare
     (select nullif(count(*), 0) || ' limits for groups' from conveyor.group_limits),
     (select nullif(count(*), 0) || ' breakers for each group' from conveyor.breakers where per_group and group_name = '__all__'),
     (select nullif(count(*), 0) || ' history entries about groups' from conveyor.pause_history where group_name is not null),
+    (select nullif(count(*), 0) || ' schedules that must not overlap' from conveyor.schedules where not overlap),
     -- 0.1 would start the first kind beside the job that it waits for, and retry the second with old data.
     (select nullif(count(*), 0) || ' jobs that wait for another with their dedup_key' from conveyor.jobs j
      where case when state = 'waiting-children' and is_key_shared then conveyor.job_ahead(j) is not null end),

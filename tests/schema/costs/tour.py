@@ -2,7 +2,7 @@
 
 import time
 
-from conveyor_pg import NewJob, PauseGroup, PauseJobName, Queue, Store
+from conveyor_pg import NewJob, NewSchedule, PauseGroup, PauseJobName, Queue, Store
 from conveyor_pg._db.session import begin_setup
 from conveyor_pg._ops import claim, jobs, limits, pauses, schedules, statement, workers
 from conveyor_pg._ops.claim.payloads import Children, Load, load_payloads
@@ -276,6 +276,8 @@ class Tour:
         time.sleep(0.02)
         assert self._run(Scheduler("q")())
         assert self._queue.remove_schedule("soon") and self._queue.purge("soon")
+        assert self._queue.set_schedules([NewSchedule(NewJob("declared"), every="1h")], version=1)
+        self._queue.set_schedules([])
 
     def expire(self):
         options = ({}, {"group": "mine"}, {"dedup_key": "expiring"})

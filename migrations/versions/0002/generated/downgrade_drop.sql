@@ -262,6 +262,10 @@ drop function conveyor.due_schedules(text,timestamp with time zone,text,integer)
 
 drop function conveyor.tick_adds_job(conveyor.schedules);
 
+drop function conveyor.set_schedules(text,text,bigint,jsonb);
+
+drop function conveyor.save_schedule(text,jsonb,text,boolean,boolean);
+
 drop function conveyor.child_ids(bigint);
 
 drop function conveyor.read_payloads(bigint[],text[],integer,boolean);
@@ -347,6 +351,12 @@ drop function conveyor.follow_expiry_change(conveyor.jobs,conveyor.jobs);
 drop function conveyor.is_expired(text,timestamp with time zone);
 
 drop function conveyor.due_by_name(text,text[],integer);
+
+drop trigger register_aliases on conveyor.other_queues;
+
+drop trigger register_aliases on conveyor.worker_leases;
+
+drop function conveyor.register_aliases();
 
 drop function conveyor.is_silent(text);
 
@@ -444,9 +454,17 @@ drop function conveyor.is_held(text,text);
 
 drop function conveyor.pauses_covering(text,text);
 
+drop function conveyor.pause_targets(text,text);
+
 drop function conveyor.intersects(text,text,text,text);
 
 drop function conveyor.covering_targets(text,text);
+
+drop function conveyor.name_covers(text,text,text);
+
+drop function conveyor.stored_names(text,text);
+
+drop function conveyor.pausable_names(text,text);
 
 drop function conveyor.release_groups(text,bigint[],boolean);
 
@@ -475,6 +493,8 @@ drop trigger wake_on_insert on conveyor.jobs;
 drop function conveyor.remember_queue(text);
 
 drop function conveyor.sleep_lock_class();
+
+drop function conveyor.alias_lock_key();
 
 drop function conveyor.pause_lock_key(text,text,text,text);
 
