@@ -85,7 +85,9 @@ def test_what_could_never_start_is_refused(sync_app, sql):
     with pytest.raises(InvalidValue, match="cannot take the option expires_at"):
         queue.every("1h", "a", expires_at=FUTURE)
     with pytest.raises(Exception, match="must_be_in_the_years"):
-        sql("insert into conveyor.jobs (queue_name, name, expires_at) values ('q', 'a', 'infinity')")
+        sql(
+            "insert into conveyor.jobs (queue_name, name, expires_at) values ('q', 'a', 'infinity')"
+        )
 
 
 def test_no_claim_takes_an_expired_job_however_many_are_in_its_way(sync_app, sql):
@@ -109,6 +111,8 @@ def test_no_claim_takes_an_expired_job_however_many_are_in_its_way(sync_app, sql
         for lease in leases:
             live = [queue.add("a", expires="1h").id, queue.add("a", priority=1).id]
             fetched = run(claim.fetch_next_jobs(lease, [], 10, None))
+            if is_backlog and lease.is_lifo:  # It gives up on the older jobs, until the next fetch.
+                fetched.claims += run(claim.fetch_next_jobs(lease, [], 10, None)).claims
             assert [each.id for each in fetched.claims] == live, lease.id
             assert fetched.chores_due and fetched.has_expired_backlog == is_backlog
 

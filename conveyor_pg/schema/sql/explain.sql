@@ -22,7 +22,8 @@ begin
   end if;
   return format('It failed because its %s, job %s %s, %s%s.',
                 case cause.parent_id when parent then 'child' else 'descendant' end, cause.id, to_json(cause.name),
-                case cause.state when 'failed' then 'failed' else 'was cancelled' end, said);
+                case when cause.state = 'failed' then 'failed' when cause.failure_cause = 'expiry' then 'expired'
+                     else 'was cancelled' end, said);
 end $$;
 
 -- Only a role that may read keys can look up which job it is.
@@ -49,11 +50,15 @@ declare
   is_blocked boolean;
 begin
   select id, queue_name, name, state, priority, attempt, worker_id, run_at, failure_cause, superseded_by,
-         is_key_shared, group_name into job
+         is_key_shared, group_name, expires_at into job
   from conveyor.jobs where id = job_id;
   if not found then
     raise no_data_found using message = format(
       'there is no job %s; a finished job may have been pruned', job_id);
+  elsif conveyor.is_expired(job.state, job.expires_at) then
+    return query select 'expired', format(
+      'It expired at %s, so it will not start. A worker of this queue will cancel it.', date_trunc('second', job.expires_at));
+    return;
   elsif job.state = 'waiting-children' and job.is_key_shared then
     return query select 'same-key', conveyor.explain_key_wait(job.id);
     return;
@@ -64,6 +69,7 @@ begin
       when job.state = 'failed' and job.failure_cause = 'child' then conveyor.explain_child_failure(job.id)
       when job.state in ('failed', 'cancelled') and job.superseded_by is not null
         then format('It is %s, and job %s has superseded it with newer data.', job.state, job.superseded_by)
+      when job.failure_cause = 'expiry' then format('It is cancelled, as it expired at %s.', date_trunc('second', job.expires_at))
       when job.state <> 'active' then format('It is %s.', job.state)
       when exists (select from conveyor.workers where id = job.worker_id)
         then format('It is running on worker %s.', job.worker_id)
@@ -112,22 +118,23 @@ begin
   return query
     select 'not-due', concat(
       'It is not due for another ', date_trunc('second', job.run_at - statement_timestamp()),
-      ', as attempt ' || nullif(job.attempt, 0) || ' failed', '.')
+      ', as attempt ' || nullif(job.attempt, 0) || ' failed', '.',
+      case when job.expires_at <= job.run_at then ' It will expire before then.' end)
     where job.state = 'delayed' and job.run_at > statement_timestamp();
   is_blocked := is_blocked or found;
 
-  -- A worker of release 0.1 takes no grouped job.
+  -- A worker of release 0.1 takes no job that has a group or expires.
   select string_agg(id, ', ') filter (where is_able) as ids, string_agg(id, ', ') filter (where not is_able) as outdated,
          array_agg(id) filter (where is_able and not paused) as unpaused,
          sum(concurrency) filter (where is_able and not paused) as slots into able
-  from (select worker_id, job.group_name is null or revision > 1 as is_able from conveyor.served_queues
+  from (select worker_id, job.group_name is null and job.expires_at is null or revision > 1 as is_able from conveyor.served_queues
         where queue_name = job.queue_name and (job_names is null or job.name = any (job_names))) takers,
        lateral (select id, paused, concurrency from conveyor.workers where id = worker_id offset 0) w;
   if able.ids is null then
     return query select 'no-worker', case when able.outdated is null
       then format('No live worker of this queue takes %s.', to_json(job.name))
-      else format('Every worker that takes %s is of release 0.1, which takes no job that has a group. Upgrade %s.',
-                  to_json(job.name), able.outdated) end;
+      else format('Every worker that takes %s is of release 0.1, which takes no job that %s. Upgrade %s.',
+                  to_json(job.name), case when job.group_name is null then 'expires' else 'has a group' end, able.outdated) end;
   elsif able.slots is null then
     return query select 'workers-paused', format('Every worker that takes it is paused: %s.', able.ids);
   elsif not is_blocked then

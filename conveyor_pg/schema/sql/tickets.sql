@@ -78,7 +78,8 @@ begin
     insert into conveyor.group_checks (queue_name, group_name)
     select queue, group_name from conveyor.jobs where state = 'active' and queue_name = queue and (group_name is not null) is true
     union
-    select queue, group_name from conveyor.group_checks where queue_name = queue and due_at > statement_timestamp();
+    (select queue, group_name from conveyor.group_checks where queue_name = queue and due_at > statement_timestamp()
+     order by due_at offset 0);
   else
     insert into conveyor.group_checks (queue_name, group_name)
     select queue, wanted where (select due_at from conveyor.first_check(queue, wanted, statement_timestamp()))
