@@ -66,6 +66,10 @@ create function conveyor.pause_lock_key(queue text, name text, hold text, group_
 returns bigint language sql stable
   return hashtextextended(concat(jsonb_build_array('conveyor', queue, name, hold), nullif(group_name, '__all__')), 0);
 
+-- Held by a starting worker while it records its aliases, so that another does not forget them meanwhile.
+create function conveyor.alias_lock_key() returns bigint language sql immutable
+  return hashtextextended('conveyor', 11);
+
 -- A queue's sleep lock has two keys: this, and the hash of the queue's name. See wakeups.sql.
 create function conveyor.sleep_lock_class() returns integer language sql immutable
   return hashtext('conveyor');
@@ -267,6 +271,24 @@ end $$;
 revoke execute on function conveyor.release_groups(text,bigint[],boolean) from public;
 comment on function conveyor.release_groups(text,bigint[],boolean) is 'conveyor-pg: private';
 
+-- The name that a job is stored under, and each name that it is an alias of.
+create function conveyor.pausable_names(queue text, stored text) returns text[] language plpgsql stable
+set enable_seqscan = off set jit = off as $$
+begin
+  return stored || array(select job_name from conveyor.job_aliases where (queue_name, alias) = (queue, stored));
+end $$;
+
+-- The reverse: a name, and each of its aliases.
+create function conveyor.stored_names(queue text, wanted text) returns text[] language plpgsql stable
+set enable_seqscan = off set jit = off as $$
+begin
+  return wanted || array(select alias from conveyor.job_aliases where queue_name = queue and job_name = wanted);
+end $$;
+
+-- Whether a pause that gives `paused` as its job name applies to the jobs stored under a name.
+create function conveyor.name_covers(paused text, queue text, stored text) returns boolean language sql stable
+  return paused in (stored, '__all__') or paused = any (conveyor.pausable_names(queue, stored));
+
 -- The one rule for which pause holds which job: it is one on any of these targets. Limits and ramps
 -- cover jobs in the same way. Callers look each target up, with OFFSET 0 to keep it so, as PostgreSQL 15
 -- may read a whole queue's rows for an IN list.
@@ -282,9 +304,18 @@ language sql immutable
   return (other_queue = '__all__' or queue collate "C" in (other_queue, '__all__'))
      and (other_name = '__all__' or name collate "C" in (other_name, '__all__'));
 
+-- The targets of a pause are wider in one way: they include any name that the job's is an alias of.
+create function conveyor.pause_targets(queue text, name text) returns table (wide_queue text, wide_name text)
+language sql stable as $$
+  select * from conveyor.covering_targets(queue, name)
+  union all
+  select q.*, job_name collate "default" from conveyor.job_aliases, (values (queue), ('__all__')) q
+  where (queue_name, alias) = (queue, name)
+$$;
+
 create function conveyor.pauses_covering(queue text, name text) returns setof conveyor.active_pauses
 language sql stable as $$
-  select p.* from conveyor.covering_targets(queue, name), lateral (
+  select p.* from conveyor.pause_targets(queue, name), lateral (
     select * from conveyor.active_pauses where (queue_name, job_name) = (wide_queue, wide_name) offset 0) p
 $$;
 
@@ -295,9 +326,12 @@ begin
   return exists (select from conveyor.pauses_covering(queue, name));
 end $$;
 
--- The names that are paused in a queue. '__all__' is among them if the whole queue is.
+-- The names that are paused in a queue, with their aliases. '__all__' is among them if the whole queue is.
 create function conveyor.held_names(queue text) returns setof text language sql stable as $$
   select job_name from conveyor.active_pauses where queue_name in (queue, '__all__')
+  union all
+  select alias from conveyor.job_aliases a where a.queue_name = queue and exists (
+    select from conveyor.active_pauses p where p.queue_name in (queue, '__all__') and p.job_name = a.job_name offset 0)
 $$;
 
 -- The group of a row of either table of pauses, or '__all__' if it is not a group's.
@@ -436,7 +470,7 @@ alter table conveyor.paused_job_names enable always trigger prepare_change;
 create function conveyor.group_pauses_covering(queue text, name text, wanted text) returns setof conveyor.paused_groups
 language sql stable as $$
   select * from conveyor.paused_groups
-  where group_name = wanted and (queue_name in (queue, '__all__') and job_name in (name, '__all__')
+  where group_name = wanted and (queue_name in (queue, '__all__') and conveyor.name_covers(job_name, queue, name)
                                  and (expires_at is null or expires_at > statement_timestamp())) is true
 $$;
 
@@ -975,6 +1009,37 @@ language sql stable
 -- Whether a worker's lease has lapsed. Reports go by this alone; a rescue waits to be surer.
 create function conveyor.is_silent(worker text) returns boolean language sql stable
   return conveyor.is_presumed_dead(worker, '1 day');
+
+-- An alias is forgotten when a worker starts that takes its name, and no worker declares it any more.
+create function conveyor.register_aliases() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+begin
+  if not jsonb_path_exists(coalesce(new.job_options, '{}'), '$.*.alias_of')
+      and not exists (select from conveyor.job_aliases where queue_name = new.queue_name) then
+    return null;
+  end if;
+  perform pg_advisory_xact_lock(conveyor.alias_lock_key());
+  insert into conveyor.job_aliases (queue_name, alias, job_name)
+  select new.queue_name, key, value ->> 'alias_of' from jsonb_each(new.job_options) where value ? 'alias_of'
+  on conflict do nothing;
+  delete from conveyor.job_aliases where ctid = any (array(
+    select ctid from conveyor.job_aliases a
+    where queue_name = new.queue_name and job_name = any (new.job_names) and not exists (
+      select from (select job_options from conveyor.worker_leases where queue_name = new.queue_name
+                   union all
+                   select job_options from conveyor.other_queues where queue_name = new.queue_name) declared
+      where job_options -> a.alias ->> 'alias_of' = a.job_name)
+    for update skip locked));
+  return null;
+end $$;
+revoke execute on function conveyor.register_aliases() from public;
+comment on function conveyor.register_aliases() is 'conveyor-pg: private';
+
+create trigger register_aliases after insert on conveyor.worker_leases
+  for each row when (new.job_names is not null) execute function conveyor.register_aliases();
+
+create trigger register_aliases after insert on conveyor.other_queues
+  for each row when (new.job_names is not null) execute function conveyor.register_aliases();
 
 -- Returns whether every outcome was recorded. The arrays are in order of id, so width_bucket() finds
 -- a job's place in them by bisection. `results` is null when no job returned anything.
@@ -2179,15 +2244,63 @@ begin
   return array(select id from (select id from conveyor.jobs where parent_id = parent offset 0) children order by id);
 end $$;
 
+-- `given` has a schedule's columns, and `upcoming`, its first tick after now. Saving the same timing again
+-- keeps the schedule's place, and for the same name its count of runs. One that has ended goes on from
+-- `upcoming`, as the given next_run_at may be a tick that it has already fired.
+create function conveyor.save_schedule(queue text, given jsonb, in_set text, may_replace boolean, has_key boolean)
+returns setof conveyor.schedules language plpgsql as $$
+begin
+  return query
+    insert into conveyor.schedules as saved
+    select * from jsonb_populate_record(null::conveyor.schedules,
+      given || jsonb_build_object('queue_name', queue, 'runs', 0, 'set_name', in_set))
+    on conflict (queue_name, key) do update
+    set (job, cron, tz, every, start_at, end_at, max_runs, overlap, set_name, runs, next_run_at) = (
+      select excluded.job, excluded.cron, excluded.tz, excluded.every, excluded.start_at, excluded.end_at,
+             excluded.max_runs, excluded.overlap, in_set, kept.runs,
+             case when (kept.runs >= excluded.max_runs or following > excluded.end_at) is not true then following end
+      from (select (saved.cron, saved.tz, saved.every, saved.start_at)
+                   is not distinct from (excluded.cron, excluded.tz, excluded.every, excluded.start_at)) s (is_same),
+      lateral (select case when is_same and saved.job -> 'name' = excluded.job -> 'name' then saved.runs else 0 end as runs,
+                      case when is_same then coalesce(saved.next_run_at, (given ->> 'upcoming')::timestamptz)
+                           else excluded.next_run_at end as following) kept)
+    -- One group's schedule replaces another's only if the caller has named its key.
+    where may_replace and (has_key or not saved.job ? 'groups' or saved.job -> 'groups' = excluded.job -> 'groups')
+    returning saved.*;
+  perform pg_notify('conveyor', 'schedules:' || queue) where found;
+end $$;
+
+-- Makes the array `given` the whole of a set, unless a higher version has declared that set. Returns the
+-- highest version. The lock on the set's row makes callers take turns.
+create function conveyor.set_schedules(queue text, wanted text, its_version bigint, given jsonb) returns bigint
+language plpgsql set enable_seqscan = off set jit = off as $$
+declare
+  latest bigint;
+begin
+  insert into conveyor.schedule_sets as sets values (queue, wanted, its_version)
+  on conflict (queue_name, name) do update set version = greatest(sets.version, its_version)
+  returning version into latest;
+  if its_version < latest then
+    return latest;
+  end if;
+  perform conveyor.save_schedule(queue, one, wanted, true, true)
+  from (select one from jsonb_array_elements(given) one order by one ->> 'key') sorted;
+  delete from conveyor.schedules where array[queue_name::text, set_name] = array[queue, wanted] and set_name is not null
+    and key not in (select one ->> 'key' from jsonb_array_elements(given) one);
+  return latest;
+end $$;
+
 -- Whether a schedule's due tick would add a job now. It adds none while the last tick's job still
--- waits under the same name, so a pause or an outage leaves one run waiting. After the schedule's end
--- it adds none either, unless it is on time, as a tick at the very end is.
+-- waits under the same name, so a pause or an outage leaves one run waiting. Without overlap, it adds
+-- none until that job has finished. After the schedule's end it adds none either,
+-- unless it is on time, as a tick at the very end is.
 create function conveyor.tick_adds_job(s conveyor.schedules) returns boolean
 language plpgsql stable set enable_seqscan = off set jit = off as $$
 begin
   return (s.end_at is null or statement_timestamp() <= greatest(s.end_at, s.next_run_at + least('1 s', s.every)))
     and not exists (select from conveyor.jobs
-                    where id = s.last_job_id and (state = 'waiting' and name = s.job ->> 'name') is true);
+                    where id = s.last_job_id and (state = 'waiting' and name = s.job ->> 'name'
+                                                  or not s.overlap and finished_at is null) is true);
 end $$;
 
 -- A page of a queue's due schedules, oldest first, from just after the given one.
@@ -2853,11 +2966,12 @@ begin
   perform pg_advisory_xact_lock(conveyor.canary_lock_key(queue));
   wanted_group := coalesce(wanted_group, its_group);
   if wanted_group <> '__all__' then
-    near := array(select conveyor.front_of_group(queue, wanted_name, wanted_group, count + 100));
+    near := array(select conveyor.front_of_group(queue, name, wanted_group, count + 100)
+                  from unnest(conveyor.stored_names(queue, wanted_name)) name);
   else
     near := array(select conveyor.front_of_name(queue, name, count + 100) from unnest(
       case wanted_name when '__all__' then array(select name from conveyor.waiting_heads(queue))
-      else array[wanted_name] end) name);
+      else conveyor.stored_names(queue, wanted_name) end) name);
   end if;
   with passes as (
     insert into conveyor.canaries
@@ -2886,14 +3000,14 @@ set enable_seqscan = off set jit = off as $$
 declare
   -- A resume waits for these locks, and so sees the passes that it must remove.
   holding constant conveyor.paused_groups[] := array(
-    select (p.*, '__all__')::conveyor.paused_groups from conveyor.covering_targets(queue, name), lateral (
+    select (p.*, '__all__')::conveyor.paused_groups from conveyor.pause_targets(queue, name), lateral (
       select * from conveyor.paused_job_names
       where (queue_name, job_name) = (wide_queue, wide_name)
         and (expires_at is null or expires_at > statement_timestamp())
       for key share) p
   ) || array(
     select p from conveyor.paused_groups p
-    where group_name = wanted_group and (queue_name in (queue, '__all__') and job_name in (name, '__all__')
+    where group_name = wanted_group and (queue_name in (queue, '__all__') and conveyor.name_covers(job_name, queue, name)
                                          and (expires_at is null or expires_at > statement_timestamp())) is true
     for key share);
 begin
@@ -4866,7 +4980,8 @@ returns table (group_name text, name text, own text, standing text, due_at times
     select group_name, name, own, greatest(created_at, run_at), first_value(name) over line, first_value(own) over line
     from jobs where stage = 'ordered' window line as (partition by group_name order by lane, rank, id rows unbounded preceding)
   ), paused as (
-    select group_name, array_agg(job_name) as names from conveyor.paused_groups
+    select group_name, array_agg(job_name) || array_agg(alias) as names from conveyor.paused_groups
+    left join (select job_name, alias from conveyor.job_aliases where queue_name = queue) aliases using (job_name)
     where queue_name in (queue, '__all__') and (expires_at is null or expires_at > statement_timestamp())
     group by group_name
   ), held (name) as materialized (select conveyor.held_names(queue))
@@ -4937,7 +5052,7 @@ begin
     select sum((
       select count(*) from conveyor.grouped_jobs
       where (queue_name, stage, group_name) = (each_queue, each_stage, wanted)
-        and (job_name in (name, '__all__') and not conveyor.is_expired(state, expires_at) and case when is_active then state = 'active' else
+        and (conveyor.name_covers(job_name, each_queue, name) and not conveyor.is_expired(state, expires_at) and case when is_active then state = 'active' else
              state = 'waiting' or state = 'delayed' and run_at <= statement_timestamp() end) is true))
     from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) each_queue,
          unnest(case when is_active then '{active,ordered}' else '{waiting,delayed,ordered}' end::text[]) each_stage);
@@ -5088,10 +5203,12 @@ create or replace view conveyor.pause_status as
     select queue_name from conveyor.known_queues() q (queue_name)
     where exists (select from conveyor.held_names(q.queue_name))),
   totals as materialized (
-    select coalesce(queue_name, '__all__') as queue_name, coalesce(name, '__all__') as job_name,
+    select coalesce(queue_name, '__all__') as queue_name, job_name,
            (sum(jobs) filter (where state = 'waiting'))::bigint as held,
            (sum(jobs) filter (where state = 'active'))::bigint as running
-    from paused_queues, conveyor.count_backlog(queue_name) group by cube (queue_name, name))
+    from paused_queues, conveyor.count_backlog(queue_name),
+         unnest(conveyor.pausable_names(queue_name, name) || '__all__'::text) job_name
+    group by job_name, rollup (queue_name))
   select queue_name, job_name, p.hold, p.reason, p.paused_by, p.paused_at, p.expires_at,
          date_trunc('second', statement_timestamp() - p.paused_at) as age,
          coalesce(t.held, 0) as held, coalesce(t.running, 0) as running
@@ -5387,7 +5504,7 @@ create function conveyor.running_jobs_of(queue text, job_name text, wanted_group
 returns table (id bigint, queue_name text, name text, worker_id text, started_at timestamptz, group_name text)
 language sql stable as $$
   select id, queue_name, name, worker_id, started_at, group_name from conveyor.jobs
-  where state = 'active' and (queue = '__all__' or queue_name = queue) and (job_name = '__all__' or name = job_name)
+  where state = 'active' and (queue = '__all__' or queue_name = queue) and conveyor.name_covers(job_name, queue_name, name)
     and (wanted_group = '__all__' or group_name = wanted_group) is true
     and not conveyor.is_presumed_dead(worker_id, observed)
   order by started_at, id
@@ -5767,6 +5884,7 @@ declare
   producing constant text[] := array[
     'select, insert on conveyor.jobs',
     'select, insert, update, delete on conveyor.schedules, conveyor.watchers',
+    'select, insert, update on conveyor.schedule_sets',
     'execute on function conveyor.add_deduplicated_jobs'];
   -- An application's own table may have the name of our view.
   console_view constant text := (
@@ -5823,7 +5941,7 @@ begin
   foreach privilege in array privileges || array[
     'usage on schema conveyor',
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
-    'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits',
+    'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits, conveyor.job_aliases',
     'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries',
     'select on conveyor.group_breaker_status, conveyor.expiries']
   loop
