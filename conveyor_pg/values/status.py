@@ -189,6 +189,7 @@ Obstacle = Literal[
     "no-worker",
     "workers-paused",
     "waiting-its-turn",
+    "expired",
 ]
 
 

@@ -93,7 +93,8 @@ def test_what_could_never_start_is_refused(sync_app, sql):
 def test_no_claim_takes_an_expired_job_however_many_are_in_its_way(sync_app, sql):
     """These fetches have no chores beside them, so the expired jobs stay."""
     run, queue = sync_app.store._database.run, sync_app.queue()
-    add = "insert into conveyor.jobs (queue_name, name, expires_at) select 'q', 'a', %s from generate_series(1, %s)"
+    add = """insert into conveyor.jobs (queue_name, name, expires_at)
+             select 'q', 'a', %s from generate_series(1, %s)"""
     ways = {
         "plain": ({}, {}),
         "one name": ({"job_names": ["a"]}, {}),
@@ -193,7 +194,7 @@ def test_a_sleeping_worker_cancels_a_held_job_on_time_and_its_watchers_are_told(
     wait_until_asleep(sql)
     with queue.watch(changes.append):
         job = queue.add("a", expires=0.1)
-        with pytest.raises(JobCancelled, match="Expired: it expired at .* before it could start"):
+        with pytest.raises(JobCancelled, match=r"Expired: it expired at .* before it could start"):
             queue.wait_until_finished(job.id, PROMPTLY)
         wait_for(lambda: [change.type for change in changes] == ["cancelled"])
     operator = sync_app.queue(store=stores["operator"])

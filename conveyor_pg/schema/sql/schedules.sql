@@ -81,15 +81,16 @@ end $$;
 
 -- Whether a schedule's due tick would add a job now. It adds none while the last tick's job still
 -- waits under the same name, so a pause or an outage leaves one run waiting. Without overlap, it adds
--- none until that job has finished. After the schedule's end it adds none either,
--- unless it is on time, as a tick at the very end is.
+-- none until that job has finished. A job that has expired counts as finished. After the schedule's end it
+-- adds none either, unless it is on time, as a tick at the very end is.
 create function conveyor.tick_adds_job(s conveyor.schedules) returns boolean
 language plpgsql stable set enable_seqscan = off set jit = off as $$
 begin
   return (s.end_at is null or statement_timestamp() <= greatest(s.end_at, s.next_run_at + least('1 s', s.every)))
     and not exists (select from conveyor.jobs
-                    where id = s.last_job_id and (state = 'waiting' and name = s.job ->> 'name'
-                                                  or not s.overlap and finished_at is null) is true);
+                    where id = s.last_job_id and ((state = 'waiting' and name = s.job ->> 'name'
+                                                   or not s.overlap and finished_at is null)
+                                                  and not conveyor.is_expired(state, expires_at)) is true);
 end $$;
 
 -- A page of a queue's due schedules, oldest first, from just after the given one.

@@ -34,6 +34,8 @@ drop function conveyor.has_jobs_to_judge(text);
 
 drop function conveyor.is_breaker_due(text);
 
+drop function conveyor.may_have_job_to_try(text,text,text);
+
 drop function conveyor.is_expiry_awaited(text);
 
 drop function conveyor.offers(text,integer,boolean);

@@ -2292,15 +2292,16 @@ end $$;
 
 -- Whether a schedule's due tick would add a job now. It adds none while the last tick's job still
 -- waits under the same name, so a pause or an outage leaves one run waiting. Without overlap, it adds
--- none until that job has finished. After the schedule's end it adds none either,
--- unless it is on time, as a tick at the very end is.
+-- none until that job has finished. A job that has expired counts as finished. After the schedule's end it
+-- adds none either, unless it is on time, as a tick at the very end is.
 create function conveyor.tick_adds_job(s conveyor.schedules) returns boolean
 language plpgsql stable set enable_seqscan = off set jit = off as $$
 begin
   return (s.end_at is null or statement_timestamp() <= greatest(s.end_at, s.next_run_at + least('1 s', s.every)))
     and not exists (select from conveyor.jobs
-                    where id = s.last_job_id and (state = 'waiting' and name = s.job ->> 'name'
-                                                  or not s.overlap and finished_at is null) is true);
+                    where id = s.last_job_id and ((state = 'waiting' and name = s.job ->> 'name'
+                                                   or not s.overlap and finished_at is null)
+                                                  and not conveyor.is_expired(state, expires_at)) is true);
 end $$;
 
 -- A page of a queue's due schedules, oldest first, from just after the given one.
@@ -5410,6 +5411,19 @@ begin
            and (parent_id is not null or ordered or is_key_shared or id = any (watched))) is true);
 end $$;
 
+-- Whether a name has a job that is due, or that a worker might make so. The group may be '__all__'.
+create function conveyor.may_have_job_to_try(queue text, wanted text, wanted_group text) returns boolean
+language plpgsql stable as $$
+begin
+  return case when wanted_group <> '__all__' then conveyor.may_have_jobs(queue, wanted, wanted_group) else
+      wanted = (select name from conveyor.jobs where queue_name = queue and state = 'waiting' and name >= wanted order by name limit 1)
+      or (select run_at from conveyor.jobs where queue_name = queue and state = 'delayed' and name >= wanted and name <= wanted
+          order by name, run_at limit 1) <= statement_timestamp()
+      or exists (select from conveyor.flow_checks)
+         and exists (select from conveyor.jobs where (state, queue_name, name) = ('waiting-children', queue, wanted)) end
+    or exists (select from conveyor.due_schedules(queue, null, null, conveyor.most_passed_over()) where job ->> 'name' = wanted);
+end $$;
+
 -- Whether a breaker is due a step that could let jobs through.
 create function conveyor.is_breaker_due(queue text) returns boolean language plpgsql stable as $$
 declare
@@ -5429,12 +5443,8 @@ begin
       offset 0) next
     where step in ('test', 'close', 'wait')
       and not exists (select from conveyor.pauses_holding(queue, job_name, due.group_name) where hold <> 'breaker' offset 0)
-      and case when group_name <> '__all__' then conveyor.may_have_jobs(queue, job_name, group_name)
-               else job_name = (select name from conveyor.jobs where queue_name = queue and state = 'waiting' and name >= job_name
-                                order by name limit 1)
-                 or (select run_at from conveyor.jobs where queue_name = queue and state = 'delayed'
-                       and name >= job_name and name <= job_name order by name, run_at limit 1) <= statement_timestamp()
-                 or exists (select from conveyor.due_schedules(queue, null, null, reach) where job ->> 'name' = job_name) end);
+      and exists (select from unnest(conveyor.stored_names(queue, job_name)) name
+                  where conveyor.may_have_job_to_try(queue, name, due.group_name) offset 0));
 end $$;
 
 -- Whether a parent of this queue must fail for a child, or a dedup_key may pass to the next job in line.
