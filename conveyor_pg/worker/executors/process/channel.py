@@ -22,6 +22,7 @@ class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
 
 
 class Start(Message):
+    worker_id: str
     plan: bytes
     loggers: bytes
 

@@ -21,8 +21,10 @@ def unpack(packed: bytes) -> BaseException:
     whole, classes, message, attributes, traceback = pickle.loads(packed)
     error = _try_to_load(whole)
     # Pickle calls the class with the exception's `args`, which many classes take differently.
+    attributes = {name: _try_to_load(value) for name, value in attributes.items()}
     if type(error).__name__ != classes[0][0] or _message(error) != message:
-        error = _rebuild(classes, message, {k: _try_to_load(v) for k, v in attributes.items()})
+        error = _rebuild(classes, message, attributes)
+    vars(error).update(attributes | vars(error))
     if traceback:
         BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"\n{traceback}".rstrip()))
     assert isinstance(error, BaseException)

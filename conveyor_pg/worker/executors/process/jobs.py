@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 from collections.abc import Callable
+from concurrent.futures import Future
 from itertools import islice
 from typing import Any
 
@@ -24,13 +25,13 @@ def pack_details(attempts: list[Attempt]) -> bytes | None:
     return pickle.dumps(details) if details else None
 
 
-def unpack_children(packed: list[dict[str, Any]], ask: Callable[[bytes], bytes]) -> list[Job[Any]]:
+def unpack_children(packed: list[dict[str, Any]], ask: Callable[[bytes], Future[bytes]]) -> list[Job[Any]]:
     """What the worker has not loaded of a child is asked for when it is first used."""
     lacking: dict[str, dict[int, Job[Any]]] = {}
 
     def read(job_id: int, field: str) -> None:
         wanted = [job_id, *islice(lacking[field], _SIBLINGS_AT_ONCE)]
-        values = pickle.loads(ask(pickle.dumps((field, wanted))))
+        values = pickle.loads(ask(pickle.dumps((field, wanted))).result())
         for each_id, value in values.items():
             if (child := lacking[field].get(each_id)) is not None:
                 setattr(child, field, value)

@@ -56,6 +56,7 @@ class ProcessExecutor:
         self,
         plan: Plan,
         size: int,
+        worker_id: str,
         *,
         on_decided: OnDecided,
         on_crash: OnReturn,
@@ -67,6 +68,7 @@ class ProcessExecutor:
         `on_room` takes how many slots lack a child, and whether that is all, for want of any that start.
         """
         self._plan, self._options, self._size = plan, plan.options, size
+        self._worker_id = worker_id
         self._on_decided, self._on_crash = on_decided, on_crash
         self._on_room, self._on_fault = on_room, on_fault
         self._loop = asyncio.get_running_loop()
@@ -155,7 +157,7 @@ class ProcessExecutor:
         except OSError as error:
             return self._on_failure_to_start(child, error)
         self._children.add(child)
-        child.handle.calls.send(channel.Start(self._plan.packed, logs.describe_loggers()))
+        child.handle.calls.send(channel.Start(self._worker_id, self._plan.packed, logs.describe_loggers()))
 
     def _on_failure_to_start(self, child: _Child, cause: Exception) -> None:
         fault = InvalidValue(f"a process for handlers could not start: {cause}")
