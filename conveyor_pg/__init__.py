@@ -17,6 +17,7 @@ from conveyor_pg.errors import (
     ConveyorError,
     DatabaseError,
     DatabaseUnavailable,
+    Expired,
     InvalidType,
     InvalidValue,
     JobCancelled,
@@ -28,6 +29,7 @@ from conveyor_pg.errors import (
     Stalled,
     WaitTimeout,
 )
+from conveyor_pg.values.batch import Batch
 from conveyor_pg.values.directives import PauseGroup, PauseJobName, Snooze, Unrecoverable
 from conveyor_pg.values.events import ErrorEvent, Events, JobChange, JobEvent, PauseEvent
 from conveyor_pg.values.job import Job, JobError, JobState
@@ -60,6 +62,7 @@ __all__ = [
     "AsyncWorker",
     "AsyncWorkerGroup",
     "Backlog",
+    "Batch",
     "Breaker",
     "ChildFailed",
     "ConveyorError",
@@ -69,6 +72,7 @@ __all__ = [
     "Duration",
     "ErrorEvent",
     "Events",
+    "Expired",
     "Explanation",
     "GroupLimit",
     "GroupPauseStatus",

@@ -25,14 +25,15 @@ their own pages.
 SECTIONS = {
     "Stores and queues": "conveyor_pg: migrate Store Queue Definition",
     "Jobs": "conveyor_pg: Job JobError NewJob JobOptions",
-    "Workers": "conveyor_pg: Worker WorkerGroup Middleware Snooze Unrecoverable PauseJobName PauseGroup",
+    "Workers": "conveyor_pg: Worker WorkerGroup Batch Middleware Snooze Unrecoverable PauseJobName "
+    "PauseGroup",
     "Pauses and status": "conveyor_pg: Pause PauseStatus Resumed PauseChange Status Backlog Activity "
     "WorkerInfo RunningJob Limit Ramp Breaker Schedule Explanation",
     "Groups": "conveyor_pg: GroupStatus GroupLimit GroupPauseStatus GroupTotals",
     "Events": "conveyor_pg: Events Subscription PauseEvent JobEvent JobChange ErrorEvent JobLogFilter",
     "Errors": "conveyor_pg: ConveyorError InvalidValue InvalidType NotFound DatabaseError "
     "DatabaseUnavailable SchemaError WaitTimeout JobFailed JobCancelled JobTimeout PayloadError Stalled "
-    "ChildFailed",
+    "ChildFailed Expired",
     "`conveyor_pg.schema`": "conveyor_pg.schema: upgrade downgrade include_object",
     "`conveyor_pg.dashboard`": "conveyor_pg.dashboard: Dashboard TokenAuth",
     "`conveyor_pg.testing`": "conveyor_pg.testing: make_job run_due_jobs get_enqueued assert_enqueued",
