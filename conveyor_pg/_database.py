@@ -44,6 +44,8 @@ class _Opened:
 
 
 class Database:
+    is_redirected = False
+
     def __init__(self, url: Url, schema: str | None, pool_size: int, listen_url: Url) -> None:
         self._pool_size = _checks.integer("pool_size", pool_size, 1, 10_000)
         self._configure(url, schema, listen_url)
@@ -98,8 +100,9 @@ class Database:
         """Uses another database inside the block, and closes whatever the block opened."""
         if self.running_workers:
             raise InvalidValue("this store has running workers: close them before you move it")
-        before = dict(vars(self))
+        before = vars(self) | {"is_redirected": self.is_redirected}
         self._configure(url, schema, None)
+        self.is_redirected = True
         try:
             yield
         finally:

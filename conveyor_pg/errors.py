@@ -68,6 +68,21 @@ class PayloadError(ConveyorError, ValueError):
     """The error recorded for a job whose data does not fit its handler's type."""
 
 
+class ProcessCrashed(ConveyorError):
+    """The error recorded for an attempt whose process ended under it, with `isolation="process"`.
+
+    `exit_code` is the process's status, or minus the number of the signal that killed it.
+    """
+
+    def __init__(self, message: str, exit_code: int = -9) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class MemoryExceeded(ProcessCrashed):
+    """The error recorded for an attempt whose process was killed for passing `max_memory`."""
+
+
 class Stalled(ConveyorError):
     """The error recorded for a job whose worker died while running it."""
 

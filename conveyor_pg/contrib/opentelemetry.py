@@ -33,7 +33,12 @@ class Tracing(Middleware):
 
     def __init__(self, tracer_provider: TracerProvider | None = None) -> None:
         self._tracer = trace.get_tracer("conveyor_pg", tracer_provider=tracer_provider)
-        self._has_warned = False
+        self._provider, self._has_warned = tracer_provider, False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A tracer cannot be copied to a child process, so the child makes its own."""
+        state = {name: value for name, value in vars(self).items() if name != "_tracer"}
+        return _revive, (type(self), state)
 
     @contextmanager
     def around_add(self, queue_name: str, jobs: Sequence[NewJob]) -> Iterator[Mapping[str, str]]:
@@ -101,6 +106,13 @@ class Tracing(Middleware):
                 self._has_warned = True
                 logger.warning("a trace's %r is too large for a job's meta: left out", largest)
         return fields
+
+
+def _revive(kind: type[Tracing], state: dict[str, Any]) -> Tracing:
+    tracing = kind.__new__(kind)
+    Tracing.__init__(tracing, state["_provider"])
+    vars(tracing).update(state)
+    return tracing
 
 
 def _conclude(span: Span, job: Job[Any], error: BaseException | None) -> None:

@@ -11,6 +11,8 @@ class Slots:
         self._concurrency = concurrency
         self.calls: dict[Call, None] = {}  # in the order that they began
         self.overdue_since: dict[Call, float] = {}  # calls that are past their timeout
+        self.unready = 0  # slots whose child process is still starting
+        self.is_broken = False  # There is no child process, and the last could not start.
         # The engine sets these two, from any thread.
         self.is_paused = False
         self.is_closing = False
@@ -21,7 +23,8 @@ class Slots:
 
     def count_free(self, unrecorded: int) -> int:
         """A finished job is active until its outcome is recorded, so it keeps a slot that long."""
-        return max(0, self._concurrency - len(self.calls) - unrecorded) if self.is_accepting else 0
+        taken = len(self.calls) + unrecorded + self.unready
+        return max(0, self._concurrency - taken) if self.is_accepting else 0
 
     def count_overdue(self, since: float) -> int:
         """How many calls were already past their timeout at that time."""

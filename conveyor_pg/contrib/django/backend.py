@@ -12,6 +12,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from traceback import format_exception
 from typing import Any
 
@@ -172,12 +173,8 @@ class ConveyorBackend(BaseTaskBackend):
         return task, call
 
     def _new_worker(self, queue_name: str, **options: Any) -> Worker:
-        def run_task(job: Job[Any]) -> Any:
-            return _run(*self._read(job), job, worker.id or "")
-
-        store = get_store(self.database)
-        worker = Worker(queue_name, run_task, store=store, **self._worker_options | options)
-        return worker
+        store, handler = get_store(self.database), partial(_run_task, self.alias)
+        return Worker(queue_name, handler, store=store, **self._worker_options | options)
 
 
 def get_worker(queue_name: str = "default", *, backend: str = "default", **options: Any) -> Worker:
@@ -209,6 +206,11 @@ def get_workers() -> WorkerGroup:
             "TASKS has no ConveyorBackend: add one, or name a worker as MODULE:ATTRIBUTE"
         )
     return WorkerGroup(*workers.values())
+
+
+def _run_task(alias: str, job: Job[Any]) -> Any:
+    """It takes the backend's name, which a child process can be sent."""
+    return _run(*task_backends[alias]._read(job), job, job._worker().worker_id)
 
 
 def _run(task: Task, call: _Call, job: Job[Any], worker_id: str) -> Any:

@@ -62,13 +62,17 @@ class Standby:
                 child.communicate()
 
 
-def _start() -> "subprocess.Popen[bytes]":
+def find_python() -> Path:
     python = Path(sys.executable)
     if not python.name.startswith("python"):  # It is a program that embeds Python, such as uWSGI.
         version = sysconfig.get_config_var("LDVERSION")
         python = Path(sys.base_exec_prefix, "bin", f"python{version}")
+    return python
+
+
+def _start() -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
-        [python, "-S", "-P", _SCRIPT, str(os.getpid())],
+        [find_python(), "-S", "-P", _SCRIPT, str(os.getpid())],
         bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
