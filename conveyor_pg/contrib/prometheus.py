@@ -217,6 +217,8 @@ class _Series:
 class _Meter(Middleware):
     """Counts outcomes from events, which come after the commit, and times handlers as middleware."""
 
+    _stays_in_worker = True
+
     def __init__(self, registry: CollectorRegistry) -> None:
         self.attempts = Counter(
             "conveyor_attempts",

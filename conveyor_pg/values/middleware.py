@@ -27,6 +27,10 @@ class Middleware:
                     yield
     """
 
+    _stays_in_worker = (
+        False  # It is entered in the worker, even around a handler in a child process.
+    )
+
     def around_add(
         self, queue_name: str, jobs: Sequence[NewJob]
     ) -> AbstractContextManager[Mapping[str, str] | None]:
@@ -40,6 +44,9 @@ class Middleware:
     def around_async_handler(self, job: Job[Any]) -> AbstractAsyncContextManager[object]:
         """For an `async def` handler, if you need to await. By default it is `around_handler`."""
         return _entering(self.around_handler(job))
+
+    def _check_can_isolate(self) -> None:
+        """Raises if handlers must not run in child processes just now."""
 
     def _listen_to(self, events: Events) -> None:
         """Called at each start of a worker, so that ours can hear of failures outside a handler."""

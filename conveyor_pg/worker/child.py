@@ -97,7 +97,9 @@ class _Uplink:
             self._asked.pop(reply.request).set_result(reply.body)
 
     def give_up(self, reason: str, trace: str = "") -> NoReturn:
-        self.send(channel.CannotStart(*(t.encode(errors="replace").decode() for t in (reason, trace))))
+        self.send(
+            channel.CannotStart(*(t.encode(errors="replace").decode() for t in (reason, trace)))
+        )
         os._exit(1)
 
     def _close(self) -> None:
@@ -149,7 +151,9 @@ class _Child:
             if self._loop is not None:
                 call_on(self._loop, _cancel, call)
             if frame := sys._current_frames().get(threading.main_thread().ident or 0):
-                stack = "".join(["When asked to stop, it was here:\n", *traceback.format_stack(frame, 30)])
+                stack = "".join(
+                    ["When asked to stop, it was here:\n", *traceback.format_stack(frame, 30)]
+                )
                 os.write(self._uplink.control, stack.encode(errors="replace"))
 
     def _run(self, run: channel.Run) -> list[tuple[Outcome, bytes | None]]:
@@ -169,7 +173,12 @@ class _Child:
         for attempt in call.attempts:
             attempt.job._channel = None if attempt.stop_reason is None else attempt
         return [
-            (outcome, None if cause is None else errors.pack(cause, (outcome.error or {}).get("traceback", "")))
+            (
+                outcome,
+                None
+                if cause is None
+                else errors.pack(cause, (outcome.error or {}).get("traceback", "")),
+            )
             for outcome, cause in decisions
         ]
 
@@ -188,13 +197,18 @@ class _Child:
             call.attempts.append(job._channel)
         return call
 
-    def _report(self, number: int, place: int, _: Attempt, progress: bytes | None, line: str | None) -> None:
+    def _report(
+        self, number: int, place: int, _: Attempt, progress: bytes | None, line: str | None
+    ) -> None:
         self._uplink.send(channel.Reported(number, place, progress, line))
 
     def _invoke(self, call: Call) -> _Ending:
         try:
             for attempt in call.attempts:
-                attempt.job.data, attempt.claim.data = call.handler.decode(attempt.claim.data or ""), None
+                attempt.job.data, attempt.claim.data = (
+                    call.handler.decode(attempt.claim.data or ""),
+                    None,
+                )
         except Exception as problem:
             return None, PayloadError(f"the job's data does not fit its handler: {problem}")
         context = self._context.copy()

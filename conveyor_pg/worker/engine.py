@@ -27,6 +27,7 @@ from conveyor_pg.worker import last_stall
 from conveyor_pg.worker.completer import Completer
 from conveyor_pg.worker.connections import ClaimConnections
 from conveyor_pg.worker.draining import Drain, DrainingFetcher
+from conveyor_pg.worker.executors.process.plan import Plan
 from conveyor_pg.worker.fetcher import Fetcher
 from conveyor_pg.worker.handlers import HandlerTable
 from conveyor_pg.worker.health import Health, HealthMonitor
@@ -71,9 +72,13 @@ class Engine:
         handlers: HandlerTable,
         events: Events,
         drain: Drain | None,
+        plan: Plan | None,
     ) -> None:
-        """With `drain`, it closes by itself once nothing more can start."""
-        self._drain = drain
+        """With `drain`, it closes by itself once nothing more can start.
+
+        With `plan`, handlers run in child processes.
+        """
+        self._drain, self._plan = drain, plan
         self._database, self._settings = database, settings
         self._handlers, self._events = handlers, events
         self._endpoint = database.endpoint  # With no URL, this raises in the caller of start().
@@ -253,6 +258,10 @@ class Engine:
     async def _register(self) -> None:
         """Joins the store's services, and returns once the lease exists and wake-ups can arrive."""
         await self._connections.main.connect()
+        if self._plan is not None:
+            size, wake = self._settings.concurrency, self._fetcher_wakeup.set
+            await self._runner.start_processes(self._plan, size, wake)
+            self._monitor.on_loop_turn()
         heartbeat = self._heartbeat.join(self._renewal)
         listener = self._database.listener.join(self._sleeper)
         self._sleeper.on_change = listener.poke

@@ -33,6 +33,8 @@ class HealthMonitor:
     def health(self, heartbeat_fault: Exception | None) -> Health:
         if monotonic() - self._loop_ran_at > self._lease or self.has_hung_handlers:
             return "stuck"
+        if self._slots.is_broken:
+            return "stuck"
         fault = self._fetch_fault or heartbeat_fault or self._chore_fault
         if fault is None:
             return "ok"

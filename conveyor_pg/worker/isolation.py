@@ -55,7 +55,9 @@ def _bytes(size: object) -> int:
         number, prefix, is_binary = found.groups()
         count = int(float(number) * (1024 if is_binary else 1000) ** " kmgt".index(prefix or " "))
     else:
-        raise InvalidValue(f"max_memory {size!r:.60} is not a size: write it like '512MB' or '1GiB'")
+        raise InvalidValue(
+            f"max_memory {size!r:.60} is not a size: write it like '512MB' or '1GiB'"
+        )
     if count < _LEAST_MEMORY:
         raise InvalidValue(
             f"max_memory {size!r} is less than Python itself needs: give a unit, as in '512MiB'"

@@ -4,10 +4,13 @@ Every attempt that it starts goes to the completer exactly once.
 """
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from conveyor_pg._ops.claim import Claim, job_from_claim
+import msgspec
+
+from conveyor_pg._ops.claim import Claim, Outcome, job_from_claim
 from conveyor_pg.errors import JobTimeout, PayloadError
 from conveyor_pg.values.events import Events
 from conveyor_pg.values.job import StopReason
@@ -17,6 +20,8 @@ from conveyor_pg.worker.completer import Completer
 from conveyor_pg.worker.executors import Call, Executor
 from conveyor_pg.worker.executors.event_loop import EventLoopExecutor
 from conveyor_pg.worker.executors.inline import InlineExecutor
+from conveyor_pg.worker.executors.process.plan import Plan
+from conveyor_pg.worker.executors.process.pool import NoChildReady, ProcessExecutor
 from conveyor_pg.worker.executors.thread import ThreadExecutor
 from conveyor_pg.worker.handlers import HandlerTable
 from conveyor_pg.worker.health import HealthMonitor
@@ -26,6 +31,7 @@ from conveyor_pg.worker.slots import Slots
 
 # A handler that is past its timeout is reported after this long, which is time enough to stop.
 _TIME_TO_STOP = 0.25
+_TIME_TO_DIE = 10  # The same, for a process that has been killed but is held up in the kernel.
 
 
 class Runner:
@@ -60,6 +66,30 @@ class Runner:
         )
         self._for_async_def: Executor = on_loop
         self._for_def: Executor = blocking
+        self._processes: ProcessExecutor | None = None
+        self._time_to_stop = _TIME_TO_STOP
+
+    async def start_processes(
+        self, plan: Plan, size: int, wake_fetcher: Callable[[], None]
+    ) -> None:
+        """Handlers will run in child processes. Returns once the first is ready."""
+
+        def on_room(unready: int, is_broken: bool) -> None:
+            if unready < self._slots.unready:
+                wake_fetcher()
+            self._slots.unready, self._slots.is_broken = unready, is_broken
+
+        self._for_async_def = self._for_def = self._processes = ProcessExecutor(
+            plan,
+            size,
+            self._worker_id,
+            on_decided=self._on_decided,
+            on_crash=self._on_return,
+            on_room=on_room,
+            on_fault=self._monitor.report,
+        )
+        self._time_to_stop = plan.options.kill_after + _TIME_TO_DIE
+        await self._processes.open(lambda: self._slots.is_closing)
 
     def start(self, claims: list[Claim]) -> int:
         """Returns how many of the jobs needed no slot of their own, as they joined a batch."""
@@ -92,23 +122,28 @@ class Runner:
 
         A batch is not interrupted while any of its jobs is still wanted.
         """
+        if call.is_interrupted:
+            return
         for attempt in call.attempts if only is None else [only]:
             attempt.stop_reason = attempt.stop_reason or reason
-        if not call.is_interrupted and all(attempt.stop_reason for attempt in call.attempts):
+        if all(attempt.stop_reason for attempt in call.attempts):
             self._executor_of(call).interrupt(call)
+        elif self._processes is not None:
+            self._processes.pass_on_reasons(call)
 
     async def release_all(self, cleanup_seconds: float) -> None:
         """Stops every handler and gives its jobs back, whether or not it has returned."""
         calls = self._slots.calls
         for call in calls:
             self.stop(call, "release")
-        if tasks := [call.task for call in calls if call.task is not None]:
+        if self._processes is not None:
+            await self._processes.shut_down(cleanup_seconds)
+        elif tasks := [call.task for call in calls if call.task is not None]:
             await asyncio.wait(tasks, timeout=cleanup_seconds)
         for call in list(calls):
             self._abandon(call)
 
     def close(self) -> None:
-        self._for_async_def.close()
         self._for_def.close()
 
     def _executor_of(self, call: Call) -> Executor:
@@ -137,7 +172,8 @@ class Runner:
                 # It is retried, because in a rolling deploy a newer worker may be able to read it.
                 self._refuse(call, attempt, f"the job's data does not fit its handler: {problem}")
                 continue
-            claim.data = None
+            if self._processes is None:  # Otherwise the child needs it too.
+                claim.data = None
             if self._events._listeners["active"]:
                 self._events._emit_job("active", attempt.job)
             if claim.timeout:
@@ -150,6 +186,8 @@ class Runner:
             call.timer = self._loop.call_later(timeout, self._time_out, call)
         try:
             return self._executor_of(call).start(call)
+        except NoChildReady:
+            return self._give_back(call)
         except RuntimeError as error:  # The system has no more threads.
             self._monitor.report(error)
             return self._give_back(call, delay=1)
@@ -179,7 +217,7 @@ class Runner:
 
     def _time_out(self, call: Call) -> None:
         self.stop(call, "timeout")
-        call.timer = self._loop.call_later(_TIME_TO_STOP, self._report_overdue, call)
+        call.timer = self._loop.call_later(self._time_to_stop, self._report_overdue, call)
 
     def _report_overdue(self, call: Call) -> None:
         self._slots.overdue_since[call] = monotonic()
@@ -214,6 +252,18 @@ class Runner:
         else:
             for attempt, (outcome, cause) in batches.decide(call, result, error):
                 self._completer.add(attempt, outcome, cause)
+
+    def _on_decided(
+        self, call: Call, decisions: list[tuple[Attempt, Outcome, BaseException | None]]
+    ) -> None:
+        """A child process has made its call, and has decided the outcomes."""
+        if call not in self._slots.calls:
+            return
+        self._free_slot(call)
+        for attempt, outcome, error in decisions:
+            if outcome.result is not None and self._events._listeners["completed"]:
+                attempt.job.result = msgspec.json.decode(outcome.result)
+            self._completer.add(attempt, outcome, error)
 
     def _give_back(self, call: Call, delay: float = 0) -> None:
         for attempt in self._free_slot(call):

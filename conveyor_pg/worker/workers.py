@@ -7,7 +7,7 @@ import signal
 import threading
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, Literal, TypeVar
 
 from conveyor_pg import _checks
 from conveyor_pg._event_loop import running_loop
@@ -19,10 +19,13 @@ from conveyor_pg.errors import InvalidValue
 from conveyor_pg.values.events import Events
 from conveyor_pg.values.middleware import Middleware, check_middleware
 from conveyor_pg.values.options import Duration
+from conveyor_pg.worker.child import refuse_to_start_a_worker
 from conveyor_pg.worker.draining import Drain
 from conveyor_pg.worker.engine import Engine
+from conveyor_pg.worker.executors.process.plan import Plan, make_plan
 from conveyor_pg.worker.handlers import Handlers, HandlerTable
 from conveyor_pg.worker.health import Health
+from conveyor_pg.worker.isolation import check_isolation
 from conveyor_pg.worker.lifecycle import SHUTDOWN_TIMEOUT, AsyncLifecycle, Lifecycle, Member
 from conveyor_pg.worker.own_loop import OwnLoop
 from conveyor_pg.worker.settings import Settings
@@ -53,6 +56,10 @@ class _BaseWorker(Generic[_Store]):
         retry_delay: Backoff | None = None,
         middleware: Iterable[Middleware] = (),
         lifo: bool = False,
+        isolation: Literal["thread", "process"] = "thread",
+        max_jobs_per_process: int | None = None,
+        max_memory: int | str | None = None,
+        kill_after: Duration | None = None,
     ) -> None:
         check_store(self, store, self._store_type)
         self.queue_name = _checks.name("the queue's name", queue_name)
@@ -60,7 +67,12 @@ class _BaseWorker(Generic[_Store]):
         self.concurrency = _checks.integer("concurrency", concurrency, 1, 10_000)
         self.events = Events("active", "completed", "failed", "stalled", "error")
         self.middleware = check_middleware(middleware)
-        self._handlers = HandlerTable(self.queue_name, handler, check_backoff(retry_delay))
+        # A child process builds the same table from the same arguments.
+        self._build_handlers = partial(
+            HandlerTable, self.queue_name, handler, check_backoff(retry_delay)
+        )
+        self._handlers = self._build_handlers()
+        self._isolation = check_isolation(isolation, max_jobs_per_process, max_memory, kill_after)
         kept_for = {
             "completed": _checks.optional_seconds("retention", retention),
             "cancelled": _checks.optional_seconds("retention", retention),
@@ -124,6 +136,7 @@ class _BaseWorker(Generic[_Store]):
         return self._new_engine(1, Drain(is_one_at_a_time=True))
 
     def _new_engine(self, concurrency: int, drain: Drain | None) -> Engine:
+        refuse_to_start_a_worker()
         if library := threads_patched_by():
             raise InvalidValue(
                 f"a worker needs real threads, but {library} has patched them: run it in a process "
@@ -135,10 +148,23 @@ class _BaseWorker(Generic[_Store]):
         for each in middleware:
             each._listen_to(self.events)
         handlers = self._handlers.wrapped_in(middleware)
-        self._engine = engine = Engine(database, settings, handlers, self.events, drain)
+        plan = None if drain and drain.is_one_at_a_time else self._plan_processes(middleware)
+        self._engine = engine = Engine(database, settings, handlers, self.events, drain, plan)
         engine.set_paused(self._is_paused)
         database.running_workers[engine] = partial(engine.stop, SHUTDOWN_TIMEOUT)
         return engine
+
+    def _plan_processes(self, middleware: list[Middleware]) -> Plan | None:
+        if self._isolation is None:
+            return None
+        if self.store._database.is_redirected:
+            raise InvalidValue(
+                "store.using() does not reach a child process, whose handlers would use the real "
+                "database: call drain(), or name the test's database in the environment"
+            )
+        for each in middleware:
+            each._check_can_isolate()
+        return make_plan(self._isolation, self._build_handlers, middleware)
 
     def _spawn(self, engine: Engine) -> None:
         raise NotImplementedError
@@ -158,6 +184,10 @@ class Worker(_BaseWorker[Store], Lifecycle):
     safety net under NOTIFY. The worker deletes its queue's completed and cancelled jobs after
     `retention`, and failed ones after `failed_retention`; None keeps them.
     `retry_delay(job, error)` may return the wait before a retry, in place of the job's backoff.
+
+    With `isolation="process"`, each slot has a child process, which imports the handlers. One that
+    is asked to stop is killed after `kill_after`, by default a second. A child is replaced after
+    `max_jobs_per_process` jobs, or when it uses more than `max_memory`, such as "1GiB".
     With `lifo`, the newest jobs of each priority go first.
     """
 

@@ -8,7 +8,8 @@ import sys
 import psutil
 import pytest
 
-from conveyor_pg import MemoryExceeded, NewJob
+from conveyor_pg import NewJob
+from conveyor_pg.errors import MemoryExceeded
 from tests.pauses.test_barrier import count_leaks
 from tests.processes.conftest import is_alive, pids_of
 from tests.support import ROOT, environment, kill, stays, wait_for, wait_for_state
@@ -37,7 +38,10 @@ def test_a_stuck_call_a_segfault_and_a_hog_are_each_ended_while_a_neighbour_comp
     wait_for(lambda: not is_alive(grandchild))
 
     error = error_of(queue.add("segfault"))
-    assert (error.type, error.message) == ("ProcessCrashed", "the handler's process was killed by SIGSEGV")
+    assert (error.type, error.message) == (
+        "ProcessCrashed",
+        "the handler's process was killed by SIGSEGV",
+    )
     assert "in segfault" in error.traceback
     assert error_of(queue.add("exits")).message.endswith("exited with status 3")
     assert "max_memory is 200 MiB" in error_of(queue.add("hog")).message
@@ -49,7 +53,9 @@ def test_a_stuck_call_a_segfault_and_a_hog_are_each_ended_while_a_neighbour_comp
     assert isinstance(failures["hog"], MemoryExceeded)
 
 
-def test_a_handler_is_asked_first_and_keeps_its_process_unless_it_started_another(sync_app, isolated):
+def test_a_handler_is_asked_first_and_keeps_its_process_unless_it_started_another(
+    sync_app, isolated
+):
     queue = sync_app.queue()
     isolated(kill_after="1h").start()
     pids = pids_of(queue, job := queue.add("polite"))
@@ -130,7 +136,9 @@ def run_script(url, sync_app):
 
 
 @pytest.mark.parametrize("system", ["this one", "one whose kernel cannot send the signal"])
-def test_nothing_outlives_a_killed_worker_even_in_c_with_the_gil(sync_app, run_script, tmp_path, system):
+def test_nothing_outlives_a_killed_worker_even_in_c_with_the_gil(
+    sync_app, run_script, tmp_path, system
+):
     if system != "this one":
         (tmp_path / "sitecustomize.py").write_text("import fcntl; vars(fcntl).pop('F_SETSIG', 0)")
     queue, worker = sync_app.queue(), run_script(PYTHONPATH=str(tmp_path), FORK="1")
@@ -148,7 +156,11 @@ def test_ctrl_c_and_a_service_managers_sigterm_let_jobs_finish(sync_app, run_scr
     os.kill(child, signal.SIGTERM)
     stays(lambda: is_alive(child))
     (tmp_path / "gate").touch()
-    assert (worker.wait(60), queue.get_job(job.id).state, is_alive(child)) == (0, "completed", False)
+    assert (worker.wait(60), queue.get_job(job.id).state, is_alive(child)) == (
+        0,
+        "completed",
+        False,
+    )
 
 
 def test_200_pauses_against_busy_processes_let_nothing_through(sync_app, sql, isolated, caplog):

@@ -22,17 +22,27 @@ def test_progress_logs_middleware_the_store_and_flows_work_in_a_child(sync_app, 
     worker.events.on("completed", lambda event: completed.append(event.job))
     worker.start()
 
-    job = wait_for_state(queue, queue.add("chatty", {"x": 1}, meta={"a": "b"}, group="g"), "completed")
+    job = wait_for_state(
+        queue, queue.add("chatty", {"x": 1}, meta={"a": "b"}, group="g"), "completed"
+    )
     [added] = sync_app.queue("other").get_jobs()
     assert job.result == [1, {"a": "b"}, "g", "chatty", added.id]
     assert (job.logs, job.progress) == (["a line"], {"done": 1})
     [record] = [each for each in caplog.records if each.name == "app"]
     assert (record.getMessage(), record.funcName) == ("at Point(x=1)", "chatty")
     [heard] = wait_for(lambda: [each for each in completed if each.id == job.id])
-    assert (heard.data, heard.result, heard.progress) == (handlers.Point(1), job.result, job.progress)
+    assert (heard.data, heard.result, heard.progress) == (
+        handlers.Point(1),
+        job.result,
+        job.progress,
+    )
 
     ended = [queue.get_job(each.id) for each in batch]
-    assert [(each.state, each.result) for each in ended] == [("completed", 2), ("failed", None), ("completed", 3)]
+    assert [(each.state, each.result) for each in ended] == [
+        ("completed", 2),
+        ("failed", None),
+        ("completed", 3),
+    ]
 
     children = [NewJob("echo", "x" * size) for size in (1, 900_000, 5)]
     root = sync_app.store.add_flow(NewJob("gather", queue_name="q", children=children))
@@ -79,7 +89,9 @@ def test_an_async_worker_runs_async_handlers_on_a_loop_that_lasts(url, tmp_path)
         assert isinstance(store, AsyncStore)
         made = handlers.make("AsyncWorker", "q", handlers.on_loop, store=store, isolation="process")
         with type(queue)(made, app.loop):
-            first, second = (queue.wait_until_finished(queue.add("j", str(tmp_path)).id, 60) for _ in "12")
+            first, second = (
+                queue.wait_until_finished(queue.add("j", str(tmp_path)).id, 60) for _ in "12"
+            )
             assert first == second and second[0] != os.getpid() and second[1]
             (tmp_path / "go").touch()
             wait_for((tmp_path / "went").exists)

@@ -84,7 +84,8 @@ def test_definitions_tasks_logging_and_tracing_reach_a_child(sync_app, sql, tmp_
     done = run(command, sync_app.url, cwd=tmp_path, PYTHONPATH=str(ROOT))
     assert done.returncode == 0, done.stderr
     assert sql("select state::text, result from conveyor.jobs order by id") == [
-        ("completed", 3), ("completed", 3), ("delayed", None), ("failed", None), ("delayed", None), ("completed", 4)
+        ("completed", 3), ("completed", 3), 
+        ("delayed", None), ("failed", None), ("delayed", None), ("completed", 4)
     ]  # fmt: skip
     assert done.stderr.count("logged moving") == 3 and done.stdout.count("flaky True") == 1
     assert "span process q" in done.stdout  # The last child flushed it as it exited.
@@ -97,8 +98,14 @@ START = 'Worker("q", handle, store=Store(), isolation="process").run()'
     "source, message",
     [
         (f"def handle(job): ...\n{START}", "Start the worker under `if __name__"),
-        (f"def handle(job): ...\nif __name__ == '__main__': ...\n{START}", "app.py, which would start"),
-        (f"if __name__ == '__main__':\n def handle(job): ...\n {START}", "and not under `if __name__"),
+        (
+            f"def handle(job): ...\nif __name__ == '__main__': ...\n{START}",
+            "app.py, which would start",
+        ),
+        (
+            f"if __name__ == '__main__':\n def handle(job): ...\n {START}",
+            "and not under `if __name__",
+        ),
     ],
     ids=["no guard", "outside the guard", "a handler under the guard"],
 )
@@ -138,11 +145,15 @@ def test_what_cannot_reach_a_child_is_refused_at_start(sync_app, isolated):
 )
 def test_bad_options_are_refused(options, message):
     with pytest.raises(InvalidValue, match=message):
-        handlers.make("Worker", "q", handlers.pid, store=handlers.store, **{"isolation": "process"} | options)
+        handlers.make(
+            "Worker", "q", handlers.pid, store=handlers.store, **{"isolation": "process"} | options
+        )
 
 
 @pytest.mark.slow
-def test_nothing_is_claimed_for_a_child_that_is_slow_or_cannot_start(sync_app, isolated, tmp_path, monkeypatch):
+def test_nothing_is_claimed_for_a_child_that_is_slow_or_cannot_start(
+    sync_app, isolated, tmp_path, monkeypatch
+):
     monkeypatch.setenv("START_GATE", str(tmp_path))
     slow, broken, starts = (tmp_path / name for name in ("slow", "broken", "starts"))
     queue, worker, faults = sync_app.queue(), isolated(max_jobs_per_process=1), []
@@ -171,7 +182,8 @@ DJANGO = {
     "settings.py": """
         import os, psycopg.conninfo
         p = psycopg.conninfo.conninfo_to_dict(os.environ["CONVEYOR_DATABASE_URL"])
-        DATABASES = {"default": {"ENGINE": "django.db.backends.postgresql", "NAME": p.pop("dbname"), "OPTIONS": p}}
+        engine = "django.db.backends.postgresql"
+        DATABASES = {"default": {"ENGINE": engine, "NAME": p.pop("dbname"), "OPTIONS": p}}
         INSTALLED_APPS = ["django.contrib.contenttypes", "conveyor_pg.contrib.django"]
     """,
     "jobs.py": """
@@ -195,7 +207,15 @@ def test_django_is_set_up_in_a_child_and_its_connections_are_closed(sync_app, sq
         (tmp_path / name).write_text(textwrap.dedent(source))
     for _ in range(2):
         sync_app.queue().add("job")
-    command = [sys.executable, "-m", "django", "conveyor", "--settings=settings", "worker", "jobs:worker"]
+    command = [
+        sys.executable,
+        "-m",
+        "django",
+        "conveyor",
+        "--settings=settings",
+        "worker",
+        "jobs:worker",
+    ]
     done = run([*command, "--until-empty"], sync_app.url, cwd=tmp_path, PYTHONPATH=str(ROOT))
     assert done.returncode == 0, done.stderr
     assert sql.value("select count(distinct result) from conveyor.jobs") == 2

@@ -10,7 +10,7 @@ from typing import Any
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections
 
-from conveyor_pg import Job, Middleware
+from conveyor_pg import InvalidValue, Job, Middleware
 from conveyor_pg.contrib.django import _internals
 
 
@@ -40,6 +40,13 @@ class ORMMiddleware(Middleware):
                 yield
             finally:
                 await asyncio.shield(sync_to_async(_leave)(user))
+
+    def _check_can_isolate(self) -> None:
+        if _internals.is_testing():
+            raise InvalidValue(
+                "tests are running, but a child process would load Django's settings afresh and "
+                'reach the real database: call drain(), or leave out isolation="process"'
+            )
 
 
 class _KeptConnections:

@@ -1,4 +1,4 @@
-"""Executors call handlers: on the event loop, in a pool of threads, or in the caller's thread.
+"""Executors call handlers: on the event loop, in threads, in child processes, or in the caller's thread.
 
 They know nothing of claims, timeouts or outcomes. Each takes a `Call`, and reports once how it ended.
 """

@@ -71,6 +71,8 @@ class HealthReporter:
         if health != "stopped":
             self._running_at[worker] = now
             return health
+        if worker._engine is not None and not worker._engine.started.done():
+            return "starting"  # Its child processes may take minutes to load.
         if now - self._running_at.get(worker, self._loaded_at) > self._patience:
             return "stopped"
         return "stopping" if worker in self._running_at else "starting"

@@ -13,7 +13,9 @@ class RemoteTraceback(Exception):
 
 def pack(error: BaseException, traceback: str = "") -> bytes:
     attributes = {name: _try_to_pickle(value) for name, value in vars(error).items()}
-    classes = [(kind.__name__, kind.__module__, _try_to_pickle(kind)) for kind in type(error).__mro__]
+    classes = [
+        (kind.__name__, kind.__module__, _try_to_pickle(kind)) for kind in type(error).__mro__
+    ]
     return pickle.dumps((_try_to_pickle(error), classes, _message(error), attributes, traceback))
 
 
@@ -31,7 +33,9 @@ def unpack(packed: bytes) -> BaseException:
     return error
 
 
-def _rebuild(classes: list[tuple[str, str, bytes]], message: str, attributes: dict[str, Any]) -> Any:
+def _rebuild(
+    classes: list[tuple[str, str, bytes]], message: str, attributes: dict[str, Any]
+) -> Any:
     """An instance of the class itself if that will do, or else of a namesake."""
     name, module, _ = classes[0]
     namespace = {"__module__": module, "__str__": lambda self: message}

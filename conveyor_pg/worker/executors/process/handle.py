@@ -17,13 +17,16 @@ from conveyor_pg.worker.executors.process.channel import FromChild, Socket
 from conveyor_pg.worker.standby import find_python
 
 _BOOT = Path(__file__).with_name("boot.py")
+_STACK_BYTES = 65536
 _FLAGS = {"optimize": "O", "dont_write_bytecode": "B", "no_user_site": "s", "bytes_warning": "b"}
 
 _lifelines: set[int] = set()
 
 
 class Handle:
-    def __init__(self, on_message: Callable[[FromChild], None], on_exit: Callable[[], None]) -> None:
+    def __init__(
+        self, on_message: Callable[[FromChild], None], on_exit: Callable[[], None]
+    ) -> None:
         """`on_exit` comes after the last message, once the child is reaped and its group killed."""
         self._on_message, self._on_exit = on_message, on_exit
         self._loop = asyncio.get_running_loop()
@@ -44,7 +47,9 @@ class Handle:
             self._resources = ours.pop_all()
         self.pid = self._process.pid
         self._status: psutil.Process | None = None
+        self._stack = b""
         self.calls.listen(self._read)
+        self.control.listen(self._read_stack)
 
     @property
     def exit_code(self) -> int | None:
@@ -65,9 +70,11 @@ class Handle:
                     return True
         return False
 
-    def read_stack(self) -> str:
+    def take_stack(self) -> str:
         """What the child has written of its stack since this was last called."""
-        return b"".join(iter(lambda: self.control.receive() or b"", b"")).decode(errors="replace")
+        self._read_stack()
+        stack, self._stack = self._stack, b""
+        return stack.decode(errors="replace")
 
     def kill(self) -> None:
         if not self.is_killed:
@@ -96,6 +103,13 @@ class Handle:
         for message in messages:
             self._on_message(message)
         return bool(data)
+
+    def _read_stack(self) -> None:
+        """A crash writes in tiny pieces, which would fill the socket and hang if they were left."""
+        while data := self.control.receive():
+            self._stack = (self._stack + data)[-_STACK_BYTES:]
+        if data is None:
+            self.control.stop_listening()
 
     def _reap(self, wait: float) -> None:
         if self._is_closed:
@@ -130,7 +144,9 @@ def _new_socket(ours: ExitStack, theirs: ExitStack) -> Socket:
 def _interpreter() -> list[str]:
     """This Python, with the options that change how a program behaves."""
     flags = "".join(letter * getattr(sys.flags, name) for name, letter in _FLAGS.items())
-    options = [name if value is True else f"{name}={value}" for name, value in sys._xoptions.items()]
+    options = [
+        name if value is True else f"{name}={value}" for name, value in sys._xoptions.items()
+    ]
     warnings = [f"-W{option}" for option in sys.warnoptions]
     return [str(find_python()), f"-P{flags}", *warnings, *(f"-X{option}" for option in options)]
 

@@ -19,13 +19,19 @@ def pack_details(attempts: list[Attempt]) -> bytes | None:
     for place, attempt in enumerate(attempts):
         job = attempt.job
         if attempt.claim.details or job.errors or job.children or job.progress is not None:
-            fields = {"errors": job.errors, "progress": job.progress, **(attempt.claim.details or {})}
+            fields = {
+                "errors": job.errors,
+                "progress": job.progress,
+                **(attempt.claim.details or {}),
+            }
             details[place] = fields, [_loaded_fields(child) for child in job.children]
             attempt.claim.details = None
     return pickle.dumps(details) if details else None
 
 
-def unpack_children(packed: list[dict[str, Any]], ask: Callable[[bytes], Future[bytes]]) -> list[Job[Any]]:
+def unpack_children(
+    packed: list[dict[str, Any]], ask: Callable[[bytes], Future[bytes]]
+) -> list[Job[Any]]:
     """What the worker has not loaded of a child is asked for when it is first used."""
     lacking: dict[str, dict[int, Job[Any]]] = {}
 
@@ -39,7 +45,9 @@ def unpack_children(packed: list[dict[str, Any]], ask: Callable[[bytes], Future[
 
     children: list[Job[Any]] = []
     for fields in packed:
-        left_out: dict[str, Any] = {name: None for name in Job.__struct_fields__ if name not in fields}
+        left_out: dict[str, Any] = {
+            name: None for name in Job.__struct_fields__ if name not in fields
+        }
         child: Job[Any] = Job(**fields, **left_out)
         children.append(PartialJob.without(child, left_out, read) if left_out else child)
         for field in left_out:

@@ -26,7 +26,7 @@ _OURS = (BaseDefinition, BaseQueue, BaseStore, Middleware)
 class _Place(NamedTuple):
     module: str
     name: str
-    index: int | None = None
+    position: int | None = None
     """In that global's `middleware`."""
 
 
@@ -61,7 +61,7 @@ class Packer:
         if place and (callable(value) or isinstance(value, _OURS) or not self._copy(value)):
             self.needs_main |= place.module == "__main__"
             # The child will lack a global that was set under the main guard.
-            may_be_missing = place.module == "__main__" or place.index is not None
+            may_be_missing = place.module == "__main__" or place.position is not None
             return _find, (place, type(value).__name__, may_be_missing and self._copy(value))
         if is_named:
             raise pickle.PicklingError(
@@ -113,8 +113,8 @@ _HOLDERS_OF_MIDDLEWARE = tuple(
 
 def _find(place: _Place, kind: str, copy: bytes | None) -> object:
     found: Any = getattr(import_module(place.module), place.name, None)
-    if place.index is not None:
-        found = dict(enumerate(getattr(found, "middleware", ()))).get(place.index)
+    if place.position is not None:
+        found = dict(enumerate(getattr(found, "middleware", ()))).get(place.position)
     if type(found).__name__ == kind:
         return found
     if copy:

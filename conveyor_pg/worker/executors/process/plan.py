@@ -53,8 +53,14 @@ def make_plan(
             f'with isolation="process", a child must be able to import the handlers, the middleware '
             f"and retry_delay, but {error}. Make it a global of a module"
         ) from error
-    main = _describe_main(packer.needs_main) if packer.needs_main or options.home == "__main__" else None
-    is_importable = options.home != "__main__" and getattr(sys.modules.get(options.home), "__spec__", None)
+    main = (
+        _describe_main(packer.needs_main)
+        if packer.needs_main or options.home == "__main__"
+        else None
+    )
+    is_importable = options.home != "__main__" and getattr(
+        sys.modules.get(options.home), "__spec__", None
+    )
     home = options.home if is_importable else None
     application = _Application(sys.argv, _has_django(), main, home, handlers)
     return Plan(options, pickle.dumps(application), [m for m in middleware if m._stays_in_worker])

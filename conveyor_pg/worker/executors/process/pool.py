@@ -116,7 +116,7 @@ class ProcessExecutor:
     def pass_on_reasons(self, call: Call) -> None:
         """Lets the handler see `should_stop` on those of its jobs that have a reason to."""
         if child := self._busy.get(call):
-            child.handle.read_stack()  # That was an earlier call's.
+            child.handle.take_stack()  # That was an earlier call's.
             reasons = [attempt.stop_reason for attempt in call.attempts]
             child.handle.control.send(channel.Stop(child.calls, reasons))
 
@@ -155,9 +155,12 @@ class ProcessExecutor:
         try:
             child.handle = Handle(partial(self._on_message, child), partial(self._on_exit, child))
         except OSError as error:
-            return self._on_failure_to_start(child, error)
+            self._on_failure_to_start(child, error)
+            return
         self._children.add(child)
-        child.handle.calls.send(channel.Start(self._worker_id, self._plan.packed, logs.describe_loggers()))
+        child.handle.calls.send(
+            channel.Start(self._worker_id, self._plan.packed, logs.describe_loggers())
+        )
 
     def _on_failure_to_start(self, child: _Child, cause: Exception) -> None:
         fault = InvalidValue(f"a process for handlers could not start: {cause}")
@@ -197,7 +200,9 @@ class ProcessExecutor:
                 child.fault.__notes__ = [message.traceback] if message.traceback else []
                 child.handle.kill()
 
-    def _attempt_of(self, child: _Child, message: channel.Reported | channel.Request) -> Attempt | None:
+    def _attempt_of(
+        self, child: _Child, message: channel.Reported | channel.Request
+    ) -> Attempt | None:
         is_current = child.call is not None and message.number == child.calls
         return child.call.attempts[message.place] if child.call and is_current else None
 
@@ -215,7 +220,9 @@ class ProcessExecutor:
         try:
             if (attempt := self._attempt_of(child, request)) is None:
                 raise NotFound("this job's handler has returned, so it can ask nothing more")
-            reply = channel.Reply(request.id, await _ANSWERS[request.kind](attempt, request.body), False)
+            reply = channel.Reply(
+                request.id, await _ANSWERS[request.kind](attempt, request.body), False
+            )
         except Exception as error:
             reply = channel.Reply(request.id, errors.pack(error), True)
         child.handle.control.send(reply)
@@ -238,7 +245,8 @@ class ProcessExecutor:
         # What a stopped handler has started must stop too, though the handler itself gave way.
         if handle.is_killed or (call.is_interrupted and handle.has_started_others()):
             child.done = done
-            return handle.kill()
+            handle.kill()
+            return
         self._end_call(child)
         if self._is_closing or self._is_worn_out(child):
             self._retire(child)
@@ -304,17 +312,19 @@ class ProcessExecutor:
         if call is not None and child.done is not None:
             self._deliver(call, child.done)
         elif call is not None:
-            if stack := child.handle.read_stack():
+            if stack := child.handle.take_stack():
                 fault.__cause__ = errors.RemoteTraceback(f"\n{stack}".rstrip())
             for attempt in call.attempts:
                 attempt.is_told = attempt.stop_reason is not None
             self._on_crash(call, None, fault)
-        if child.has_slot and not self._is_closing:
-            if not child.jobs:  # Its replacement may do no better, so that one waits.
-                return self._on_failure_to_start(child, fault)
-            if call is None:
-                self._on_fault(fault)
-            self._spawn(0)
+        if not child.has_slot or self._is_closing:
+            return
+        if not child.jobs:  # Its replacement may do no better, so that one waits.
+            self._on_failure_to_start(child, fault)
+            return
+        if call is None:
+            self._on_fault(fault)
+        self._spawn(0)
 
     def _watch(self) -> None:
         """Looks for hogs, and for a death that a process which shares the child's socket hides."""
@@ -327,7 +337,10 @@ class ProcessExecutor:
             elif limit is not None and child.call and (used := self._measure(child)) > limit:
                 # The job may only be the last of many that leaked, so it has a moment to finish.
                 child.over_since = child.over_since or monotonic()
-                if used > _FAR_OVER * limit or monotonic() - child.over_since >= self._options.kill_after:
+                if (
+                    used > _FAR_OVER * limit
+                    or monotonic() - child.over_since >= self._options.kill_after
+                ):
                     child.fault = MemoryExceeded(f"the handler's process {_too_much(used, limit)}")
                     child.handle.kill()
             elif child.call:
