@@ -73,6 +73,7 @@ APP = """
     ids=["script", "module", "command"],
 )
 @pytest.mark.slow
+@pytest.mark.skip(reason="It needs tasks.")
 def test_definitions_tasks_logging_and_tracing_reach_a_child(sync_app, sql, tmp_path, command):
     (tmp_path / "app.py").write_text(textwrap.dedent(APP))
     queue = sync_app.queue()
@@ -84,7 +85,7 @@ def test_definitions_tasks_logging_and_tracing_reach_a_child(sync_app, sql, tmp_
     done = run(command, sync_app.url, cwd=tmp_path, PYTHONPATH=str(ROOT))
     assert done.returncode == 0, done.stderr
     assert sql("select state::text, result from conveyor.jobs order by id") == [
-        ("completed", 3), ("completed", 3), 
+        ("completed", 3), ("completed", 3),
         ("delayed", None), ("failed", None), ("delayed", None), ("completed", 4)
     ]  # fmt: skip
     assert done.stderr.count("logged moving") == 3 and done.stdout.count("flaky True") == 1

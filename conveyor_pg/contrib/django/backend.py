@@ -210,7 +210,8 @@ def get_workers() -> WorkerGroup:
 
 def _run_task(alias: str, job: Job[Any]) -> Any:
     """It takes the backend's name, which a child process can be sent."""
-    return _run(*task_backends[alias]._read(job), job, job._worker().worker_id)
+    task, call = task_backends[alias]._read(job)
+    return _run(task, call, job, job._worker().worker_id)
 
 
 def _run(task: Task, call: _Call, job: Job[Any], worker_id: str) -> Any:

@@ -73,7 +73,7 @@ class Packer:
             schema = value._schema and value._schema.name
             return Database, (value._url, schema, value._pool_size, value._listen_url)
         if isinstance(value, DataType):
-            return DataType, (value._job_name, value._kind)
+            return DataType, (value._job_name, vars(value)["_kind"])
         return NotImplemented
 
     def _copy(self, value: object) -> bytes | None:
