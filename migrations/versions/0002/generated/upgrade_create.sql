@@ -187,7 +187,8 @@ begin
     insert into conveyor.group_checks (queue_name, group_name)
     select queue, group_name from conveyor.jobs where state = 'active' and queue_name = queue and (group_name is not null) is true
     union
-    select queue, group_name from conveyor.group_checks where queue_name = queue and due_at > statement_timestamp();
+    (select queue, group_name from conveyor.group_checks where queue_name = queue and due_at > statement_timestamp()
+     order by due_at offset 0);
   else
     insert into conveyor.group_checks (queue_name, group_name)
     select queue, wanted where (select due_at from conveyor.first_check(queue, wanted, statement_timestamp()))
@@ -2291,15 +2292,16 @@ end $$;
 
 -- Whether a schedule's due tick would add a job now. It adds none while the last tick's job still
 -- waits under the same name, so a pause or an outage leaves one run waiting. Without overlap, it adds
--- none until that job has finished. After the schedule's end it adds none either,
--- unless it is on time, as a tick at the very end is.
+-- none until that job has finished. A job that has expired counts as finished. After the schedule's end it
+-- adds none either, unless it is on time, as a tick at the very end is.
 create function conveyor.tick_adds_job(s conveyor.schedules) returns boolean
 language plpgsql stable set enable_seqscan = off set jit = off as $$
 begin
   return (s.end_at is null or statement_timestamp() <= greatest(s.end_at, s.next_run_at + least('1 s', s.every)))
     and not exists (select from conveyor.jobs
-                    where id = s.last_job_id and (state = 'waiting' and name = s.job ->> 'name'
-                                                  or not s.overlap and finished_at is null) is true);
+                    where id = s.last_job_id and ((state = 'waiting' and name = s.job ->> 'name'
+                                                   or not s.overlap and finished_at is null)
+                                                  and not conveyor.is_expired(state, expires_at)) is true);
 end $$;
 
 -- A page of a queue's due schedules, oldest first, from just after the given one.
@@ -5409,6 +5411,19 @@ begin
            and (parent_id is not null or ordered or is_key_shared or id = any (watched))) is true);
 end $$;
 
+-- Whether a name has a job that is due, or that a worker might make so. The group may be '__all__'.
+create function conveyor.may_have_job_to_try(queue text, wanted text, wanted_group text) returns boolean
+language plpgsql stable as $$
+begin
+  return case when wanted_group <> '__all__' then conveyor.may_have_jobs(queue, wanted, wanted_group) else
+      wanted = (select name from conveyor.jobs where queue_name = queue and state = 'waiting' and name >= wanted order by name limit 1)
+      or (select run_at from conveyor.jobs where queue_name = queue and state = 'delayed' and name >= wanted and name <= wanted
+          order by name, run_at limit 1) <= statement_timestamp()
+      or exists (select from conveyor.flow_checks)
+         and exists (select from conveyor.jobs where (state, queue_name, name) = ('waiting-children', queue, wanted)) end
+    or exists (select from conveyor.due_schedules(queue, null, null, conveyor.most_passed_over()) where job ->> 'name' = wanted);
+end $$;
+
 -- Whether a breaker is due a step that could let jobs through.
 create function conveyor.is_breaker_due(queue text) returns boolean language plpgsql stable as $$
 declare
@@ -5428,12 +5443,8 @@ begin
       offset 0) next
     where step in ('test', 'close', 'wait')
       and not exists (select from conveyor.pauses_holding(queue, job_name, due.group_name) where hold <> 'breaker' offset 0)
-      and case when group_name <> '__all__' then conveyor.may_have_jobs(queue, job_name, group_name)
-               else job_name = (select name from conveyor.jobs where queue_name = queue and state = 'waiting' and name >= job_name
-                                order by name limit 1)
-                 or (select run_at from conveyor.jobs where queue_name = queue and state = 'delayed'
-                       and name >= job_name and name <= job_name order by name, run_at limit 1) <= statement_timestamp()
-                 or exists (select from conveyor.due_schedules(queue, null, null, reach) where job ->> 'name' = job_name) end);
+      and exists (select from unnest(conveyor.stored_names(queue, job_name)) name
+                  where conveyor.may_have_job_to_try(queue, name, due.group_name) offset 0));
 end $$;
 
 -- Whether a parent of this queue must fail for a child, or a dedup_key may pass to the next job in line.
@@ -5676,7 +5687,8 @@ begin
   end if;
   return format('It failed because its %s, job %s %s, %s%s.',
                 case cause.parent_id when parent then 'child' else 'descendant' end, cause.id, to_json(cause.name),
-                case cause.state when 'failed' then 'failed' else 'was cancelled' end, said);
+                case when cause.state = 'failed' then 'failed' when cause.failure_cause = 'expiry' then 'expired'
+                     else 'was cancelled' end, said);
 end $$;
 
 -- Only a role that may read keys can look up which job it is.
@@ -5703,11 +5715,15 @@ declare
   is_blocked boolean;
 begin
   select id, queue_name, name, state, priority, attempt, worker_id, run_at, failure_cause, superseded_by,
-         is_key_shared, group_name into job
+         is_key_shared, group_name, expires_at into job
   from conveyor.jobs where id = job_id;
   if not found then
     raise no_data_found using message = format(
       'there is no job %s; a finished job may have been pruned', job_id);
+  elsif conveyor.is_expired(job.state, job.expires_at) then
+    return query select 'expired', format(
+      'It expired at %s, so it will not start. A worker of this queue will cancel it.', date_trunc('second', job.expires_at));
+    return;
   elsif job.state = 'waiting-children' and job.is_key_shared then
     return query select 'same-key', conveyor.explain_key_wait(job.id);
     return;
@@ -5718,6 +5734,7 @@ begin
       when job.state = 'failed' and job.failure_cause = 'child' then conveyor.explain_child_failure(job.id)
       when job.state in ('failed', 'cancelled') and job.superseded_by is not null
         then format('It is %s, and job %s has superseded it with newer data.', job.state, job.superseded_by)
+      when job.failure_cause = 'expiry' then format('It is cancelled, as it expired at %s.', date_trunc('second', job.expires_at))
       when job.state <> 'active' then format('It is %s.', job.state)
       when exists (select from conveyor.workers where id = job.worker_id)
         then format('It is running on worker %s.', job.worker_id)
@@ -5766,22 +5783,23 @@ begin
   return query
     select 'not-due', concat(
       'It is not due for another ', date_trunc('second', job.run_at - statement_timestamp()),
-      ', as attempt ' || nullif(job.attempt, 0) || ' failed', '.')
+      ', as attempt ' || nullif(job.attempt, 0) || ' failed', '.',
+      case when job.expires_at <= job.run_at then ' It will expire before then.' end)
     where job.state = 'delayed' and job.run_at > statement_timestamp();
   is_blocked := is_blocked or found;
 
-  -- A worker of release 0.1 takes no grouped job.
+  -- A worker of release 0.1 takes no job that has a group or expires.
   select string_agg(id, ', ') filter (where is_able) as ids, string_agg(id, ', ') filter (where not is_able) as outdated,
          array_agg(id) filter (where is_able and not paused) as unpaused,
          sum(concurrency) filter (where is_able and not paused) as slots into able
-  from (select worker_id, job.group_name is null or revision > 1 as is_able from conveyor.served_queues
+  from (select worker_id, job.group_name is null and job.expires_at is null or revision > 1 as is_able from conveyor.served_queues
         where queue_name = job.queue_name and (job_names is null or job.name = any (job_names))) takers,
        lateral (select id, paused, concurrency from conveyor.workers where id = worker_id offset 0) w;
   if able.ids is null then
     return query select 'no-worker', case when able.outdated is null
       then format('No live worker of this queue takes %s.', to_json(job.name))
-      else format('Every worker that takes %s is of release 0.1, which takes no job that has a group. Upgrade %s.',
-                  to_json(job.name), able.outdated) end;
+      else format('Every worker that takes %s is of release 0.1, which takes no job that %s. Upgrade %s.',
+                  to_json(job.name), case when job.group_name is null then 'expires' else 'has a group' end, able.outdated) end;
   elsif able.slots is null then
     return query select 'workers-paused', format('Every worker that takes it is paused: %s.', able.ids);
   elsif not is_blocked then
