@@ -22,6 +22,7 @@ from conveyor_pg.values.options import ScheduleOptions
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _encode = msgspec.json.Encoder().encode
+_BACKSLASH = ord("\\")
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -50,17 +51,24 @@ class Arguments:
         self._required = {
             p.name for p in parameters if p.default is p.empty and p.kind not in _VARIADIC
         }
+        can_be_positional = self._required <= set(self._positional)
+        self._enough = set(
+            range(len(self._required), len(self._positional) + 1) if can_be_positional else ()
+        )
         # The locals of an enclosing function may be gone by the first use.
         is_nested = "<locals>" in getattr(function, "__qualname__", "")
         self._early_names = visible_names(function) if is_nested else {}
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if self._is_all_by_name:  # `Signature.bind` would cost more than the rest of a bulk add.
-            bound = dict(zip(self._positional, args), **kwargs)  # noqa: B905
-            if (
-                len(bound) == len(args) + len(kwargs)
-                and self._required <= bound.keys() <= self._known
-            ):
+            bound, index = kwargs.copy(), 0
+            for name in self._positional[: len(args)]:
+                bound[name] = args[index]
+                index += 1  # noqa: SIM113
+            if not kwargs and len(args) in self._enough:
+                return bound
+            is_each_once = len(bound) == len(args) + len(kwargs)
+            if is_each_once and self._required <= bound.keys() <= self._known:
                 return bound
         try:
             return dict(self._signature.bind(*args, **kwargs).arguments)
@@ -78,23 +86,26 @@ class Arguments:
             return f". Options go in {self._name}.using(...). For Celery's {keyword}, {ours}"
         return ""
 
-    def check(self, arguments: dict[str, Any]) -> None:
-        if not self._is_evidently_right(arguments):
-            self.encode(arguments)
-
-    def _is_evidently_right(self, arguments: dict[str, Any]) -> bool:
+    def is_evidently_right(self, arguments: dict[str, Any]) -> bool:
         """Whether each is a scalar of just the type that is declared, so that none need be read back."""
         scalars = self._scalars
-        for name, value in arguments.items():  # noqa: SIM110
-            if type(value) not in scalars.get(name, ()):
+        for name in arguments:
+            kind = type(value := arguments[name])
+            if kind not in scalars.get(name, ()) or (kind is float and not -1e16 < value < 1e16):
                 return False
         return True
 
     def encode(self, arguments: Any) -> bytes:
         if type(arguments) is not dict:
             raise _checks.wrong_type("a task's data", "a dict of its arguments", arguments)
-        if self._is_evidently_right(arguments):
-            return _payloads.encode("arguments", arguments)
+        if self.is_evidently_right(arguments):
+            try:
+                encoded = _encode(arguments)
+            except ValueError:
+                pass  # The closer look below says what is wrong.
+            else:  # Without an escape, it has no NUL.
+                is_safe = len(encoded) <= MAX_BYTES and _BACKSLASH not in encoded
+                return encoded if is_safe else _payloads.encode("arguments", arguments)
         for name in arguments.keys() - self._known:
             raise InvalidType(f"the task {self._name!r} has no parameter {name!r}")
         types = self._types

@@ -93,7 +93,8 @@ class BaseTask(BaseDefinition[dict[str, Any]], Generic[P, R]):
         if self._connection is not None:
             raise InvalidValue("a NewJob cannot keep a connection: give it to add_bulk or add_flow")
         arguments = self._data_type.bind(args, kwargs)
-        self._data_type.check(arguments)  # so that the error is raised where the mistake is
+        if not self._data_type.is_evidently_right(arguments):
+            self._data_type.encode(arguments)  # so that the error is raised where the mistake is
         return self._new(arguments)
 
     @overload

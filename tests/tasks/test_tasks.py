@@ -248,6 +248,8 @@ REFUSED = {
         1, box={"corners": [], "x": 1}
     ),
     "argument 'n' would arrive as str, not date": lambda: double.new(date.min),
+    "lone surrogate": lambda: double.sync.add("\ud800"),
+    "NaN or infinity": lambda: double.new(float("nan")),
     "holds a NUL": lambda: double.sync.add("\0"),
     r"jobs\[1\]: the argument 'image_id'": lambda: resize.add_bulk([(1,), (None,)]),
     "each call must be a tuple": lambda: resize.add_bulk([1]),
