@@ -1,6 +1,7 @@
 """Functions as tasks: their arguments, results, options and errors."""
 
 import functools
+import os
 import pickle
 import time
 from dataclasses import dataclass
@@ -289,3 +290,23 @@ def test_a_mistake_is_refused_before_any_sql_and_celerys_names_are_answered():
     with pytest.raises(AttributeError, match=r"delay is Celery's: write resize.add\("):
         resize.delay(1)
     assert not hasattr(resize, "apply_async")
+
+
+@offline.task(retry_on=ConnectionError, aliases=["end"], backoff="1h")
+def leave(how: str) -> set[int]:
+    if how == "crash":
+        os._exit(3)
+    if how != "return":
+        raise {"listed": ConnectionResetError, "other": KeyError}[how]
+    return {os.getpid()}
+
+
+@pytest.mark.slow
+def test_a_task_runs_in_a_child_process_where_a_crash_is_retried_despite_retry_on(sync_app):
+    queue = sync_app.queue()
+    queue.add_bulk([NewJob("end", {"how": how}) for how in ("return", "listed", "other", "crash")])
+    sync_app.worker([leave], isolation="process")
+    wait_for(lambda: queue.get_jobs()[0].errors, timeout=60)
+    jobs = queue.get_jobs(oldest_first=True)
+    assert [job.state for job in jobs] == ["completed", "delayed", "failed", "delayed"]
+    assert leave.result_of(jobs[0]).isdisjoint({os.getpid()})
