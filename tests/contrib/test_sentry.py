@@ -161,3 +161,41 @@ def test_each_failed_attempt_is_captured_once_and_nothing_else_is(sentry):
     assert errors["final"][0]["contexts"]["conveyor"]["data"] == "hunter2"
     failed = {name for name, span in spans.items() if "error" in (span.get("status") or "")}
     assert failed - {"exits"} == {"retried", "final", "late"} and "snoozed" in spans
+
+
+def test_child_processes_and_batches(sentry):
+    handlers = """
+        def raises(job):
+            sentry_sdk.add_breadcrumb(message=job.name, category="mine")
+            raise KeyError(job.name)
+
+        def crashes(job):
+            sentry_sdk.flush()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        def all_fail(jobs):
+            raise OSError
+
+        def one_fails(jobs):
+            return [None, ValueError(), None]
+    """
+    main = """
+        for name in ["first", "second", "crashes"] + ["all"] * 3 + ["one"] * 3:
+            queue.add(name, SECRET, max_attempts=1)
+        handlers = {"first": raises, "second": raises, "crashes": crashes}
+        handlers |= {"all": Batch(all_fail), "one": Batch(one_fails)}
+        Worker("q", handlers, store=store, isolation="process").run(until_empty=True)
+    """
+    errors, spans = sentry(main, handlers)
+    assert "hunter2" not in json.dumps([errors, spans]) and "all" in spans
+    assert len(errors.pop("crashes")) == 1
+    assert kinds(errors) == {
+        "first": ["KeyError"],
+        "second": ["KeyError"],
+        "all": ["OSError"],
+        "one": ["ValueError"],
+    }
+    crumbs = errors["second"][0]["breadcrumbs"]["values"]
+    assert [crumb["message"] for crumb in crumbs if crumb["category"] == "mine"] == ["second"]
+    assert errors["all"][0]["contexts"]["conveyor"]["batch"] == [4, 5, 6]
+    assert errors["one"][0]["tags"]["conveyor_job_id"] == "8"

@@ -3,6 +3,8 @@
 import logging
 import threading
 
+import pytest
+
 from conveyor_pg import JobLogFilter
 from conveyor_pg.values.log_fields import FIELDS
 from tests.support import wait_for
@@ -49,3 +51,16 @@ def test_the_filter_marks_each_handlers_records_with_its_own_job(sync_app, caplo
     assert fields(caplog, "from two") == (jobs[1].id, "t", "q", 1, "acme", worker.id)
     assert fields(caplog, "from the loop") == (jobs[2].id, "a", "q", 1, "mine", worker.id)
     assert fields(caplog, "from outside") == (None,) * 6
+
+
+def log_from_a_child(job):
+    logging.getLogger("app").warning("from a child")
+
+
+@pytest.mark.slow
+def test_a_record_that_a_child_process_forwards_keeps_its_job(sync_app, caplog):
+    caplog.handler.addFilter(marking := JobLogFilter())
+    sync_app.cleanup.callback(caplog.handler.removeFilter, marking)
+    job = sync_app.queue().add("a")
+    worker = sync_app.worker(log_from_a_child, isolation="process")
+    assert fields(caplog, "from a child") == (job.id, "a", "q", 1, None, worker.id)

@@ -9,6 +9,9 @@ import pickle
 import sys
 from collections.abc import Callable
 
+from conveyor_pg.values.job import current_job
+from conveyor_pg.values.log_fields import job_fields
+
 _PLAIN = (str, int, float, bool, type(None))
 
 
@@ -54,6 +57,7 @@ class _Forwarder(logging.Handler):
         try:
             text = self.format(record)  # This fills in `message` and `exc_text`.
             fields = vars(record) | {"msg": record.message, "args": None, "exc_info": None}
+            fields = job_fields(current_job.get()) | fields  # A filter there cannot know the job.
             plain = {name: _as_plain(value) for name, value in fields.items()}
             if not self._send(pickle.dumps((self._logger_name, plain))):
                 print(text, file=sys.stderr)
