@@ -21,6 +21,7 @@ from conveyor_pg import (
     Job,
     JobEvent,
     Middleware,
+    Queue,
     Status,
     Store,
     Worker,
@@ -48,6 +49,7 @@ _PAUSE = (*_NAME, "hold")
 _GAUGES: dict[str, tuple[tuple[str, ...], str]] = {
     "up": ((), "1 if this scrape could read the database."),
     "jobs": ((*_NAME, "state"), "Jobs that are runnable, held, delayed, running or failed."),
+    "demand": (("queue",), "Jobs that are running or could start now: the figure to scale on."),
     "oldest_runnable_age_seconds": (_NAME, "How long the oldest runnable job has been due."),
     "eligible_workers": (_NAME, "Live, unpaused workers that take this job name."),
     "workers": (("queue", "state"), "Live workers that are active or paused."),
@@ -70,13 +72,17 @@ class QueueCollector(Collector):
 
     If the database fails, or does not answer within `timeout`, the scrape has `conveyor_up 0` and
     no other gauge. Keep `timeout` under Prometheus's `scrape_timeout`, which is 10 s by default.
+    `conveyor_demand` stops counting at `most_demand`.
     """
 
-    def __init__(self, store: Store | AsyncStore, *, timeout: Duration = 8) -> None:
+    def __init__(
+        self, store: Store | AsyncStore, *, timeout: Duration = 8, most_demand: int = 10_000
+    ) -> None:
         if not isinstance(store, Store | AsyncStore):
             raise _checks.wrong_type("store", "a Store or an AsyncStore", store)
         self._store = store.sync if isinstance(store, AsyncStore) else store
         self._timeout = _checks.seconds("timeout", timeout, at_least=0.001)
+        self._most_demand = _checks.integer("most_demand", most_demand, 1, 1_000_000)
         self._lock = threading.Lock()
         self._reading: _Reading | None = None
 
@@ -96,7 +102,7 @@ class QueueCollector(Collector):
         # Scrapes that overlap share one reading, so they cannot pile up on a slow database.
         with self._lock:
             if self._reading is None or not self._reading.is_alive():
-                self._reading = _Reading(self._store)
+                self._reading = _Reading(self._store, self._most_demand)
                 self._reading.start()
             reading = self._reading
         reading.join(self._timeout)
@@ -107,9 +113,9 @@ class QueueCollector(Collector):
 
 
 class _Reading(threading.Thread):
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, most_demand: int) -> None:
         super().__init__(name="conveyor-metrics", daemon=True)
-        self._store = store
+        self._store, self._most_demand = store, most_demand
         self.samples: list[_Sample] | None = None
         self.error: Exception | None = None
 
@@ -120,9 +126,13 @@ class _Reading(threading.Thread):
                 *_queue_samples(status, known),
                 *_pause_samples(status),
                 *_group_samples(status, known),
+                *map(self._demand_of, sorted({*known, *(b.queue_name for b in status.backlog)})),
             ]
         except Exception as error:
             self.error = error
+
+    def _demand_of(self, queue: str) -> _Sample:
+        return "demand", (queue,), Queue(queue, store=self._store).get_demand(self._most_demand)
 
 
 def _empty_gauges() -> dict[str, GaugeMetricFamily]:

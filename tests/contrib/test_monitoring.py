@@ -90,6 +90,7 @@ def test_jobs_are_counted_by_state_with_runnable_and_held_apart(app, sql):
         "busy/running": 1,
     }
     assert len(jobs) == 4 * 5 and scrape("up") == 1
+    assert scrape("demand", "queue") == {"q": 3}
     ages = scrape("oldest_runnable_age_seconds", "job_name")
     assert ages.pop("free") >= 3600 and ages == {"held": 0, "busy": 0, "idle": 0}
 
