@@ -31,7 +31,11 @@ def render(report: str) -> None:
 
 
 worker = Worker(
-    ["payments", "reports"], [charge, total, render], store=store, concurrency=2, isolation="process"
+    ["payments", "reports"],
+    [charge, total, render],
+    store=store,
+    concurrency=2,
+    isolation="process",
 )
 
 

@@ -26,7 +26,7 @@ def visible_names(function: Any, instance: Any = None) -> dict[str, Any]:
     function = inspect.unwrap(function)
     names |= getattr(function, "__globals__", {})
     if code := getattr(function, "__code__", None):
-        names |= _enclosing_locals(code)
+        names |= enclosing_locals(code)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # It has no value yet.
                 names[name] = cell.cell_contents
@@ -39,7 +39,7 @@ def visible_names(function: Any, instance: Any = None) -> dict[str, Any]:
     return names
 
 
-def _enclosing_locals(code: CodeType) -> dict[str, Any]:
+def enclosing_locals(code: CodeType) -> dict[str, Any]:
     """The variables of the functions in which `code` was defined, if they are still running."""
     names: dict[str, Any] = {}
     frame = inspect.currentframe()

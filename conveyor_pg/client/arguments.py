@@ -10,7 +10,7 @@ from typing import Any, Unpack, get_args, get_origin
 import msgspec
 
 from conveyor_pg import _checks, _payloads
-from conveyor_pg._payloads.annotations import UNEVALUATED, resolve, visible_names
+from conveyor_pg._payloads.annotations import UNEVALUATED, enclosing_locals, resolve, visible_names
 from conveyor_pg._payloads.classes import SCALARS
 from conveyor_pg._payloads.reading import Decode, decoder, describe, union_members
 from conveyor_pg._payloads.round_trip import DataType
@@ -56,8 +56,8 @@ class Arguments:
             range(len(self._required), len(self._positional) + 1) if can_be_positional else ()
         )
         # The locals of an enclosing function may be gone by the first use.
-        is_nested = "<locals>" in getattr(function, "__qualname__", "")
-        self._early_names = visible_names(function) if is_nested else {}
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        self._locals = enclosing_locals(code) if code else {}
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if self._is_all_by_name:  # `Signature.bind` would cost more than the rest of a bulk add.
@@ -223,7 +223,7 @@ class Arguments:
         if annotation is Parameter.empty:
             return Any
         try:
-            kind = resolve(annotation, self._early_names | visible_names(self._function))
+            kind = resolve(annotation, visible_names(self._function) | self._locals)
             if (get_origin(kind) or kind) is Job:
                 raise TypeError("a task is not given its Job. Call get_current_job() in it")
             decoder(get_args(kind)[0] if get_origin(kind) is Unpack else kind)

@@ -82,6 +82,17 @@ class Borrowing(TransactionTestCase):
         assert queue.get_jobs() == seen
         assert seen[-1].data == {"text": "100% 'é' %s %(x)s \\"}
 
+    def test_a_task_commits_with_atomic_and_uses_the_orm(self):
+        @queue.task
+        def email_of(order_id: int) -> str:
+            return Order.objects.get(pk=order_id).email
+
+        with transaction.atomic():
+            job = email_of.using(connection=connection).add(Order.objects.create(email="a@b.c").pk)
+            assert queue.get_jobs() == []
+        with Worker("q", email_of, store=store):
+            assert email_of.wait_until_finished(job, 20) == "a@b.c"
+
     def test_jobs_roll_back_with_a_savepoint(self):
         with transaction.atomic():
             queue.add("kept", connection=connection)

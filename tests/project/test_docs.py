@@ -76,6 +76,13 @@ def test_examples(url, example, lines):
 
 
 @pytest.mark.slow
+def test_the_example_that_was_ported_from_celery(url):
+    done = run([sys.executable, "examples/from_celery.py"], url)
+    printed = ["charged Decimal('9.90')", "in all 5.00", "render ended with JobTimeout"]
+    assert done.stdout.splitlines() == printed, done.stderr
+
+
+@pytest.mark.slow
 def test_the_webhooks_example_shows_what_its_page_does(url):
     done = run([sys.executable, "examples/webhooks.py"], url)
     [shown] = blocks(ROOT / "docs/groups.md", "console")
