@@ -27,7 +27,7 @@ from conveyor_pg.values.options import (
 from conveyor_pg.values.status import Schedule
 
 P = ParamSpec("P")
-R = TypeVar("R")
+R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 Calls = Iterable[tuple[Any, ...] | dict[str, Any]]
 
