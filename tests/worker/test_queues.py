@@ -94,12 +94,12 @@ def test_it_is_one_worker_that_counts_for_each_queue(sync_app, sql, cli):
 
     sql("update conveyor.workers set paused = true where 'b' = any (queue_names)")
     stray, waiting = a.add("only-b"), only_b.add("x")
-    assert b.explain(waiting.id).reasons[0].code == "workers-paused"
-    assert a.explain(stray.id).reasons[0].code == "no-worker"
+    assert b.explain(waiting.id).obstacles[0].code == "workers-paused"
+    assert a.explain(stray.id).obstacles[0].code == "no-worker"
     sql("update conveyor.workers set paused = false")
     wait_for_state(b, waiting, "completed", PROMPTLY)
-    [finding] = [each for each in examine(store) if each.check == "workers"]
-    assert "'only-b' in queue 'a'" in finding.problem
+    [finding] = [each for each in examine(sync_app.url) if each.check == "workers"]
+    assert "'only-b' in queue 'a'" in finding.message
     worker.close()
     assert sql("select * from conveyor.served_queues") == sql("table conveyor.other_queues") == []
 
