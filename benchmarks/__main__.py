@@ -15,7 +15,7 @@ from pathlib import Path
 import click
 import psycopg
 
-from benchmarks import report, wide
+from benchmarks import queues, report, wide
 from conveyor_pg.embedded import LocalPostgres
 
 ROOT = Path(__file__).parent.parent
@@ -187,13 +187,17 @@ class Bench:
                 )
 
     def run_scenario(self, title):
-        scenario, arguments = (SCENARIOS | GROUP_SCENARIOS | LONG_SCENARIOS)[title]
+        scenario, arguments = (SCENARIOS | GROUP_SCENARIOS | queues.SCENARIOS | LONG_SCENARIOS)[
+            title
+        ]
         if scenario == "producers":
             arguments = arguments | {"pgbench": str(self.server.binaries / "pgbench")}
+        module = "groups" if title in GROUP_SCENARIOS else "scenarios"
+        module = "queues" if title in queues.SCENARIOS else module
         command = [
             sys.executable,
             "-m",
-            "benchmarks.groups" if title in GROUP_SCENARIOS else "benchmarks.scenarios",
+            f"benchmarks.{module}",
             self.url,
             scenario,
             json.dumps(arguments),
@@ -234,7 +238,9 @@ def main(only, peers, repeats, save):
         bench = Bench(server)
         for title in chosen(RACES):
             bench.run_race(title, contestants, repeats)
-        for title in chosen(SCENARIOS | GROUP_SCENARIOS) * repeats + chosen(LONG_SCENARIOS):
+        for title in chosen(SCENARIOS | GROUP_SCENARIOS | queues.SCENARIOS) * repeats + chosen(
+            LONG_SCENARIOS
+        ):
             bench.run_scenario(title)
         for title in chosen(WIDE):
             bench.run_wide(title)

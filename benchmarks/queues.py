@@ -23,7 +23,10 @@ def drain(url, busy=1, idle=0, weighted=True, concurrency=10, jobs=200_000):
 
 
 SCENARIOS = {
-    f"queues, concurrency {concurrency}: {title}": ("drain", {"concurrency": concurrency, **arguments})
+    f"queues, concurrency {concurrency}: {title}": (
+        "drain",
+        {"concurrency": concurrency, **arguments},
+    )
     for concurrency in (1, 10, 100)
     for title, arguments in {
         "one": {},

@@ -32,7 +32,14 @@ from conveyor_pg.errors import (
 )
 from conveyor_pg.values.batch import Batch
 from conveyor_pg.values.directives import PauseGroup, PauseJobName, Snooze, Unrecoverable
-from conveyor_pg.values.events import ErrorEvent, Events, JobChange, JobEvent, PauseEvent
+from conveyor_pg.values.events import (
+    ErrorEvent,
+    Events,
+    JobChange,
+    JobEvent,
+    PauseEvent,
+    WorkerEvent,
+)
 from conveyor_pg.values.job import Job, JobError, JobState, get_current_job
 from conveyor_pg.values.log_fields import JobLogFilter
 from conveyor_pg.values.middleware import Middleware
@@ -120,6 +127,7 @@ __all__ = [
     "Unrecoverable",
     "WaitTimeout",
     "Worker",
+    "WorkerEvent",
     "WorkerGroup",
     "WorkerInfo",
     "get_current_job",

@@ -30,7 +30,8 @@ SECTIONS = {
     "Pauses and status": "conveyor_pg: Pause PauseStatus Resumed PauseChange Status Backlog Activity "
     "WorkerInfo RunningJob Limit Ramp Breaker Schedule Explanation",
     "Groups": "conveyor_pg: GroupStatus GroupLimit GroupPauseStatus GroupTotals",
-    "Events": "conveyor_pg: Events Subscription PauseEvent JobEvent JobChange ErrorEvent JobLogFilter",
+    "Events": "conveyor_pg: Events Subscription PauseEvent JobEvent JobChange WorkerEvent "
+    "ErrorEvent JobLogFilter",
     "Errors": "conveyor_pg: ConveyorError InvalidValue InvalidType NotFound DatabaseError "
     "DatabaseUnavailable SchemaError WaitTimeout JobFailed JobCancelled JobTimeout PayloadError Stalled "
     "ChildFailed Expired",

@@ -10,7 +10,7 @@ from conveyor_pg._db.dedicated import DedicatedConnection
 from conveyor_pg._db.endpoint import Endpoint
 from conveyor_pg._db.service import Service
 from conveyor_pg._notify.job_events import JobSubscription, Watchers
-from conveyor_pg._notify.pause_events import HistoryReader, PauseSubscription
+from conveyor_pg._notify.pause_events import HistoryReader, PauseSubscription, WorkerFollower
 from conveyor_pg._notify.sleep_locks import Sleeper, SleepLocks
 from conveyor_pg._notify.subscription import Dispatcher, Subscription
 from conveyor_pg._ops import Statement
@@ -30,14 +30,14 @@ _LISTEN = (
 )
 
 
-class Listener(Service[Sleeper | Subscription]):
+class Listener(Service[Sleeper | WorkerFollower | Subscription]):
     name = "listener"
 
     def __init__(self, endpoint: Endpoint, schema: Schema) -> None:
         super().__init__(DedicatedConnection(endpoint, schema, _DEADLINE, has_state=True))
         self._endpoint, self._schema = endpoint, schema
         self._dispatcher = Dispatcher()
-        self._history = HistoryReader(self.pause_subscriptions, self._dispatcher)
+        self._history = HistoryReader(self.pause_subscriptions, self._followers, self._dispatcher)
         self._watchers = Watchers(schema, self._job_subscriptions)
         self._locks: SleepLocks | None = None  # None behind a transaction pooler
         self._check_at = 0.0
@@ -58,6 +58,9 @@ class Listener(Service[Sleeper | Subscription]):
 
     def _sleepers(self) -> list[Sleeper]:
         return [member for member in self.members if isinstance(member, Sleeper)]
+
+    def _followers(self) -> list[WorkerFollower]:
+        return [member for member in self.members if isinstance(member, WorkerFollower)]
 
     def flush(self) -> Future[None]:
         """Resolves once the subscribers have heard every change committed before this call."""

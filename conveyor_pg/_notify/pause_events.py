@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from conveyor_pg._notify.subscription import Dispatcher, Subscription
 from conveyor_pg._ops import Op, Statement, statement
-from conveyor_pg._ops.pauses import get_changes, get_history_id_at
+from conveyor_pg._ops.pauses import get_changes, get_history_id_at, get_worker_changes
 from conveyor_pg.values.events import PauseEvent
 from conveyor_pg.values.pauses import PauseChange
 from conveyor_pg.values.target import Target
@@ -28,14 +28,26 @@ class PauseSubscription(Subscription):
         return is_new and self._target.overlaps(Target.of(change))
 
 
+class WorkerFollower(NamedTuple):
+    """A worker that wants to hear when it is paused or resumed from outside."""
+
+    worker_id: str
+    on_change: Callable[[PauseChange], None]
+
+
 class HistoryReader:
     """Reads new entries of the pause history, and sends them to subscribers as events."""
 
     def __init__(
-        self, subscriptions: Callable[[], list[PauseSubscription]], dispatcher: Dispatcher
+        self,
+        subscriptions: Callable[[], list[PauseSubscription]],
+        followers: Callable[[], list[WorkerFollower]],
+        dispatcher: Dispatcher,
     ) -> None:
         self._subscriptions, self._dispatcher = subscriptions, dispatcher
         self._last_id = 0
+        self._followers = followers
+        self._followed_to: int | None = None
 
     def catch_up(self) -> Op[tuple[bool, float | None]]:
         """Returns whether any pause changed, and the seconds until one next expires."""
@@ -43,11 +55,21 @@ class HistoryReader:
         # Anyone who subscribes after this line wants only changes that are newer than `newest_id`.
         subscriptions = self._subscriptions()
         yield from _find_start_times([s for s in subscriptions if s._since is None])
+        yield from self._tell_workers(newest_id)
         has_changed = newest_id != self._last_id
         if has_changed and subscriptions:
             yield from self._publish_up_to(newest_id, subscriptions)
         self._last_id = newest_id
         return has_changed, 0 if removed_some else next_expiry
+
+    def _tell_workers(self, newest_id: int) -> Op[None]:
+        """A worker waits for one reading before it takes its lease, so nothing earlier is about it."""
+        followers = dict(self._followers())
+        if followers and self._followed_to is not None and newest_id > self._followed_to:
+            changes = yield from get_worker_changes(list(followers), self._followed_to, newest_id)
+            for change in changes:
+                followers[change.worker_id or ""](change)
+        self._followed_to = newest_id
 
     def _publish_up_to(self, newest_id: int, subscriptions: list[PauseSubscription]) -> Op[None]:
         if not self._last_id:

@@ -20,7 +20,7 @@ _RECHECK = 2.0  # how often to try a lock that another process holds, in case it
 
 
 class Sleeper:
-    """One worker, as the listener sees it.
+    """One queue of one worker, as the listener sees it.
 
     The worker's thread calls `sleep` and `stay_awake`. The listener's thread calls `on_wake` when
     there may be work, and `on_cancel` when someone has cancelled a running job of this queue.

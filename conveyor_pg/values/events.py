@@ -72,6 +72,16 @@ class ErrorEvent(msgspec.Struct, frozen=True):
     """Set if the fault is a handler that runs on past its timeout."""
 
 
+class WorkerEvent(msgspec.Struct, frozen=True):
+    """A worker was paused or resumed. `worker_id` is None if it has not started yet."""
+
+    type: Literal["paused", "resumed"]
+    worker_id: str | None
+    actor: str | None = None
+    """Who did it from outside, or None for the worker's own `pause()` and `resume()`."""
+    reason: str | None = None
+
+
 class Events:
     """The `events` of a queue or a worker: `worker.events.on("failed", report)`."""
 
@@ -95,7 +105,7 @@ class Events:
             raise InvalidValue(f"there is no event {type!r}; there are {list(self._listeners)}")
         return self._listeners[type]
 
-    def _emit(self, event: JobEvent | ErrorEvent) -> None:
+    def _emit(self, event: JobEvent | ErrorEvent | WorkerEvent) -> None:
         for listener in self._listeners[event.type]:
             call_listener(listener, event)
 

@@ -111,7 +111,7 @@ class _Uplink:
 
 
 class _Child:
-    def __init__(self, uplink: _Uplink, handlers: HandlerTable, worker_id: str) -> None:
+    def __init__(self, uplink: _Uplink, handlers: dict[str, HandlerTable], worker_id: str) -> None:
         self._uplink, self._handlers, self._worker_id = uplink, handlers, worker_id
         self._context, self._fork_depth = copy_context(), forks.depth
         self._current: tuple[int, Call] | None = None
@@ -183,7 +183,7 @@ class _Child:
         ]
 
     def _build_call(self, run: channel.Run) -> Call:
-        handlers = self._handlers
+        handlers = self._handlers[run.queue_name]
         call = Call(handlers.default or handlers.by_name[run.claims[0].name], [])
         details = pickle.loads(run.details) if run.details else None
         for place, claim in enumerate(run.claims):

@@ -98,6 +98,9 @@ class Completer:
             self._wake_fetcher()
         return [attempt.outcome for attempt in self._batch if attempt.outcome] + self._orphans
 
+    def queues_of_batch(self) -> set[str]:
+        return {attempt.job.queue_name for attempt in self._batch}
+
     def acknowledge(self, unrecorded: list[tuple[int, int, bool]]) -> None:
         """The batch has committed, and all of it is on record except `unrecorded`."""
         batch, self._batch, self._orphans = self._batch, [], []
@@ -147,9 +150,11 @@ class Completer:
         self._wake_fetcher()
 
 
-def _target(attempt: Attempt, pause: HandlerPause) -> tuple[str, str | None]:
-    is_for_group = isinstance(pause, PauseGroup)
-    return ("group", attempt.job.group) if is_for_group else ("name", attempt.claim.name)
+def _target(attempt: Attempt, pause: HandlerPause) -> tuple[str, str, str | None]:
+    job = attempt.job
+    if isinstance(pause, PauseGroup):
+        return "group", job.queue_name, job.group
+    return "name", job.queue_name, attempt.claim.name
 
 
 def _log_failure(attempt: Attempt) -> None:

@@ -5,7 +5,17 @@ from time import monotonic
 from typing import TypeVar
 
 from conveyor_pg._db.dedicated import DedicatedConnection
-from conveyor_pg._ops.claim import Claim, Fetched, Outcome, Turns, fetch_next_jobs, newest_first
+from conveyor_pg._ops.claim import (
+    Answer,
+    Ask,
+    Claim,
+    Fetched,
+    Outcome,
+    Turns,
+    fetch_from_queues,
+    fetch_next_jobs,
+    newest_first,
+)
 from conveyor_pg._ops.workers import Lease
 from conveyor_pg.worker import last_stall
 
@@ -58,6 +68,15 @@ class ClaimConnections:
             _least(first.ticket_cursor, second.ticket_cursor),
             _least(first.check_due, second.check_due),
             first.is_tripping or second.is_tripping,
+        )
+
+    async def fetch_from_queues(
+        self, outcomes: list[Outcome], slots: int, asks: list[Ask]
+    ) -> tuple[list[tuple[int, int, bool]], list[Answer]]:
+        """A worker of several queues claims on one connection."""
+        skips_last_stalls = last_stall.is_taken()
+        return await self.main.run(
+            fetch_from_queues(self._lease, outcomes, slots, asks, skips_last_stalls)
         )
 
     async def stop(self, *tasks: asyncio.Task[None] | None) -> None:

@@ -2,13 +2,16 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic
 from typing import Any
 
+from conveyor_pg._ops import Op
 from conveyor_pg._ops.claim import Fetched, Outcome
 from conveyor_pg._ops.workers import has_abandoned_jobs, has_due_jobs
 from conveyor_pg.worker.fetcher import Fetcher
-from conveyor_pg.worker.maintenance import Chore
+from conveyor_pg.worker.maintenance import Chore, Chores
+from conveyor_pg.worker.source import Reply
 
 _RESCUE_RETRY = 0.25
 
@@ -53,14 +56,20 @@ class Drain:
                 wake()
 
 
+def _may_start_soon(fetched: Fetched) -> bool:
+    waits = (fetched.throttled_for, fetched.check_due)
+    return fetched.claims is None or any(wait is not None and wait < 1 for wait in waits)
+
+
 class DrainingFetcher(Fetcher):
     """It also closes the worker when the database stays away."""
 
     gave_up: Exception | None = None
 
-    def __init__(self, drain: Drain, wake: Wake, **parts: Any) -> None:
+    def __init__(self, drain: Drain, wake: Wake, chores: dict[str, Chores], **parts: Any) -> None:
+        """`chores` are by queue, and no other thread runs them."""
         super().__init__(**parts)
-        self._drain, self._wake = drain, wake
+        self._drain, self._wake, self._chores = drain, wake, chores
         self._last_work = drain.last_work
         self._is_tidy = False
 
@@ -73,44 +82,55 @@ class DrainingFetcher(Fetcher):
         if self._drain.is_over:
             self._slots.is_closing = True
         if self._drain.is_one_at_a_time or (not self._slots.calls and self._completer.is_empty):
-            self._pacing.drop_cursor()
+            for source in self._sources:
+                source.forget_position()
         return await super()._cycle()
 
-    async def _after_fetch(self, outcomes: list[Outcome], slots: int, fetched: Fetched) -> float:
-        has_acted = fetched.chores_due and await self._do(self._chores.on_request)
-        rest_until = await super()._after_fetch(outcomes, slots, fetched)
-        if outcomes or has_acted or fetched.claims:
+    async def _after_fetch(
+        self, outcomes: list[Outcome], slots: int, replies: list[Reply]
+    ) -> float:
+        has_acted = False
+        for reply in replies:
+            chores = self._chores[reply.source.name].on_request
+            if reply.fetched.chores_due and await self._do(chores):
+                has_acted = True
+                reply.source.forget_position()
+        rest_until = await super()._after_fetch(outcomes, slots, replies)
+        fetches = [reply.fetched for reply in replies]
+        if outcomes or has_acted or any(fetched.claims for fetched in fetches):
             self._drain.on_work()
             self._is_tidy = False
-            if has_acted:
-                self._pacing.drop_cursor()
             return monotonic() if has_acted or self._has_no_jobs else rest_until
-        waits = (fetched.throttled_for, fetched.check_due)
-        is_throttled_briefly = any(wait is not None and wait < 1 for wait in waits)
-        has_not_asked = fetched.claims is None or (not slots and self._slots.is_accepting)
-        if has_not_asked or is_throttled_briefly or not self._has_no_jobs or self._is_done:
+        has_no_room = not slots and self._slots.is_accepting
+        if (
+            has_no_room
+            or any(map(_may_start_soon, fetches))
+            or not self._has_no_jobs
+            or self._is_done
+        ):
             return rest_until
         # A fetch promotes one batch, and ours may be in a later one.
-        run = self._connections.main.run
-        if fetched.next_due == 0 or await run(has_due_jobs(self._sleeper.queue_name)):
+        if any(fetched.next_due == 0 for fetched in fetches) or await self._any(has_due_jobs):
             return monotonic()
         if not self._is_tidy:
             return await self._tidy_up()
         self._drain.on_idle(self._wake, self._last_work)
         return rest_until
 
-    async def _request_chores(self, fetched: Fetched) -> None:
+    async def _request_chores(self, reply: Reply) -> None:
         """A drain has done them already, on its own connection, so that it sees them fail."""
 
     async def _do(self, chores: Sequence[Chore]) -> bool:
         return any([await self._connections.main.run(chore()) for chore in chores])
 
+    async def _any(self, question: Callable[[str], Op[bool]]) -> bool:
+        """Whether the answer is yes for any of the worker's queues."""
+        return await self._do([partial(question, source.name) for source in self._sources])
+
     async def _tidy_up(self) -> float:
         """Rescues and prunes. A rescue must wait until a worker that is alive would have spoken."""
-        has_abandoned = await self._connections.main.run(
-            has_abandoned_jobs(self._sleeper.queue_name)
-        )
-        if await self._do(self._chores.periodic):
+        has_abandoned = await self._any(has_abandoned_jobs)
+        if await self._do([chore for each in self._chores.values() for chore in each.periodic]):
             return monotonic()
         self._is_tidy = not has_abandoned
         return monotonic() + (_RESCUE_RETRY if has_abandoned else 0)

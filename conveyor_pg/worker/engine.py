@@ -6,6 +6,7 @@ import math
 import os
 import secrets
 import socket
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -16,12 +17,13 @@ from conveyor_pg._database import Database
 from conveyor_pg._db.dedicated import DedicatedConnection
 from conveyor_pg._db.waiting import Wakeup
 from conveyor_pg._event_loop import call_on, running_loop
+from conveyor_pg._notify.pause_events import WorkerFollower
 from conveyor_pg._notify.sleep_locks import Sleeper
 from conveyor_pg._ops import Op, Wait
 from conveyor_pg._ops.limits import tend_breakers
 from conveyor_pg._ops.workers import Lease, ServedQueue, retire_worker
 from conveyor_pg.errors import ConveyorError
-from conveyor_pg.values.events import Events
+from conveyor_pg.values.events import Events, WorkerEvent
 from conveyor_pg.values.job import current_job
 from conveyor_pg.worker import last_stall
 from conveyor_pg.worker.completer import Completer
@@ -43,11 +45,14 @@ from conveyor_pg.worker.maintenance.rescuer import Rescuer
 from conveyor_pg.worker.maintenance.scheduler import Scheduler
 from conveyor_pg.worker.own_loop import OwnLoop
 from conveyor_pg.worker.pacing import Pacing
+from conveyor_pg.worker.pause_state import PauseState
 from conveyor_pg.worker.progress import ProgressWriter
 from conveyor_pg.worker.reconciler import Reconciler
+from conveyor_pg.worker.rotation import Rotation
 from conveyor_pg.worker.runner import Runner
 from conveyor_pg.worker.settings import Settings
 from conveyor_pg.worker.slots import Slots
+from conveyor_pg.worker.source import Source
 
 logger = logging.getLogger("conveyor_pg.worker")
 
@@ -62,6 +67,11 @@ def _served_queue(handlers: HandlerTable, is_draining: bool) -> ServedQueue:
     return ServedQueue(handlers.queue_name, names or None, options or None, batches or None)
 
 
+async def _succeed(service_round: Future[Exception | None]) -> None:
+    if error := await asyncio.shield(asyncio.wrap_future(service_round)):
+        raise error
+
+
 class Engine:
     """`run` lasts from start to shutdown. The other methods may be called from any thread."""
 
@@ -69,8 +79,9 @@ class Engine:
         self,
         database: Database,
         settings: Settings,
-        handlers: HandlerTable,
+        handlers: dict[str, HandlerTable],
         events: Events,
+        pause_state: PauseState,
         drain: Drain | None,
         plan: Plan | None,
     ) -> None:
@@ -78,13 +89,13 @@ class Engine:
 
         With `plan`, handlers run in child processes.
         """
-        self._drain, self._plan = drain, plan
+        self._drain, self._plan, self._pause_state = drain, plan, pause_state
         self._database, self._settings = database, settings
         self._handlers, self._events = handlers, events
         self._endpoint = database.endpoint  # With no URL, this raises in the caller of start().
         self.lease = Lease(
             secrets.token_hex(6),
-            [_served_queue(handlers, drain is not None)],
+            [_served_queue(table, drain is not None) for table in handlers.values()],
             socket.gethostname(),
             os.getpid(),
             settings.concurrency,
@@ -122,6 +133,13 @@ class Engine:
         self._wake(self._fetcher_wakeup)
         if heartbeat := self._heartbeat.current:
             heartbeat.poke()
+
+    def emit(self, event: WorkerEvent) -> None:
+        """Listeners run on the worker's loop, while there is one."""
+        if self._loop is None or self.stopped.done() or self.lease.pid != os.getpid():
+            self._events._emit(event)
+        else:
+            call_on(self._loop, self._events._emit, event)
 
     def on_interpreter_exit(self) -> None:
         if self.started.done():
@@ -181,7 +199,7 @@ class Engine:
 
     def _build(self, inline_loop: OwnLoop | None) -> None:
         settings, lease, events, slots = self._settings, self.lease, self._events, self._slots
-        loop, interval = asyncio.get_running_loop(), settings.heartbeat_interval
+        interval = settings.heartbeat_interval
         new_connection = partial(
             DedicatedConnection, self._endpoint, self._database.schema, max(2 * interval, 5)
         )
@@ -200,40 +218,49 @@ class Engine:
             self._monitor,
             inline_loop,
         )
-        self._sleeper = Sleeper(
-            settings.queue_name,
-            on_wake=lambda: call_on(loop, self._fetcher.look_from_the_head),
-            on_cancel=lambda: call_on(loop, self._fetcher.check_for_cancels),
-        )
-        self._chores = self._build_chores()
-        drain = self._drain
-        kind = Fetcher if drain is None else partial(DrainingFetcher, drain, self._wake_fetcher)
+        self._follower = WorkerFollower(lease.id, self._pause_state.on_change)
+        self._sources = sources = [self._build_source(table) for table in self._handlers.values()]
+        kind: Callable[..., Fetcher] = Fetcher
+        if self._drain is not None:
+            own_chores = {source.name: self._build_chores(source) for source in sources}
+            kind = partial(DrainingFetcher, self._drain, self._wake_fetcher, own_chores)
         # Reconciling is also the safety net under a cancel's NOTIFY, so it keeps up with the polls.
         reconcile_interval = min(interval, max(settings.poll_interval, 0.25))
         self._fetcher: Fetcher = kind(
             connections=self._connections,
             slots=slots,
-            pacing=Pacing(settings.poll_interval),
+            sources=sources,
+            rotation=Rotation(sources, settings.weights) if sources[1:] else None,
             runner=runner,
             completer=completer,
             progress=progress,
             reconciler=Reconciler(lease, reconcile_interval, slots, runner, completer),
-            chores=self._chores if drain is None else self._build_chores(),
             monitor=self._monitor,
-            sleeper=self._sleeper,
             wakeup=self._fetcher_wakeup,
         )
 
-    def _build_chores(self) -> Chores:
-        settings, queue_name = self._settings, self._settings.queue_name
-        expirer = Expirer(
-            queue_name
-        )  # It is periodic too, as a worker with no free slot seldom fetches.
+    def _build_source(self, handlers: HandlerTable) -> Source:
+        loop = asyncio.get_running_loop()
+        source = Source(
+            handlers.queue_name, Pacing(self._settings.poll_interval), self._fetcher_wakeup.set
+        )
+        source.sleeper = Sleeper(
+            source.name,
+            on_wake=lambda: call_on(loop, source.look_from_the_head),
+            on_cancel=lambda: call_on(loop, self._fetcher.check_for_cancels),
+        )
+        source.chores = self._build_chores(source)
+        return source
+
+    def _build_chores(self, source: Source) -> Chores:
+        settings, queue_name = self._settings, source.name
+        # It is periodic too, as a worker with no free slot seldom fetches.
+        expirer = Expirer(queue_name)
         return Chores(
             periodic=[
                 Rescuer(queue_name, self._events, self._seconds_connected),
                 Pruner(queue_name, settings.retention, settings.heartbeat_interval),
-                HistoryPruner(),
+                *([HistoryPruner()] if queue_name == self.lease.queue_name else []),
                 GroupSweeper(queue_name),
                 expirer,
             ],
@@ -244,8 +271,8 @@ class Engine:
                 expirer,
             ],
             interval=settings.heartbeat_interval,
-            wake_worker=lambda: self._fetcher.look_from_the_head(),
-            report=self._monitor.on_chores_done,
+            wake_worker=source.look_from_the_head,
+            report=partial(self._monitor.on_chores_done, queue_name),
         )
 
     def _seconds_connected(self) -> float:
@@ -262,20 +289,23 @@ class Engine:
             size, wake = self._settings.concurrency, self._fetcher_wakeup.set
             await self._runner.start_processes(self._plan, size, wake)
             self._monitor.on_loop_turn()
-        heartbeat = self._heartbeat.join(self._renewal)
-        listener = self._database.listener.join(self._sleeper)
-        self._sleeper.on_change = listener.poke
-        last_stall.on_free.add(self._sleeper.on_wake)
-        first_rounds = [heartbeat.next_round(), listener.next_round()]
+        # The listener is ready before the lease exists, so it hears of every pause of this worker.
+        listener = self._database.listener.join(self._follower)
+        for source in self._sources:
+            source.sleeper.on_change = self._database.listener.join(source.sleeper).poke
+            last_stall.on_free.add(source.sleeper.on_wake)
+        first_rounds = [listener.next_round()]
         # A drain does its chores itself, but a long one needs rescue and retention on the way.
         if self._drain is None or not self._drain.is_one_at_a_time:
-            maintenance = self._maintenance.join(self._chores)
-            self._chores.wake_service = maintenance.poke
+            for source in self._sources:
+                maintenance = self._maintenance.join(source.chores)
+                source.chores.wake_service = maintenance.poke
             first_rounds.append(maintenance.next_round())
         for first_round in first_rounds:
-            if error := await asyncio.shield(asyncio.wrap_future(first_round)):
-                raise error
-        logger.info("worker %s started on queue %r", self.lease.id, self.lease.queue_name)
+            await _succeed(first_round)
+        await _succeed(self._heartbeat.join(self._renewal).next_round())
+        noun, names = "queues" if self._sources[1:] else "queue", map(repr, self._handlers)
+        logger.info("worker %s started on %s %s", self.lease.id, noun, ", ".join(names))
 
     async def _work(self) -> None:
         fetching = asyncio.create_task(self._fetcher.run())
@@ -307,13 +337,16 @@ class Engine:
     async def _unregister(self) -> None:
         if self._drain is not None:
             self._drain.leave(self._wake_fetcher)
-        self._sleeper.stay_awake()
-        last_stall.on_free.discard(self._sleeper.on_wake)
-        leaving: list[Future[Any]] = [
-            self._database.listener.leave(self._sleeper),
-            self._heartbeat.leave(self._renewal),
-            self._maintenance.leave(self._chores),
-        ]
+        listener = self._database.listener
+        leaving: list[Future[Any]] = [self._heartbeat.leave(self._renewal)]
+        for source in self._sources:
+            source.sleeper.stay_awake()
+            last_stall.on_free.discard(source.sleeper.on_wake)
+        # Only the last departure is awaited, as a service that stops leaves earlier ones unanswered.
+        leaving.append([self._maintenance.leave(source.chores) for source in self._sources][-1])
+        for source in self._sources:
+            listener.leave(source.sleeper)
+        leaving.append(listener.leave(self._follower))
         await asyncio.wait([asyncio.wrap_future(each) for each in leaving], timeout=1)
         retiring = asyncio.create_task(self._retire())
         await asyncio.wait([retiring], timeout=_LAST_WRITE_SECONDS)

@@ -5,17 +5,16 @@ from contextlib import suppress
 from time import monotonic
 
 from conveyor_pg._db.waiting import Wakeup, retry_delay
-from conveyor_pg._notify.sleep_locks import Sleeper
-from conveyor_pg._ops.claim import Claim, Fetched, Outcome
+from conveyor_pg._ops.claim import Answer, Outcome
 from conveyor_pg.worker.completer import Completer
 from conveyor_pg.worker.connections import ClaimConnections
 from conveyor_pg.worker.health import HealthMonitor
-from conveyor_pg.worker.maintenance import Chores
-from conveyor_pg.worker.pacing import Pacing
 from conveyor_pg.worker.progress import ProgressWriter
 from conveyor_pg.worker.reconciler import Reconciler
+from conveyor_pg.worker.rotation import Rotation
 from conveyor_pg.worker.runner import Runner
 from conveyor_pg.worker.slots import Slots
+from conveyor_pg.worker.source import Reply, Source
 
 _WAIT_FOR_A_BREAKER = 0.1
 _STARTS_AT_ONCE = 64
@@ -27,20 +26,20 @@ class Fetcher:
         *,
         connections: ClaimConnections,
         slots: Slots,
-        pacing: Pacing,
+        sources: list[Source],
+        rotation: Rotation | None,
         runner: Runner,
         completer: Completer,
         progress: ProgressWriter,
         reconciler: Reconciler,
-        chores: Chores,
         monitor: HealthMonitor,
-        sleeper: Sleeper,
         wakeup: Wakeup,
     ) -> None:
-        self._connections, self._slots, self._pacing = connections, slots, pacing
+        """`rotation` is for a worker that has more than one queue."""
+        self._connections, self._slots = connections, slots
+        self._sources, self._rotation = sources, rotation
         self._runner, self._completer, self._progress = runner, completer, progress
-        self._reconciler, self._chores, self._monitor = reconciler, chores, monitor
-        self._sleeper, self._wakeup = sleeper, wakeup
+        self._reconciler, self._monitor, self._wakeup = reconciler, monitor, wakeup
         self._failures = 0
 
     async def run(self) -> None:
@@ -54,11 +53,6 @@ class Fetcher:
                 return
             await asyncio.sleep(0)  # Quick handlers all finish in this one turn of the loop.
             await self._wakeup.wait(rest_until - monotonic())
-
-    def look_from_the_head(self) -> None:
-        """Something has changed in the database."""
-        self._pacing.drop_cursor()
-        self._wakeup.set()
 
     def check_for_cancels(self) -> None:
         self._reconciler.request()
@@ -76,29 +70,49 @@ class Fetcher:
         """Returns the time to run again, if nothing happens before then."""
         outcomes = await self._prepare_outcomes()
         slots = self._slots.count_free(len(self._completer.unsent))
-        cursor = self._pacing.before_fetch(monotonic())
-        fetched = await self._connections.fetch(outcomes, slots, cursor, self._pacing.turns)
-        if outcomes:
-            self._completer.acknowledge(fetched.unrecorded)
-        if fetched.claims:
-            slots += await self._start(fetched.claims)  # From here on, it counts room for jobs.
-            self._sleeper.found_work = True
-        rest_until = await self._after_fetch(outcomes, slots, fetched)
+        if self._rotation is None:
+            replies = await self._fetch_from_one(outcomes, slots)
+        else:
+            replies = await self._fetch_from_several(self._rotation, outcomes, slots)
+        await self._start(replies)
+        rest_until = await self._after_fetch(outcomes, slots, replies)
         if self._failures:
             self._failures = 0
             self._monitor.on_fetch_recovered()
         return rest_until
 
-    async def _start(self, claims: list[Claim]) -> int:
+    async def _fetch_from_one(self, outcomes: list[Outcome], slots: int) -> list[Reply]:
+        [source] = self._sources
+        cursor = source.pacing.before_fetch(monotonic())
+        fetched = await self._connections.fetch(outcomes, slots, cursor, source.pacing.turns)
+        if outcomes:
+            self._completer.acknowledge(fetched.unrecorded)
+        return [Reply(source, slots, fetched)]
+
+    async def _fetch_from_several(
+        self, rotation: Rotation, outcomes: list[Outcome], slots: int
+    ) -> list[Reply]:
+        asks = rotation.plan(monotonic(), slots, outcomes, self._completer.queues_of_batch())
+        answers: list[Answer] = []
+        if asks or outcomes:
+            unrecorded, answers = await self._connections.fetch_from_queues(outcomes, slots, asks)
+            if outcomes:
+                self._completer.acknowledge(unrecorded)
+        return rotation.record(monotonic(), slots, answers)
+
+    async def _start(self, replies: list[Reply]) -> None:
         """Lets the loop turn now and then, so that quick handlers leave the collector nothing to walk."""
-        try:
-            while len(claims) > _STARTS_AT_ONCE and not self._runner.has_batches:
-                self._runner.start(claims[:_STARTS_AT_ONCE])
-                claims = claims[_STARTS_AT_ONCE:]
-                await asyncio.sleep(0)
-        finally:  # Even if this task is cancelled, the runner must account for every claim.
-            joined = self._runner.start(claims)
-        return joined
+        for reply in replies:
+            if not (claims := reply.fetched.claims):
+                continue
+            may_yield = reply is replies[-1] and not self._runner.has_batches
+            try:
+                while len(claims) > _STARTS_AT_ONCE and may_yield:
+                    self._runner.start(reply.source.name, claims[:_STARTS_AT_ONCE])
+                    claims = claims[_STARTS_AT_ONCE:]
+                    await asyncio.sleep(0)
+            finally:  # Even if this task is cancelled, the runner must account for every claim.
+                reply.room += self._runner.start(reply.source.name, claims)
 
     async def _prepare_outcomes(self) -> list[Outcome]:
         """First makes the writes that need a job's claim, which recording its outcome ends."""
@@ -112,19 +126,19 @@ class Fetcher:
             await run(self._progress.flush())
         return outcomes
 
-    async def _after_fetch(self, outcomes: list[Outcome], slots: int, fetched: Fetched) -> float:
-        if fetched.chores_due:
-            await self._request_chores(fetched)
-        rest = self._pacing.after_fetch(monotonic(), slots, fetched)
-        if rest.wants_notify:
-            self._sleeper.sleep()
-        elif rest.wants_notify is not None:
-            self._sleeper.stay_awake()
-        return min(rest.until, self._reconciler.due_at, self._progress.due_at)
+    async def _after_fetch(
+        self, outcomes: list[Outcome], slots: int, replies: list[Reply]
+    ) -> float:
+        for reply in replies:
+            if reply.fetched.chores_due:
+                await self._request_chores(reply)
+            reply.source.rest(monotonic(), reply.room, reply.fetched)
+        due_at = (self._rotation or self._sources[0]).due_at
+        return min(due_at, self._reconciler.due_at, self._progress.due_at)
 
-    async def _request_chores(self, fetched: Fetched) -> None:
-        done = self._chores.request()
-        if fetched.is_tripping:
+    async def _request_chores(self, reply: Reply) -> None:
+        done = reply.source.chores.request()
+        if reply.fetched.is_tripping:
             # Claiming on would only add to the failures. For one group's, the others do not wait.
             with suppress(TimeoutError):
                 await asyncio.wait_for(asyncio.shield(done), _WAIT_FOR_A_BREAKER)
@@ -132,5 +146,7 @@ class Fetcher:
     def _on_failure(self, error: Exception) -> float:
         self._failures += 1
         self._reconciler.request()  # The call may have committed, and claimed jobs for us.
+        for source in self._sources:
+            source.forget_position()
         self._monitor.on_fetch_failed(error)
         return monotonic() + retry_delay(self._failures)

@@ -27,7 +27,7 @@ class HealthMonitor:
         self._loop_ran_at = monotonic()
         self._failing_since: float | None = None
         self._fetch_fault: Exception | None = None
-        self._chore_fault: Exception | None = None
+        self._chore_faults: dict[str, Exception] = {}  # by queue
         self._last_logged = ""
 
     def health(self, heartbeat_fault: Exception | None) -> Health:
@@ -35,7 +35,8 @@ class HealthMonitor:
             return "stuck"
         if self._slots.is_broken:
             return "stuck"
-        fault = self._fetch_fault or heartbeat_fault or self._chore_fault
+        chore_faults = list(self._chore_faults.values())
+        fault = self._fetch_fault or heartbeat_fault or next(iter(chore_faults), None)
         if fault is None:
             return "ok"
         return "no-database" if isinstance(fault, DatabaseUnavailable) else "refused"
@@ -66,12 +67,16 @@ class HealthMonitor:
         self.report(fault)
 
     def on_fetch_recovered(self) -> None:
-        self._failing_since = self._fetch_fault = self._chore_fault = None
+        self._failing_since = self._fetch_fault = None
+        self._chore_faults.clear()
         self._last_logged = ""
         logger.info("worker %s has reached the database again", self._worker_id)
 
-    def on_chores_done(self, fault: Exception | None) -> None:
-        self._chore_fault = fault if isinstance(fault, DatabaseError) else None
+    def on_chores_done(self, queue_name: str, fault: Exception | None) -> None:
+        if isinstance(fault, DatabaseError):
+            self._chore_faults[queue_name] = fault
+        else:
+            self._chore_faults.pop(queue_name, None)
         if fault is not None:
             self.report(fault)
 

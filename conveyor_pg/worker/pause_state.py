@@ -21,11 +21,8 @@ class PauseState:
         self._lock = threading.RLock()  # A listener or a signal handler may pause or resume.
 
     def on_start(self, worker_id: str) -> None:
-        self._worker_id = worker_id
-
-    def on_stop(self) -> None:
-        """A pause from outside ends with the id that it names."""
-        self._is_from_outside = False
+        """A pause from outside names an id, so none carries over from the worker's last run."""
+        self._worker_id, self._is_from_outside = worker_id, False
 
     def set_local(self, is_paused: bool) -> None:
         with self._lock:

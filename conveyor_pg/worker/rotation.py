@@ -47,22 +47,26 @@ class Rotation:
     ) -> list[Ask]:
         """`settled` names the queues that `outcomes` come from."""
         line = self._line_up(now, slots, outcomes, settled)
-        reserved = self._reserve(now, slots, line)
+        shares = self._share_out(now, slots, line)
         self._asked, asks, is_line_broken = [], [], False
-        for place, member in enumerate(line):
+        for place, (member, share) in enumerate(zip(line, shares, strict=True)):
             source = member.source
             has_outcomes = source.name in settled
-            if (not slots or place >= len(reserved)) and not (member.is_due or has_outcomes):
-                is_line_broken = True
+            is_near_front = slots and (place < _MOST_OFFERS or 0 < share < slots)
+            if not (is_near_front or member.is_due or has_outcomes):
+                is_line_broken = True  # No queue behind this one may go before it.
                 continue
             cursor = source.pacing.before_fetch(now)
-            kept = slots if is_line_broken else reserved[place] if place < len(reserved) else 0
-            is_served = slots > 0 and (place == 0 or place < len(reserved) and reserved[place - 1] > 0)
             is_stale = cursor is None and now - member.looked_at > CURSOR_LIFETIME
-            looks = member.is_due or is_stale and (is_served or has_outcomes)
+            looks = member.is_due or (
+                is_stale and (has_outcomes or place == 0 or 0 < share < slots)
+            )
             if looks:
                 member.looked_at = now
-            asks.append(ask_for(source.name, cursor, source.pacing.turns, has_outcomes, looks, kept))
+            share = 0 if is_line_broken else max(share, 1)
+            asks.append(
+                ask_for(source.name, share, cursor, source.pacing.turns, has_outcomes, looks)
+            )
             self._asked.append(member)
         return asks
 
@@ -117,17 +121,17 @@ class Rotation:
             member.is_due |= not member.may_have_jobs and now - member.looked_at >= interval
         return [member for member in ahead if member.is_due or member.may_have_jobs]
 
-    def _reserve(self, now: float, slots: int, line: list[_Member]) -> list[int]:
-        """For each queue at the front of the line, how many slots to keep for those behind it."""
+    def _share_out(self, now: float, slots: int, line: list[_Member]) -> list[int]:
+        """The most slots that each queue in the line should fill."""
         if self._is_strict or slots < 2 or len(line) < 2 or _is_quick(line[0], now):
-            return [0] * min(len(line), _MOST_OFFERS)
+            return [slots] * len(line)
         shares = [0] * len(line)
         turns = [(member.next_turn, place) for place, member in enumerate(line)]
         for _ in range(slots):
             turn, place = turns[0]
             shares[place] += 1
             heapq.heapreplace(turns, (turn + line[place].step, place))
-        return [slots := slots - share for share in shares]
+        return shares
 
 
 def _is_quick(member: _Member, now: float) -> bool:

@@ -38,7 +38,7 @@ class Runner:
     def __init__(
         self,
         worker_id: str,
-        handlers: HandlerTable,
+        handlers: dict[str, HandlerTable],
         slots: Slots,
         loader: Loader,
         completer: Completer,
@@ -54,7 +54,7 @@ class Runner:
         self._loop = asyncio.get_running_loop()
         self._on_last_stall: Call | None = None
         self.is_interpreter_exiting = False
-        self.has_batches = bool(handlers.batches)
+        self.has_batches = any(table.batches for table in handlers.values())
 
         on_loop = EventLoopExecutor(
             self._on_return, self._mark_told, is_inline=inline_loop is not None
@@ -91,9 +91,9 @@ class Runner:
         self._time_to_stop = plan.options.kill_after + _TIME_TO_DIE
         await self._processes.open(lambda: self._slots.is_closing)
 
-    def start(self, claims: list[Claim]) -> int:
+    def start(self, queue_name: str, claims: list[Claim]) -> int:
         """Returns how many of the jobs needed no slot of their own, as they joined a batch."""
-        slots, handlers = self._slots, self._handlers
+        slots, handlers = self._slots, self._handlers[queue_name]
         gathered = batches.OpenBatches()
         for claim in claims:
             job = job_from_claim(handlers.queue_name, claim)

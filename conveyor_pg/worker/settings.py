@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 
 class Settings(NamedTuple):
-    queue_name: str
+    weights: list[int] | None
+    """One for each queue, or None if an earlier queue is always preferred."""
     concurrency: int
     lease: float
     poll_interval: float

@@ -1,11 +1,11 @@
 """One of a worker's queues, with what the worker knows of it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+
+import msgspec
 
 from conveyor_pg._notify.sleep_locks import Sleeper
 from conveyor_pg._ops.claim import Fetched
-from conveyor_pg.worker.handlers import HandlerTable
 from conveyor_pg.worker.maintenance import Chores
 from conveyor_pg.worker.pacing import Pacing
 
@@ -14,10 +14,8 @@ class Source:
     sleeper: Sleeper
     chores: Chores
 
-    def __init__(
-        self, handlers: HandlerTable, pacing: Pacing, wake_fetcher: Callable[[], None]
-    ) -> None:
-        self.name, self.handlers, self.pacing = handlers.queue_name, handlers, pacing
+    def __init__(self, name: str, pacing: Pacing, wake_fetcher: Callable[[], None]) -> None:
+        self.name, self.pacing = name, pacing
         self._wake_fetcher = wake_fetcher
         self.due_at = 0.0
         self.has_changed = False
@@ -42,9 +40,10 @@ class Source:
             self.sleeper.stay_awake()
 
 
-class Reply(NamedTuple):
-    """What a fetch says of one queue, which was offered `slots`."""
+class Reply(msgspec.Struct, gc=False):
+    """What a fetch says of one queue."""
 
     source: Source
-    slots: int
+    room: int
+    """The slots that the queue was offered, and one more for each of its jobs that joined a batch."""
     fetched: Fetched

@@ -5,7 +5,7 @@ import atexit
 import os
 import signal
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import ClassVar, Generic, Literal, TypeVar
 
@@ -16,18 +16,20 @@ from conveyor_pg.client.async_store import AsyncStore
 from conveyor_pg.client.definitions import Backoff, check_backoff
 from conveyor_pg.client.store import Store, check_store
 from conveyor_pg.errors import InvalidValue
-from conveyor_pg.values.events import Events
+from conveyor_pg.values.events import Events, WorkerEvent
 from conveyor_pg.values.middleware import Middleware, check_middleware
 from conveyor_pg.values.options import Duration
 from conveyor_pg.worker.child import refuse_to_start_a_worker
 from conveyor_pg.worker.draining import Drain
 from conveyor_pg.worker.engine import Engine
 from conveyor_pg.worker.executors.process.plan import Plan, make_plan
-from conveyor_pg.worker.handlers import Handlers, HandlerTable
+from conveyor_pg.worker.handlers import Handlers
 from conveyor_pg.worker.health import Health
 from conveyor_pg.worker.isolation import check_isolation
 from conveyor_pg.worker.lifecycle import SHUTDOWN_TIMEOUT, AsyncLifecycle, Lifecycle, Member
 from conveyor_pg.worker.own_loop import OwnLoop
+from conveyor_pg.worker.pause_state import PauseState
+from conveyor_pg.worker.queues import check_queues, tables_by_queue
 from conveyor_pg.worker.settings import Settings
 
 _Store = TypeVar("_Store", Store, AsyncStore)
@@ -36,6 +38,8 @@ _Store = TypeVar("_Store", Store, AsyncStore)
 class _BaseWorker(Generic[_Store]):
     _store_type: ClassVar[type]
     queue_name: str
+    """The first of `queue_names`."""
+    queue_names: list[str]
     store: _Store
     concurrency: int
     events: Events
@@ -44,7 +48,7 @@ class _BaseWorker(Generic[_Store]):
 
     def __init__(
         self,
-        queue_name: str,
+        queue_name: str | Sequence[str] | Mapping[str, int],
         handler: Handlers,
         *,
         store: _Store,
@@ -62,14 +66,17 @@ class _BaseWorker(Generic[_Store]):
         kill_after: Duration | None = None,
     ) -> None:
         check_store(self, store, self._store_type)
-        self.queue_name = _checks.name("the queue's name", queue_name)
+        self.queue_names, weights = check_queues(queue_name)
+        self.queue_name = self.queue_names[0]
         self.store = store
         self.concurrency = _checks.integer("concurrency", concurrency, 1, 10_000)
-        self.events = Events("active", "completed", "failed", "stalled", "error")
+        self.events = Events(
+            "active", "completed", "failed", "stalled", "error", "paused", "resumed"
+        )
         self.middleware = check_middleware(middleware)
         # A child process builds the same table from the same arguments.
         self._build_handlers = partial(
-            HandlerTable, self.queue_name, handler, check_backoff(retry_delay)
+            tables_by_queue, self.queue_names, handler, check_backoff(retry_delay)
         )
         self._handlers = self._build_handlers()
         self._isolation = check_isolation(isolation, max_jobs_per_process, max_memory, kill_after)
@@ -79,14 +86,14 @@ class _BaseWorker(Generic[_Store]):
             "failed": _checks.optional_seconds("failed_retention", failed_retention),
         }
         self._settings = Settings(
-            self.queue_name,
+            weights,
             self.concurrency,
             _checks.seconds("lease", lease, at_least=0.25),
             _checks.seconds("poll_interval", poll_interval, at_least=0.001),
             {state: seconds for state, seconds in kept_for.items() if seconds is not None},
             _checks.flag("lifo", lifo),
         )
-        self._is_paused = False
+        self._pause_state = PauseState(self._emit)
         self._engine: Engine | None = None
         self._members: Sequence[Member] = [self]
 
@@ -98,7 +105,7 @@ class _BaseWorker(Generic[_Store]):
     @property
     def is_paused(self) -> bool:
         """Whether `pause()` is in force."""
-        return self._is_paused
+        return self._pause_state.is_local
 
     @property
     def health(self) -> Health:
@@ -115,9 +122,12 @@ class _BaseWorker(Generic[_Store]):
         self._set_paused(False)
 
     def _set_paused(self, is_paused: bool) -> None:
-        self._is_paused = is_paused
         if self._engine is not None:
             self._engine.set_paused(is_paused)
+        self._pause_state.set_local(is_paused)
+
+    def _emit(self, event: WorkerEvent) -> None:
+        self._engine.emit(event) if self._engine else self.events._emit(event)
 
     def _launch(self, drain: Drain | None) -> Engine:
         """Starts an engine, unless one is running in this process."""
@@ -147,10 +157,13 @@ class _BaseWorker(Generic[_Store]):
         middleware = check_middleware([*self.store.middleware, *self.middleware])
         for each in middleware:
             each._listen_to(self.events)
-        handlers = self._handlers.wrapped_in(middleware)
+        handlers = {name: table.wrapped_in(middleware) for name, table in self._handlers.items()}
         plan = None if drain and drain.is_one_at_a_time else self._plan_processes(middleware)
-        self._engine = engine = Engine(database, settings, handlers, self.events, drain, plan)
-        engine.set_paused(self._is_paused)
+        self._engine = engine = Engine(
+            database, settings, handlers, self.events, self._pause_state, drain, plan
+        )
+        self._pause_state.on_start(engine.lease.id)
+        engine.set_paused(self.is_paused)
         database.running_workers[engine] = partial(engine.stop, SHUTDOWN_TIMEOUT)
         return engine
 
@@ -171,10 +184,13 @@ class _BaseWorker(Generic[_Store]):
 
 
 class Worker(_BaseWorker[Store], Lifecycle):
-    """Runs the jobs of one queue, at most `concurrency` at a time.
+    """Runs the jobs of one queue or of several, at most `concurrency` at a time.
 
         worker = Worker("emails", send, store=store, concurrency=10)
         worker.run()
+
+    Several queues share the slots. In a list, `["critical", "default"]`, an earlier queue is always
+    preferred. A mapping, `{"critical": 6, "default": 3}`, gives each a weight.
 
     `handler` is a function of the job, a mapping from job names to functions, or a list of
     definitions; with the last two, other names are left for other workers. A `def` handler runs in

@@ -6,7 +6,17 @@ from collections import Counter
 
 import pytest
 
-from conveyor_pg import Batch, InvalidType, InvalidValue, NewJob, PauseJobName, Queue, Snooze, Store, Worker
+from conveyor_pg import (
+    Batch,
+    InvalidType,
+    InvalidValue,
+    NewJob,
+    PauseJobName,
+    Queue,
+    Snooze,
+    Store,
+    Worker,
+)
 from conveyor_pg.doctor import examine
 from tests.pauses.test_barrier import count_leaks
 from tests.support import PROMPTLY, Recorder, count_sleep_locks, wait_for, wait_for_state
@@ -55,8 +65,7 @@ def test_slow_jobs_share_the_slots_and_a_limited_queue_leaves_its_share(sync_app
     recorder = Recorder(is_open=False)
     sync_app.worker(recorder, {"limited": 9, "a": 6, "b": 3}, concurrency=19)
     wait_for(lambda: len(recorder.jobs) == 19)
-    running = Counter(job.queue_name for job in recorder.jobs)
-    assert running["limited"] == 1 and running["a"] > running["b"] >= 3
+    assert Counter(job.queue_name for job in recorder.jobs) == {"limited": 1, "a": 12, "b": 6}
     recorder.gate.set()
     wait_for(lambda: len(recorder.jobs) == 60)
 
@@ -88,14 +97,16 @@ def test_it_is_one_worker_that_counts_for_each_queue(sync_app, sql, cli):
     [info] = store.get_workers()
     assert [each.id for each in store.get_workers("b")] == [worker.id]
     assert info.queue_names == worker.queue_names == ["a", "b"]
-    assert info.takes("b", "only-b") and not info.takes("a", "only-b") and not info.takes("c", "same")
+    assert (
+        info.takes("b", "only-b") and not info.takes("a", "only-b") and not info.takes("c", "same")
+    )
     assert "a, b" in cli("workers").stdout
     assert json.loads(cli("workers", "b", "--json").stdout)[0]["queue_names"] == ["a", "b"]
 
     sql("update conveyor.workers set paused = true where 'b' = any (queue_names)")
     stray, waiting = a.add("only-b"), only_b.add("x")
-    assert b.explain(waiting.id).obstacles[0].code == "workers-paused"
-    assert a.explain(stray.id).obstacles[0].code == "no-worker"
+    assert b.explain(waiting.id).obstacles[0] == "workers-paused"
+    assert a.explain(stray.id).obstacles[0] == "no-worker"
     sql("update conveyor.workers set paused = false")
     wait_for_state(b, waiting, "completed", PROMPTLY)
     [finding] = [each for each in examine(sync_app.url) if each.check == "workers"]
@@ -126,7 +137,7 @@ def test_every_queue_gets_its_wake_ups_cancels_and_chores(sync_app, sql):
     sql("update conveyor.schedules set next_run_at = now()")
     sync_app.worker(recorder := Recorder(), ["first", "q"], lease=1, retention=0)
     wait_for(lambda: sorted(recorder.names) == ["abandoned", "tick"])
-    wait_for(lambda: not sql("select from conveyor.jobs"))
+    wait_for(lambda: not sql("select from conveyor.jobs where queue_name = 'q'"))
 
 
 def test_groups_breakers_and_pauses_of_one_name_keep_to_their_own_queue(sync_app, sql):

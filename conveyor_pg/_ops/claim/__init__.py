@@ -66,8 +66,33 @@ class Turns(msgspec.Struct, gc=False):
     cursor: tuple[float, float] | None = None
 
 
+class Ask(msgspec.Struct, omit_defaults=True, gc=False):
+    """One queue's part in a fetch from several. The schema's fetch_several.sql explains each field."""
+
+    queue: str
+    share: int
+    has_outcomes: bool = False
+    looks: bool = False
+    last_priority: int | None = None
+    last_id: int | None = None
+    runs_groups: bool = False
+    ticket_cursor: str | None = None
+
+
+class Answer(msgspec.Struct, array_like=True, gc=False):
+    """The reply to the `Ask` at `place`."""
+
+    place: int
+    offered: int
+    filled: int
+    fetched: Fetched
+
+
 _encode = msgspec.json.Encoder().encode
 _decode_fetched = msgspec.json.Decoder(Fetched, strict=False).decode  # timestamps are epochs
+_decode_answers = msgspec.json.Decoder(
+    tuple[list[tuple[int, int, bool]], list[Answer]], strict=False
+).decode
 
 
 def _array(numbers: Sequence[float] | None) -> str | None:
@@ -76,6 +101,21 @@ def _array(numbers: Sequence[float] | None) -> str | None:
 
 def newest_first(claim: Claim) -> tuple[int, int]:
     return claim.priority, -claim.id
+
+
+def _outcome_params(outcomes: list[Outcome]) -> dict[str, str | None]:
+    completed = sorted([outcome for outcome in outcomes if outcome.state == "completed"])
+    results = returned = None
+    if any([outcome.result for outcome in completed]):  # noqa: C419  # a list is faster
+        results = f"[{b','.join([outcome.result or b'null' for outcome in completed]).decode()}]"
+    if len(completed) < len(outcomes):
+        returned = _encode([o for o in outcomes if o.state != "completed"]).decode()
+    return {
+        "ids": _array([outcome.id for outcome in completed]),
+        "claims": _array([outcome.claim for outcome in completed]),
+        "results": results,
+        "returned": returned,
+    }
 
 
 def fetch_next_jobs(
@@ -87,22 +127,12 @@ def fetch_next_jobs(
     turns: Turns | None = None,
 ) -> Op[Fetched]:
     """Records `outcomes` and claims up to `slots` jobs, in one commit."""
-    completed = sorted([outcome for outcome in outcomes if outcome.state == "completed"])
-    results = returned = None
-    if any([outcome.result for outcome in completed]):  # noqa: C419  # a list is faster
-        results = f"[{b','.join([outcome.result or b'null' for outcome in completed]).decode()}]"
-    if len(completed) < len(outcomes):
-        returned = _encode([o for o in outcomes if o.state != "completed"]).decode()
-    params = {
+    params = _outcome_params(outcomes) | {
         "worker": lease.id,
         "queue": lease.queue_name,
         "slots": str(slots),
         "last_priority": cursor and str(cursor.priority),
         "last_id": cursor and (str(cursor.id) if cursor.group is None else "0"),
-        "ids": _array([outcome.id for outcome in completed]),
-        "claims": _array([outcome.claim for outcome in completed]),
-        "results": results,
-        "returned": returned,
         "skips_last_stalls": "t" if skips_last_stalls else "f",
         "runs_groups": "f" if turns is None else "t",
         "ticket_cursor": turns and _array(turns.cursor),
@@ -112,6 +142,44 @@ def fetch_next_jobs(
     if fetched.claims:
         fetched.claims.sort(key=newest_first if lease.is_lifo else None)
     return fetched
+
+
+def ask_for(
+    queue: str,
+    share: int,
+    cursor: Claim | None,
+    turns: Turns | None,
+    has_outcomes: bool,
+    looks: bool,
+) -> Ask:
+    ask = Ask(queue, share, has_outcomes, looks)
+    if cursor is not None:
+        ask.last_priority, ask.last_id = cursor.priority, cursor.id if cursor.group is None else 0
+    if turns is not None:
+        ask.runs_groups, ask.ticket_cursor = True, _array(turns.cursor)
+    return ask
+
+
+def fetch_from_queues(
+    lease: Lease,
+    outcomes: list[Outcome],
+    slots: int,
+    asks: list[Ask],
+    skips_last_stalls: bool = False,
+) -> Op[tuple[list[tuple[int, int, bool]], list[Answer]]]:
+    """`fetch_next_jobs` for several queues. Returns the unrecorded outcomes, and the answers."""
+    params = _outcome_params(outcomes) | {
+        "worker": lease.id,
+        "asks": _encode(asks).decode(),
+        "slots": str(slots),
+        "skips_last_stalls": "t" if skips_last_stalls else "f",
+    }
+    [(reply,)] = yield Statement(load_sql("claim/fetch_from_queues"), params, is_prepared=True)
+    unrecorded, answers = _decode_answers(reply)
+    for answer in answers:
+        if answer.fetched.claims:
+            answer.fetched.claims.sort(key=newest_first if lease.is_lifo else None)
+    return unrecorded, answers
 
 
 def job_from_claim(queue_name: str, c: Claim) -> Job[Any]:
@@ -139,7 +207,8 @@ def save_progress(worker_id: str, updates: Iterable[bytes]) -> Op[set[int]]:
 
 def get_claims(lease: Lease) -> Op[dict[tuple[int, int], bool]]:
     """Each (id, claim) on record for this worker, and whether someone has asked to cancel it."""
-    rows = yield statement("claim/get_claims", queue=lease.queue_name, worker=lease.id)
+    queues = [each.queue_name for each in lease.queues]
+    rows = yield statement("claim/get_claims", queues=queues, worker=lease.id)
     return {(job_id, claim): is_cancelled for job_id, claim, is_cancelled in rows}
 
 

@@ -114,6 +114,16 @@ def get_changes(after_id: int, limit: int) -> Op[list[PauseChange]]:
     return [from_row(PauseChange, row) for row in rows]
 
 
+def get_worker_changes(
+    worker_ids: list[str], after_id: int, until_id: int
+) -> Op[list[PauseChange]]:
+    """The pauses and resumes of these workers between two ids, oldest first."""
+    rows = yield statement(
+        "pauses/get_worker_changes", workers=worker_ids, after=after_id, until=until_id
+    )
+    return [from_row(PauseChange, row) for row in rows]
+
+
 def get_history_id_at(moment: datetime) -> Op[int]:
     [(last_id,)] = yield statement("pauses/get_history_id_at", moment=moment)
     return int(last_id)

@@ -7,7 +7,7 @@
 --   queue, last_priority, last_id, runs_groups, ticket_cursor   as for a fetch from one queue
 --   has_outcomes   some of the outcomes are of this queue's jobs
 --   looks          look for its due work
---   reserved       how many slots to keep back for the queues after it
+--   share          the most slots that it may fill
 --
 -- The reply is the unrecorded outcomes, and a list with [its place in `asks`, slots offered, slots filled,
 -- the reply of a fetch] for each queue that was offered slots or has something else to say.
@@ -102,7 +102,7 @@ begin
   for place in 0 .. last_place loop
     ask := asks -> place;
     queue := queues[place];
-    offered := greatest(0, slots - coalesce((ask -> 'reserved')::integer, 0));
+    offered := least(slots, (ask -> 'share')::integer);
     continue when offered = 0 and next_due[place] is null and not ask ? 'has_outcomes';
     if offered > 0 and must_not_claim is not true then
       ignored := set_config('conveyor_pg.has_expired_backlog', case when has_expired_backlog[place] then 'on' else '' end, true);

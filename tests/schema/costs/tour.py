@@ -87,6 +87,27 @@ class Tour:
             self._end(some, state)
         self._end(claims[:4], "completed")  # as after a lost reply
 
+    def work_on_several_queues(self):
+        queues = [workers.ServedQueue("idle"), workers.ServedQueue("q")]
+        lease = workers.Lease("several", queues, "host", 1, 10, 3600)
+        self._run(workers.renew_leases([lease]))
+        self._queue.add_bulk([NewJob("mine")] * 4)
+        asks = [
+            claim.ask_for("idle", 4, None, None, False, True),
+            claim.ask_for("q", 4, self._cursor, claim.Turns(), True, True),
+        ]
+        _, [_, answer] = self._run(claim.fetch_from_queues(lease, [], 4, asks))
+        outcomes = [
+            claim.Outcome(each.id, each.claim, state)
+            for each, state in zip(
+                answer.fetched.claims, ["completed", "cancelled"] * 2, strict=True
+            )
+        ]
+        self._run(claim.get_claims(lease))
+        self._run(claim.fetch_from_queues(lease, outcomes, 0, asks))
+        self._send("pauses/get_worker_changes", workers=[lease.id], after=0, until=10)
+        self._run(workers.retire_worker(lease))
+
     def run_and_fail_parents(self):
         for ending in ("completed", "failed"):
             flow = NewJob("mine", queue_name="q", children=[NewJob("mine", LARGE_DATA)] * 3)

@@ -42,7 +42,9 @@ class _Application(NamedTuple):
 
 
 def make_plan(
-    options: Isolation, build_handlers: Callable[[], HandlerTable], middleware: Sequence[Middleware]
+    options: Isolation,
+    build_handlers: Callable[[], dict[str, HandlerTable]],
+    middleware: Sequence[Middleware],
 ) -> Plan:
     """Raises if a child could not get the handlers or the middleware."""
     packer = Packer()
@@ -66,7 +68,7 @@ def make_plan(
     return Plan(options, pickle.dumps(application), [m for m in middleware if m._stays_in_worker])
 
 
-def load(packed: bytes) -> HandlerTable:
+def load(packed: bytes) -> dict[str, HandlerTable]:
     """Runs in the child."""
     application: _Application = pickle.loads(packed)
     sys.argv[:] = application.argv
@@ -83,8 +85,7 @@ def load(packed: bytes) -> HandlerTable:
             f"{error}. A child has only what an import makes, so define handlers at the top level of "
             'a module, and not under `if __name__ == "__main__":`'
         ) from error
-    handlers: HandlerTable = build_handlers()
-    return handlers.wrapped_in(middleware)
+    return {name: table.wrapped_in(middleware) for name, table in build_handlers().items()}
 
 
 def _has_django() -> bool:

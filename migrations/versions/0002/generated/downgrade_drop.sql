@@ -80,6 +80,10 @@ drop function conveyor.warn_if_unknown_group(text,text,text,text);
 
 drop function conveyor.groups_near(text,text,integer);
 
+drop procedure conveyor.fetch_from_queues(text,jsonb,integer,bigint[],bigint[],jsonb,jsonb,boolean,text);
+
+drop function conveyor.settle_and_claim_several(text,jsonb,integer,bigint[],bigint[],jsonb,jsonb,boolean);
+
 drop procedure conveyor.fetch_next_jobs(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,text,boolean,boolean,double precision[]);
 
 drop function conveyor.settle_and_claim(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,boolean,boolean,double precision[]);
