@@ -124,14 +124,14 @@ def test_no_claim_takes_an_expired_job_however_many_are_in_its_way(sync_app, sql
         check(count > 3)
         queue.clear_limit("a")
 
-    def count_reads():
-        sql("select pg_stat_force_next_flush()")
-        return sql.value("""select sum(idx_tup_read) from pg_stat_user_indexes
-                            where relname = 'jobs'""")
-
-    before = count_reads()
-    sql("call conveyor.fetch_next_jobs('plain', 'q', 10, null, null, null, null, null, null)")
-    assert count_reads() - before < 1000
+    reads = """select sum(pg_stat_get_xact_tuples_returned(indexrelid)) from pg_index
+               where indrelid = 'conveyor.jobs'::regclass"""
+    with sql.transaction():
+        before = sql.value(reads)
+        sql(
+            "select conveyor.settle_and_claim('plain', 'q', 10, null, null, null, null, null, null)"
+        )
+        assert 0 < sql.value(reads) - before < 1000
 
 
 @pytest.mark.parametrize("way", ["plain", "batches", "lifo"])

@@ -83,7 +83,8 @@ def test_the_last_release_leaves_a_job_with_newer_options_to_a_new_worker(
     release_tree, url, sql, way
 ):
     sql("""insert into conveyor.jobs (queue_name, name, data, min_revision, expires_at)
-           select 'q', 'a', to_jsonb(n), case when n in (1, 3) then 2 end, case n when 5 then now() + '1 day' end
+           select 'q', 'a', to_jsonb(n), case when n in (1, 3) then 2 end,
+                  case n when 5 then now() + '1 day' end
            from generate_series(1, 6) n""")
     done = run([sys.executable, "-c", DRAIN.format(WAYS_TO_CLAIM[way])], url, cwd=release_tree)
     assert done.returncode == 0, done.stderr
