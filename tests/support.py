@@ -12,6 +12,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import sqlalchemy
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
@@ -117,6 +118,13 @@ def kill(process):
     if process.poll() is None:
         process.send_signal(signal.SIGKILL)
     process.wait()
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Recorder:

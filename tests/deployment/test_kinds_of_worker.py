@@ -70,7 +70,10 @@ def test_processes_queues_batches_and_tasks(sync_app, url, tmp_path, command, op
         assert wait_for_state(bulk, hung, "failed", 60).errors[-1].type == "JobTimeout"
         assert wait_for_state(urgent, urgent.add("double", {"n": 4}), "completed").result == 8
         wait_for(lambda: get(port, "/ready") == get(port, "/live") == "ok\n")
-        for labels in ('double",outcome="completed",queue="urgent', 'hang",outcome="failed",queue="bulk'):
+        for labels in (
+            'double",outcome="completed",queue="urgent',
+            'hang",outcome="failed",queue="bulk',
+        ):
             line = f'conveyor_attempts_total{{job_name="{labels}"}} 1.0'
             wait_for(lambda line=line: line in get(port, "/metrics"))
         family = psutil.Process(process.pid).children(recursive=True)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from conveyor_pg.worker.supervisor.reloader import _is_source
-from tests.support import CLI, ROOT, environment, kill, run, wait_for, wait_for_state
+from tests.support import CLI, ROOT, environment, has_ended, kill, run, wait_for, wait_for_state
 
 pytestmark = pytest.mark.slow
 
@@ -54,13 +54,6 @@ def save(path, text):
     path.with_suffix(".new").write_text(text)
     os.utime(path.with_suffix(".new"), (1e9, 1e9))
     path.with_suffix(".new").replace(path)
-
-
-def has_ended(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_save_restarts_gracefully_and_a_syntax_error_waits_for_the_next(
