@@ -256,6 +256,18 @@ class Tour:
             cursor, turns = max(fetched.claims, default=None), claim.Turns(fetched.ticket_cursor)
         self._run(GroupSweeper("tenants")())
 
+    def claim_batches_and_the_newest(self):
+        for is_lifo in (False, True):
+            served = workers.ServedQueue("tenants", ["job"], batches={"job": (4, 0.001)})
+            lease = workers.Lease(f"b{is_lifo}", [served], "host", 1, 10, 3600, is_lifo=is_lifo)
+            self._run(workers.renew_leases([lease]))
+            queue = Queue("tenants", store=self._store)
+            queue.add_bulk([NewJob("job", group=group, priority=-2) for group in (None, "b")] * 4)
+            fetched = self._run(claim.fetch_next_jobs(lease, [], 2, None, False, claim.Turns()))
+            assert len(fetched.claims) == 8
+            outcomes = [claim.Outcome(each.id, each.claim, "completed") for each in fetched.claims]
+            self._run(claim.fetch_next_jobs(lease, outcomes, 0, None, False, claim.Turns()))
+
     def explain_grouped_jobs(self):
         added = self._queue.add_bulk(
             [NewJob("soon", group="mine", ordered=n > 1) for n in range(4)]
