@@ -15,7 +15,7 @@ from pathlib import Path
 import click
 import psycopg
 
-from benchmarks import queues, report, wide
+from benchmarks import queues, report, tasks, wide
 from conveyor_pg.embedded import LocalPostgres
 
 ROOT = Path(__file__).parent.parent
@@ -97,6 +97,7 @@ GROUP_SCENARIOS = {
     },
     **{f"groups, bulk add: {text}": ("add_bulk", {"groups": n}) for n, text in SPREADS.items()},
 }
+REPEATED = SCENARIOS | GROUP_SCENARIOS | queues.SCENARIOS | tasks.SCENARIOS
 LONG_SCENARIOS = {  # once each
     "old transaction, 60 s": ("old_transaction", {}),
     "steady load, 10 minutes": ("steady", {"minutes": 10}),
@@ -187,13 +188,12 @@ class Bench:
                 )
 
     def run_scenario(self, title):
-        scenario, arguments = (SCENARIOS | GROUP_SCENARIOS | queues.SCENARIOS | LONG_SCENARIOS)[
-            title
-        ]
+        scenario, arguments = (REPEATED | LONG_SCENARIOS)[title]
         if scenario == "producers":
             arguments = arguments | {"pgbench": str(self.server.binaries / "pgbench")}
         module = "groups" if title in GROUP_SCENARIOS else "scenarios"
         module = "queues" if title in queues.SCENARIOS else module
+        module = "tasks" if title in tasks.SCENARIOS else module
         command = [
             sys.executable,
             "-m",
@@ -238,9 +238,7 @@ def main(only, peers, repeats, save):
         bench = Bench(server)
         for title in chosen(RACES):
             bench.run_race(title, contestants, repeats)
-        for title in chosen(SCENARIOS | GROUP_SCENARIOS | queues.SCENARIOS) * repeats + chosen(
-            LONG_SCENARIOS
-        ):
+        for title in chosen(REPEATED) * repeats + chosen(LONG_SCENARIOS):
             bench.run_scenario(title)
         for title in chosen(WIDE):
             bench.run_wide(title)

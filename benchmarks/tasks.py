@@ -14,6 +14,11 @@ from benchmarks.scenarios import fill, settle, sql
 from conveyor_pg import NewJob, Queue, Store, Worker, migrate
 
 TEXT = "x" * 80
+SCENARIOS = {
+    **{f"tasks: {how}": ("add", {"how": how}) for how in ("add", "using", "add_bulk", "new")},
+    "tasks: drain, async def": ("drain", {}),
+    "tasks: drain, def": ("drain", {"is_async": False}),
+}
 
 
 def compare(plain, task, rounds):
