@@ -1,0 +1,1 @@
+call conveyor.commit_steps(%(worker)s, %(requests)s, null)

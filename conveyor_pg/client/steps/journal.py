@@ -1,0 +1,54 @@
+"""What one attempt knows of its job's steps. Every `Steps` of that attempt shares it."""
+
+from typing import Literal
+
+from conveyor_pg._ops.steps import Stored
+from conveyor_pg.errors import InvalidValue
+from conveyor_pg.values.directives import Unrecoverable
+
+MAX_STEPS = 10_000
+MAX_BYTES = 16 * 1024 * 1024
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.stored: dict[tuple[str, str], Stored] = {}
+        self.claim = 0  # 0 until the stored steps have been loaded
+        self.schema = ""
+        self.is_marked = False  # The database knows that the job has steps.
+        self.checked_at = {False: 0.0, True: 0.0}  # when the worker last said "go on", by pausable
+        self.must_yield = False
+        self.has_work_left = False  # A step was turned away, so the job must not wait for others.
+        self.under_way: set[object] = set()  # the steps that are running or being written
+        self.suspension: Literal["wait", "yield"] | None = None
+        self._used: dict[str, object] = {}
+        self._bytes = 0
+
+    def use(self, name: str) -> None:
+        if self._used.setdefault(name, mine := object()) is not mine:
+            raise InvalidValue(
+                f"this job has already had a step named {name!r}, and a replay could not tell the "
+                'two apart. In a loop, give each a name of its own, such as f"page-{number}"'
+            )
+
+    def release(self, name: str) -> None:
+        """The step's function has raised, so the handler may try it again."""
+        del self._used[name]
+
+    def keep(self, step: Stored) -> None:
+        earlier = self.stored.get(key := (step.kind, step.name))
+        self._bytes += len(step.result) - (len(earlier.result) if earlier else 0)
+        self.stored[key] = step
+
+    def check_room(self, name: str, size: int = 0) -> None:
+        """No retry would help, so these errors are final."""
+        if len(self.stored) + len(self.under_way) > MAX_STEPS:
+            raise Unrecoverable(
+                f"a job may have {MAX_STEPS:,} steps, and {name!r} would be one more. "
+                "Hand the rest to children, or to a new job"
+            )
+        if self._bytes + size > MAX_BYTES:
+            raise Unrecoverable(
+                f"the results of a job's steps may come to 16 MiB, and {name!r} would take them to "
+                f"{self._bytes + size:,} bytes. Store large values elsewhere, and return their keys"
+            )
