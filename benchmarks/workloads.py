@@ -10,10 +10,13 @@ import json
 import os
 import statistics
 import sys
-from time import perf_counter
+import tempfile
+from time import monotonic, perf_counter
 
 import psycopg
 import uvloop
+
+from benchmarks import marks
 
 SECONDS = 2
 BATCH = 5000
@@ -47,6 +50,28 @@ async def drain(queue, concurrency, jobs, setting, groups=0):
         await asyncio.sleep(0.05)
     count = len(calls)
     return {"jobs/s": (count - 1) / (calls[count - 1] - calls[0])}
+
+
+async def process_settings(queue):
+    return queue.process_settings()
+
+
+async def drain_in_processes(queue, setting):
+    """As `drain`, with handlers in child processes."""
+    added, ends = 0, perf_counter() + 2 * SECONDS
+    while added < 100_000 and perf_counter() < ends:
+        await queue.add_bulk(payloads(BATCH))
+        added += BATCH
+    with psycopg.connect(queue.url, autocommit=True) as connection:
+        connection.execute("analyze")
+    with tempfile.NamedTemporaryFile("r") as file:
+        os.environ[marks.VARIABLE], times = file.name, []
+        await queue.start_processes(**setting)
+        while not times or (len(times) < added / marks.EVERY and monotonic() < times[0] + SECONDS):
+            await asyncio.sleep(0.1)
+            times += map(float, file.readlines())
+        rate = marks.EVERY * (len(times) - 1) / (max(times) - min(times))
+    return {"jobs/s": rate}
 
 
 async def _rate(add, each):
@@ -106,6 +131,10 @@ async def main(contestant, url, workload, arguments):
         figures = await asyncio.wait_for(globals()[workload](queue, **json.loads(arguments)), 300)
     except NotImplementedError:
         figures = None
+    finally:
+        for program in reversed(queue.started):
+            program.terminate()
+            program.wait()
     print(json.dumps(figures), flush=True)
     os._exit(0)  # shutting down is not what is measured, and the database is thrown away
 

@@ -2,6 +2,8 @@
 
 
 class Contestant:
+    started = ()  # the programs that it has started, which are ended after the measurement
+
     def __init__(self, url):
         self.url = url
 
@@ -25,6 +27,15 @@ class Contestant:
 
     async def start(self, handler, concurrency, **setting):
         """Starts one worker, whose `async def` handler calls `handler()`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def process_settings():
+        """The tunings worth trying for `start_processes`."""
+        return []
+
+    async def start_processes(self, processes, **setting):
+        """Starts one worker, whose child processes call `marks.mark` with each payload."""
         raise NotImplementedError
 
     def sync_adder(self):

@@ -1,5 +1,12 @@
+import asyncio
+
+from benchmarks import marks
 from benchmarks.contestants import Contestant
 from conveyor_pg import AsyncQueue, AsyncStore, AsyncWorker, NewJob, migrate
+
+
+def mark(job):
+    marks.mark(job.data)
 
 
 class Adapter(Contestant):
@@ -23,6 +30,18 @@ class Adapter(Contestant):
 
         call = (lambda job: handler()) if threads else handle
         await AsyncWorker("q", call, store=self.queue.store, concurrency=concurrency).start()
+
+    @staticmethod
+    def process_settings():
+        return [{"processes": n} for n in (2, 8, 32)]
+
+    async def start_processes(self, processes):
+        store = self.queue.store
+        worker = AsyncWorker("q", mark, store=store, concurrency=processes, isolation="process")
+        worker.pause()
+        await worker.start()
+        await asyncio.sleep(0.1 * processes)  # It has waited only for the first child.
+        worker.resume()
 
     def sync_adder(self):
         return lambda data: self.queue.sync.add("job", data)

@@ -21,7 +21,10 @@ class DataType:
     ) -> None:
         """With `is_exact`, a value may not arrive in its JSON form, such as a date as text."""
         self._job_name, self._what, self._is_exact = job_name, what, is_exact
-        self.decode = decoder(kind, forbid_unknown=True)
+        self._kind, self.decode = kind, decoder(kind, forbid_unknown=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DataType, (self._job_name, self._kind, self._what, self._is_exact)
 
     def encode(self, data: object) -> bytes:
         encoded = encode(self._what, data, self._write, is_typed=True)

@@ -7,7 +7,7 @@ from typing import Any
 from conveyor_pg import _payloads
 from conveyor_pg._checks import optional_seconds
 from conveyor_pg._ops.claim import Claim, Outcome
-from conveyor_pg.errors import JobTimeout, PayloadError, Stalled
+from conveyor_pg.errors import JobTimeout, PayloadError, ProcessCrashed, Stalled
 from conveyor_pg.values.directives import HandlerPause, PauseGroup, Snooze, Unrecoverable
 from conveyor_pg.values.log_fields import job_fields
 from conveyor_pg.worker.attempt import Attempt
@@ -18,7 +18,7 @@ logger = logging.getLogger("conveyor_pg.worker")
 _MESSAGE_CHARS = 2_000
 _TRACEBACK_CHARS = 10_000
 # These are not errors that a handler chose to raise, so `retry_on` need not name them.
-_ALWAYS_RETRIED = (JobTimeout, PayloadError, Stalled)
+_ALWAYS_RETRIED = (JobTimeout, PayloadError, ProcessCrashed, Stalled)
 
 Decision = tuple[Outcome, BaseException | None]
 """What to record, and the error behind it."""

@@ -8,8 +8,7 @@ import sys
 import psutil
 import pytest
 
-from conveyor_pg import NewJob
-from conveyor_pg.errors import MemoryExceeded
+from conveyor_pg import MemoryExceeded, NewJob
 from tests.pauses.test_barrier import count_leaks
 from tests.processes.conftest import is_alive, pids_of
 from tests.support import ROOT, environment, kill, stays, wait_for, wait_for_state
@@ -31,9 +30,10 @@ def test_a_stuck_call_a_segfault_and_a_hog_are_each_ended_while_a_neighbour_comp
         [error] = wait_for_state(queue, job, "failed", 60).errors
         return error
 
-    stuck = queue.add("stuck_in_c", timeout=1)
-    assert error_of(stuck).type == "JobTimeout"
-    child, grandchild = pids_of(queue, stuck)
+    assert error_of(queue.add("stuck_in_c", timeout=0.2)).type == "JobTimeout"
+    child, grandchild = pids_of(queue, stuck := queue.add("stuck_in_c"))
+    queue.cancel(stuck.id)
+    wait_for_state(queue, stuck, "cancelled")
     assert not psutil.pid_exists(child)  # It was reaped before the outcome was recorded.
     wait_for(lambda: not is_alive(grandchild))
 
@@ -69,14 +69,9 @@ def test_a_handler_is_asked_first_and_keeps_its_process_unless_it_started_anothe
     wait_for(lambda: not is_alive(grandchild))
 
 
-def test_a_cancel_a_lost_claim_and_a_shutdown_each_kill_a_deaf_handler(sync_app, sql, isolated):
+def test_a_lost_claim_and_a_shutdown_each_kill_a_deaf_handler(sync_app, sql, isolated):
     queue, worker = sync_app.queue(), isolated(kill_after=0.05, poll_interval=0.1)
     worker.start()
-    [child] = pids_of(queue, job := queue.add("deaf"))
-    queue.cancel(job.id)
-    wait_for_state(queue, job, "cancelled")
-    assert not psutil.pid_exists(child)
-
     [child] = pids_of(queue, job := queue.add("deaf"))
     sql("update conveyor.jobs set state = 'failed', finished_at = now() where id = %s", job.id)
     wait_for(lambda: not psutil.pid_exists(child))

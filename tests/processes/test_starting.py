@@ -73,7 +73,6 @@ APP = """
     ids=["script", "module", "command"],
 )
 @pytest.mark.slow
-@pytest.mark.skip(reason="It needs tasks.")
 def test_definitions_tasks_logging_and_tracing_reach_a_child(sync_app, sql, tmp_path, command):
     (tmp_path / "app.py").write_text(textwrap.dedent(APP))
     queue = sync_app.queue()

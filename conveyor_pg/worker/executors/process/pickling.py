@@ -14,7 +14,6 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from conveyor_pg._database import Database
-from conveyor_pg._payloads.round_trip import DataType
 from conveyor_pg.client.base_queue import BaseQueue
 from conveyor_pg.client.definitions import BaseDefinition
 from conveyor_pg.client.store import BaseStore
@@ -72,8 +71,6 @@ class Packer:
         if isinstance(value, Database):
             schema = value._schema and value._schema.name
             return Database, (value._url, schema, value._pool_size, value._listen_url)
-        if isinstance(value, DataType):
-            return DataType, (value._job_name, vars(value)["_kind"])
         return NotImplemented
 
     def _copy(self, value: object) -> bytes | None:
