@@ -87,6 +87,27 @@ class Tour:
             self._end(some, state)
         self._end(claims[:4], "completed")  # as after a lost reply
 
+    def work_on_several_queues(self):
+        queues = [workers.ServedQueue("idle"), workers.ServedQueue("q")]
+        lease = workers.Lease("several", queues, "host", 1, 10, 3600)
+        self._run(workers.renew_leases([lease]))
+        self._queue.add_bulk([NewJob("mine")] * 4)
+        asks = [
+            claim.ask_for("idle", 4, None, None, False, True),
+            claim.ask_for("q", 4, self._cursor, claim.Turns(), True, True),
+        ]
+        _, [_, answer] = self._run(claim.fetch_from_queues(lease, [], 4, asks))
+        outcomes = [
+            claim.Outcome(each.id, each.claim, state)
+            for each, state in zip(
+                answer.fetched.claims, ["completed", "cancelled"] * 2, strict=True
+            )
+        ]
+        self._run(claim.get_claims(lease))
+        self._run(claim.fetch_from_queues(lease, outcomes, 0, asks))
+        self._send("pauses/get_worker_changes", workers=[lease.id], after=0, until=10)
+        self._run(workers.retire_worker(lease))
+
     def run_and_fail_parents(self):
         for ending in ("completed", "failed"):
             flow = NewJob("mine", queue_name="q", children=[NewJob("mine", LARGE_DATA)] * 3)
@@ -234,6 +255,18 @@ class Tour:
             outcomes = [claim.Outcome(c.id, c.claim, state, delay=DAY) for c in fetched.claims]
             cursor, turns = max(fetched.claims, default=None), claim.Turns(fetched.ticket_cursor)
         self._run(GroupSweeper("tenants")())
+
+    def claim_batches_and_the_newest(self):
+        for is_lifo in (False, True):
+            served = workers.ServedQueue("tenants", ["job"], batches={"job": (4, 0.001)})
+            lease = workers.Lease(f"b{is_lifo}", [served], "host", 1, 10, 3600, is_lifo=is_lifo)
+            self._run(workers.renew_leases([lease]))
+            queue = Queue("tenants", store=self._store)
+            queue.add_bulk([NewJob("job", group=group, priority=-2) for group in (None, "b")] * 4)
+            fetched = self._run(claim.fetch_next_jobs(lease, [], 2, None, False, claim.Turns()))
+            assert len(fetched.claims) == 8
+            outcomes = [claim.Outcome(each.id, each.claim, "completed") for each in fetched.claims]
+            self._run(claim.fetch_next_jobs(lease, outcomes, 0, None, False, claim.Turns()))
 
     def explain_grouped_jobs(self):
         added = self._queue.add_bulk(

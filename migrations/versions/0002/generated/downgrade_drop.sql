@@ -34,6 +34,8 @@ drop function conveyor.has_jobs_to_judge(text);
 
 drop function conveyor.is_breaker_due(text);
 
+drop function conveyor.may_have_job_to_try(text,text,text);
+
 drop function conveyor.is_expiry_awaited(text);
 
 drop function conveyor.offers(text,integer,boolean);
@@ -77,6 +79,10 @@ drop function conveyor.failed_job_of(text,text);
 drop function conveyor.warn_if_unknown_group(text,text,text,text);
 
 drop function conveyor.groups_near(text,text,integer);
+
+drop procedure conveyor.fetch_from_queues(text,jsonb,integer,bigint[],bigint[],jsonb,jsonb,boolean,text);
+
+drop function conveyor.settle_and_claim_several(text,jsonb,integer,bigint[],bigint[],jsonb,jsonb,boolean);
 
 drop procedure conveyor.fetch_next_jobs(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,text,boolean,boolean,double precision[]);
 

@@ -187,7 +187,8 @@ begin
     insert into conveyor.group_checks (queue_name, group_name)
     select queue, group_name from conveyor.jobs where state = 'active' and queue_name = queue and (group_name is not null) is true
     union
-    select queue, group_name from conveyor.group_checks where queue_name = queue and due_at > statement_timestamp();
+    (select queue, group_name from conveyor.group_checks where queue_name = queue and due_at > statement_timestamp()
+     order by due_at offset 0);
   else
     insert into conveyor.group_checks (queue_name, group_name)
     select queue, wanted where (select due_at from conveyor.first_check(queue, wanted, statement_timestamp()))
@@ -2291,15 +2292,16 @@ end $$;
 
 -- Whether a schedule's due tick would add a job now. It adds none while the last tick's job still
 -- waits under the same name, so a pause or an outage leaves one run waiting. Without overlap, it adds
--- none until that job has finished. After the schedule's end it adds none either,
--- unless it is on time, as a tick at the very end is.
+-- none until that job has finished. A job that has expired counts as finished. After the schedule's end it
+-- adds none either, unless it is on time, as a tick at the very end is.
 create function conveyor.tick_adds_job(s conveyor.schedules) returns boolean
 language plpgsql stable set enable_seqscan = off set jit = off as $$
 begin
   return (s.end_at is null or statement_timestamp() <= greatest(s.end_at, s.next_run_at + least('1 s', s.every)))
     and not exists (select from conveyor.jobs
-                    where id = s.last_job_id and (state = 'waiting' and name = s.job ->> 'name'
-                                                  or not s.overlap and finished_at is null) is true);
+                    where id = s.last_job_id and ((state = 'waiting' and name = s.job ->> 'name'
+                                                   or not s.overlap and finished_at is null)
+                                                  and not conveyor.is_expired(state, expires_at)) is true);
 end $$;
 
 -- A page of a queue's due schedules, oldest first, from just after the given one.
@@ -4859,6 +4861,163 @@ begin
   commit;
 end $$;
 
+-- `asks` is an array of objects, in the order that the queues are to be offered the free slots:
+--
+--   queue, last_priority, last_id, runs_groups, ticket_cursor   as for a fetch from one queue
+--   has_outcomes   some of the outcomes are of this queue's jobs
+--   looks          look for its due work
+--   share          the most slots that it may fill
+--
+-- The reply is the unrecorded outcomes, and a list with [its place in `asks`, slots offered, slots filled,
+-- the reply of a fetch] for each queue that was offered slots or has something else to say.
+create function conveyor.settle_and_claim_several(
+  worker text, asks jsonb, slots integer, completed_ids bigint[], completed_claims bigint[], results jsonb,
+  returned jsonb, skips_last_stalls boolean
+) returns text language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
+set enable_memoize = off set plan_cache_mode = force_generic_plan set lock_timeout = '2s' set extra_float_digits = 1 as $$
+declare
+  last_place constant integer := jsonb_array_length(asks) - 1;
+  queues text[];
+  settled text[];
+  ask jsonb;
+  queue text;
+  is_watched boolean;
+  is_guarded boolean;
+  all_recorded boolean;
+  unrecorded json;
+  due record;
+  must_not_claim boolean;
+  offered integer;
+  claim record;
+  answers text;
+  ignored text;  -- An assignment is cheaper than PERFORM.
+  -- These have an element for each place in `asks`.
+  next_due float8[];
+  chores_due boolean[];
+  check_due float8[];
+  has_issued boolean[];
+  is_tripping boolean[];
+  has_expired_backlog boolean[];
+begin
+  for place in 0 .. last_place loop
+    queues[place] := asks -> place ->> 'queue';
+    if asks -> place ? 'has_outcomes' then
+      settled := settled || queues[place];
+    end if;
+  end loop;
+  select exists (select from conveyor.watchers where queue_name = any (queues) and expires_at > statement_timestamp()),
+         exists (select from conveyor.breakers where queue_name = any (settled))
+           or exists (select from conveyor.limits where queue_name = any (settled))
+  into is_watched, is_guarded;
+  if not is_watched then
+    ignored := set_config('conveyor_pg.unwatched', 'on', true);
+  end if;
+
+  if completed_ids is not null then
+    all_recorded := conveyor.complete_jobs(worker, completed_ids, completed_claims, results);
+  end if;
+  if returned is not null then
+    all_recorded := conveyor.return_jobs(worker, returned) and all_recorded is not false;
+  end if;
+  if not all_recorded then
+    unrecorded := conveyor.unrecorded_outcomes(worker, completed_ids, completed_claims, returned);
+  end if;
+
+  for place in 0 .. last_place loop
+    queue := queues[place];
+    if returned is not null and is_guarded and queue = any (settled) then
+      is_tripping[place] := (
+        select conveyor.count_failures(queue, worker, coalesce((
+          select jsonb_agg(outcome) from jsonb_array_elements(returned) outcome
+          where (select queue_name from conveyor.jobs where id = (outcome -> 'id')::bigint) = queue), '[]'))
+        where exists (select from conveyor.breakers where queue_name = queue));
+    end if;
+    if asks -> place ? 'looks' or returned is not null and queue = any (settled) then
+      set constraints conveyor.changed immediate;  -- The claim must see what follows from each change.
+      due := conveyor.find_due_work(worker, queue);
+      next_due[place] := due.next_due;
+      chores_due[place] := due.chores_due;
+      check_due[place] := conveyor.next_group_check(queue);
+      has_expired_backlog[place] := conveyor.has_expired_backlog();
+      ignored := set_config('conveyor_pg.has_expired_backlog', '', true);  -- It is about this queue alone.
+    end if;
+  end loop;
+  must_not_claim := current_setting('conveyor_pg.has_resumed', true) = 'on';
+
+  for place in 0 .. last_place loop
+    ask := asks -> place;
+    queue := queues[place];
+    if check_due[place] = 0 then
+      has_issued[place] := conveyor.run_group_checks(queue);
+    end if;
+    if ask ? 'runs_groups' and ask ? 'has_outcomes' and completed_ids is not null then
+      has_issued[place] := conveyor.release_groups(queue, array(
+        select id from conveyor.jobs where id = any (completed_ids) and (queue_name = queue) is true), must_not_claim)
+        or has_issued[place];
+    end if;
+  end loop;
+
+  for place in 0 .. last_place loop
+    ask := asks -> place;
+    queue := queues[place];
+    offered := least(slots, (ask -> 'share')::integer);
+    continue when offered = 0 and next_due[place] is null and not ask ? 'has_outcomes';
+    if offered > 0 and must_not_claim is not true then
+      ignored := set_config('conveyor_pg.has_expired_backlog', case when has_expired_backlog[place] then 'on' else '' end, true);
+      claim := conveyor.claim_jobs(
+        worker, queue, offered, (ask -> 'last_priority')::integer, (ask -> 'last_id')::bigint, skips_last_stalls,
+        (ask ->> 'ticket_cursor')::float8[]);
+      slots := slots - coalesce(claim.filled, 0);
+      -- If this claim could not read the pauses, a later queue must not profit by a moment's luck.
+      must_not_claim := claim.has_pauses is null;
+    elsif offered = 0 and not is_guarded and next_due[place] is null and has_issued[place] is null then
+      continue;  -- Its jobs have ended, and nothing follows from that.
+    else
+      -- The columns are those of claim_jobs, as one variable's fields must not change their types.
+      select null::float8[] ticket_cursor, case when offered = 0 then '[]' end claimed, null::float8 throttled_for,
+             true may_leave_room, true has_pauses, false has_tickets, 0 filled into claim;
+    end if;
+
+    if is_guarded and ask ? 'has_outcomes' then
+      perform conveyor.check_breaker(queue, job_name, group_name) from conveyor.breakers
+      where canary_id = any (completed_ids) and (queue_name = queue) is true;
+      chores_due[place] := chores_due[place] or found;
+      -- Jobs that have ended make room under a limit. A worker that may not use it all tells the sleepers.
+      perform conveyor.wake(queue) from conveyor.limits
+      where claim.may_leave_room and queue_name = queue and concurrency is not null limit 1;
+    end if;
+    if has_issued[place] and claim.may_leave_room is not false then
+      perform conveyor.wake(queue);
+    end if;
+    if check_due[place] = 0 or has_issued[place] is not null or claim.has_tickets then
+      check_due[place] := conveyor.next_group_check(queue);
+    end if;
+    answers := concat(
+      answers || ',', '[', place, ',', offered, ',', coalesce(claim.filled, 0), ',[', coalesce(claim.claimed, 'null'), ',[],',
+      coalesce(next_due[place]::text, 'null'), ',', coalesce(chores_due[place], false)::text, ',',
+      coalesce(claim.throttled_for::text, 'null'), ',', coalesce(to_json(claim.ticket_cursor), 'null'), ',',
+      coalesce(check_due[place]::text, 'null'), ',', coalesce(is_tripping[place], false)::text, ',',
+      coalesce(has_expired_backlog[place], false)::text, ']]');
+  end loop;
+  return concat('[', coalesce(unrecorded, '[]'), ',[', answers, ']]');
+end $$;
+
+-- A procedure, for the same reasons as fetch_next_jobs.
+create procedure conveyor.fetch_from_queues(
+  worker text, asks jsonb, slots integer, completed_ids bigint[], completed_claims bigint[], results jsonb,
+  returned jsonb, skips_last_stalls boolean, inout reply text default null
+) language plpgsql as $$
+begin
+  if current_setting('transaction_isolation') <> 'read committed' then
+    commit;
+    set transaction isolation level read committed;
+  end if;
+  reply := conveyor.settle_and_claim_several(worker, asks, slots, completed_ids, completed_claims, results, returned,
+                                             skips_last_stalls);
+  commit;
+end $$;
+
 -- Every queue that has a job or has lately had a worker.
 create or replace function conveyor.known_queues() returns setof text
 language sql stable rows 10 set enable_seqscan = off set enable_sort = off set jit = off as $$
@@ -5409,6 +5568,19 @@ begin
            and (parent_id is not null or ordered or is_key_shared or id = any (watched))) is true);
 end $$;
 
+-- Whether a name has a job that is due, or that a worker might make so. The group may be '__all__'.
+create function conveyor.may_have_job_to_try(queue text, wanted text, wanted_group text) returns boolean
+language plpgsql stable as $$
+begin
+  return case when wanted_group <> '__all__' then conveyor.may_have_jobs(queue, wanted, wanted_group) else
+      wanted = (select name from conveyor.jobs where queue_name = queue and state = 'waiting' and name >= wanted order by name limit 1)
+      or (select run_at from conveyor.jobs where queue_name = queue and state = 'delayed' and name >= wanted and name <= wanted
+          order by name, run_at limit 1) <= statement_timestamp()
+      or exists (select from conveyor.flow_checks)
+         and exists (select from conveyor.jobs where (state, queue_name, name) = ('waiting-children', queue, wanted)) end
+    or exists (select from conveyor.due_schedules(queue, null, null, conveyor.most_passed_over()) where job ->> 'name' = wanted);
+end $$;
+
 -- Whether a breaker is due a step that could let jobs through.
 create function conveyor.is_breaker_due(queue text) returns boolean language plpgsql stable as $$
 declare
@@ -5428,12 +5600,8 @@ begin
       offset 0) next
     where step in ('test', 'close', 'wait')
       and not exists (select from conveyor.pauses_holding(queue, job_name, due.group_name) where hold <> 'breaker' offset 0)
-      and case when group_name <> '__all__' then conveyor.may_have_jobs(queue, job_name, group_name)
-               else job_name = (select name from conveyor.jobs where queue_name = queue and state = 'waiting' and name >= job_name
-                                order by name limit 1)
-                 or (select run_at from conveyor.jobs where queue_name = queue and state = 'delayed'
-                       and name >= job_name and name <= job_name order by name, run_at limit 1) <= statement_timestamp()
-                 or exists (select from conveyor.due_schedules(queue, null, null, reach) where job ->> 'name' = job_name) end);
+      and exists (select from unnest(conveyor.stored_names(queue, job_name)) name
+                  where conveyor.may_have_job_to_try(queue, name, due.group_name) offset 0));
 end $$;
 
 -- Whether a parent of this queue must fail for a child, or a dedup_key may pass to the next job in line.
@@ -5676,7 +5844,8 @@ begin
   end if;
   return format('It failed because its %s, job %s %s, %s%s.',
                 case cause.parent_id when parent then 'child' else 'descendant' end, cause.id, to_json(cause.name),
-                case cause.state when 'failed' then 'failed' else 'was cancelled' end, said);
+                case when cause.state = 'failed' then 'failed' when cause.failure_cause = 'expiry' then 'expired'
+                     else 'was cancelled' end, said);
 end $$;
 
 -- Only a role that may read keys can look up which job it is.
@@ -5703,11 +5872,15 @@ declare
   is_blocked boolean;
 begin
   select id, queue_name, name, state, priority, attempt, worker_id, run_at, failure_cause, superseded_by,
-         is_key_shared, group_name into job
+         is_key_shared, group_name, expires_at into job
   from conveyor.jobs where id = job_id;
   if not found then
     raise no_data_found using message = format(
       'there is no job %s; a finished job may have been pruned', job_id);
+  elsif conveyor.is_expired(job.state, job.expires_at) then
+    return query select 'expired', format(
+      'It expired at %s, so it will not start. A worker of this queue will cancel it.', date_trunc('second', job.expires_at));
+    return;
   elsif job.state = 'waiting-children' and job.is_key_shared then
     return query select 'same-key', conveyor.explain_key_wait(job.id);
     return;
@@ -5718,6 +5891,7 @@ begin
       when job.state = 'failed' and job.failure_cause = 'child' then conveyor.explain_child_failure(job.id)
       when job.state in ('failed', 'cancelled') and job.superseded_by is not null
         then format('It is %s, and job %s has superseded it with newer data.', job.state, job.superseded_by)
+      when job.failure_cause = 'expiry' then format('It is cancelled, as it expired at %s.', date_trunc('second', job.expires_at))
       when job.state <> 'active' then format('It is %s.', job.state)
       when exists (select from conveyor.workers where id = job.worker_id)
         then format('It is running on worker %s.', job.worker_id)
@@ -5766,22 +5940,23 @@ begin
   return query
     select 'not-due', concat(
       'It is not due for another ', date_trunc('second', job.run_at - statement_timestamp()),
-      ', as attempt ' || nullif(job.attempt, 0) || ' failed', '.')
+      ', as attempt ' || nullif(job.attempt, 0) || ' failed', '.',
+      case when job.expires_at <= job.run_at then ' It will expire before then.' end)
     where job.state = 'delayed' and job.run_at > statement_timestamp();
   is_blocked := is_blocked or found;
 
-  -- A worker of release 0.1 takes no grouped job.
+  -- A worker of release 0.1 takes no job that has a group or expires.
   select string_agg(id, ', ') filter (where is_able) as ids, string_agg(id, ', ') filter (where not is_able) as outdated,
          array_agg(id) filter (where is_able and not paused) as unpaused,
          sum(concurrency) filter (where is_able and not paused) as slots into able
-  from (select worker_id, job.group_name is null or revision > 1 as is_able from conveyor.served_queues
+  from (select worker_id, job.group_name is null and job.expires_at is null or revision > 1 as is_able from conveyor.served_queues
         where queue_name = job.queue_name and (job_names is null or job.name = any (job_names))) takers,
        lateral (select id, paused, concurrency from conveyor.workers where id = worker_id offset 0) w;
   if able.ids is null then
     return query select 'no-worker', case when able.outdated is null
       then format('No live worker of this queue takes %s.', to_json(job.name))
-      else format('Every worker that takes %s is of release 0.1, which takes no job that has a group. Upgrade %s.',
-                  to_json(job.name), able.outdated) end;
+      else format('Every worker that takes %s is of release 0.1, which takes no job that %s. Upgrade %s.',
+                  to_json(job.name), case when job.group_name is null then 'expires' else 'has a group' end, able.outdated) end;
   elsif able.slots is null then
     return query select 'workers-paused', format('Every worker that takes it is paused: %s.', able.ids);
   elsif not is_blocked then
