@@ -62,7 +62,7 @@ def _may_start_soon(fetched: Fetched) -> bool:
 
 
 class DrainingFetcher(Fetcher):
-    """It also closes the worker when the database stays away."""
+    """It also closes the worker when the database stays away, or no child process can start."""
 
     gave_up: Exception | None = None
 
@@ -101,6 +101,8 @@ class DrainingFetcher(Fetcher):
             self._drain.on_work()
             self._is_tidy = False
             return monotonic() if has_acted or self._has_no_jobs else rest_until
+        if self._has_no_jobs and self._slots.fault is not None:
+            self.gave_up = self._slots.fault
         has_no_room = not slots and self._slots.is_accepting
         if (
             has_no_room

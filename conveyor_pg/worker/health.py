@@ -33,7 +33,7 @@ class HealthMonitor:
     def health(self, heartbeat_fault: Exception | None) -> Health:
         if monotonic() - self._loop_ran_at > self._lease or self.has_hung_handlers:
             return "stuck"
-        if self._slots.is_broken:
+        if self._slots.fault is not None:
             return "stuck"
         chore_faults = list(self._chore_faults.values())
         fault = self._fetch_fault or heartbeat_fault or next(iter(chore_faults), None)

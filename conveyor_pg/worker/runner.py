@@ -74,10 +74,10 @@ class Runner:
     ) -> None:
         """Handlers will run in child processes. Returns once the first is ready."""
 
-        def on_room(unready: int, is_broken: bool) -> None:
-            if unready < self._slots.unready:
+        def on_room(unready: int, fault: Exception | None) -> None:
+            if unready < self._slots.unready or fault is not None:
                 wake_fetcher()
-            self._slots.unready, self._slots.is_broken = unready, is_broken
+            self._slots.unready, self._slots.fault = unready, fault
 
         self._for_async_def = self._for_def = self._processes = ProcessExecutor(
             plan,

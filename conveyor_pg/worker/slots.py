@@ -12,7 +12,7 @@ class Slots:
         self.calls: dict[Call, None] = {}  # in the order that they began
         self.overdue_since: dict[Call, float] = {}  # calls that are past their timeout
         self.unready = 0  # slots whose child process is still starting
-        self.is_broken = False  # There is no child process, and the last could not start.
+        self.fault: Exception | None = None  # why no child process could start, while there is none
         # The engine sets these two, from any thread.
         self.is_paused = False
         self.is_closing = False

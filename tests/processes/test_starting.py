@@ -4,9 +4,10 @@ import sys
 import textwrap
 import threading
 
+import django
 import pytest
 
-from conveyor_pg import InvalidValue, Middleware
+from conveyor_pg import InvalidValue, Middleware, NewJob
 from tests.processes import handlers
 from tests.support import CLI, ROOT, run, stays, wait_for, wait_for_state
 
@@ -52,9 +53,11 @@ APP = """
         raise Flaky if how == "flaky" else KeyError
 
     def make():
-        local = queue.define("local", Point)
+        local = Queue("other", store=store).define("move", Point)
         local.handler(run_move)
-        worker = Worker("q", [move, fail, local], store=store, isolation="process", middleware=[Tracing()])
+        worker = Worker(
+            ["q", "other"], [move, fail, local], store=store, isolation="process", middleware=[Tracing()]
+        )
         worker.events.on("failed", lambda event: print("flaky", isinstance(event.error, Flaky)))
         return worker
 
@@ -76,8 +79,8 @@ APP = """
 def test_definitions_tasks_logging_and_tracing_reach_a_child(sync_app, sql, tmp_path, command):
     (tmp_path / "app.py").write_text(textwrap.dedent(APP))
     queue = sync_app.queue()
-    for name in ("move", "local"):
-        queue.add(name, {"x": 3})
+    for name in ("q", "other"):
+        sync_app.queue(name).add("move", {"x": 3})
     for how in ("flaky", "other", "crash"):
         queue.add("fail", {"how": how})
     queue.add("move", {"x": 4})
@@ -185,6 +188,9 @@ DJANGO = {
         engine = "django.db.backends.postgresql"
         DATABASES = {"default": {"ENGINE": engine, "NAME": p.pop("dbname"), "OPTIONS": p}}
         INSTALLED_APPS = ["django.contrib.contenttypes", "conveyor_pg.contrib.django"]
+        options = {"packages": ["jobs"], "worker": {"isolation": "process"}}
+        backend = "conveyor_pg.contrib.django.backend.ConveyorBackend"
+        TASKS = {"default": {"BACKEND": backend, "OPTIONS": options}}
     """,
     "jobs.py": """
         from django.contrib.contenttypes.models import ContentType
@@ -199,6 +205,13 @@ DJANGO = {
         worker = Worker("q", handle, store=get_store(), isolation="process")
     """,
 }
+DJANGO_TASK = """
+from django.tasks import task
+
+@task
+def pid():
+    return handle(None)
+"""
 
 
 @pytest.mark.slow
@@ -218,4 +231,24 @@ def test_django_is_set_up_in_a_child_and_its_connections_are_closed(sync_app, sq
     ]
     done = run([*command, "--until-empty"], sync_app.url, cwd=tmp_path, PYTHONPATH=str(ROOT))
     assert done.returncode == 0, done.stderr
-    assert sql.value("select count(distinct result) from conveyor.jobs") == 2
+    if django.VERSION >= (6,):
+        with (tmp_path / "jobs.py").open("a") as module:
+            module.write(DJANGO_TASK)
+        sync_app.queue("default").add("jobs.pid")
+        done = run(
+            [*command[:-1], "--until-empty"], sync_app.url, cwd=tmp_path, PYTHONPATH=str(ROOT)
+        )
+        assert done.returncode == 0, done.stderr
+    assert sql.value("select count(distinct result) = count(*) from conveyor.jobs")
+
+
+@pytest.mark.slow
+def test_a_run_until_empty_gives_up_when_no_child_can_start(
+    sync_app, isolated, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("START_GATE", str(tmp_path))
+    sync_app.queue().add_bulk([NewJob("pid")] * 2)
+    worker = isolated(max_jobs_per_process=1)
+    worker.events.on("active", lambda event: (tmp_path / "broken").touch())
+    with pytest.raises(InvalidValue, match="half deployed"):
+        worker.run(until_empty=True)

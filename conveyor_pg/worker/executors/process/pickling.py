@@ -19,7 +19,11 @@ from conveyor_pg.client.definitions import BaseDefinition
 from conveyor_pg.client.store import BaseStore
 from conveyor_pg.values.middleware import Middleware
 
+MAIN = ("__main__", "__mp_main__")  # It has the second name in a process of multiprocessing's.
 _OURS = (BaseDefinition, BaseQueue, BaseStore, Middleware)
+_HOLDERS_OF_MIDDLEWARE = tuple(
+    f"conveyor_pg.{name}" for name in ("client.store", "client.async_store", "worker.workers")
+)
 
 
 class _Place(NamedTuple):
@@ -54,7 +58,7 @@ class Packer:
     def _reduce(self, value: Any) -> Any:
         is_named = isinstance(value, FunctionType | type)
         if is_named and _has_its_own_name(value):
-            self.needs_main |= value.__module__ == "__main__"
+            self.needs_main |= value.__module__ in MAIN
             return NotImplemented
         place = None if id(value) in self._copying else self._places.get(id(value))
         if place and (callable(value) or isinstance(value, _OURS) or not self._copy(value)):
@@ -101,11 +105,6 @@ def _globals() -> Iterator[tuple[object, _Place]]:
                 if type(value).__module__ in _HOLDERS_OF_MIDDLEWARE:
                     for index, each in enumerate(getattr(value, "middleware", ())):
                         yield each, _Place(module_name, name, index)
-
-
-_HOLDERS_OF_MIDDLEWARE = tuple(
-    f"conveyor_pg.{name}" for name in ("client.store", "client.async_store", "worker.workers")
-)
 
 
 def _find(place: _Place, kind: str, copy: bytes | None) -> object:

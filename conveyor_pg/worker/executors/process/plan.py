@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from conveyor_pg.errors import InvalidValue
 from conveyor_pg.values.middleware import Middleware
-from conveyor_pg.worker.executors.process.pickling import Packer
+from conveyor_pg.worker.executors.process.pickling import MAIN, Packer
 from conveyor_pg.worker.handlers import HandlerTable
 from conveyor_pg.worker.isolation import Isolation
 
@@ -55,15 +55,11 @@ def make_plan(
             f'with isolation="process", a child must be able to import the handlers, the middleware '
             f"and retry_delay, but {error}. Make it a global of a module"
         ) from error
-    main = (
-        _describe_main(packer.needs_main)
-        if packer.needs_main or options.home == "__main__"
-        else None
-    )
-    is_importable = options.home != "__main__" and getattr(
-        sys.modules.get(options.home), "__spec__", None
-    )
-    home = options.home if is_importable else None
+    main = home = None
+    if packer.needs_main or options.home in MAIN:
+        main = _describe_main(packer.needs_main)
+    if options.home not in MAIN and getattr(sys.modules.get(options.home), "__spec__", None):
+        home = options.home
     application = _Application(sys.argv, _has_django(), main, home, handlers)
     return Plan(options, pickle.dumps(application), [m for m in middleware if m._stays_in_worker])
 

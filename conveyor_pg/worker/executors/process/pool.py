@@ -60,12 +60,12 @@ class ProcessExecutor:
         *,
         on_decided: OnDecided,
         on_crash: OnReturn,
-        on_room: Callable[[int, bool], None],
+        on_room: Callable[[int, Exception | None], None],
         on_fault: Callable[[Exception], None],
     ) -> None:
         """A child decides its calls' outcomes, as only it has the real result or exception.
 
-        `on_room` takes how many slots lack a child, and whether that is all, for want of any that start.
+        `on_room` takes how many slots lack a child, and if all do, why the last could not start.
         """
         self._plan, self._options, self._size = plan, plan.options, size
         self._worker_id = worker_id
@@ -77,7 +77,8 @@ class ProcessExecutor:
         self._busy: dict[Call, _Child] = {}
         self._answering: set[asyncio.Task[None]] = set()
         self._opened: asyncio.Future[Exception | None] = self._loop.create_future()
-        self._is_failing = self._is_closing = False
+        self._start_fault: Exception | None = None
+        self._is_closing = False
         self._count_room()
         self._watch()
 
@@ -165,7 +166,7 @@ class ProcessExecutor:
     def _on_failure_to_start(self, child: _Child, cause: Exception) -> None:
         fault = InvalidValue(f"a process for handlers could not start: {cause}")
         fault.__notes__ = getattr(cause, "__notes__", [])
-        self._is_failing = True
+        self._start_fault = fault
         self._count_room()
         if not self._opened.done():
             self._is_closing = True
@@ -177,7 +178,7 @@ class ProcessExecutor:
 
     def _count_room(self) -> None:
         lacking = self._size - len(self._idle) - len(self._busy)
-        self._on_room(lacking, self._is_failing and lacking == self._size)
+        self._on_room(lacking, self._start_fault if lacking == self._size else None)
 
     def _on_message(self, child: _Child, message: channel.FromChild) -> None:
         match message:
@@ -233,7 +234,7 @@ class ProcessExecutor:
             child.fault = InvalidValue(f"before its first job, it {_too_much(used, limit)}")
             child.handle.kill()
         if not child.handle.is_killed:
-            child.is_starting = self._is_failing = False
+            child.is_starting, self._start_fault = False, None
             self._idle.append(child)
             self._count_room()
             if not self._opened.done():
