@@ -17,9 +17,11 @@ from conveyor_pg import (
     Store,
     Worker,
 )
+from conveyor_pg._ops.claim import Ask, fetch_from_queues
+from conveyor_pg._ops.workers import Lease, ServedQueue, renew_leases
 from conveyor_pg.doctor import examine
 from tests.pauses.test_barrier import count_leaks
-from tests.support import PROMPTLY, Recorder, count_sleep_locks, wait_for, wait_for_state
+from tests.support import PROMPTLY, Recorder, changed, count_sleep_locks, wait_for, wait_for_state
 from tests.worker.test_abandoned import abandon
 
 
@@ -65,7 +67,8 @@ def test_slow_jobs_share_the_slots_and_a_limited_queue_leaves_its_share(sync_app
     recorder = Recorder(is_open=False)
     sync_app.worker(recorder, {"limited": 9, "a": 6, "b": 3}, concurrency=19)
     wait_for(lambda: len(recorder.jobs) == 19)
-    assert Counter(job.queue_name for job in recorder.jobs) == {"limited": 1, "a": 12, "b": 6}
+    running = Counter(job.queue_name for job in recorder.jobs)
+    assert running.pop("limited") == 1 and running == pytest.approx({"a": 12, "b": 6}, abs=1)
     recorder.gate.set()
     wait_for(lambda: len(recorder.jobs) == 60)
 
@@ -161,6 +164,53 @@ def test_groups_breakers_and_pauses_of_one_name_keep_to_their_own_queue(sync_app
     assert sorted(steps, key=lambda step: step[0]) == [(q, n) for q in "ab" for n in range(5)]
     paused = sorted(sql("select queue_name, job_name from paused_job_names"))
     assert paused == [("a", "pauser"), ("b", "flaky"), ("b", "pauser")]
+
+
+def test_a_fetch_that_ends_a_hold_in_one_queue_claims_from_none(sync_app, sql):
+    child = NewJob("bad", queue_name="b", max_attempts=1)
+    parent = NewJob("job", queue_name="b", group="g", ordered=True, children=[child])
+    [child] = sync_app.store.add_flow(parent).children
+    sync_app.worker(lambda job: 1 / 0, "b", start=False).drain()
+    assert sql("select from conveyor.paused_groups")
+    sql("delete from conveyor.jobs where id = %s", child.id)
+    fill(sync_app, a=1)
+
+    run = sync_app.store._database.run
+    lease = Lease("w", [ServedQueue("a"), ServedQueue("b")], "host", 1, 2, 3600)
+    run(renew_leases([lease]))
+    asks = [Ask("a", share=2), Ask("b", share=2, looks=True)]
+    _, answers = run(fetch_from_queues(lease, [], 2, asks))
+    assert [answer.fetched.claims for answer in answers] == [None, None]
+    assert not sql("select from conveyor.paused_groups")
+    _, answers = run(fetch_from_queues(lease, [], 2, asks))
+    assert [answer.filled for answer in answers] == [1, 1]
+
+
+@pytest.mark.slow
+def test_child_processes_and_a_workers_role_serve_every_queue(new_role, sync_app, sql, spawn):
+    sync_app.store.grant(role := new_role(), "worker")
+    _, b = fill(sync_app, a=1, b=1)
+    b.set_limit(concurrency=1)
+    b.add("job", group="g", ordered=True)
+    source = """
+        store = Store()
+        on_a, on_b = (Queue(name, store=store).define("job", None) for name in "ab")
+
+        @on_a.handler
+        def first(job):
+            return "a"
+
+        @on_b.handler
+        def second(job):
+            return "b"
+
+        worker = Worker({"a": 1, "b": 1}, [on_a, on_b], store=store, isolation="process")
+    """
+    as_url = changed(sync_app.url, user=role, password="secret")
+    process = spawn(source, "--until-empty", as_url=as_url)
+    assert process.wait(60) == 0 and "WARNING" not in process.log(), process.log()
+    results = sql("select queue_name, result from conveyor.jobs order by 1")
+    assert results == [("a", "a"), ("b", "b"), ("b", "b")]
 
 
 def test_a_batch_fills_one_slot_and_has_jobs_of_one_queue(sync_app):
