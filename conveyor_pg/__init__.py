@@ -24,15 +24,24 @@ from conveyor_pg.errors import (
     JobCancelled,
     JobFailed,
     JobTimeout,
+    MemoryExceeded,
     NotFound,
     PayloadError,
+    ProcessCrashed,
     SchemaError,
     Stalled,
     WaitTimeout,
 )
 from conveyor_pg.values.batch import Batch
 from conveyor_pg.values.directives import PauseGroup, PauseJobName, Snooze, Unrecoverable
-from conveyor_pg.values.events import ErrorEvent, Events, JobChange, JobEvent, PauseEvent
+from conveyor_pg.values.events import (
+    ErrorEvent,
+    Events,
+    JobChange,
+    JobEvent,
+    PauseEvent,
+    WorkerEvent,
+)
 from conveyor_pg.values.job import Job, JobError, JobState, get_current_job
 from conveyor_pg.values.log_fields import JobLogFilter
 from conveyor_pg.values.middleware import Middleware
@@ -93,6 +102,7 @@ __all__ = [
     "JobState",
     "JobTimeout",
     "Limit",
+    "MemoryExceeded",
     "Middleware",
     "NewJob",
     "NewSchedule",
@@ -104,6 +114,7 @@ __all__ = [
     "PauseJobName",
     "PauseStatus",
     "PayloadError",
+    "ProcessCrashed",
     "Queue",
     "Ramp",
     "Resumed",
@@ -120,6 +131,7 @@ __all__ = [
     "Unrecoverable",
     "WaitTimeout",
     "Worker",
+    "WorkerEvent",
     "WorkerGroup",
     "WorkerInfo",
     "get_current_job",

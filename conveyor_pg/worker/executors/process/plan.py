@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from conveyor_pg.errors import InvalidValue
 from conveyor_pg.values.middleware import Middleware
-from conveyor_pg.worker.executors.process.pickling import Packer
+from conveyor_pg.worker.executors.process.pickling import MAIN, Packer
 from conveyor_pg.worker.handlers import HandlerTable
 from conveyor_pg.worker.isolation import Isolation
 
@@ -42,7 +42,9 @@ class _Application(NamedTuple):
 
 
 def make_plan(
-    options: Isolation, build_handlers: Callable[[], HandlerTable], middleware: Sequence[Middleware]
+    options: Isolation,
+    build_handlers: Callable[[], dict[str, HandlerTable]],
+    middleware: Sequence[Middleware],
 ) -> Plan:
     """Raises if a child could not get the handlers or the middleware."""
     packer = Packer()
@@ -53,20 +55,16 @@ def make_plan(
             f'with isolation="process", a child must be able to import the handlers, the middleware '
             f"and retry_delay, but {error}. Make it a global of a module"
         ) from error
-    main = (
-        _describe_main(packer.needs_main)
-        if packer.needs_main or options.home == "__main__"
-        else None
-    )
-    is_importable = options.home != "__main__" and getattr(
-        sys.modules.get(options.home), "__spec__", None
-    )
-    home = options.home if is_importable else None
+    main = home = None
+    if packer.needs_main or options.home in MAIN:
+        main = _describe_main(packer.needs_main)
+    if options.home not in MAIN and getattr(sys.modules.get(options.home), "__spec__", None):
+        home = options.home
     application = _Application(sys.argv, _has_django(), main, home, handlers)
     return Plan(options, pickle.dumps(application), [m for m in middleware if m._stays_in_worker])
 
 
-def load(packed: bytes) -> HandlerTable:
+def load(packed: bytes) -> dict[str, HandlerTable]:
     """Runs in the child."""
     application: _Application = pickle.loads(packed)
     sys.argv[:] = application.argv
@@ -83,8 +81,7 @@ def load(packed: bytes) -> HandlerTable:
             f"{error}. A child has only what an import makes, so define handlers at the top level of "
             'a module, and not under `if __name__ == "__main__":`'
         ) from error
-    handlers: HandlerTable = build_handlers()
-    return handlers.wrapped_in(middleware)
+    return {name: table.wrapped_in(middleware) for name, table in build_handlers().items()}
 
 
 def _has_django() -> bool:
