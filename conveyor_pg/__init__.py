@@ -11,6 +11,7 @@ from conveyor_pg.client.async_queue import AsyncQueue
 from conveyor_pg.client.async_store import AsyncStore
 from conveyor_pg.client.definitions import AsyncDefinition, Definition
 from conveyor_pg.client.queue import Queue
+from conveyor_pg.client.steps import AsyncSteps, Steps
 from conveyor_pg.client.store import Store
 from conveyor_pg.client.tasks import AsyncTask, Task
 from conveyor_pg.errors import (
@@ -29,6 +30,7 @@ from conveyor_pg.errors import (
     PayloadError,
     ProcessCrashed,
     SchemaError,
+    SignalTimeout,
     Stalled,
     WaitTimeout,
 )
@@ -62,12 +64,14 @@ from conveyor_pg.values.status import (
     Status,
     WorkerInfo,
 )
+from conveyor_pg.values.steps import SignalResult, Suspended
 from conveyor_pg.worker.workers import AsyncWorker, AsyncWorkerGroup, Worker, WorkerGroup
 
 __all__ = [
     "Activity",
     "AsyncDefinition",
     "AsyncQueue",
+    "AsyncSteps",
     "AsyncStore",
     "AsyncTask",
     "AsyncWorker",
@@ -122,11 +126,15 @@ __all__ = [
     "Schedule",
     "ScheduleOptions",
     "SchemaError",
+    "SignalResult",
+    "SignalTimeout",
     "Snooze",
     "Stalled",
     "Status",
+    "Steps",
     "Store",
     "Subscription",
+    "Suspended",
     "Task",
     "Unrecoverable",
     "WaitTimeout",

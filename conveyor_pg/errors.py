@@ -93,3 +93,7 @@ class ChildFailed(ConveyorError):
 
 class Expired(ConveyorError):
     """The error recorded for a job that was cancelled because it had not started by `expires_at`."""
+
+
+class SignalTimeout(ConveyorError, TimeoutError):
+    """A step's wait for a signal has timed out. Every replay raises it again."""

@@ -17,16 +17,17 @@ INTRODUCTION = """\
 
 This page is the whole public API; anything else may change. It is made from the source.
 
-`AsyncStore`, `AsyncQueue`, `AsyncTask`, `AsyncDefinition`, `AsyncWorker` and `AsyncWorkerGroup` have
-their twins' methods and arguments. Whatever waits on the database is awaited, or entered with `async with`.
-An async store, queue or task also has `.sync`, its twin. [Django](django.md) and
-[monitoring](monitoring.md) have their own pages.
+`AsyncStore`, `AsyncQueue`, `AsyncTask`, `AsyncDefinition`, `AsyncSteps`, `AsyncWorker` and
+`AsyncWorkerGroup` have their twins' methods and arguments. Whatever waits on the database is awaited, or
+entered with `async with`. An async store, queue or task also has `.sync`, its twin.
+[Django](django.md) and [monitoring](monitoring.md) have their own pages.
 """
 SECTIONS = {
     "Stores and queues": "conveyor_pg: migrate Store Queue Task Definition",
     "Jobs": "conveyor_pg: Job JobError NewJob JobOptions NewSchedule ScheduleOptions get_current_job",
     "Workers": "conveyor_pg: Worker WorkerGroup Batch Middleware Snooze Unrecoverable PauseJobName "
     "PauseGroup",
+    "Steps": "conveyor_pg: Steps SignalResult SignalTimeout Suspended",
     "Pauses and status": "conveyor_pg: Pause PauseStatus Resumed PauseChange Status Backlog Activity "
     "WorkerInfo RunningJob Limit Ramp Breaker Schedule Explanation",
     "Groups": "conveyor_pg: GroupStatus GroupLimit GroupPauseStatus GroupTotals",

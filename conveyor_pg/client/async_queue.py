@@ -9,7 +9,7 @@ from typing import Any, Unpack, overload
 from msgspec import UNSET, UnsetType
 
 from conveyor_pg._notify.subscription import Subscription
-from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules
+from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules, steps
 from conveyor_pg._ops.jobs import manage
 from conveyor_pg._ops.pauses import idle
 from conveyor_pg.client.async_store import AsyncStore
@@ -30,6 +30,7 @@ from conveyor_pg.values.status import (
     Limit,
     Schedule,
 )
+from conveyor_pg.values.steps import SignalResult
 
 
 class AsyncQueue(BaseQueue[AsyncStore]):
@@ -212,6 +213,13 @@ class AsyncQueue(BaseQueue[AsyncStore]):
     async def retry(self, job_id: int) -> bool:
         """Run a failed or cancelled job again, with all of its attempts."""
         return await self._database.run_async(manage.retry(self.name, job_id))
+
+    async def signal(
+        self, job_id: int, name: str, data: Any = None, *, connection: Any = None
+    ) -> SignalResult:
+        """Answer a job's `steps.wait_for(name)`, before or after it begins to wait."""
+        op = steps.signal(self.name, job_id, name, data)
+        return await self._database.run_async(op, connection)
 
     async def promote(self, job_id: int) -> bool:
         """Make a delayed job waiting now."""

@@ -9,7 +9,7 @@ from typing import Any, Unpack, overload
 from msgspec import UNSET, UnsetType
 
 from conveyor_pg._notify.subscription import Subscription
-from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules
+from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules, steps
 from conveyor_pg._ops.jobs import manage
 from conveyor_pg._ops.pauses import idle
 from conveyor_pg.client.base_queue import BaseQueue
@@ -29,6 +29,7 @@ from conveyor_pg.values.status import (
     Limit,
     Schedule,
 )
+from conveyor_pg.values.steps import SignalResult
 
 
 class Queue(BaseQueue[Store]):
@@ -217,6 +218,13 @@ class Queue(BaseQueue[Store]):
     def retry(self, job_id: int) -> bool:
         """Run a failed or cancelled job again, with all of its attempts."""
         return self._database.run(manage.retry(self.name, job_id))
+
+    def signal(
+        self, job_id: int, name: str, data: Any = None, *, connection: Any = None
+    ) -> SignalResult:
+        """Answer a job's `steps.wait_for(name)`, before or after it begins to wait."""
+        op = steps.signal(self.name, job_id, name, data)
+        return self._database.run(op, connection)
 
     def promote(self, job_id: int) -> bool:
         """Make a delayed job waiting now."""

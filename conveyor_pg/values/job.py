@@ -60,6 +60,8 @@ class WorkerChannel(Protocol):
     """
 
     worker_id: str
+    journal: Any
+    """What `Steps` knows of this attempt, once the handler has used it."""
 
     def check_stop(self) -> StopReason | None:
         """Any reason to stop. A handler that has been given one may have stopped halfway."""
@@ -70,6 +72,9 @@ class WorkerChannel(Protocol):
     def send_progress(self, encoded: bytes) -> None: ...
 
     def send_log_line(self, line: str) -> None: ...
+
+    def ask_for_steps(self, request: bytes, on_reply: Callable[[bytes], object]) -> None:
+        """See _ops/steps. `on_reply` is called once, on any thread."""
 
 
 class _EmptySequence(tuple[Any, ...]):

@@ -6,10 +6,12 @@ from typing import Any
 import msgspec
 
 from conveyor_pg._ops.claim import Claim, Outcome
+from conveyor_pg.client.steps.journal import Journal
 from conveyor_pg.values.job import Job, StopReason
 
 Report = Callable[["Attempt", bytes | None, str | None], None]
 """Takes an attempt's new progress, or a line for its log."""
+AskForSteps = Callable[["Attempt", bytes, Callable[[bytes], object]], None]
 
 
 class Attempt(msgspec.Struct, eq=False):
@@ -19,6 +21,8 @@ class Attempt(msgspec.Struct, eq=False):
     job: Job[Any]
     worker_id: str
     report: Report
+    ask: AskForSteps
+    journal: Journal | None = None
     stop_reason: StopReason | None = None
     is_told: bool = False
     """Its handler has learnt of `stop_reason`, and so may not have done all of its work."""
@@ -44,3 +48,6 @@ class Attempt(msgspec.Struct, eq=False):
 
     def send_log_line(self, line: str) -> None:
         self.report(self, None, line)
+
+    def ask_for_steps(self, request: bytes, on_reply: Callable[[bytes], object]) -> None:
+        self.ask(self, request, on_reply)

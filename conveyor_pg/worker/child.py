@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context, copy_context
@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 from conveyor_pg._event_loop import call_on
 from conveyor_pg._ops.claim import Outcome, job_from_claim
+from conveyor_pg._ops.steps import LOST
 from conveyor_pg.errors import ConveyorError, InvalidValue, PayloadError
 from conveyor_pg.worker import batches, forks, outcomes
 from conveyor_pg.worker.attempt import Attempt
@@ -193,7 +194,8 @@ class _Child:
                 ask = partial(self._uplink.ask, run.number, place, "children")
                 job.children = jobs.unpack_children(children, ask)
             report = partial(self._report, run.number, place)
-            job._channel = Attempt(claim, job, self._worker_id, report)
+            ask_for_steps = partial(self._ask_for_steps, run.number, place)
+            job._channel = Attempt(claim, job, self._worker_id, report, ask_for_steps)
             call.attempts.append(job._channel)
         return call
 
@@ -201,6 +203,12 @@ class _Child:
         self, number: int, place: int, _: Attempt, progress: bytes | None, line: str | None
     ) -> None:
         self._uplink.send(channel.Reported(number, place, progress, line))
+
+    def _ask_for_steps(
+        self, number: int, place: int, _: Attempt, body: bytes, on_reply: Callable[[bytes], object]
+    ) -> None:
+        asked = self._uplink.ask(number, place, "steps", body)
+        asked.add_done_callback(lambda _: on_reply(LOST if asked.exception() else asked.result()))
 
     def _invoke(self, call: Call) -> _Ending:
         try:

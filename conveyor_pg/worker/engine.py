@@ -53,6 +53,7 @@ from conveyor_pg.worker.runner import Runner
 from conveyor_pg.worker.settings import Settings
 from conveyor_pg.worker.slots import Slots
 from conveyor_pg.worker.source import Source
+from conveyor_pg.worker.step_writer import StepWriter
 
 logger = logging.getLogger("conveyor_pg.worker")
 
@@ -190,6 +191,7 @@ class Engine:
             self.started.set_exception(error)
         finally:
             try:
+                self._steps.close()
                 self._runner.close()
                 await self._unregister()
             finally:
@@ -207,6 +209,9 @@ class Engine:
         self._completer = completer = Completer(lease.id, events, self._fetcher_wakeup.set)
         progress = ProgressWriter(lease.id, self._fetcher_wakeup.set)
         self._loader = Loader(self._connections.main, self._database.run)
+        self._steps = StepWriter(
+            lease.id, self._database.schema.name, self._connections.main, slots
+        )
         self._runner = runner = Runner(
             lease.id,
             self._handlers,
@@ -214,6 +219,7 @@ class Engine:
             self._loader,
             completer,
             progress.report,
+            self._steps.ask,
             events,
             self._monitor,
             inline_loop,
@@ -327,7 +333,7 @@ class Engine:
             await self._runner.release_all(_CLEANUP_SECONDS)
             self._fetcher_wakeup.set()
             await asyncio.wait([fetching], timeout=_LAST_WRITE_SECONDS)
-            await self._connections.stop(fetching, self._loader.task)
+            await self._connections.stop(fetching, self._loader.task, self._steps.task)
 
     def _time_before_release(self) -> float:
         """A shutdown that has a time limit does not wait for handlers that have hung."""

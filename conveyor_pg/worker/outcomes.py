@@ -2,7 +2,7 @@
 
 import logging
 import traceback
-from typing import Any
+from typing import Any, Literal
 
 from conveyor_pg import _payloads
 from conveyor_pg._checks import optional_seconds
@@ -10,6 +10,7 @@ from conveyor_pg._ops.claim import Claim, Outcome
 from conveyor_pg.errors import JobTimeout, PayloadError, ProcessCrashed, Stalled
 from conveyor_pg.values.directives import HandlerPause, PauseGroup, Snooze, Unrecoverable
 from conveyor_pg.values.log_fields import job_fields
+from conveyor_pg.values.steps import Suspended
 from conveyor_pg.worker.attempt import Attempt
 from conveyor_pg.worker.handlers import Handler
 
@@ -36,6 +37,10 @@ def decide(
             return Outcome(claim.id, claim.claim, "cancelled"), None
         timeout = JobTimeout(f"the job ran past its timeout of {claim.timeout:g} s")
         timeout.__cause__, error = error, timeout  # The traceback shows where it was stuck.
+    if attempt.journal is not None and attempt.journal.suspension and _is_only_unwinding(error):
+        is_waiting = attempt.journal.suspension == "wait"
+        state: Literal["delayed", "waiting"] = "delayed" if is_waiting else "waiting"
+        return Outcome(claim.id, claim.claim, state, is_suspended=is_waiting), None
     if error is not None:
         return _after_error(attempt, handler, error)
     if result is None:
@@ -63,7 +68,16 @@ def given_back(claim: Claim, delay: float = 0) -> Outcome:
     return Outcome(claim.id, claim.claim, "delayed" if delay else "waiting", delay=delay)
 
 
+def _is_only_unwinding(error: BaseException | None) -> bool:
+    """Whether a suspended handler has ended with no fault of its own, even if it caught `Suspended`."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_only_unwinding, error.exceptions))
+    return error is None or isinstance(error, Suspended)
+
+
 def _after_error(attempt: Attempt, handler: Handler, error: BaseException) -> Decision:
+    if handler.batch is not None and _is_only_unwinding(error):  # Another of its jobs must wait.
+        return given_back(attempt.claim), None
     if isinstance(error, Snooze) or (isinstance(error, PauseGroup) and attempt.job.group is None):
         return given_back(attempt.claim, error.seconds), None
     if isinstance(error, HandlerPause):

@@ -15,7 +15,7 @@ from conveyor_pg.errors import JobTimeout, PayloadError
 from conveyor_pg.values.events import Events
 from conveyor_pg.values.job import StopReason
 from conveyor_pg.worker import batches, last_stall, outcomes
-from conveyor_pg.worker.attempt import Attempt, Report
+from conveyor_pg.worker.attempt import AskForSteps, Attempt, Report
 from conveyor_pg.worker.completer import Completer
 from conveyor_pg.worker.executors import Call, Executor
 from conveyor_pg.worker.executors.event_loop import EventLoopExecutor
@@ -43,6 +43,7 @@ class Runner:
         loader: Loader,
         completer: Completer,
         report: Report,
+        ask: AskForSteps,
         events: Events,
         monitor: HealthMonitor,
         inline_loop: OwnLoop | None,
@@ -50,7 +51,7 @@ class Runner:
         """With `inline_loop`, handlers run in the thread that runs that loop."""
         self._handlers, self._slots, self._completer = handlers, slots, completer
         self._report, self._events, self._monitor = report, events, monitor
-        self._worker_id, self._loader = worker_id, loader
+        self._worker_id, self._loader, self._ask = worker_id, loader, ask
         self._loop = asyncio.get_running_loop()
         self._on_last_stall: Call | None = None
         self.is_interpreter_exiting = False
@@ -97,7 +98,7 @@ class Runner:
         gathered = batches.OpenBatches()
         for claim in claims:
             job = job_from_claim(handlers.queue_name, claim)
-            attempt = job._channel = Attempt(claim, job, self._worker_id, self._report)
+            attempt = job._channel = Attempt(claim, job, self._worker_id, self._report, self._ask)
             handler = handlers.default or handlers.by_name[claim.name]
             is_on_last_stall = claim.stalls and claim.stalls >= claim.max_stalls - 1
             if handler.batch and not (is_on_last_stall or slots.is_paused or slots.is_closing):

@@ -143,7 +143,9 @@ class StepWriter:
 
     def _reply(self, request: Request, found: list[Stored] | None, is_held: bool) -> bytes:
         slots = self._slots
-        reply = Reply(found, slots.is_closing or (request.pausable and (is_held or slots.is_paused)))
+        reply = Reply(
+            found, slots.is_closing or (request.pausable and (is_held or slots.is_paused))
+        )
         if request.loads:
             reply.claim, reply.schema = request.claim, self._schema
         return steps.encode(reply)

@@ -44,6 +44,7 @@ class Outcome(msgspec.Struct, omit_defaults=True, order=True, gc=False):
     error: dict[str, Any] | None = None
     delay: float | None = None  # None: the job's own backoff
     is_own_fault: bool = False  # The error says nothing of other jobs, so no breaker counts it.
+    is_suspended: bool = False  # Its steps say when it must run again.
 
 
 class Fetched(msgspec.Struct, array_like=True, gc=False):

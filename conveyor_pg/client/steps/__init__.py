@@ -121,9 +121,9 @@ class AsyncSteps(BaseSteps):
     async def run(
         self,
         name: str,
-        function: Callable[..., Any],
+        function: Callable[[*Args], Any],
         /,
-        *args: Any,
+        *args: *Args,
         connection: Any = None,
         result_type: Any = None,
         **kwargs: Any,

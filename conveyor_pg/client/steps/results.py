@@ -68,7 +68,8 @@ def _declared_by(function: Any) -> ResultType:
     while isinstance(function, functools.partial):
         function = function.func
     if inspect.isclass(function):
-        return _for_kind(function) if layout_of(function) or function in SCALARS else _PLAIN
+        made: Any = function
+        return _for_kind(made) if layout_of(made) or made in SCALARS else _PLAIN
     if not inspect.isroutine(function := inspect.unwrap(function)):
         function = function.__call__
     function = getattr(function, "__func__", function)

@@ -71,6 +71,8 @@ declare
     'select, insert on conveyor.jobs',
     'select, insert, update, delete on conveyor.schedules, conveyor.watchers',
     'select, insert, update on conveyor.schedule_sets',
+    'select on conveyor.steps',
+    'execute on function conveyor.signal, conveyor.save_step',
     'execute on function conveyor.add_deduplicated_jobs'];
   -- An application's own table may have the name of our view.
   console_view constant text := (
@@ -107,7 +109,7 @@ begin
       'select, delete on conveyor.worker_pauses',
       'select on conveyor.tickets, conveyor.group_checks',
       'execute on function conveyor.take_turns, conveyor.release_groups, conveyor.run_group_checks, conveyor.sweep_groups',
-      'execute on function conveyor.claim_batches',
+      'execute on function conveyor.claim_batches, conveyor.exchange_steps',
       'select on conveyor.paused_job_names, conveyor.ramps, conveyor.breakers, conveyor.breaker_failures',
       'execute on function conveyor.admit_jobs, conveyor.count_failures, conveyor.tend_breakers, '
         'conveyor.pause_from_handler, conveyor.prune_history, conveyor.sweep_expiries']

@@ -185,9 +185,7 @@ begin
   end if;
   taken := array(select location from unnest(ready[:share]));
   if who.held <> '{}' then
-    delete from conveyor.canaries where ctid = any (array(
-      select ctid from conveyor.canaries
-      where job_id = any (array(select abs(id) from unnest(ready[:share]))) for update skip locked));
+    perform conveyor.spend_passes(array(select abs(id) from unnest(ready[:share])));
   end if;
   select * into full_names, wait
   from conveyor.charge_gates(queue, queue_gate || gates, array(select name from unnest(ready[:share])), null, started);

@@ -14,6 +14,26 @@ create index canaries_by_pause on conveyor.canaries (pause_queue, pause_name, pa
 create index canaries_by_group on conveyor.canaries (queue_name, group_name);
 comment on table conveyor.canaries is 'conveyor-pg: private; held jobs that may pass one pause';
 
+-- Passes that have been used, until their pause ends. A pausable job does not give way to the pause that it passed.
+create table conveyor.spent_canaries (
+  job_id      bigint,
+  pause_queue text collate "C",
+  pause_name  text collate "C",
+  pause_hold  text collate "C",
+  pause_group text collate "C",
+  primary key (pause_queue, pause_name, pause_hold, pause_group, job_id)
+);
+comment on table conveyor.spent_canaries is 'conveyor-pg: private; jobs that have passed a pause';
+
+create function conveyor.spend_passes(ids bigint[]) returns void language plpgsql as $$
+begin
+  with spent as (
+    delete from conveyor.canaries
+    where ctid = any (array(select ctid from conveyor.canaries where job_id = any (ids) for update skip locked))
+    returning job_id, pause_queue, pause_name, pause_hold, pause_group)
+  insert into conveyor.spent_canaries select * from spent on conflict do nothing;
+end $$;
+
 -- Whether no pause but the given one holds a job of this name.
 create function conveyor.is_held_only_by(queue text, name text, pause_queue text, pause_name text, pause_hold text)
 returns boolean language sql stable

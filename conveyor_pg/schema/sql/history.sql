@@ -30,6 +30,8 @@ declare
 begin
   delete from conveyor.canaries where (pause_queue, pause_name, pause_hold, pause_group)
                                     = (ended.queue_name, ended.job_name, ended.hold, its_group);
+  delete from conveyor.spent_canaries where (pause_queue, pause_name, pause_hold, pause_group)
+                                          = (ended.queue_name, ended.job_name, ended.hold, its_group);
   insert into conveyor.pause_history
     (action, happened_at, actor, reason, queue_name, job_name, hold, expires_at, group_name)
   select case when expired then 'expired' else 'resumed' end,

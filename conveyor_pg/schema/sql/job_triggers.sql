@@ -123,6 +123,9 @@ begin
   if old.expires_at is not null then
     perform conveyor.follow_expiry_change(old, null);
   end if;
+  if old.has_steps then
+    delete from conveyor.steps where job_id = old.id;
+  end if;
   if old.failure_cause = 'child' then
     delete from conveyor.failed_parents where ctid = any (array(
       select ctid from conveyor.failed_parents
@@ -137,5 +140,5 @@ end $$;
 create trigger deleted after delete on conveyor.jobs for each row
   when (old.dedup_key is not null or old.parent_id is not null and old.state <> 'completed' or old.failure_cause = 'child'
         or old.state <> 'completed' and old.ordered or old.state = 'active' and old.group_name is not null
-        or old.expires_at is not null)
+        or old.expires_at is not null or old.has_steps)
   execute function conveyor.on_job_deleted();

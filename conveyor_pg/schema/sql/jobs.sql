@@ -98,7 +98,8 @@ create table conveyor.jobs (
   group_name   text collate "C",
   ordered      boolean not null default false,
   skip_failed  boolean not null default false,
-  expires_at   timestamptz  -- See expiry.sql, which checks it.
+  expires_at   timestamptz,  -- See expiry.sql, which checks it.
+  has_steps    boolean       -- true if it has rows in steps, else null
 ) with (
   -- Every job leaves dead rows, so vacuum early. Truncating would lock the workers out.
   autovacuum_vacuum_scale_factor = 0.05,

@@ -49,7 +49,7 @@ begin
   update conveyor.jobs j
   set state = case when j.cancel_requested then 'cancelled' else o.state end,
       attempt = j.attempt - (o.error is null and o.state <> 'cancelled')::integer,
-      run_at = case o.state when 'delayed'
+      run_at = case when o.is_suspended then conveyor.wake_time(j.id, j.claim) when o.state = 'delayed'
         then statement_timestamp() + coalesce(make_interval(secs => o.delay),
                                               conveyor.retry_delay(j.attempt, j.backoff, j.max_backoff))
         else j.run_at end,
@@ -57,7 +57,7 @@ begin
                          then statement_timestamp() end,
       failure_cause = case when o.state = 'failed' and j.cancel_requested is not true then 'error' end,
       errors = conveyor.with_error(j.errors, o.error)
-  from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb),
+  from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb, is_suspended boolean),
   lateral (select ctid from conveyor.jobs
            where id = o.id and (state = 'active' and claim = o.claim and worker_id = worker) is true
            for no key update skip locked) owned

@@ -223,7 +223,7 @@ begin
       array[canary.group_name], gates);
     wait := least(wait, one.wait);
     if one.started > 0 then
-      delete from conveyor.canaries where job_id = (canary.pass).job_id;
+      perform conveyor.spend_passes(array[(canary.pass).job_id]);
       claimed := concat_ws(',', claimed, one.claimed);
       started := started + 1;
     end if;

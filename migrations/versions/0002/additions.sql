@@ -13,7 +13,8 @@ alter table conveyor.jobs
   add column group_name text collate "C",
   add column ordered boolean not null default false,
   add column skip_failed boolean not null default false,
-  add column expires_at timestamptz;
+  add column expires_at timestamptz,
+  add column has_steps boolean;
 
 alter table conveyor.flow_checks add column queue_name text collate "C", add column dedup_key text collate "C",
   add column job_name text collate "C", add column group_name text collate "C";
@@ -189,3 +190,32 @@ create table conveyor.schedule_sets (
   primary key (queue_name, name)
 );
 comment on table conveyor.schedule_sets is 'conveyor-pg: private; the highest version that has declared each set of schedules';
+
+create table conveyor.spent_canaries (
+  job_id      bigint,
+  pause_queue text collate "C",
+  pause_name  text collate "C",
+  pause_hold  text collate "C",
+  pause_group text collate "C",
+  primary key (pause_queue, pause_name, pause_hold, pause_group, job_id)
+);
+comment on table conveyor.spent_canaries is 'conveyor-pg: private; jobs that have passed a pause';
+
+create table conveyor.steps (
+  job_id        bigint,
+  created_at    timestamptz not null default clock_timestamp(),
+  finished_at   timestamptz,
+  due_at        timestamptz,
+  awaited_by    bigint,
+  has_timed_out boolean not null default false,
+  kind          text collate "C",
+  name          text collate "C",
+  result        json,
+  primary key (job_id, kind, name)
+) with (autovacuum_vacuum_scale_factor = 0.05, autovacuum_vacuum_threshold = 10000, vacuum_truncate = off);
+comment on table conveyor.steps is 'conveyor-pg: the steps and signals of jobs, until those jobs are deleted';
+
+create type conveyor.step_request as (
+  place integer, id bigint, claim bigint, kind text collate "C", name text collate "C", result json, seconds float8,
+  writes boolean, loads boolean, pausable boolean
+);

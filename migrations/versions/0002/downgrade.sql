@@ -43,6 +43,9 @@ drop type conveyor.claimant, conveyor.candidate;
 alter type conveyor.head drop attribute room;
 alter type conveyor.gate drop attribute group_name, drop attribute capacity, drop attribute counted_at;
 
+drop table conveyor.steps, conveyor.spent_canaries;
+drop type conveyor.step_request;
+
 drop table conveyor.other_queues;
 alter table conveyor.worker_leases drop column revision, drop column job_options, drop column batches, drop column is_lifo;
 
@@ -58,6 +61,7 @@ alter table conveyor.jobs
   drop column ordered,
   drop column skip_failed,
   drop column expires_at,
+  drop column has_steps,
   alter max_attempts set default 10,
   alter max_stalls set default 3;
 

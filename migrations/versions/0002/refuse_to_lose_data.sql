@@ -5,6 +5,7 @@ declare
     (select nullif(count(*), 0) || ' jobs with options that 0.1 lacks' from conveyor.jobs
      where min_revision is not null or group_name is not null),
     (select nullif(count(*), 0) || ' schedules whose jobs expire' from conveyor.schedules where job ? 'expires'),
+    (select nullif(count(*), 0) || ' steps and signals' from conveyor.steps),
     (select nullif(count(*), 0) || ' pauses of groups' from conveyor.paused_groups),
     (select nullif(count(*), 0) || ' limits for groups' from conveyor.group_limits),
     (select nullif(count(*), 0) || ' breakers for each group' from conveyor.breakers where per_group and group_name = '__all__'),

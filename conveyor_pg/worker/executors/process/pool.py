@@ -18,8 +18,18 @@ from conveyor_pg.worker.executors.process import channel, errors, jobs, logs
 from conveyor_pg.worker.executors.process.handle import Handle
 from conveyor_pg.worker.executors.process.plan import Plan
 
+
+async def _ask_for_steps(attempt: Attempt, request: bytes) -> bytes:
+    replies: asyncio.Queue[bytes] = asyncio.Queue()
+    attempt.ask_for_steps(request, replies.put_nowait)  # Asked on the loop, it answers there.
+    return await replies.get()
+
+
 # What a handler may ask of its worker. Each takes the attempt and the request, and gives the reply.
-_ANSWERS: dict[str, Callable[[Attempt, bytes], Awaitable[bytes]]] = {"children": jobs.read_children}
+_ANSWERS: dict[str, Callable[[Attempt, bytes], Awaitable[bytes]]] = {
+    "children": jobs.read_children,
+    "steps": _ask_for_steps,
+}
 
 _WATCH_INTERVAL, _MEMORY_WATCH_INTERVAL = 1.0, 0.05
 _MEASURE_INTERVAL = 0.002  # Between the quickest jobs, memory is measured only this often.

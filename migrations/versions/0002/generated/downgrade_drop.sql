@@ -206,6 +206,8 @@ drop function conveyor.pass_frees(conveyor.canaries,text);
 
 drop function conveyor.is_held_only_by(text,text,text,text,text);
 
+drop function conveyor.spend_passes(bigint[]);
+
 drop function conveyor.list_ramps(text);
 
 drop function conveyor.start_ramp(text,text,interval,text);
@@ -357,6 +359,24 @@ drop function conveyor.follow_expiry_change(conveyor.jobs,conveyor.jobs);
 drop function conveyor.is_expired(text,timestamp with time zone);
 
 drop function conveyor.due_by_name(text,text[],integer);
+
+drop function conveyor.signal(bigint,text,jsonb,text);
+
+drop trigger truncated on conveyor.jobs;
+
+drop function conveyor.on_jobs_truncated();
+
+drop function conveyor.wake_time(bigint,bigint);
+
+drop function conveyor.save_step(bigint,bigint,text,json,text);
+
+drop procedure conveyor.commit_steps(text,json,text);
+
+drop function conveyor.exchange_steps(text,json);
+
+drop function conveyor.is_held_while_running(bigint);
+
+drop function conveyor.try_barriers(text,text);
 
 drop trigger register_aliases on conveyor.other_queues;
 

@@ -682,6 +682,8 @@ declare
 begin
   delete from conveyor.canaries where (pause_queue, pause_name, pause_hold, pause_group)
                                     = (ended.queue_name, ended.job_name, ended.hold, its_group);
+  delete from conveyor.spent_canaries where (pause_queue, pause_name, pause_hold, pause_group)
+                                          = (ended.queue_name, ended.job_name, ended.hold, its_group);
   insert into conveyor.pause_history
     (action, happened_at, actor, reason, queue_name, job_name, hold, expires_at, group_name)
   select case when expired then 'expired' else 'resumed' end,
@@ -1041,6 +1043,192 @@ create trigger register_aliases after insert on conveyor.worker_leases
 create trigger register_aliases after insert on conveyor.other_queues
   for each row when (new.job_names is not null) execute function conveyor.register_aliases();
 
+-- Takes the barriers that a claim of this job would, or returns false at once.
+create function conveyor.try_barriers(queue text, its_group text) returns boolean language sql
+  return pg_try_advisory_xact_lock_shared(conveyor.barrier_lock_key())
+     and (its_group is null or pg_try_advisory_xact_lock_shared(conveyor.group_barrier_lock_key(queue)));
+
+-- Whether a pause covers a running job, other than one that the job was let through as a canary.
+create function conveyor.is_held_while_running(job bigint) returns boolean language plpgsql stable as $$
+begin
+  return exists (
+    select from conveyor.jobs j where id = job and (
+      exists (select from conveyor.worker_pauses where worker_id = j.worker_id offset 0)
+      or exists (select from conveyor.pauses_holding(j.queue_name, j.name, j.group_name) p
+                 where not exists (
+                   select from conveyor.spent_canaries
+                   where (pause_queue, pause_name, pause_hold, pause_group, job_id)
+                       = (p.queue_name, p.job_name, p.hold, p.group_name, job) offset 0) offset 0)) is true);
+end $$;
+
+-- Carries out what many of a worker's handlers have asked for, and waits for no lock. It can be called again
+-- after a lost reply. The reply names requests by their places:
+--   lost   their claims are over, so nothing was written
+--   busy   a lock was in the way, so they must be sent again
+--   held   pausable, and covered by a pause
+--   steps  what was loaded, and how each wait stands
+create function conveyor.exchange_steps(worker text, given json) returns text language plpgsql
+security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set enable_bitmapscan = off set enable_memoize = off set jit = off
+set plan_cache_mode = force_generic_plan set lock_timeout = '2s' as $$
+declare
+  requests constant conveyor.step_request[] := array(
+    select r from json_populate_recordset(null::conveyor.step_request, given) r);
+  can_read_pauses boolean := true;
+  owned conveyor.step_request[];
+  unmarked bigint[];
+  has_more boolean;
+  lost integer[] := '{}';
+  busy integer[] := '{}';
+  held integer[] := '{}';
+  steps json := '[]';
+begin
+  begin
+    lock table conveyor.paused_job_names, conveyor.paused_groups in access share mode nowait;
+  exception when lock_not_available then
+    can_read_pauses := false;
+  end;
+  select coalesce(array_agg(r), '{}'), array_agg(r.id) filter (where writes and has_steps is null),
+         bool_or(loads or pausable or kind <> 'run')
+  into owned, unmarked, has_more
+  from unnest(requests) r, lateral (
+    select queue_name, group_name, has_steps from conveyor.jobs
+    where id = r.id and (state = 'active' and claim = r.claim and worker_id = worker) is true for share skip locked) job
+  where case when pausable then can_read_pauses and conveyor.try_barriers(queue_name, group_name) else true end;
+
+  if unmarked is not null then  -- No one else shares the lock of a job that has no steps, so this does not wait.
+    perform set_config('conveyor_pg.unwatched', 'on', true);
+    update conveyor.jobs set has_steps = true, min_revision = greatest(min_revision, 2) where id = any (unmarked);
+  end if;
+  insert into conveyor.steps as old (job_id, kind, name, result, finished_at, due_at, awaited_by, has_timed_out)
+  select id, kind, name, result, case when kind = 'run' or seconds = 0 then statement_timestamp() end,
+         statement_timestamp() + make_interval(secs => seconds),
+         case when kind <> 'run' and seconds is distinct from 0 then claim end, (kind = 'signal' and seconds = 0) is true
+  from unnest(owned) where kind is not null
+  on conflict (job_id, kind, name) do update
+  set finished_at = case when old.due_at <= statement_timestamp() then statement_timestamp() end,
+      has_timed_out = (old.kind = 'signal' and old.due_at <= statement_timestamp()) is true,
+      awaited_by = case when (old.due_at <= statement_timestamp()) is not true then excluded.awaited_by end
+  where old.finished_at is null;
+
+  if has_more then
+    select coalesce(json_agg(json_build_array(place, s.kind, s.name, s.result, finished_at is not null, has_timed_out)), '[]'),
+           array(select place from unnest(owned) where case when pausable then conveyor.is_held_while_running(id) end)
+    into steps, held
+    from unnest(owned) r, lateral (
+      select * from conveyor.steps where loads and job_id = r.id
+      union all
+      select * from conveyor.steps where r.kind <> 'run' and (job_id, kind, name) = (r.id, r.kind, r.name) offset 0) s;
+  end if;
+  if cardinality(owned) < cardinality(requests) then
+    select coalesce(array_agg(place) filter (where is_ours is not true), '{}'), coalesce(array_agg(place) filter (where is_ours), '{}')
+    into lost, busy
+    from unnest(requests) r left join lateral (
+      select state = 'active' and claim = r.claim and worker_id = worker from conveyor.jobs where id = r.id offset 0) job (is_ours) on true
+    where place not in (select place from unnest(owned));
+  end if;
+  return json_build_object('lost', lost, 'busy', busy, 'held', held, 'steps', steps);
+end $$;
+revoke execute on function conveyor.exchange_steps(text,json) from public;
+comment on function conveyor.exchange_steps(text,json) is 'conveyor-pg: private';
+
+-- A procedure, for the same reasons as fetch_next_jobs.
+create procedure conveyor.commit_steps(worker text, given json, inout reply text default null) language plpgsql as $$
+begin
+  if current_setting('transaction_isolation') <> 'read committed' then
+    commit;
+    set transaction isolation level read committed;
+  end if;
+  reply := conveyor.exchange_steps(worker, given);
+  commit;
+end $$;
+
+-- Records a step in a handler's own transaction, which was `began_in` before the step's function was called.
+-- An error aborts that transaction, so the function's writes cannot commit without their step.
+create function conveyor.save_step(job bigint, its_claim bigint, step text, value json, began_in text) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+begin
+  if pg_current_xact_id()::text <> began_in then
+    raise invalid_transaction_termination using message = 'the step''s transaction has ended';
+  end if;
+  perform from conveyor.jobs where id = job and (state = 'active' and claim = its_claim) is true for share;
+  if not found then
+    raise object_not_in_prerequisite_state using message = format('this attempt no longer owns job %s', job);
+  end if;
+  insert into conveyor.steps (job_id, kind, name, result, finished_at) values (job, 'run', step, value, statement_timestamp());
+end $$;
+revoke execute on function conveyor.save_step(bigint,bigint,text,json,text) from public;
+comment on function conveyor.save_step(bigint,bigint,text,json,text) is 'conveyor-pg: private';
+
+-- When a job that is suspending must run again. The caller has locked its row, and this function is volatile, so
+-- it sees every signal that will not find the job suspended. A job that waits for children is held back for them.
+create function conveyor.wake_time(job bigint, its_claim bigint) returns timestamptz language plpgsql as $$
+begin
+  return greatest(statement_timestamp(), (
+    select min(case when finished_at is null and kind <> 'children' then coalesce(due_at, '9000-01-01T00:00Z')
+                    else '-infinity' end)
+    from conveyor.steps where job_id = job and awaited_by = its_claim));
+end $$;
+
+-- A job that is deleted takes its steps with it: see job_triggers.sql. So does a whole table, whose ids may be used again.
+create function conveyor.on_jobs_truncated() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp as $$
+begin
+  delete from conveyor.steps;
+  return null;
+end $$;
+revoke execute on function conveyor.on_jobs_truncated() from public;
+comment on function conveyor.on_jobs_truncated() is 'conveyor-pg: private';
+
+create trigger truncated after truncate on conveyor.jobs execute function conveyor.on_jobs_truncated();
+
+-- Returns 'sent', or why not: 'duplicate', 'timed-out', 'finished' or 'missing'. With `queue_name`, a job of
+-- any other queue is missing.
+create function conveyor.signal(job_id bigint, name text, data jsonb default 'null', queue_name text default null)
+returns text language plpgsql security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set jit = off as $$
+declare
+  job constant bigint := job_id;
+  step constant conveyor.label := name;
+  value constant json := coalesce(data, 'null');
+  most_signals constant integer := 1000;
+  most_bytes constant integer := 1024 * 1024;
+  its record;
+  earlier conveyor.steps;
+  is_awaited boolean;
+begin
+  if step is null then
+    raise check_violation using message = 'a signal needs a name';
+  elsif octet_length(value::text) > most_bytes then
+    raise check_violation using message = 'a signal''s data is at most 1 MiB: store the rest elsewhere, and send its key';
+  end if;
+  select state, claim into its from conveyor.jobs j
+  where id = job and (j.queue_name <> signal.queue_name) is not true for no key update;
+  if not found then
+    return 'missing';
+  end if;
+  select * into earlier from conveyor.steps s where (s.job_id, kind, s.name) = (job, 'signal', step);
+  if earlier.finished_at is not null then
+    return case when earlier.has_timed_out then 'timed-out' else 'duplicate' end;
+  elsif its.state in ('completed', 'failed', 'cancelled') then
+    return 'finished';
+  elsif (select count(*) >= most_signals or sum(pg_column_size(result)) > 16 * most_bytes from conveyor.steps s
+         where (s.job_id, kind) = (job, 'signal') and finished_at is not null) then
+    raise check_violation using message = format('job %s can keep no more signals: the limits are 1,000 and 16 MiB', job);
+  end if;
+  insert into conveyor.steps (job_id, kind, name, result, finished_at) values (job, 'signal', step, value, statement_timestamp())
+  on conflict on constraint steps_pkey do update set result = excluded.result, finished_at = excluded.finished_at;
+  -- The row is written even if the job is not woken, as that wakes any worker that has skipped it for our lock.
+  is_awaited := its.state = 'delayed' and earlier.awaited_by = its.claim;
+  update conveyor.jobs
+  set has_steps = true, state = case when is_awaited then 'waiting' else state end,
+      run_at = case when is_awaited then statement_timestamp() else run_at end
+  where id = job;
+  return 'sent';
+end $$;
+revoke execute on function conveyor.signal(bigint,text,jsonb,text) from public;
+comment on function conveyor.signal(bigint,text,jsonb,text) is 'conveyor-pg: private';
+
 -- Returns whether every outcome was recorded. The arrays are in order of id, so width_bucket() finds
 -- a job's place in them by bisection. `results` is null when no job returned anything.
 create or replace function conveyor.complete_jobs(worker text, ids bigint[], claims bigint[], results jsonb)
@@ -1070,7 +1258,7 @@ begin
   update conveyor.jobs j
   set state = case when j.cancel_requested then 'cancelled' else o.state end,
       attempt = j.attempt - (o.error is null and o.state <> 'cancelled')::integer,
-      run_at = case o.state when 'delayed'
+      run_at = case when o.is_suspended then conveyor.wake_time(j.id, j.claim) when o.state = 'delayed'
         then statement_timestamp() + coalesce(make_interval(secs => o.delay),
                                               conveyor.retry_delay(j.attempt, j.backoff, j.max_backoff))
         else j.run_at end,
@@ -1078,7 +1266,7 @@ begin
                          then statement_timestamp() end,
       failure_cause = case when o.state = 'failed' and j.cancel_requested is not true then 'error' end,
       errors = conveyor.with_error(j.errors, o.error)
-  from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb),
+  from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb, is_suspended boolean),
   lateral (select ctid from conveyor.jobs
            where id = o.id and (state = 'active' and claim = o.claim and worker_id = worker) is true
            for no key update skip locked) owned
@@ -1904,6 +2092,9 @@ begin
   if old.expires_at is not null then
     perform conveyor.follow_expiry_change(old, null);
   end if;
+  if old.has_steps then
+    delete from conveyor.steps where job_id = old.id;
+  end if;
   if old.failure_cause = 'child' then
     delete from conveyor.failed_parents where ctid = any (array(
       select ctid from conveyor.failed_parents
@@ -1920,7 +2111,7 @@ comment on function conveyor.on_job_deleted() is 'conveyor-pg: private';
 create trigger deleted after delete on conveyor.jobs for each row
   when (old.dedup_key is not null or old.parent_id is not null and old.state <> 'completed' or old.failure_cause = 'child'
         or old.state <> 'completed' and old.ordered or old.state = 'active' and old.group_name is not null
-        or old.expires_at is not null)
+        or old.expires_at is not null or old.has_steps)
   execute function conveyor.on_job_deleted();
 
 -- The jobs and all of their descendants.
@@ -2894,6 +3085,15 @@ begin
      order by queue_name, group_name limit 100);
 end $$;
 
+create function conveyor.spend_passes(ids bigint[]) returns void language plpgsql as $$
+begin
+  with spent as (
+    delete from conveyor.canaries
+    where ctid = any (array(select ctid from conveyor.canaries where job_id = any (ids) for update skip locked))
+    returning job_id, pause_queue, pause_name, pause_hold, pause_group)
+  insert into conveyor.spent_canaries select * from spent on conflict do nothing;
+end $$;
+
 -- Whether no pause but the given one holds a job of this name.
 create or replace function conveyor.is_held_only_by(queue text, name text, pause_queue text, pause_name text, pause_hold text)
 returns boolean language sql stable
@@ -3296,9 +3496,7 @@ begin
   end if;
   taken := array(select location from unnest(ready[:share]));
   if who.held <> '{}' then
-    delete from conveyor.canaries where ctid = any (array(
-      select ctid from conveyor.canaries
-      where job_id = any (array(select abs(id) from unnest(ready[:share]))) for update skip locked));
+    perform conveyor.spend_passes(array(select abs(id) from unnest(ready[:share])));
   end if;
   select * into full_names, wait
   from conveyor.charge_gates(queue, queue_gate || gates, array(select name from unnest(ready[:share])), null, started);
@@ -4195,7 +4393,7 @@ begin
       array[canary.group_name], gates);
     wait := least(wait, one.wait);
     if one.started > 0 then
-      delete from conveyor.canaries where job_id = (canary.pass).job_id;
+      perform conveyor.spend_passes(array[(canary.pass).job_id]);
       claimed := concat_ws(',', claimed, one.claimed);
       started := started + 1;
     end if;
@@ -6052,6 +6250,8 @@ declare
     'select, insert on conveyor.jobs',
     'select, insert, update, delete on conveyor.schedules, conveyor.watchers',
     'select, insert, update on conveyor.schedule_sets',
+    'select on conveyor.steps',
+    'execute on function conveyor.signal, conveyor.save_step',
     'execute on function conveyor.add_deduplicated_jobs'];
   -- An application's own table may have the name of our view.
   console_view constant text := (
@@ -6088,7 +6288,7 @@ begin
       'select, delete on conveyor.worker_pauses',
       'select on conveyor.tickets, conveyor.group_checks',
       'execute on function conveyor.take_turns, conveyor.release_groups, conveyor.run_group_checks, conveyor.sweep_groups',
-      'execute on function conveyor.claim_batches',
+      'execute on function conveyor.claim_batches, conveyor.exchange_steps',
       'select on conveyor.paused_job_names, conveyor.ramps, conveyor.breakers, conveyor.breaker_failures',
       'execute on function conveyor.admit_jobs, conveyor.count_failures, conveyor.tend_breakers, '
         'conveyor.pause_from_handler, conveyor.prune_history, conveyor.sweep_expiries']
