@@ -15,6 +15,8 @@ insert into conveyor.jobs (queue_name, name, state, finished_at, max_attempts, m
 select 'q', 'done-' || n / 10, 'completed', now() - interval '2 hours', 10, 3 from many
 union all select 'q', 'broken', 'failed', now() - interval '2 hours', 10, 3 from many;
 
+insert into conveyor.steps (job_id, kind, name) select id, 'signal', 'approval' from conveyor.jobs where state = 'delayed';
+
 -- One wide flow, whose finished children are past retention but are kept for their parent.
 with parent as (
   insert into conveyor.jobs (queue_name, name, state, on_child_failure, failure_cause, finished_at)

@@ -2,9 +2,11 @@
 
 import time
 
+import msgspec
+
 from conveyor_pg import NewJob, NewSchedule, PauseGroup, PauseJobName, Queue, Store
 from conveyor_pg._db.session import begin_setup
-from conveyor_pg._ops import claim, jobs, limits, pauses, schedules, statement, workers
+from conveyor_pg._ops import claim, jobs, limits, pauses, schedules, statement, steps, workers
 from conveyor_pg._ops.claim.payloads import Children, Load, load_payloads
 from conveyor_pg._ops.enqueue import encoding
 from conveyor_pg._ops.jobs import manage
@@ -107,6 +109,24 @@ class Tour:
         self._run(claim.fetch_from_queues(lease, outcomes, 0, asks))
         self._send("pauses/get_worker_changes", workers=[lease.id], after=0, until=10)
         self._run(workers.retire_worker(lease))
+
+    def take_steps(self):
+        [mine] = self._claim(1)
+        asked = [
+            steps.Request(loads=True, pausable=True),
+            steps.Request("run", "a", msgspec.Raw(b"1"), writes=True),
+            steps.Request("signal", "b", writes=True),
+        ]
+        for place, request in enumerate(asked, 1):
+            request.place, request.id, request.claim = place, mine.id, mine.claim
+        assert self._run(steps.exchange_steps("w", asked)).steps
+        self._send("steps/get_transaction_id")
+        with self._sql.transaction():
+            began_in = self._sql.value("select pg_current_xact_id()::text")
+            self._run(steps.save_step(mine.id, mine.claim, "c", b"1", began_in))
+        self._fetch([claim.Outcome(mine.id, mine.claim, "delayed", is_suspended=True)])
+        assert self._run(steps.exchange_steps("w", asked)).lost
+        assert self._queue.signal(mine.id, "b") and self._queue.remove(mine.id)
 
     def run_and_fail_parents(self):
         for ending in ("completed", "failed"):
