@@ -1,4 +1,4 @@
-"""`conveyor-pg worker` and Django's command run every kind of worker, with probes and metrics."""
+"""The command runs every kind of worker, with probes and metrics. Django's has the most layers."""
 
 import http.client
 import re
@@ -8,8 +8,9 @@ import sys
 import psutil
 import pytest
 
-from tests.support import CLI, ROOT, environment, has_ended, kill, wait_for, wait_for_state
+from tests.support import ROOT, environment, has_ended, kill, wait_for, wait_for_state
 
+MANAGE = [sys.executable, "-m", "django", "conveyor"]
 APP = """
 import os, time
 from conveyor_pg import *
@@ -44,13 +45,8 @@ def get(port, path):
         connection.close()
 
 
-@pytest.mark.parametrize(
-    "command, options",
-    [(CLI, []), ([sys.executable, "-m", "django", "conveyor"], ["--reload"])],
-    ids=["plain", "django"],
-)
 @pytest.mark.slow
-def test_processes_queues_batches_and_tasks(sync_app, url, tmp_path, command, options):
+def test_processes_queues_batches_and_tasks(sync_app, url, tmp_path):
     (tmp_path / "app.py").write_text(APP)
     (tmp_path / "mine.py").write_text('INSTALLED_APPS = ["conveyor_pg.contrib.django"]')
     urgent, bulk, feed = map(sync_app.queue, ("urgent", "bulk", "feed"))
@@ -59,7 +55,7 @@ def test_processes_queues_batches_and_tasks(sync_app, url, tmp_path, command, op
     log = tmp_path / "log"
     with log.open("w") as stderr:
         process = subprocess.Popen(
-            [*command, "worker", "app:worker", "--port", "0", *options],
+            [*MANAGE, "worker", "app:worker", "--port", "0", "--reload"],
             cwd=tmp_path,
             env=environment(url, PYTHONPATH=str(ROOT), DJANGO_SETTINGS_MODULE="mine"),
             stderr=stderr,

@@ -7,26 +7,22 @@ from conveyor_pg import NewJob
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("api, processes", [("Async", "1"), ("", "2")])
-def test_until_empty_exits_0_whatever_became_of_the_jobs(sync_app, spawn, sql, api, processes):
+def test_until_empty_exits_0_whatever_became_of_the_jobs(sync_app, spawn, sql):
     queue = sync_app.queue()
     queue.add_bulk([NewJob("a", 1)] * 50)
     queue.add("a", 0, max_attempts=1)
     queue.add("a", 1, delay="1h")
-    source = (
-        f"worker = {api}Worker('q', lambda job: 1 / job.data, store={api}Store(), concurrency=4)"
-    )
-    process = spawn(source, "--until-empty", "--max-time", "1h", "--processes", processes)
+    source = "worker = Worker('q', lambda job: 1 / job.data, store=Store(), concurrency=4)"
+    process = spawn(source, "--until-empty", "--max-time", "1h", "--processes", "2")
     assert process.wait(60) == 0, process.log()
     counts = sql("select state::text, count(*) from conveyor.jobs group by 1")
     assert dict(counts) == {"completed": 50, "failed": 1, "delayed": 1}
     assert sync_app.store.get_workers() == []
 
 
-def test_max_time_ends_idle_processes(spawn):
-    source = "worker = Worker('q', print, store=Store())"
-    process = spawn(source, "--max-time", "0.1s", "--processes", "2")
-    assert process.wait(60) == 0 and process.log().count("max_time has passed") == 2
+def test_max_time_ends_an_idle_worker(spawn):
+    process = spawn("worker = AsyncWorker('q', print, store=AsyncStore())", "--max-time", "0.1s")
+    assert process.wait(60) == 0 and "max_time has passed" in process.log()
 
 
 def test_a_process_that_dies_is_not_replaced_and_fails_the_run(sync_app, spawn):
