@@ -107,7 +107,6 @@ class Tour:
         ]
         self._run(claim.get_claims(lease))
         self._run(claim.fetch_from_queues(lease, outcomes, 0, asks))
-        self._send("pauses/get_worker_changes", workers=[lease.id], after=0, until=10)
         self._run(workers.retire_worker(lease))
 
     def take_steps(self):
@@ -248,6 +247,7 @@ class Tour:
         [latest] = self._store.get_pause_history(limit=1)
         self._run(pauses.get_history_id_at(latest.happened_at))
         self._run(pauses.get_changes(latest.id - 5, 100))
+        self._run(pauses.get_worker_changes(["w"], latest.id - 5, latest.id))
         self._run(pauses.prune_history(0))
 
     def limit(self):
