@@ -6,6 +6,7 @@ Every measurement gets a new database and a new process, and repeats are interle
 import json
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import venv
@@ -27,18 +28,21 @@ PEERS = {
     "bullmq": "bullmq[postgres]==3.4.4",
     "procrastinate": "procrastinate==3.10.0",
     "dbos": "dbos==3.9.0",
+    "celery": "celery[redis]==5.7.0",
 }
 REQUIREMENTS = PEERS | {"released": f"conveyor-pg @ git+{ROOT.resolve().as_uri()}@d613aa7"}
 SERVER_SETTINGS = {"shared_buffers": "1GB", "max_wal_size": "8GB"}
 
 DRAINS = {1: 20_000, 10: 100_000, 100: 150_000, 1000: 150_000}
 ORDERED = "groups, ordered race: 1,000 groups"
+PROCESSES = "isolation race: handlers in child processes"
 RACES = {
     **{
         f"drain, concurrency {c}": ("drain", {"concurrency": c, "jobs": n})
         for c, n in DRAINS.items()
     },
     ORDERED: ("drain", {"concurrency": 100, "jobs": 150_000, "groups": 1000}),
+    PROCESSES: ("drain_in_processes", {}),
     "bulk enqueue": ("add_bulk", {}),
     "single enqueue, async": ("add_async", {}),
     "single enqueue, sync": ("add_sync", {}),
@@ -149,12 +153,14 @@ class Bench:
     def entrants(self, contestants, workload, arguments):
         """(label, contestant, arguments) for each, at the best of its settings."""
         for contestant in contestants:
-            if workload not in ("drain", "latency"):
+            if workload not in ("drain", "drain_in_processes", "latency"):
                 yield contestant, contestant, arguments
                 continue
-            settings = self.race(
-                contestant, "settings", {"concurrency": arguments.get("concurrency", 10)}
-            )
+            if workload == "drain_in_processes":
+                settings = self.race(contestant, "process_settings", {})
+            else:
+                cap = {"concurrency": arguments.get("concurrency", 10)}
+                settings = self.race(contestant, "settings", cap)
             options = [arguments | {"setting": setting} for setting in settings]
             if len(options) > 1:
                 options.sort(
@@ -178,8 +184,10 @@ class Bench:
         workload, arguments = RACES[title]
         if title == ORDERED:
             contestants = [each for each in contestants if each in (OURS, "dbos", "procrastinate")]
+        elif title == PROCESSES:
+            contestants = [each for each in contestants if each in (OURS, "celery")]
         else:
-            contestants = [each for each in contestants if each != "dbos"]
+            contestants = [each for each in contestants if each not in ("dbos", "celery")]
         entrants = list(self.entrants(contestants, workload, arguments))
         for _ in range(repeats):
             for label, contestant, tuned in entrants:
@@ -234,6 +242,9 @@ def main(only, peers, repeats, save):
     if "oban" in contestants and sys.version_info < (3, 12):
         click.echo("Leaving Oban out: it needs Python 3.12.", err=True)
         contestants.remove("oban")
+    if "celery" in contestants and not shutil.which("redis-server"):
+        click.echo("Leaving Celery out: it needs redis-server on the PATH.", err=True)
+        contestants.remove("celery")
     with LocalPostgres(settings=SERVER_SETTINGS) as server:
         bench = Bench(server)
         for title in chosen(RACES):
