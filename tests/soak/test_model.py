@@ -17,7 +17,7 @@ RARE_WALKS = [1186, 1709, 1753]  # In these, a group is served while one of its 
 # The rule that must break, and the change to a function that breaks it.
 SABOTAGES = [
     ("no job starts against its group's pause",
-     "group_pauses_covering", "job_name in \\(name, '__all__'\\)", "job_name = '__all__'"),
+     "group_pauses_covering", r"conveyor.name_covers\(job_name, queue, name\)", "job_name = '__all__'"),
     ("no job starts against its order", "ordered_head", "order by", r"and state <> 'delayed' \g<0>"),
     ("no job starts against its group's limit", "count_running", "where state = 'active'", "where false"),
     ("no job starts against a limit", "gates", "and name = gated", r"\g<0> and group_name is null"),
