@@ -39,7 +39,7 @@ SECTIONS = {
     "ChildFailed Expired",
     "`conveyor_pg.schema`": "conveyor_pg.schema: upgrade downgrade include_object",
     "`conveyor_pg.dashboard`": "conveyor_pg.dashboard: Dashboard TokenAuth",
-    "`conveyor_pg.testing`": "conveyor_pg.testing: make_job running run_due_jobs "
+    "`conveyor_pg.testing`": "conveyor_pg.testing: make_job get_step_results running run_due_jobs "
     "get_enqueued assert_enqueued",
 }
 ALIASES = """\

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from conveyor_pg import Job, Middleware, NewJob, PauseGroup, PauseJobName, Snooze
+from conveyor_pg.values.steps import is_suspension
 
 try:
     from opentelemetry import context, propagate, trace
@@ -124,6 +125,8 @@ def _conclude(span: Span, job: Job[Any], error: BaseException | None) -> None:
         span.set_status(StatusCode.ERROR, "the job ran past its timeout")
     elif job.stop_reason is not None:
         span.set_attribute("conveyor.job.stopped_by", job.stop_reason)
+    elif is_suspension(error):
+        span.set_attribute("conveyor.job.deferred_by", "Suspended")
     elif isinstance(error, Snooze | PauseJobName | PauseGroup):
         span.set_attribute("conveyor.job.deferred_by", type(error).__name__)
     elif error is not None:

@@ -11,6 +11,7 @@ from conveyor_pg import ChildFailed, Events, Job, JobEvent, Middleware, NewJob, 
 from conveyor_pg.values.directives import HandlerPause
 from conveyor_pg.values.job import current_job
 from conveyor_pg.values.log_fields import job_fields
+from conveyor_pg.values.steps import is_suspension
 
 try:
     import sentry_sdk
@@ -75,7 +76,8 @@ class Sentry(Middleware):
             except BaseException as error:
                 # The worker discards whatever a handler raises once it has been told to stop.
                 reasons = {job.stop_reason for job in jobs} - {None}
-                if isinstance(error, Snooze | HandlerPause) or reasons - {"timeout"}:
+                is_deferred = isinstance(error, Snooze | HandlerPause) or is_suspension(error)
+                if is_deferred or reasons - {"timeout"}:
                     span.close()  # It ends without seeing the error.
                 elif isinstance(error, Exception) and not reasons:
                     _capture(error)

@@ -2,7 +2,7 @@
 
 import itertools
 import reprlib
-from collections.abc import Awaitable, Generator, Iterator
+from collections.abc import Awaitable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
@@ -23,50 +23,55 @@ from conveyor_pg import (
 from conveyor_pg._payloads.round_trip import write_instance
 from conveyor_pg.client.definitions import BaseDefinition
 from conveyor_pg.client.tasks import BaseTask
-from conveyor_pg.values.job import StopReason, build_job, current_job
+from conveyor_pg.testing.channel import Channel
+from conveyor_pg.values.job import build_job, current_job
 from conveyor_pg.values.options import DEFAULT_MAX_ATTEMPTS
 
-__all__ = ["assert_enqueued", "get_enqueued", "make_job", "run_due_jobs", "running"]
+__all__ = [
+    "assert_enqueued",
+    "get_enqueued",
+    "get_step_results",
+    "make_job",
+    "run_due_jobs",
+    "running",
+]
 
 T = TypeVar("T")
 _ANY: Any = object()
 _ids = itertools.count(1)
 
 
-class _Channel:
-    """The `WorkerChannel` of a job that has no worker."""
-
-    worker_id = "test"
-
-    def __init__(self, should_stop: bool) -> None:
-        self._should_stop = should_stop
-        self.logs: list[str] = []
-
-    def check_stop(self) -> StopReason | None:
-        return "release" if self._should_stop else None
-
-    def on_handler_return(self) -> None:
-        """No worker is waiting for it."""
-
-    def send_progress(self, encoded: bytes) -> None:
-        """The job keeps its own progress."""
-
-    def send_log_line(self, line: str) -> None:
-        self.logs.append(line)
-
-
-def make_job(data: T, *, should_stop: bool = False, **fields: Any) -> Job[T]:
+def make_job(
+    data: T,
+    *,
+    should_stop: bool = False,
+    steps: Mapping[str, Any] | None = None,
+    signals: Mapping[str, Any] | None = None,
+    skip_waits: bool = False,
+    **fields: Any,
+) -> Job[T]:
     """An active job, for calling a handler with no database: `send(make_job(Email("ada")))`.
 
     `fields` are any of a job's. What the handler reports ends up in `job.progress` and `job.logs`.
+
+    `steps` has the results of steps that have finished, and `signals` the data of those that have
+    come, by name. Any other wait raises `Suspended`. With `skip_waits`, a sleep returns at once, and
+    a wait that has a timeout raises `SignalTimeout`.
     """
     _payloads.encode("data", data, write_instance)  # refuses what `add` would
-    now, channel = datetime.now(UTC), _Channel(should_stop)
+    now, channel = datetime.now(UTC), Channel(should_stop, steps or {}, signals or {}, skip_waits)
     job = build_job(
         next(_ids), "test", "test", data, "active", 0, 1, DEFAULT_MAX_ATTEMPTS, now, now, now, None
     )
     job._channel, job.logs = channel, channel.logs
     return msgspec.structs.replace(job, **fields)
+
+
+def get_step_results(job: Job[Any]) -> dict[str, Any]:
+    """What the steps of a job from `make_job` have stored. Pass it as `steps` to test a replay."""
+    if not isinstance(job._channel, Channel):
+        raise ValueError(f"{job!r} is not from make_job: use queue.get_steps(job.id)")
+    return {name: msgspec.json.decode(result) for name, result in job._channel.results.items()}
 
 
 @contextmanager

@@ -1,9 +1,30 @@
 """The values of durable steps."""
 
+from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
+
+import msgspec
 
 StepKind = Literal["run", "sleep", "signal", "children"]
+
+NO_TIMEOUT = datetime(9000, 1, 1, tzinfo=UTC)
+"""The `run_at` of a job that only a signal can wake, as in the function wake_time."""
+
+
+class Step(msgspec.Struct, frozen=True):
+    """A step that a job has recorded, or a signal that it has been sent."""
+
+    name: str
+    kind: StepKind
+    created_at: datetime
+    finished_at: datetime | None
+    """None for a wait that has not ended."""
+    due_at: datetime | None
+    """When a sleep ends, or a wait for a signal times out."""
+    has_timed_out: bool
+    result: Any
+    """A function's result or a signal's data, as plain JSON values."""
 
 
 class SignalResult(StrEnum):
@@ -28,3 +49,10 @@ class Suspended(BaseException):
 
     It is no `Exception`, so that `except Exception` lets it pass. The job is suspended even if it is caught.
     """
+
+
+def is_suspension(error: BaseException | None) -> bool:
+    """Whether it is `Suspended`, or a group of nothing else, as a `TaskGroup` raises."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_suspension, error.exceptions))
+    return isinstance(error, Suspended)

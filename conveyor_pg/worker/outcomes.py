@@ -10,7 +10,7 @@ from conveyor_pg._ops.claim import Claim, Outcome
 from conveyor_pg.errors import JobTimeout, PayloadError, ProcessCrashed, Stalled
 from conveyor_pg.values.directives import HandlerPause, PauseGroup, Snooze, Unrecoverable
 from conveyor_pg.values.log_fields import job_fields
-from conveyor_pg.values.steps import Suspended
+from conveyor_pg.values.steps import is_suspension
 from conveyor_pg.worker.attempt import Attempt
 from conveyor_pg.worker.handlers import Handler
 
@@ -70,9 +70,7 @@ def given_back(claim: Claim, delay: float = 0) -> Outcome:
 
 def _is_only_unwinding(error: BaseException | None) -> bool:
     """Whether a suspended handler has ended with no fault of its own, even if it caught `Suspended`."""
-    if isinstance(error, BaseExceptionGroup):
-        return all(map(_is_only_unwinding, error.exceptions))
-    return error is None or isinstance(error, Suspended)
+    return error is None or is_suspension(error)
 
 
 def _after_error(attempt: Attempt, handler: Handler, error: BaseException) -> Decision:

@@ -282,7 +282,10 @@ class Walk:
 
     def _shares_a_limit(self, worker):
         """A worker for some names leaves room under the queue's limit for the others."""
-        return LEASES[worker].queues[0].job_names and (LEASES[worker].queue_name, ALL) in self.model.limits
+        return (
+            LEASES[worker].queues[0].job_names
+            and (LEASES[worker].queue_name, ALL) in self.model.limits
+        )
 
     def _settle(self, worker, outcomes):
         for outcome in outcomes:

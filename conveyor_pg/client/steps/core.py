@@ -66,6 +66,8 @@ class BaseSteps:
         kind = result_type_of(function, result_type)
         journal = self._journal
         stored = await self._begin("run", name)
+        if not journal.schema:  # The job is a test's, and is in no database.
+            connection = None
         if stored is None:
             journal.under_way.add(name)
             try:

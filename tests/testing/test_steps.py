@@ -1,0 +1,55 @@
+"""The helpers for testing a handler that has steps."""
+
+import asyncio
+from dataclasses import dataclass
+
+import pytest
+
+from conveyor_pg import AsyncSteps, SignalTimeout, Steps, Suspended
+from conveyor_pg.testing import get_step_results, make_job, running
+
+
+@dataclass
+class Draft:
+    text: str
+
+
+def write(topic) -> Draft:
+    return Draft(f"On {topic}")
+
+
+def publish(job):
+    steps = Steps(job, pausable=True)
+    draft = steps.run("draft", write, job.data)
+    try:
+        editor = steps.wait_for("approval", "3d")
+    except SignalTimeout:
+        editor = "nobody"
+    steps.sleep("cool-off", "1h")
+    return f"{draft.text}, approved by {editor}"
+
+
+def test_a_handler_with_steps_runs_with_no_database():
+    with pytest.raises(Suspended):
+        publish(job := make_job("tea"))
+    assert get_step_results(job) == {"draft": {"text": "On tea"}}
+    replay = {"steps": get_step_results(job), "signals": {"approval": "ada"}}
+    with pytest.raises(Suspended):
+        publish(make_job("coffee", **replay))
+    assert publish(make_job("coffee", **replay, skip_waits=True)) == "On tea, approved by ada"
+    given = {"draft": Draft("Given"), "cool-off": None}
+    assert publish(make_job("", steps=given, signals={"approval": "bo"})) == "Given, approved by bo"
+    assert publish(make_job("tea", skip_waits=True)) == "On tea, approved by nobody"
+    with pytest.raises(Suspended):
+        publish(make_job("tea", skip_waits=True, should_stop=True))
+
+
+def test_so_does_an_async_task_and_its_connection_is_left_alone():
+    async def task():
+        steps = AsyncSteps()
+        await asyncio.gather(steps.run("a", int, connection=object()), steps.sleep("b", "1h"))
+        await steps.wait_for("no timeout")
+
+    with running(make_job({}, skip_waits=True)) as job, pytest.raises(Suspended):
+        asyncio.run(task())
+    assert get_step_results(job) == {"a": 0, "b": None}
