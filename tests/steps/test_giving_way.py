@@ -6,6 +6,7 @@ import time
 import pytest
 
 from conveyor_pg import AsyncSteps, NewJob, Steps
+from conveyor_pg.client.steps import core
 from tests.support import PROMPTLY, wait_for, wait_for_state
 
 
@@ -68,6 +69,20 @@ def test_a_pause_that_commits_between_steps_is_seen_before_the_next(sync_app):
     queue.add("n")
     sync_app.worker(handle, start=False).drain()
     assert begun == ["a"]
+
+
+def test_quick_steps_in_the_handlers_transaction_give_way_too(sync_app, console, monkeypatch):
+    monkeypatch.setattr(core, "_FRESH_SECONDS", 60)
+    queue, begun = sync_app.queue(), []
+
+    def handle(job):
+        Steps(pausable=True).run("a", lambda: bool(queue.pause()), connection=console)
+        console.commit()
+        Steps(pausable=True).run("b", begun.append, "b")
+
+    job = queue.add("n")
+    sync_app.worker(handle, start=False).drain()
+    assert (queue.get_job(job.id).state, begun) == ("waiting", [])
 
 
 @pytest.mark.parametrize("group", [None, "acme"])

@@ -182,6 +182,64 @@ def test_a_stale_attempt_records_nothing(sync_app, url, sql, in_transaction):
     assert returned == [2] and sql("select * from charges") == [(2,)]
 
 
+def test_an_attempt_that_freezes_before_it_commits_holds_nothing_up(sync_app, url, sql):
+    sql("create table charges (run integer)")
+    queue, runs, thaw, errors = sync_app.queue(), [], threading.Event(), []
+
+    def handle(job):
+        with psycopg.connect(url) as connection:
+            insert = f"insert into charges values ({len(runs)})"
+            Steps().run("a", lambda: connection.execute(insert).rowcount, connection=connection)
+            runs.append(1)
+            if len(runs) == 1:
+                thaw.wait(20)
+                with pytest.raises(psycopg.Error, match="no longer owns") as caught:
+                    connection.commit()
+                errors.append(caught)
+
+    job = queue.add("n")
+    sync_app.worker(handle, concurrency=1)
+    wait_for(lambda: runs)
+    sql("set lock_timeout = '5s'; update conveyor.jobs set state = 'waiting'")  # as a rescue does
+    sync_app.worker(handle)
+    wait_for_state(queue, job, "completed")
+    thaw.set()
+    wait_for(lambda: errors)
+    assert sql("select * from charges") == [(1,)]
+    assert sql("select kind, name from conveyor.steps") == [("run", "a")]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "set transaction isolation level serializable",
+        "set constraints all immediate",
+        "set local session_replication_role = replica",
+    ],
+)
+def test_a_step_is_stored_whatever_the_settings_of_its_transaction(sync_app, url, sql, setting):
+    def handle(job):
+        with psycopg.connect(url) as connection:
+            connection.execute(f"{setting}; select 1")
+            Steps().run("a", int, connection=connection)
+
+    assert run_one(sync_app, handle, max_attempts=1).state == "completed"
+    stored = "select kind, has_steps, min_revision from conveyor.steps, conveyor.jobs"
+    assert sql(stored) == [("run", True, 2)]
+
+
+def test_a_shared_lock_on_one_job_holds_up_no_other_jobs_steps(sync_app, console):
+    queue, locked = sync_app.queue(), threading.Event()
+    first = queue.add("n")
+    sync_app.worker(lambda job: Steps().run("a", locked.wait), concurrency=2)
+    wait_for_state(queue, first, "active")
+    console.execute("select from conveyor.jobs for share")
+    locked.set()
+    wait_for_state(queue, queue.add("n"), "completed")
+    console.rollback()
+    wait_for_state(queue, first, "completed")
+
+
 def test_a_step_waits_out_a_lock_on_its_job_and_a_lost_connection(sync_app, sql, console):
     queue, locked, returned = sync_app.queue(), threading.Event(), []
     job = queue.add("n")

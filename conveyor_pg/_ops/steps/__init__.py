@@ -18,7 +18,7 @@ class Request(msgspec.Struct, omit_defaults=True, gc=False):
     name: str | None = None
     result: msgspec.Raw = _NOTHING
     seconds: float | None = None  # until a sleep ends, or a wait times out
-    writes: bool = False  # The job is about to have a step, here or in its handler's transaction.
+    writes: bool = False
     loads: bool = False
     pausable: bool = False
     # The worker fills these in.

@@ -71,7 +71,7 @@ class BaseSteps:
         if stored is None:
             journal.under_way.add(name)
             try:
-                if await self._may_go_on(must_mark=connection is not None):
+                if await self._may_go_on():
                     stored = await self._perform(name, function, args, kwargs, connection, kind)
             finally:
                 journal.under_way.discard(name)
@@ -126,6 +126,7 @@ class BaseSteps:
             if error.sqlstate != _CLAIM_ENDED:
                 raise
             return False
+        self._journal.checked_at[True] = 0.0  # This write has not looked for a pause.
         return True
 
     async def _sleep(self, name: str, duration: Duration) -> None:
@@ -177,12 +178,11 @@ class BaseSteps:
                 await self._suspend("yield")
         return journal.stored.get((kind, name))
 
-    async def _may_go_on(self, must_mark: bool) -> bool:
+    async def _may_go_on(self) -> bool:
         """Whether a new step may begin, given pauses, a shutdown and any request to stop."""
         journal = self._journal
-        must_mark = must_mark and not journal.is_marked
-        if must_mark or monotonic() > journal.checked_at[self._is_pausable] + _FRESH_SECONDS:
-            await self._ask(Request(writes=must_mark))
+        if monotonic() > journal.checked_at[self._is_pausable] + _FRESH_SECONDS:
+            await self._ask(Request())
         return not (journal.must_yield or self._job.should_stop)
 
     async def _ask(self, request: Request) -> bool:
@@ -197,10 +197,8 @@ class BaseSteps:
                 journal.keep(step)
         journal.must_yield |= reply.must_yield or reply.is_lost
         journal.checked_at[False] = journal.checked_at[self._is_pausable] = monotonic()
-        if not reply.is_lost:
-            journal.is_marked |= request.writes
-            if request.loads:
-                journal.claim, journal.schema = reply.claim, reply.schema
+        if request.loads and not reply.is_lost:
+            journal.claim, journal.schema = reply.claim, reply.schema
         return not reply.is_lost
 
     async def _suspend(self, how: Literal["wait", "yield"]) -> NoReturn:

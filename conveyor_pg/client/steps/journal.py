@@ -15,7 +15,6 @@ class Journal:
         self.stored: dict[tuple[str, str], Stored] = {}
         self.claim = 0  # 0 until the stored steps have been loaded
         self.schema = ""
-        self.is_marked = False  # The database knows that the job has steps.
         self.checked_at = {False: 0.0, True: 0.0}  # when the worker last said "go on", by pausable
         self.must_yield = False
         self.has_work_left = False  # A step was turned away, so the job must not wait for others.

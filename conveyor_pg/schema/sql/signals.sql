@@ -27,6 +27,8 @@ begin
   end if;
   select * into earlier from conveyor.steps s where (s.job_id, kind, s.name) = (job, 'signal', step);
   if earlier.finished_at is not null then
+    -- A worker may have skipped the job for our lock, and a write wakes it.
+    update conveyor.jobs set has_steps = true where id = job and its.state in ('waiting', 'delayed');
     return case when earlier.has_timed_out then 'timed-out' else 'duplicate' end;
   elsif its.state in ('completed', 'failed', 'cancelled') then
     return 'finished';
@@ -36,7 +38,7 @@ begin
   end if;
   insert into conveyor.steps (job_id, kind, name, result, finished_at) values (job, 'signal', step, value, statement_timestamp())
   on conflict on constraint steps_pkey do update set result = excluded.result, finished_at = excluded.finished_at;
-  -- The row is written even if the job is not woken, as that wakes any worker that has skipped it for our lock.
+  -- The row is written even if the job is not woken, for the same reason.
   is_awaited := its.state = 'delayed' and earlier.awaited_by = its.claim;
   update conveyor.jobs
   set has_steps = true, state = case when is_awaited then 'waiting' else state end,

@@ -368,7 +368,13 @@ drop function conveyor.on_jobs_truncated();
 
 drop function conveyor.wake_time(bigint,bigint);
 
+drop trigger committing on conveyor.steps;
+
+drop function conveyor.on_step_committing();
+
 drop function conveyor.save_step(bigint,bigint,text,json,text);
+
+drop function conveyor.confirm_step(bigint,bigint,text,json);
 
 drop procedure conveyor.commit_steps(text,json,text);
 

@@ -1088,15 +1088,16 @@ begin
   exception when lock_not_available then
     can_read_pauses := false;
   end;
-  select coalesce(array_agg(r), '{}'), array_agg(r.id) filter (where writes and has_steps is null),
+  select coalesce(array_agg(r), '{}'), array_agg(r.id) filter (where writes and is_marked is not true),
          bool_or(loads or pausable or kind <> 'run')
   into owned, unmarked, has_more
   from unnest(requests) r, lateral (
-    select queue_name, group_name, has_steps from conveyor.jobs
-    where id = r.id and (state = 'active' and claim = r.claim and worker_id = worker) is true for share skip locked) job
+    select queue_name, group_name, has_steps and min_revision >= 2 as is_marked from conveyor.jobs
+    where id = r.id and (state = 'active' and claim = r.claim and worker_id = worker) is true
+    for no key update skip locked) job
   where case when pausable then can_read_pauses and conveyor.try_barriers(queue_name, group_name) else true end;
 
-  if unmarked is not null then  -- No one else shares the lock of a job that has no steps, so this does not wait.
+  if unmarked is not null then
     perform set_config('conveyor_pg.unwatched', 'on', true);
     update conveyor.jobs set has_steps = true, min_revision = greatest(min_revision, 2) where id = any (unmarked);
   end if;
@@ -1143,22 +1144,51 @@ begin
   commit;
 end $$;
 
+-- Stores a step as its handler's transaction commits. An error aborts that transaction.
+create function conveyor.confirm_step(job bigint, its_claim bigint, step text, value json) returns void language plpgsql as $$
+declare
+  is_marked boolean;
+begin
+  select has_steps and min_revision >= 2 into is_marked from conveyor.jobs
+  where id = job and (state = 'active' and claim = its_claim) is true for no key update;
+  if not found then
+    raise object_not_in_prerequisite_state using message = format('this attempt no longer owns job %s', job);
+  elsif is_marked is not true then
+    update conveyor.jobs set has_steps = true, min_revision = greatest(min_revision, 2) where id = job;
+  end if;
+  insert into conveyor.steps (job_id, kind, name, result, finished_at) values (job, 'run', step, value, statement_timestamp());
+end $$;
+
 -- Records a step in a handler's own transaction, which was `began_in` before the step's function was called.
--- An error aborts that transaction, so the function's writes cannot commit without their step.
+-- Until that commits, the step has a key of its claim's own and the job's row is not locked, so a worker
+-- that freezes in between holds up no rescue, signal or later attempt.
 create function conveyor.save_step(job bigint, its_claim bigint, step text, value json, began_in text) returns void
 language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 begin
   if pg_current_xact_id()::text <> began_in then
     raise invalid_transaction_termination using message = 'the step''s transaction has ended';
+  elsif current_setting('session_replication_role') = 'replica'  -- No trigger would fire.
+        or not exists (select from conveyor.jobs where id = job and (state = 'active' and claim = its_claim) is true) then
+    perform conveyor.confirm_step(job, its_claim, step, value);
+  else
+    insert into conveyor.steps (job_id, kind, name, result, awaited_by) values (job, 'uncommitted ' || its_claim, step, value, its_claim);
   end if;
-  perform from conveyor.jobs where id = job and (state = 'active' and claim = its_claim) is true for share;
-  if not found then
-    raise object_not_in_prerequisite_state using message = format('this attempt no longer owns job %s', job);
-  end if;
-  insert into conveyor.steps (job_id, kind, name, result, finished_at) values (job, 'run', step, value, statement_timestamp());
 end $$;
 revoke execute on function conveyor.save_step(bigint,bigint,text,json,text) from public;
 comment on function conveyor.save_step(bigint,bigint,text,json,text) is 'conveyor-pg: private';
+
+create function conveyor.on_step_committing() returns trigger language plpgsql
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+begin
+  delete from conveyor.steps where ctid = new.ctid;
+  perform conveyor.confirm_step(new.job_id, new.awaited_by, new.name, new.result);
+  return null;
+end $$;
+revoke execute on function conveyor.on_step_committing() from public;
+comment on function conveyor.on_step_committing() is 'conveyor-pg: private';
+
+create constraint trigger committing after insert on conveyor.steps deferrable initially deferred for each row
+  when (new.kind ^@ 'uncommitted') execute function conveyor.on_step_committing();
 
 -- When a job that is suspending must run again. The caller has locked its row, and this function is volatile, so
 -- it sees every signal that will not find the job suspended. A job that waits for children is held back for them.
@@ -1209,6 +1239,8 @@ begin
   end if;
   select * into earlier from conveyor.steps s where (s.job_id, kind, s.name) = (job, 'signal', step);
   if earlier.finished_at is not null then
+    -- A worker may have skipped the job for our lock, and a write wakes it.
+    update conveyor.jobs set has_steps = true where id = job and its.state in ('waiting', 'delayed');
     return case when earlier.has_timed_out then 'timed-out' else 'duplicate' end;
   elsif its.state in ('completed', 'failed', 'cancelled') then
     return 'finished';
@@ -1218,7 +1250,7 @@ begin
   end if;
   insert into conveyor.steps (job_id, kind, name, result, finished_at) values (job, 'signal', step, value, statement_timestamp())
   on conflict on constraint steps_pkey do update set result = excluded.result, finished_at = excluded.finished_at;
-  -- The row is written even if the job is not woken, as that wakes any worker that has skipped it for our lock.
+  -- The row is written even if the job is not woken, for the same reason.
   is_awaited := its.state = 'delayed' and earlier.awaited_by = its.claim;
   update conveyor.jobs
   set has_steps = true, state = case when is_awaited then 'waiting' else state end,
