@@ -9,6 +9,7 @@ Worker("emails", send, store=store, concurrency=10).run()
 from conveyor_pg._notify.subscription import Subscription
 from conveyor_pg.client.async_queue import AsyncQueue
 from conveyor_pg.client.async_store import AsyncStore
+from conveyor_pg.client.chains import chain
 from conveyor_pg.client.definitions import AsyncDefinition, Definition
 from conveyor_pg.client.queue import Queue
 from conveyor_pg.client.steps import AsyncSteps, Steps
@@ -142,6 +143,7 @@ __all__ = [
     "WorkerEvent",
     "WorkerGroup",
     "WorkerInfo",
+    "chain",
     "get_current_job",
     "migrate",
 ]

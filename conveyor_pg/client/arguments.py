@@ -78,6 +78,27 @@ class Arguments:
                 f"the arguments do not fit the task {self._name!r}: {error}{hint}"
             ) from None
 
+    def bind_all_but_one(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[str, dict[str, Any]]:
+        """For a link of a chain: the first parameter that these leave free, and the others' values."""
+        misfit = f"the arguments do not fit the task {self._name!r}"
+        try:
+            bound = dict(self._signature.bind_partial(*args, **kwargs).arguments)
+        except TypeError as error:
+            raise InvalidType(f"{misfit}: {error}") from None
+        parameters = self._signature.parameters.values()
+        free = [p.name for p in parameters if p.name not in bound and p.kind not in _VARIADIC]
+        if not free:
+            raise InvalidType(f"the task {self._name!r} has no parameter left to take a result")
+        for name in free[1:]:
+            if name in self._required:
+                raise InvalidType(
+                    f"{misfit}: the result goes to {free[0]!r}, and nothing to {name!r}. "
+                    f"Bind it with functools.partial({self._name}, {name}=...)"
+                )
+        return free[0], bound
+
     def _hint(self, keyword: str) -> str:
         if keyword == "connection" or keyword in ScheduleOptions.__annotations__:
             return f". An option goes in {self._name}.using({keyword}=...)"

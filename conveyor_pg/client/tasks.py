@@ -67,7 +67,7 @@ class BaseTask(BaseDefinition[dict[str, Any]], Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self._data_type = Arguments(self.name, function)
         self._function = self._data_type.handler()
-        self._origin = Origin(self._data_type.encode, queue._defaults, self._options)
+        self._origin = Origin(self._data_type.encode, queue._defaults, self._options, self._data_type.read_result)
         self._emit_added: Callable[[list[Job[Any]]], list[Job[Any]]] = queue._emit_added
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -90,9 +90,11 @@ class BaseTask(BaseDefinition[dict[str, Any]], Generic[P, R]):
 
     def new(self, /, *args: P.args, **kwargs: P.kwargs) -> NewJob:
         """This call as a `NewJob`, for a flow, a mixed batch or a `NewSchedule`."""
+        return self._checked_new(self._data_type.bind(args, kwargs))
+
+    def _checked_new(self, arguments: dict[str, Any]) -> NewJob:
         if self._connection is not None:
             raise InvalidValue("a NewJob cannot keep a connection: give it to add_bulk or add_flow")
-        arguments = self._data_type.bind(args, kwargs)
         if not self._data_type.is_evidently_right(arguments):
             self._data_type.encode(arguments)  # so that the error is raised where the mistake is
         return self._new(arguments)

@@ -79,6 +79,7 @@ class Origin(NamedTuple):
     encode: Callable[[object], bytes]
     queue_defaults: Mapping[str, Any]
     options: Mapping[str, Any]
+    read_result: Callable[[object], Any] | None = None  # a task's
 
 
 class NewJob:
@@ -89,7 +90,7 @@ class NewJob:
     does it fail, unless `on_child_failure` is "ignore".
     """
 
-    __slots__ = ("_origin", "children", "data", "name", "on_child_failure", "options", "queue_name")
+    __slots__ = ("_origin", "_result_goes_to", "children", "data", "name", "on_child_failure", "options", "queue_name")
 
     def __init__(
         self,
@@ -108,6 +109,7 @@ class NewJob:
         self.children = children
         self.on_child_failure = on_child_failure
         self._origin: Origin | None = None
+        self._result_goes_to: str | None = None  # In a chain: a parameter, or "" for all its data.
 
     def __repr__(self) -> str:
         options = "".join(f", {key}={value!r}" for key, value in self.options.items())

@@ -1,8 +1,8 @@
 """Adding jobs. One job is a batch of one, and any batch or flow is one statement."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import chain, islice
@@ -17,9 +17,14 @@ from conveyor_pg._ops.enqueue import encoding
 from conveyor_pg._ops.enqueue.encoding import Batch, check_meta, is_stream
 from conveyor_pg._ops.jobs.rows import job_from_row, select_jobs
 from conveyor_pg.errors import InvalidType, InvalidValue
+from conveyor_pg.values.directives import Unrecoverable
 from conveyor_pg.values.job import Job, JobState, build_job
 from conveyor_pg.values.middleware import Middleware
 from conveyor_pg.values.options import DEFAULT_MAX_ATTEMPTS, NewJob
+
+# A step's add shares its call with other jobs' steps, so it must not take long.
+MAX_STEP_JOBS = 30_000
+MAX_STEP_BYTES = 16 * 1024 * 1024
 
 _decode_reply = msgspec.json.Decoder(tuple[int, list[int]]).decode
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -97,6 +102,15 @@ def _around(
     news: list[NewJob],
     add: Callable[[Mapping[str, str]], Op[T]],
 ) -> Op[T]:
+    with around_add(middleware, queue_name, news) as meta:
+        return (yield from add(meta))
+
+
+@contextmanager
+def around_add(
+    middleware: Sequence[Middleware], queue_name: str, news: list[NewJob]
+) -> Iterator[Mapping[str, str]]:
+    """Enters the middleware, and gives the meta that it has for these jobs."""
     for new in news if middleware else ():  # a hook may rely on this much
         _check_new(new)
     meta: dict[str, str] = {}
@@ -106,7 +120,8 @@ def _around(
             if given:
                 checked = check_meta(f"what {type(each).__name__}.around_add yields", given)
                 meta = check_meta("the middleware's meta", meta | checked) if meta else checked
-        return (yield from add(meta))
+        yield meta
+        return
     raise InvalidValue("a middleware swallowed the error of an add, so there is no job to return")
 
 
@@ -188,12 +203,27 @@ class _Parent(NamedTuple):
     expires_at: datetime | None = None
 
 
-def _add_flow(root: NewJob, meta: Mapping[str, str]) -> Op[Job[Any]]:
-    """Breadth first, so that siblings share a run and no depth is too deep."""
-    parents: list[int | None] = []
-    seen: dict[int, NewJob] = {}  # the jobs that have children, by identity
+def encode_children(job: Job[Any], children: list[NewJob], meta: Mapping[str, str]) -> str:
+    """For a step: flows whose roots are the children of a running job."""
+    ordered_name = job.name if job.ordered else None
+    above = _Parent(None, job.queue_name, job.group, ordered_name, None, job.expires_at)
     batch = Batch({}, meta)
-    todo: deque[tuple[Iterable[NewJob], _Parent]] = deque([([root], _Parent())])
+    for _ in _walk_flow(batch, children, above):
+        if len(batch.data) > MAX_STEP_JOBS or batch.size > MAX_STEP_BYTES:
+            raise Unrecoverable(
+                f"one step may add {MAX_STEP_JOBS:,} jobs, with their descendants, and 16 MiB of "
+                "data. Split them among several steps, or pass keys in place of large values"
+            )
+    return batch.encode()
+
+
+def _walk_flow(batch: Batch, roots: list[NewJob], above: _Parent) -> Iterator[int | None]:
+    """Appends each job, and yields its parent's position.
+
+    Breadth first, so that siblings share a run and no depth is too deep.
+    """
+    seen: dict[int, NewJob] = {}  # the jobs that have children, by identity
+    todo: deque[tuple[Iterable[NewJob], _Parent]] = deque([(roots, above)])
     while todo:
         siblings, parent = todo.popleft()
         for new in siblings:
@@ -216,7 +246,7 @@ def _add_flow(root: NewJob, meta: Mapping[str, str]) -> Op[Job[Any]]:
                     )
             except (InvalidType, InvalidValue) as error:
                 raise type(error)(f"in the flow's job {new.name!r:.80}: {error}") from None
-            parents.append(parent.position)
+            yield parent.position
             if children:
                 seen[id(new)] = new
                 ordered_name = run.name if run.ordered else parent.ordered_name
@@ -227,8 +257,12 @@ def _add_flow(root: NewJob, meta: Mapping[str, str]) -> Op[Job[Any]]:
                     run.expires,
                     run.expires_at,
                 )
-                todo.append((children, _Parent(len(parents), *handed_down)))
+                todo.append((children, _Parent(len(batch.data), *handed_down)))
 
+
+def _add_flow(root: NewJob, meta: Mapping[str, str]) -> Op[Job[Any]]:
+    batch = Batch({}, meta)
+    parents = list(_walk_flow(batch, [root], _Parent()))
     [(reply,)] = yield Statement(load_sql("enqueue/add_flow"), {"chunks": batch.encode()})
     jobs = _as_added("", batch, reply)
     families: dict[int, list[Job[Any]]] = {}
@@ -260,10 +294,11 @@ def _place(new: NewJob, parent: _Parent, is_parent: bool) -> dict[str, Any]:
         raise InvalidValue(
             f"on_child_failure must be 'fail' or 'ignore', not {new.on_child_failure!r}"
         )
+    rule = new.on_child_failure if new._result_goes_to is None else f"pass {new._result_goes_to}"
     expiry = {"expires": parent.expires, "expires_at": parent.expires_at}
     return {option: value for option, value in expiry.items() if value} | {
         "queue_name": _checks.name("queue_name", queue_name),
         "parent": parent.position,
         "group": parent.group,
-        "on_child_failure": new.on_child_failure if is_parent else None,
+        "on_child_failure": rule if is_parent else None,
     }

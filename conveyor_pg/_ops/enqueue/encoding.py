@@ -309,6 +309,10 @@ class Batch:
         self._chunk_size += _RUN_BYTES + (len(_encode(run.meta)) if run.meta else 0)
 
     @property
+    def size(self) -> int:
+        return self._size + self._chunk_size
+
+    @property
     def is_chunked(self) -> bool:
         return len(self._cuts) > 1
 

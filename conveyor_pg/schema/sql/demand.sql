@@ -168,7 +168,7 @@ begin
       where id = checked_parents.parent_id and case
         when (queue_name, state) <> (queue, 'waiting-children') or dedup_key is not null or run_at > statement_timestamp()
              or conveyor.is_expired(state, expires_at) then false
-        else not conveyor.has_unfinished_child(id) and not conveyor.is_held(queue, name)
+        else not conveyor.must_wait_for_children(id, on_child_failure) and not conveyor.is_held(queue, name)
              and conveyor.group_lets_start(queue, name, group_name, ordered, id, has_group_gates) end offset 0) job
     union all
     select -row_number() over (), name, group_name from ticks
@@ -239,7 +239,7 @@ begin
                   where conveyor.may_have_job_to_try(queue, name, due.group_name) offset 0));
 end $$;
 
--- Whether a parent of this queue must fail for a child, or a dedup_key may pass to the next job in line.
+-- Whether a parent of this queue must fail or wake for a child, or a dedup_key may pass to the next job in line.
 create function conveyor.has_jobs_to_judge(queue text) returns boolean language plpgsql stable as $$
 begin
   return exists (
@@ -247,7 +247,8 @@ begin
     where queue_name = queue or exists (
       select from conveyor.jobs where id = checks.parent_id and case
         when (queue_name, state) = (queue, 'waiting-children') then dedup_key is not null
-          or on_child_failure = 'fail' and conveyor.child_in(id, '{failed,cancelled}') is not null end offset 0));
+          or conveyor.fails_with_child(on_child_failure) and conveyor.child_in(id, '{failed,cancelled}') is not null
+        when (queue_name, state, on_child_failure) = (queue, 'delayed', 'steps') then conveyor.has_children_to_collect(id) end offset 0));
 end $$;
 
 -- The jobs that are running or could start now, up to `most`, which should be the slots of as many workers as

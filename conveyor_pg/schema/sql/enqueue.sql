@@ -60,10 +60,9 @@ create function conveyor.receipt(ids bigint[]) returns text language sql stable
   return '[' || (extract(epoch from statement_timestamp()) * 1000000)::bigint::text || ','
          || array_to_json(ids)::text || ']';
 
--- For a flow, or a batch too large for one jsonb value: `chunks` has an array of runs on each
--- line. In a flow, a run's `parent` is the position of an earlier job.
-create function conveyor.insert_chunks(queue text, chunks text, is_flow boolean) returns bigint[]
-language plpgsql as $$
+-- `chunks` has an array of runs on each line. A run's `parent` is the position of an earlier job, and the
+-- jobs of a run that has none are children of `above`.
+create function conveyor.insert_flows(chunks text, above bigint) returns bigint[] language plpgsql as $$
 declare
   chunk text;
   run jsonb;
@@ -71,16 +70,28 @@ declare
   ids bigint[] := '{}';
 begin
   foreach chunk in array string_to_array(chunks collate "C", chr(10)) loop
-    if not is_flow then
-      ids := ids || conveyor.insert_jobs(queue, chunk::jsonb);
-      continue;
-    end if;
     for run in select jsonb_array_elements(chunk::jsonb) loop
-      run := run || jsonb_build_object('parent_id', ids[(run -> 'parent')::integer]);
-      foreach added in array conveyor.insert_jobs(queue, jsonb_build_array(run)) loop
+      run := run || jsonb_build_object('parent_id', coalesce(ids[(run -> 'parent')::integer], above));
+      foreach added in array conveyor.insert_jobs(null, jsonb_build_array(run)) loop
         ids[cardinality(ids) + 1] := added;  -- in place, where || would copy the array each time
       end loop;
     end loop;
+  end loop;
+  return ids;
+end $$;
+
+-- For a flow, or a batch too large for one jsonb value.
+create function conveyor.insert_chunks(queue text, chunks text, is_flow boolean) returns bigint[]
+language plpgsql as $$
+declare
+  chunk text;
+  ids bigint[] := '{}';
+begin
+  if is_flow then
+    return conveyor.insert_flows(chunks, null);
+  end if;
+  foreach chunk in array string_to_array(chunks collate "C", chr(10)) loop
+    ids := ids || conveyor.insert_jobs(queue, chunk::jsonb);
   end loop;
   return ids;
 end $$;

@@ -4,6 +4,11 @@
 -- committed, so two siblings that finish together cannot each miss the other.
 --
 -- A job that waits for another with its dedup_key is checked in the same way.
+--
+-- A parent's on_child_failure is one of these:
+--   'fail', 'ignore'  as it was given
+--   'pass NAME'       a link of a chain: 'fail', and its child's result becomes the key NAME of its data, or all of it
+--   'steps'           its steps have added children, and decide what it waits for: see step_children.sql
 
 create table conveyor.flow_checks (
   parent_id  bigint not null,
@@ -57,6 +62,26 @@ end $$;
 create function conveyor.has_unfinished_child(parent bigint) returns boolean language sql stable
   return conveyor.child_in(parent, '{waiting,active,waiting-children,delayed}') is not null;
 
+create function conveyor.fails_with_child(on_child_failure text) returns boolean language sql immutable
+  return on_child_failure not in ('ignore', 'steps');
+
+-- Whether a job that is in waiting-children must stay there for its children.
+create function conveyor.must_wait_for_children(parent bigint, on_child_failure text) returns boolean language sql stable
+  return case on_child_failure when 'steps' then conveyor.awaits_only_children(parent)
+                               else conveyor.has_unfinished_child(parent) end;
+
+-- The data of a chain's link, once the link before it has completed.
+create function conveyor.with_passed_result(link bigint, on_child_failure text, own jsonb) returns jsonb
+language plpgsql stable as $$
+declare
+  child constant bigint := conveyor.child_in(link, '{completed}');
+  parameter constant text := substr(on_child_failure, length('pass ') + 1);
+begin
+  return coalesce((
+    select case parameter when '' then coalesce(result, 'null') else own || jsonb_build_object(parameter, result) end
+    from conveyor.jobs where id = child), own);
+end $$;
+
 -- A parent that release 0.1 failed has no failure_cause until the upgrade has filled it in.
 create function conveyor.has_failed_for_child(job conveyor.jobs) returns boolean language sql immutable as $$
   select job.state = 'failed' and coalesce(
@@ -77,14 +102,18 @@ create function conveyor.child_error(child_id bigint) returns jsonb language sql
 $$;
 
 -- For jobs that an attempt has just given back, and whose rows the caller has locked. One that has been
--- superseded meanwhile is cancelled, and a parent whose child has been retried waits for it.
+-- superseded meanwhile is cancelled, and a parent whose child has been retried waits for it. So does a job
+-- that is suspended with nothing else to wake it.
 create function conveyor.hold_back(ids bigint[]) returns void language plpgsql as $$
 begin
   update conveyor.jobs
   set state = case when superseded_by is null then 'waiting-children' else 'cancelled' end,
-      finished_at = case when superseded_by is not null then statement_timestamp() end
-  where id = any (ids)
-    and (state in ('waiting', 'delayed') and (superseded_by is not null or conveyor.has_unfinished_child(id))) is true;
+      finished_at = case when superseded_by is not null then statement_timestamp() end,
+      run_at = case on_child_failure when 'steps' then statement_timestamp() else run_at end
+  where id = any (ids) and (state in ('waiting', 'delayed') and case
+    when superseded_by is not null then true
+    when on_child_failure = 'steps' and run_at < '9000-01-01T00:00Z' then false
+    else conveyor.must_wait_for_children(id, on_child_failure) end) is true;
 end $$;
 
 -- Gives each of these locked jobs the state that its children, or the jobs with its key, call for. A
@@ -97,10 +126,13 @@ begin
   with judged as materialized (
     select ctid as location, state as was, culprit, ahead, case
       when culprit is not null then 'failed'
-      when ahead is not null or conveyor.has_unfinished_child(id) then 'waiting-children'
+      when on_child_failure = 'steps' and state in ('waiting', 'delayed')
+        then case when conveyor.has_children_to_collect(id) then 'waiting' else state end
+      when ahead is not null or conveyor.must_wait_for_children(id, on_child_failure) then 'waiting-children'
       when run_at > statement_timestamp() then 'delayed' else 'waiting' end as verdict
     from conveyor.jobs j, lateral (
-      select case when on_child_failure = 'fail' then conveyor.child_in(id, '{failed,cancelled}') end,
+      select case when conveyor.fails_with_child(on_child_failure) then conveyor.child_in(id, '{failed,cancelled}')
+                  when on_child_failure = 'steps' and state = 'failed' then (conveyor.uncaught_children(id))[1] end,
              case when dedup_key is not null and state = 'waiting-children' then conveyor.job_ahead(j) end
       offset 0) obstacles (culprit, ahead)
     where id = any (ids)
@@ -111,6 +143,8 @@ begin
     set state = verdict,
         run_at = case verdict when 'waiting' then statement_timestamp() else run_at end,  -- its wait starts now
         finished_at = case verdict when 'failed' then statement_timestamp() end,
+        data = case when on_child_failure ^@ 'pass ' and verdict in ('waiting', 'delayed')
+                    then conveyor.with_passed_result(id, on_child_failure, data) else data end,
         failure_cause = case verdict when 'failed' then 'child' end,
         errors = conveyor.with_error(errors, case verdict when 'failed' then conveyor.child_error(culprit) end)
     from judged where p.ctid = location and was <> verdict

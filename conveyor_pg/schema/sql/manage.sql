@@ -62,6 +62,7 @@ set lock_timeout = '5s' set enable_seqscan = off set plan_cache_mode = force_gen
 declare
   reached constant bigint[] := conveyor.unfinished_among(conveyor.with_descendants(conveyor.unfinished_among(ids)));
   changed bigint[];
+  stepping bigint[];
   asked integer;
 begin
   perform conveyor.lock_jobs(reached);
@@ -71,9 +72,16 @@ begin
         finished_at = case when state <> 'active' then statement_timestamp() end,
         cancel_requested = case when state = 'active' then true end
     where id = any (reached) and (state not in ('completed', 'failed', 'cancelled')) is true
-    returning id, state, queue_name)
-  select array_agg(id), count(case when state = 'active' then pg_notify('conveyor', 'cancel:' || queue_name)::text end)
-  into changed, asked from cancelled;
+    returning id, state, queue_name, on_child_failure)
+  select array_agg(id), array_agg(id) filter (where on_child_failure = 'steps'),
+         count(case when state = 'active' then pg_notify('conveyor', 'cancel:' || queue_name)::text end)
+  into changed, stepping, asked from cancelled;
+  if stepping is not null then  -- A step may have added children while this call waited for its locks.
+    perform conveyor.cancel_jobs(array_agg(id))
+    from (select unnest(conveyor.unfinished_among(conveyor.child_ids(parent))) from unnest(stepping) parent
+          except select unnest(reached)) missed (id)
+    having count(*) > 0;
+  end if;
   return conveyor.count_common(ids, changed);
 end $$;
 
@@ -94,12 +102,17 @@ begin
     select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null as has_key from conveyor.jobs
     where id = any (ids) and (state in ('failed', 'cancelled') and superseded_by is null) is true
     union
-    select child.* from stopped, unnest('{failed,cancelled}'::text[]) ending, lateral (
-      select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null from conveyor.jobs
-      where parent_id = stopped.id and state = ending offset 0) child
+    select child.* from stopped, lateral (
+      select each.* from unnest('{failed,cancelled}'::text[]) ending, lateral (
+        select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null from conveyor.jobs
+        where parent_id = stopped.id and state = ending offset 0) each
+      where conveyor.fails_with_child(stopped.on_child_failure)
+         or ending = 'cancelled' and (stopped.claim = 0 or each.finished_at >= stopped.finished_at)
+      union all
+      select each.* from unnest(case stopped.on_child_failure when 'steps' then conveyor.children_to_restart(stopped.id) end) wanted,
+      lateral (select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null from conveyor.jobs
+               where id = wanted offset 0) each) child
     where stopped.on_child_failure is not null
-      and (stopped.on_child_failure = 'fail'
-           or ending = 'cancelled' and (stopped.claim = 0 or child.finished_at >= stopped.finished_at))
   ), above (id) as (  -- their parents, and further up for as long as those failed for a child
     select parent_id from stopped
     union
@@ -112,7 +125,8 @@ begin
 
   with restarted as (
     update conveyor.jobs
-    set state = case when on_child_failure is null and dedup_key is null then 'waiting' else 'waiting-children' end,
+    set state = case when dedup_key is null and (on_child_failure is null or on_child_failure = 'steps' and failure_cause is distinct from 'child')
+                     then 'waiting' else 'waiting-children' end,
         attempt = 0, stalls = 0, finished_at = null, failure_cause = null, cancel_requested = null,
         run_at = statement_timestamp(), is_key_shared = case when dedup_key is not null then true end,
         expires_at = case when expires_at > statement_timestamp() then expires_at end
@@ -122,7 +136,8 @@ begin
   with held as (  -- in this commit, so that no caller sees the old failure after its retry
     update conveyor.jobs j set state = 'waiting-children', finished_at = null, failure_cause = null,
       expires_at = case when state <> 'failed' or expires_at > statement_timestamp() then expires_at end
-    where id = any (parents) and (state in ('waiting', 'delayed') or conveyor.has_failed_for_child(j)) is true
+    where id = any (parents)
+      and (state in ('waiting', 'delayed') and on_child_failure is distinct from 'steps' or conveyor.has_failed_for_child(j)) is true
     returning id)
   select array_agg(id) into held_back from held;
   insert into conveyor.flow_checks (parent_id) select unnest(to_check || held_back);
