@@ -16,7 +16,7 @@ from pathlib import Path
 import click
 import psycopg
 
-from benchmarks import queues, report, tasks, wide
+from benchmarks import queues, report, steps, tasks, wide
 from conveyor_pg.embedded import LocalPostgres
 
 ROOT = Path(__file__).parent.parent
@@ -43,6 +43,7 @@ RACES = {
     },
     ORDERED: ("drain", {"concurrency": 100, "jobs": 150_000, "groups": 1000}),
     PROCESSES: ("drain_in_processes", {}),
+    steps.RACE: ("take_steps", {}),
     "bulk enqueue": ("add_bulk", {}),
     "single enqueue, async": ("add_async", {}),
     "single enqueue, sync": ("add_sync", {}),
@@ -101,7 +102,7 @@ GROUP_SCENARIOS = {
     },
     **{f"groups, bulk add: {text}": ("add_bulk", {"groups": n}) for n, text in SPREADS.items()},
 }
-REPEATED = SCENARIOS | GROUP_SCENARIOS | queues.SCENARIOS | tasks.SCENARIOS
+REPEATED = SCENARIOS | GROUP_SCENARIOS | queues.SCENARIOS | tasks.SCENARIOS | steps.SCENARIOS
 LONG_SCENARIOS = {  # once each
     "old transaction, 60 s": ("old_transaction", {}),
     "steady load, 10 minutes": ("steady", {"minutes": 10}),
@@ -150,8 +151,19 @@ class Bench:
         module = [python_for(contestant), "-m", "benchmarks.workloads"]
         return self.measure(*module, contestant, self.url, workload, json.dumps(arguments))
 
+    def best(self, contestant, workload, arguments, settings):
+        options = [arguments | {"setting": setting} for setting in settings]
+        if len(options) > 1:
+            options.sort(key=lambda option: report.merit(self.race(contestant, workload, option)))
+        return options[-1]
+
     def entrants(self, contestants, workload, arguments):
         """(label, contestant, arguments) for each, at the best of its settings."""
+        if workload == "take_steps":
+            for label, (contestant, settings) in steps.ENTRANTS.items():
+                if contestant in contestants:
+                    yield label, contestant, self.best(contestant, workload, arguments, settings)
+            return
         for contestant in contestants:
             if workload not in ("drain", "drain_in_processes", "latency"):
                 yield contestant, contestant, arguments
@@ -161,13 +173,8 @@ class Bench:
             else:
                 cap = {"concurrency": arguments.get("concurrency", 10)}
                 settings = self.race(contestant, "settings", cap)
-            options = [arguments | {"setting": setting} for setting in settings]
-            if len(options) > 1:
-                options.sort(
-                    key=lambda option: report.merit(self.race(contestant, workload, option))
-                )
-            if options:
-                yield contestant, contestant, options[-1]
+            if settings:
+                yield contestant, contestant, self.best(contestant, workload, arguments, settings)
             if contestant in (OURS, "released") and workload == "drain":
                 in_threads = arguments | {"setting": {"threads": True}}
                 yield f"{contestant}, def handlers", contestant, in_threads
@@ -186,7 +193,7 @@ class Bench:
             contestants = [each for each in contestants if each in (OURS, "dbos", "procrastinate")]
         elif title == PROCESSES:
             contestants = [each for each in contestants if each in (OURS, "celery")]
-        else:
+        elif title != steps.RACE:
             contestants = [each for each in contestants if each not in ("dbos", "celery")]
         entrants = list(self.entrants(contestants, workload, arguments))
         for _ in range(repeats):
@@ -201,6 +208,7 @@ class Bench:
             arguments = arguments | {"pgbench": str(self.server.binaries / "pgbench")}
         module = "groups" if title in GROUP_SCENARIOS else "scenarios"
         module = "queues" if title in queues.SCENARIOS else module
+        module = "steps" if title in steps.SCENARIOS else module
         module = "tasks" if title in tasks.SCENARIOS else module
         command = [
             sys.executable,

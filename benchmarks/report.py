@@ -7,7 +7,7 @@ def merit(figures):
     """Higher is better."""
     if not figures:
         return 0
-    return figures["jobs/s"] if "jobs/s" in figures else 1 / figures["median ms"]
+    return figures.get("jobs/s") or figures.get("steps/s") or 1 / figures["median ms"]
 
 
 def number(value):

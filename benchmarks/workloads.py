@@ -74,6 +74,17 @@ async def drain_in_processes(queue, setting):
     return {"jobs/s": rate}
 
 
+async def take_steps(queue, setting, jobs=100, steps=10):
+    """Each round starts its jobs at once, and lasts until the last of them is on record as done."""
+    run_jobs = await queue.start_steps(jobs, steps, **setting)
+    await run_jobs()
+    began, rounds = perf_counter(), 0
+    while rounds < 2 or perf_counter() < began + SECONDS:
+        assert await run_jobs() == [sum(range(steps))] * jobs
+        rounds += 1
+    return {"steps/s": rounds * jobs * steps / (perf_counter() - began)}
+
+
 async def _rate(add, each):
     await add()
     began = perf_counter()

@@ -38,6 +38,13 @@ class Contestant:
         """Starts one worker, whose child processes call `marks.mark` with each payload."""
         raise NotImplementedError
 
+    async def start_steps(self, jobs, steps, **setting):
+        """Returns an async function that runs this many jobs at once, and returns their results.
+
+        Each job sums its steps, and each step returns its own number.
+        """
+        raise NotImplementedError
+
     def sync_adder(self):
         """A blocking `add`."""
         raise NotImplementedError

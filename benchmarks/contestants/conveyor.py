@@ -1,5 +1,6 @@
 import asyncio
 
+import conveyor_pg
 from benchmarks import marks
 from benchmarks.contestants import Contestant
 from conveyor_pg import AsyncQueue, AsyncStore, AsyncWorker, NewJob, migrate
@@ -7,6 +8,24 @@ from conveyor_pg import AsyncQueue, AsyncStore, AsyncWorker, NewJob, migrate
 
 def mark(job):
     marks.mark(job.data)
+
+
+def echo(number):
+    return number
+
+
+async def echo_async(number):
+    return number
+
+
+def take_steps(job):
+    steps = conveyor_pg.Steps(job)  # Release 0.1, which has none, imports this file too.
+    return sum(steps.run(f"step-{n}", echo, n) for n in range(job.data))
+
+
+async def take_steps_async(job):
+    steps = conveyor_pg.AsyncSteps(job)
+    return sum([await steps.run(f"step-{n}", echo_async, n) for n in range(job.data)])
 
 
 class Adapter(Contestant):
@@ -42,6 +61,21 @@ class Adapter(Contestant):
         await worker.start()
         await asyncio.sleep(0.1 * processes)  # It has waited only for the first child.
         worker.resume()
+
+    async def start_steps(self, jobs, steps, is_async, processes=None):
+        handler, results = take_steps_async if is_async else take_steps, asyncio.Queue()
+        options = {"isolation": "process"} if processes else {}
+        store = self.queue.store
+        worker = AsyncWorker("q", handler, store=store, concurrency=processes or jobs, **options)
+        worker.events.on("completed", lambda event: results.put_nowait(event.job.result))
+        await worker.start()
+        await asyncio.sleep(0.1 * (processes or 0))
+
+        async def run_jobs():
+            await self.queue.add_bulk([NewJob("job", steps)] * jobs)
+            return [await results.get() for _ in range(jobs)]
+
+        return run_jobs
 
     def sync_adder(self):
         return lambda data: self.queue.sync.add("job", data)

@@ -1,6 +1,7 @@
-"""DBOS is raced only on ordered groups, which it calls a partitioned queue."""
+"""DBOS is raced only on steps, and on ordered groups, which it calls a partitioned queue."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import sqlalchemy
 from dbos import DBOS, DBOSClient
@@ -13,9 +14,9 @@ class Adapter(Contestant):
     def settings(concurrency):
         return [{"polling_interval_sec": seconds} for seconds in (0.001, 0.01, 0.1)]
 
-    def _launch(self, queues, **limits):
+    def _launch(self, queues, pool_size=20, **limits):
         config = {"name": "bench", "system_database_url": self.url, "log_level": "ERROR"}
-        DBOS(config=config | {"application_version": "1"})
+        DBOS(config=config | {"application_version": "1", "sys_db_pool_size": pool_size})
         DBOS.listen_queues(queues)
         DBOS.launch()
         DBOS.register_queue("q", partition_concurrency=1, on_conflict="always_update", **limits)
@@ -43,3 +44,33 @@ class Adapter(Contestant):
         self.handler = handler
         await asyncio.to_thread(DBOS.destroy)
         await asyncio.to_thread(self._launch, ["q"], worker_concurrency=concurrency, **setting)
+
+    async def start_steps(self, jobs, steps, is_async, pool_size):
+        """Its workflows are called directly, which is quicker than through one of its queues."""
+
+        @DBOS.step()
+        def echo(number):
+            return number
+
+        @DBOS.step()
+        async def echo_async(number):
+            return number
+
+        @DBOS.workflow()
+        def take_steps(count):
+            return sum(echo(n) for n in range(count))
+
+        @DBOS.workflow()
+        async def take_steps_async(count):
+            return sum([await echo_async(n) for n in range(count)])
+
+        await asyncio.to_thread(DBOS.destroy)
+        await asyncio.to_thread(self._launch, [], pool_size)
+        loop, threads = asyncio.get_running_loop(), ThreadPoolExecutor(jobs)
+
+        def start():
+            if is_async:
+                return take_steps_async(steps)
+            return loop.run_in_executor(threads, take_steps, steps)
+
+        return lambda: asyncio.gather(*(start() for _ in range(jobs)))
