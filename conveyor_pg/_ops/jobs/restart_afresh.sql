@@ -1,0 +1,1 @@
+select conveyor.restart_afresh(%(ids)s::bigint[])
