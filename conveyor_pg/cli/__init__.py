@@ -10,6 +10,7 @@ from conveyor_pg.cli import (
     metrics,
     pauses,
     status,
+    steps,
     worker,
 )
 from conveyor_pg.cli.app import main
@@ -25,5 +26,6 @@ __all__ = [
     "metrics",
     "pauses",
     "status",
+    "steps",
     "worker",
 ]

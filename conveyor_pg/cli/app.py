@@ -32,6 +32,7 @@ class Exit(IntEnum):
     TIMED_OUT = 4
     STILL_PAUSED = 5
     NOT_FOUND = 6
+    DUPLICATE = 7
 
 
 _EXIT_FOR = {
@@ -111,7 +112,8 @@ def main() -> None:
 
     \b
     Exit codes: 0 done, 1 failed, 2 bad input, 3 no database or no schema,
-                4 timed out, 5 nothing lifted and still paused, 6 not found.
+                4 timed out, 5 nothing lifted and still paused, 6 not found,
+                7 a duplicate signal.
     """
 
 

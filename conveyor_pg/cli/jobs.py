@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
@@ -11,8 +12,18 @@ from conveyor_pg import JobState, NotFound, Queue, Store
 from conveyor_pg._display import span
 from conveyor_pg.cli.app import Command, Exit, json_option, main, with_store
 from conveyor_pg.cli.output import cell, console, print_json, say, table
-from conveyor_pg.client.job_actions import CANCEL, REMOVE, RETRY, JobAction, LeftAlone, find_job
+from conveyor_pg.cli.steps import describe_steps
+from conveyor_pg.client.job_actions import (
+    CANCEL,
+    REMOVE,
+    RETRY,
+    RETRY_AFRESH,
+    JobAction,
+    LeftAlone,
+    find_job,
+)
 from conveyor_pg.values.job import FINISHED, STATES, parse_state
+from conveyor_pg.values.steps import NO_TIMEOUT
 
 _IF_SET = ("meta", "ordered")
 
@@ -66,14 +77,19 @@ def list_jobs(
 @json_option
 @with_store
 def show(store: Store, job_id: int, as_json: bool) -> None:
-    """Show one job in full."""
+    """Show one job in full, and its steps in brief."""
     job = find_job(store, job_id)
+    fields, steps = job.as_dict(), Queue(job.queue_name, store=store).get_steps(job_id)
     if as_json:
-        return print_json(job.as_dict())
-    for key, value in job.as_dict().items():
+        return print_json(fields | ({"steps": steps} if steps else {}))
+    if job.run_at == NO_TIMEOUT:
+        fields["run_at"] = "when a signal comes" if job.state == "delayed" else None
+    for key, value in fields.items():
         if key not in ("errors", "logs") and value is not None and (value or key not in _IF_SET):
             is_json = key in ("data", "result", "progress", "meta") or isinstance(value, int)
             say(f"{key:14}{json.dumps(value, ensure_ascii=False) if is_json else cell(value)}")
+    for line in describe_steps(steps):
+        say(f"{'step':14}{line}")
     for line in job.logs:
         say(f"{'log':14}{line}")
     for error in job.errors:
@@ -135,23 +151,23 @@ def _by_queue(job_ids: tuple[int, ...], queue: str | None, *filters: object) -> 
 
 
 @jobs.command()
+@click.option("--afresh", is_flag=True, help="Forget their steps and signals first.")
 @_selection
 def retry(
     store: Store,
     job_ids: tuple[int, ...],
     queue: str | None,
     job_name: str | None,
+    afresh: bool,
     yes: bool,
     as_json: bool,
 ) -> None:
     """Run failed or cancelled jobs again: by id, or every failed job of --queue."""
     if (queue := _by_queue(job_ids, queue, job_name)) is None:
-        return _act_on_ids(RETRY, store, job_ids, yes, as_json)
-    chosen = Queue(queue, store=store)
-    count = chosen.retry_jobs(job_name, dry_run=True)
-    return _confirm_and_act(
-        RETRY.verb, count, " that failed", yes, as_json, lambda: chosen.retry_jobs(job_name)
-    )
+        return _act_on_ids(RETRY_AFRESH if afresh else RETRY, store, job_ids, yes, as_json)
+    retry_all = partial(Queue(queue, store=store).retry_jobs, job_name, afresh=afresh)
+    count = retry_all(dry_run=True)
+    return _confirm_and_act(RETRY.verb, count, " that failed", yes, as_json, retry_all)
 
 
 @jobs.command()

@@ -74,7 +74,9 @@ def _describe(step: Step) -> str:
     if step.finished_at is None:
         until = f", until {cell(step.due_at)}" if step.due_at else ""
         return f"{subject} unfinished since {cell(step.created_at)}{until}"
-    ending = f"{subject} {'timed out' if step.has_timed_out else 'finished'} at {cell(step.finished_at)}"
+    ending = (
+        f"{subject} {'timed out' if step.has_timed_out else 'finished'} at {cell(step.finished_at)}"
+    )
     if step.result is None:
         return ending
     result = json.dumps(step.result, ensure_ascii=False)

@@ -30,7 +30,7 @@ from conveyor_pg.values.status import (
     Limit,
     Schedule,
 )
-from conveyor_pg.values.steps import SignalResult
+from conveyor_pg.values.steps import SignalResult, Step
 
 
 class AsyncQueue(BaseQueue[AsyncStore]):
@@ -210,9 +210,12 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         """Cancel an unfinished job and its descendants. A running one is asked to stop."""
         return await self._database.run_async(manage.cancel(self.name, job_id))
 
-    async def retry(self, job_id: int) -> bool:
-        """Run a failed or cancelled job again, with all of its attempts."""
-        return await self._database.run_async(manage.retry(self.name, job_id))
+    async def retry(self, job_id: int, *, afresh: bool = False) -> bool:
+        """Run a failed or cancelled job again, with all of its attempts.
+
+        It keeps its steps and signals, unless it starts `afresh`.
+        """
+        return await self._database.run_async(manage.retry(self.name, job_id, afresh))
 
     async def signal(
         self, job_id: int, name: str, data: Any = None, *, connection: Any = None
@@ -221,8 +224,12 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         op = steps.signal(self.name, job_id, name, data)
         return await self._database.run_async(op, connection)
 
+    async def get_steps(self, job_id: int, *, connection: Any = None) -> list[Step]:
+        """A job's steps and signals, oldest first. A job that this queue lacks has none."""
+        return await self._database.run_async(jobs.get_steps(self.name, job_id), connection)
+
     async def promote(self, job_id: int) -> bool:
-        """Make a delayed job waiting now."""
+        """Make a delayed job waiting now. It ends a step's sleep, but not a wait for a signal."""
         return await self._database.run_async(manage.promote(self.name, job_id))
 
     async def change_priority(self, job_id: int, priority: int) -> bool:
@@ -234,11 +241,16 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         return await self._database.run_async(manage.remove(self.name, job_id))
 
     async def retry_jobs(
-        self, job_name: str | None = None, *, state: JobState = "failed", dry_run: bool = False
+        self,
+        job_name: str | None = None,
+        *,
+        state: JobState = "failed",
+        dry_run: bool = False,
+        afresh: bool = False,
     ) -> int:
         """`retry` every failed, or cancelled, job of one name or all. Returns how many."""
         return await self._database.run_async(
-            manage.retry_jobs(self._target(job_name), state, dry_run)
+            manage.retry_jobs(self._target(job_name), state, dry_run, afresh)
         )
 
     async def clean(

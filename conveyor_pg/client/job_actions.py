@@ -1,6 +1,7 @@
 """What an operator can do to one job by its id, in the words that the CLI and the dashboard show."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from conveyor_pg._ops.jobs import manage
@@ -32,10 +33,12 @@ class JobAction(NamedTuple):
         if self.method(Queue(job.queue_name, store=store), job.id):
             return f"Job {job.id} {self.outcome}."
         current = store.get_job(job.id)
-        if current is not None and current.state in ("failed", "cancelled") and self is RETRY:
+        if current is not None and current.state in ("failed", "cancelled") and self in _RETRIES:
             raise LeftAlone(
                 f"Job {job.id} was left alone: a job with newer data has superseded it."
             )
+        if current is not None and current.state == "delayed" and self is PROMOTE:
+            raise LeftAlone(f"Job {job.id} was left alone: it is waiting for a signal.")
         raise LeftAlone(
             f"Job {job.id} was left alone: it is {current.state if current else 'gone'}."
         )
@@ -56,4 +59,6 @@ REMOVE = JobAction(
     "Remove", Queue.remove, "is removed", tuple(state for state in STATES if state != "active")
 )
 RETRY = JobAction("Retry", Queue.retry, "will run again")
+RETRY_AFRESH = JobAction("Retry", partial(Queue.retry, afresh=True), "will start afresh")
+_RETRIES = (RETRY, RETRY_AFRESH)
 PROMOTE = JobAction("Promote", Queue.promote, "is due now")

@@ -29,7 +29,7 @@ from conveyor_pg.values.status import (
     Limit,
     Schedule,
 )
-from conveyor_pg.values.steps import SignalResult
+from conveyor_pg.values.steps import SignalResult, Step
 
 
 class Queue(BaseQueue[Store]):
@@ -215,9 +215,12 @@ class Queue(BaseQueue[Store]):
         """Cancel an unfinished job and its descendants. A running one is asked to stop."""
         return self._database.run(manage.cancel(self.name, job_id))
 
-    def retry(self, job_id: int) -> bool:
-        """Run a failed or cancelled job again, with all of its attempts."""
-        return self._database.run(manage.retry(self.name, job_id))
+    def retry(self, job_id: int, *, afresh: bool = False) -> bool:
+        """Run a failed or cancelled job again, with all of its attempts.
+
+        It keeps its steps and signals, unless it starts `afresh`.
+        """
+        return self._database.run(manage.retry(self.name, job_id, afresh))
 
     def signal(
         self, job_id: int, name: str, data: Any = None, *, connection: Any = None
@@ -226,8 +229,12 @@ class Queue(BaseQueue[Store]):
         op = steps.signal(self.name, job_id, name, data)
         return self._database.run(op, connection)
 
+    def get_steps(self, job_id: int, *, connection: Any = None) -> list[Step]:
+        """A job's steps and signals, oldest first. A job that this queue lacks has none."""
+        return self._database.run(jobs.get_steps(self.name, job_id), connection)
+
     def promote(self, job_id: int) -> bool:
-        """Make a delayed job waiting now."""
+        """Make a delayed job waiting now. It ends a step's sleep, but not a wait for a signal."""
         return self._database.run(manage.promote(self.name, job_id))
 
     def change_priority(self, job_id: int, priority: int) -> bool:
@@ -239,10 +246,15 @@ class Queue(BaseQueue[Store]):
         return self._database.run(manage.remove(self.name, job_id))
 
     def retry_jobs(
-        self, job_name: str | None = None, *, state: JobState = "failed", dry_run: bool = False
+        self,
+        job_name: str | None = None,
+        *,
+        state: JobState = "failed",
+        dry_run: bool = False,
+        afresh: bool = False,
     ) -> int:
         """`retry` every failed, or cancelled, job of one name or all. Returns how many."""
-        return self._database.run(manage.retry_jobs(self._target(job_name), state, dry_run))
+        return self._database.run(manage.retry_jobs(self._target(job_name), state, dry_run, afresh))
 
     def clean(
         self,

@@ -8,6 +8,7 @@ from conveyor_pg.client.job_actions import find_job
 from conveyor_pg.dashboard import _charts
 from conveyor_pg.values.job import FINISHED, STATES
 from conveyor_pg.values.pauses import OfGroups
+from conveyor_pg.values.steps import NO_TIMEOUT
 from conveyor_pg.values.target import Target
 
 Context = dict[str, Any]
@@ -114,6 +115,7 @@ def job(store: Store, *, id: int) -> Context:
     children = store.get_jobs(parent_id=id, oldest_first=True, limit=_PAGE + 1, brief=True)
     return {
         "job": found,
+        "due_at": None if found.run_at == NO_TIMEOUT else found.run_at,
         "explanation": None if found.state in FINISHED else store.explain(id),
         "children": children[:_PAGE],
         "has_more": len(children) > _PAGE,

@@ -24,6 +24,7 @@ from conveyor_pg._payloads.round_trip import write_instance
 from conveyor_pg.client.definitions import BaseDefinition
 from conveyor_pg.client.tasks import BaseTask
 from conveyor_pg.testing.channel import Channel
+from conveyor_pg.testing.waits import send_signal, skip_sleep, time_out
 from conveyor_pg.values.job import build_job, current_job
 from conveyor_pg.values.options import DEFAULT_MAX_ATTEMPTS
 
@@ -34,6 +35,9 @@ __all__ = [
     "make_job",
     "run_due_jobs",
     "running",
+    "send_signal",
+    "skip_sleep",
+    "time_out",
 ]
 
 T = TypeVar("T")

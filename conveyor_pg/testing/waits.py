@@ -7,7 +7,9 @@ from conveyor_pg._ops.jobs import manage
 from conveyor_pg.values.steps import StepKind
 
 
-def send_signal(queue: Queue | AsyncQueue, job: Job[Any] | int, name: str, data: Any = None) -> None:
+def send_signal(
+    queue: Queue | AsyncQueue, job: Job[Any] | int, name: str, data: Any = None
+) -> None:
     """`queue.signal`, which fails unless the signal is sent."""
     __tracebackhide__ = True
     source, job_id = _locate(queue, job)

@@ -180,6 +180,8 @@ class RunningJob(msgspec.Struct, frozen=True):
 Obstacle = Literal[
     "paused",
     "not-due",
+    "signal",
+    "sleep",
     "children",
     "same-key",
     "ordered",

@@ -127,7 +127,12 @@ def test_the_command_line_signals_shows_and_starts_afresh(sync_app, sql, cli):
     worker.drain()
     shown = cli("jobs", "show", str(job.id)).stdout
     assert len(shown) < 3000 and "\x9b" not in shown and "9000-" not in shown
-    for words in ("when a signal comes", "983 more", "(100,002 characters)", '"approval" unfinished'):
+    for words in (
+        "when a signal comes",
+        "983 more",
+        "(100,002 characters)",
+        '"approval" unfinished',
+    ):
         assert words in shown
     assert len(json.loads(cli("jobs", "show", str(job.id), "--json").stdout)["steps"]) == 1003
     for job_id, data, code, words in [

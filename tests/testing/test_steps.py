@@ -6,7 +6,15 @@ from dataclasses import dataclass
 import pytest
 
 from conveyor_pg import AsyncSteps, SignalTimeout, Steps, Suspended
-from conveyor_pg.testing import get_step_results, make_job, running
+from conveyor_pg.testing import (
+    get_step_results,
+    make_job,
+    run_due_jobs,
+    running,
+    send_signal,
+    skip_sleep,
+    time_out,
+)
 
 
 @dataclass
@@ -53,3 +61,22 @@ def test_so_does_an_async_task_and_its_connection_is_left_alone():
     with running(make_job({}, skip_waits=True)) as job, pytest.raises(Suspended):
         asyncio.run(task())
     assert get_step_results(job) == {"a": 0, "b": None}
+
+
+def test_waits_are_ended_by_hand_between_runs(sync_app):
+    queue, worker = sync_app.queue(), sync_app.worker(publish, start=False)
+    approved, ignored = queue.add("n", "tea"), queue.add("n", "coffee")
+    assert run_due_jobs(worker) == []
+    with pytest.raises(AssertionError, match=r'(?s)in no sleep.*waiting for the signal "approval"'):
+        skip_sleep(queue, approved)
+    send_signal(queue, approved, "approval", "ada")
+    time_out(queue, ignored.id, "approval")
+    assert run_due_jobs(worker) == []
+    with pytest.raises(AssertionError, match="timed-out"):
+        send_signal(queue, ignored, "approval")
+    with pytest.raises(AssertionError, match="in no sleep named 'other'"):
+        skip_sleep(queue, approved, "other")
+    skip_sleep(queue, approved, "cool-off")
+    skip_sleep(queue, ignored)
+    results = sorted(job.result for job in run_due_jobs(worker))
+    assert results == ["On coffee, approved by nobody", "On tea, approved by ada"]

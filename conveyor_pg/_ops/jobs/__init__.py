@@ -7,12 +7,15 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+import msgspec
+
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, Wait, statement
 from conveyor_pg._ops.jobs.rows import job_from_row, select_jobs
 from conveyor_pg.errors import InvalidValue, JobCancelled, JobFailed, NotFound, WaitTimeout
 from conveyor_pg.values.job import FINISHED, STATES, Job, JobState, parse_state
 from conveyor_pg.values.options import Duration
+from conveyor_pg.values.steps import Step
 
 PAYLOADS_AT_ONCE = 32  # so that a reply is at most 512 MiB
 
@@ -121,3 +124,8 @@ def result_of(job: Job[Any] | None, job_id: int, queue_name: str) -> Any:
         cause = "".join(f": {error.type}: {error.message}" for error in job.errors[-1:])
         raise JobFailed(f"job {job.id} {job.name!r} failed{cause}", job)
     return job.result
+
+
+def get_steps(queue_name: str, job_id: int) -> Op[list[Step]]:
+    rows = yield statement("steps/get_steps", queue=queue_name, id=_checks.job_id(job_id))
+    return [Step(*[*row[:-1], msgspec.json.decode(row[-1] or "null")]) for row in rows]

@@ -11,16 +11,18 @@ from conveyor_pg._ops.jobs import check_state
 from conveyor_pg.errors import InvalidValue
 from conveyor_pg.values.job import FINISHED, STATES, JobState
 from conveyor_pg.values.options import Duration
+from conveyor_pg.values.steps import StepKind
 from conveyor_pg.values.target import Target
 
 _BATCH = 1000
+_AFRESH_BATCH = 50  # Each job may have 10,000 steps to delete.
 
 
-def _change(operation: str, ids: list[int], **params: Any) -> Op[int]:
+def _change(operation: str, ids: list[int], size: int = _BATCH, **params: Any) -> Op[int]:
     """Returns how many of `ids` it changed. A batch also reaches later ones, through their flows."""
     changed: set[int] = set()
     pending = (job_id for job_id in ids if job_id not in changed)
-    while batch := list(islice(pending, _BATCH)):
+    while batch := list(islice(pending, size)):
         [(reached,)] = yield statement(operation, ids=batch, **params)
         changed.update(reached)
     if changed:
@@ -51,10 +53,16 @@ def cancel(queue_name: str, job_id: int) -> Op[bool]:
     return bool(count)
 
 
-def retry(queue_name: str, job_id: int) -> Op[bool]:
+def _restart(ids: list[int], afresh: bool) -> Op[int]:
+    if _checks.flag("afresh", afresh):
+        return _change("jobs/restart_afresh", ids, _AFRESH_BATCH)
+    return _change("jobs/restart_jobs", ids)
+
+
+def retry(queue_name: str, job_id: int, afresh: bool = False) -> Op[bool]:
     if not (yield from _is_in_queue(queue_name, job_id)):
         return False
-    return bool((yield from _change("jobs/restart_jobs", [job_id])))
+    return bool((yield from _restart([job_id], afresh)))
 
 
 def count_descendants(ids: list[int], states: Sequence[JobState]) -> Op[int]:
@@ -79,7 +87,13 @@ def remove(queue_name: str, job_id: int) -> Op[bool]:
 
 
 def promote(queue_name: str, job_id: int) -> Op[bool]:
-    return bool((yield statement("jobs/promote_job", queue=queue_name, id=_checks.job_id(job_id))))
+    [(is_due,)] = yield statement("jobs/promote_job", queue=queue_name, id=_checks.job_id(job_id))
+    return bool(is_due)
+
+
+def end_waits(queue_name: str, job_id: int, kind: StepKind, name: str | None) -> Op[bool]:
+    params = {"queue": queue_name, "id": _checks.job_id(job_id), "kind": kind, "name": name}
+    return (yield statement("steps/end_waits", **params)) == [(True,)]
 
 
 def change_priority(queue_name: str, job_id: int, priority: int) -> Op[bool]:
@@ -96,9 +110,9 @@ def _find(
     return list(ids)
 
 
-def retry_jobs(target: Target, state: JobState, dry_run: bool) -> Op[int]:
+def retry_jobs(target: Target, state: JobState, dry_run: bool, afresh: bool = False) -> Op[int]:
     ids = yield from _find(target, "retry", [check_state(state, ("failed", "cancelled"))])
-    return len(ids) if dry_run else (yield from _change("jobs/restart_jobs", ids))
+    return len(ids) if dry_run else (yield from _restart(ids, afresh))
 
 
 def clean(target: Target, state: JobState, older_than: Duration, dry_run: bool) -> Op[int]:

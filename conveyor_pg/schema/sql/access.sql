@@ -109,6 +109,7 @@ begin
       'select, delete on conveyor.worker_pauses',
       'select on conveyor.tickets, conveyor.group_checks',
       'execute on function conveyor.take_turns, conveyor.release_groups, conveyor.run_group_checks, conveyor.sweep_groups',
+      'execute on function conveyor.end_waits, conveyor.forget_steps',
       'execute on function conveyor.claim_batches, conveyor.exchange_steps',
       'select on conveyor.paused_job_names, conveyor.ramps, conveyor.breakers, conveyor.breaker_failures',
       'execute on function conveyor.admit_jobs, conveyor.count_failures, conveyor.tend_breakers, '

@@ -48,6 +48,7 @@ declare
   rivals record;
   ahead integer;
   is_blocked boolean;
+  is_suspended boolean;
 begin
   select id, queue_name, name, state, priority, attempt, worker_id, run_at, failure_cause, superseded_by,
          is_key_shared, group_name, expires_at into job
@@ -64,8 +65,9 @@ begin
     return;
   elsif job.state not in ('waiting', 'delayed') then
     return query select case job.state when 'waiting-children' then 'children' end, case
-      when job.state = 'waiting-children' then format('It is waiting for %s of its children.', (
-        select count(*) from conveyor.jobs where parent_id = job.id and finished_at is null))
+      when job.state = 'waiting-children' then format('It is waiting for %s of its children%s.', (
+        select count(*) from conveyor.jobs where parent_id = job.id and finished_at is null), (
+        select ', in the step ' || to_json(min(w.name))::text from conveyor.awaited_steps(job.id) w where kind = 'children'))
       when job.state = 'failed' and job.failure_cause = 'child' then conveyor.explain_child_failure(job.id)
       when job.state in ('failed', 'cancelled') and job.superseded_by is not null
         then format('It is %s, and job %s has superseded it with newer data.', job.state, job.superseded_by)
@@ -75,6 +77,7 @@ begin
         then format('It is running on worker %s.', job.worker_id)
       else format('It was claimed by worker %s, which has gone silent. '
                   'A live worker of this queue will put it back.', job.worker_id) end;
+    return query select * from conveyor.explain_waits(job.id);
     return;
   end if;
 
@@ -115,13 +118,18 @@ begin
       select * from conveyor.ramp_status
       where (queue_name, group_name, job_name) = (wide_queue, '__all__', wide_name) offset 0) ramp;
 
+  return query select * from conveyor.explain_waits(job.id);
+  is_suspended := found;
+  return query
+    select null::text, format('It will expire at %s, if it is still waiting then.', date_trunc('second', job.expires_at))
+    where is_suspended and job.expires_at <= job.run_at;
   return query
     select 'not-due', concat(
       'It is not due for another ', date_trunc('second', job.run_at - statement_timestamp()),
       ', as attempt ' || nullif(job.attempt, 0) || ' failed', '.',
       case when job.expires_at <= job.run_at then ' It will expire before then.' end)
-    where job.state = 'delayed' and job.run_at > statement_timestamp();
-  is_blocked := is_blocked or found;
+    where job.state = 'delayed' and job.run_at > statement_timestamp() and not is_suspended;
+  is_blocked := is_blocked or is_suspended or found;
 
   -- A worker of release 0.1 takes no job that has a group or expires.
   select string_agg(id, ', ') filter (where is_able) as ids, string_agg(id, ', ') filter (where not is_able) as outdated,
@@ -166,6 +174,8 @@ end $$;
 
 create function conveyor.explain(job_id bigint) returns text language sql stable as $$
   select (select format('Job %s is %s.', id, conveyor.describe_target(queue_name, name))
-          from conveyor.jobs where id = job_id) || string_agg(E'\n' || sentence, '')
+          from conveyor.jobs where id = job_id) || string_agg(E'\n' || sentence, '') || coalesce((
+    select format(E'\nIt has stored the results of %s of its steps, most recently %s.', finished, to_json(latest))
+    from conveyor.count_steps(job_id) where finished > 0), '')
   from conveyor.explain_job(job_id)
 $$;

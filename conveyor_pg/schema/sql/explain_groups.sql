@@ -41,6 +41,7 @@ begin
       when state = 'active' then 'running'
       when conveyor.is_expired(state, expires_at) then 'about to be cancelled, as it has expired'
       when state = 'waiting-children' then 'waiting for another job'
+      when exists (select from conveyor.awaited_steps(head.id) where kind = 'signal') then 'waiting for a signal'
       when state = 'delayed' and run_at > statement_timestamp()
         then 'not due for another ' || date_trunc('second', run_at - statement_timestamp())
       when conveyor.is_held(queue_name, name) or conveyor.is_group_held(queue_name, name, group_name) then 'held by a pause'

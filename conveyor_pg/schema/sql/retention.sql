@@ -37,7 +37,7 @@ begin
     end if;
 
     for job in
-      select ctid, finished_at, parent_id, dedup_until,
+      select ctid, id, has_steps, finished_at, parent_id, dedup_until,
              ordered and ending = 'failed' and exists (
                select from conveyor.group_pauses_covering(queue, '__all__', j.group_name)
                where hold = conveyor.hold_of_job(j.id) offset 0) as holds_group,
@@ -66,6 +66,10 @@ begin
       end if;
       chunk := chunk || job.ctid;
       chunk_bytes := chunk_bytes + job.bytes;
+      if job.has_steps then  -- They go with it, and each counts as 500 bytes of a payload.
+        chunk_bytes := chunk_bytes + (select coalesce(sum(500 + coalesce(pg_column_size(result), 0)), 0)
+                                      from conveyor.steps where job_id = job.id);
+      end if;
       -- Chunks start small, as nothing tells beforehand how long a trigger takes.
       if cardinality(chunk) >= chunk_size or chunk_bytes > 1000000 then
         perform conveyor.delete_unlocked(chunk);

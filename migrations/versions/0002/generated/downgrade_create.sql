@@ -1672,6 +1672,12 @@ begin
   end if;
 end $$;
 
+create or replace function conveyor.explain(job_id bigint) returns text language sql stable as $$
+  select (select format('Job %s is %s.', id, conveyor.describe_target(queue_name, name))
+          from conveyor.jobs where id = job_id) || string_agg(E'\n' || sentence, '')
+  from conveyor.explain_job(job_id)
+$$;
+
 -- Gives a role the least that its part needs. Only the owner of the tables can call it to effect.
 create or replace function conveyor.grant_access(grantee text, part text) returns void language plpgsql as $$
 declare

@@ -282,6 +282,20 @@ drop function conveyor.delete_unlocked(tid[]);
 
 drop function conveyor.prune_jobs(text,text,interval,timestamp with time zone,interval,text,timestamp with time zone);
 
+drop function conveyor.restart_afresh(bigint[]);
+
+drop function conveyor.forget_steps(bigint[]);
+
+drop function conveyor.promote_job(text,bigint);
+
+drop function conveyor.end_waits(bigint,text,text);
+
+drop function conveyor.explain_waits(bigint);
+
+drop function conveyor.count_steps(bigint);
+
+drop function conveyor.awaited_steps(bigint);
+
 drop function conveyor.remove_with_flows(bigint[],text[],text);
 
 drop function conveyor.removable_jobs(bigint[],text[],text);

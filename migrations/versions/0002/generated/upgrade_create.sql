@@ -2341,6 +2341,99 @@ create or replace function conveyor.purge_jobs(ids bigint[]) returns integer lan
   select conveyor.count_common(ids, conveyor.remove_with_flows(ids, '{waiting,delayed,waiting-children}', 'purge'))
 $$;
 
+-- The waits that a job is suspended for. A job that is delayed for a retry has none. This and count_steps run as
+-- their owner, so that any role can have a job explained. Neither reads a result.
+create function conveyor.awaited_steps(job bigint) returns table (kind text, name text, due_at timestamptz)
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+begin
+  return query
+    select w.kind::text, w.name::text, w.due_at from conveyor.jobs j, lateral (
+      select s.kind, s.name, s.due_at, min(s.due_at) over () as first_due_at from conveyor.steps s
+      where s.job_id = job and s.awaited_by = j.claim and s.finished_at is null) w
+    where j.id = job and (j.has_steps and (j.state = 'waiting-children'
+      or j.state = 'delayed' and j.run_at > statement_timestamp()
+         and j.run_at = coalesce(first_due_at, '9000-01-01T00:00Z'))) is true;
+end $$;
+comment on function conveyor.awaited_steps(bigint) is 'conveyor-pg: anyone may run it';
+
+-- How many of a job's functions have stored a result, and which did so last.
+create function conveyor.count_steps(job bigint, out finished bigint, out latest text)
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+begin
+  select count(*) over (), name into finished, latest from conveyor.steps
+  where (job_id, kind) = (job, 'run') order by created_at desc limit 1;
+end $$;
+comment on function conveyor.count_steps(bigint) is 'conveyor-pg: anyone may run it';
+
+-- The first few waits of each kind, for explain_job.
+create function conveyor.explain_waits(job bigint) returns table (obstacle text, sentence text) language sql stable as $$
+  select kind, case
+    when place > 5 then format('It has %s more such waits.', total - 5)
+    when kind = 'sleep' then format('It is sleeping in the step %s for another %s.', to_json(name), remaining)
+    else format('It is waiting for the signal %s, %s.', to_json(name),
+                coalesce('which times out in ' || remaining, 'with no timeout')) end
+  from (select kind, name, date_trunc('second', due_at - least(due_at, statement_timestamp())) as remaining,
+               row_number() over (partition by kind order by due_at, name) as place, count(*) over (partition by kind) as total
+        from conveyor.awaited_steps(job) where kind <> 'children') waits
+  where place <= 6 order by kind, place
+$$;
+
+-- Makes a suspended job's sleeps end now, or its waits for signals time out, and wakes it. A null `step` means
+-- all of that kind. A wait that has no timeout is left. Returns whether there was any.
+create function conveyor.end_waits(job bigint, its_kind text, step text) returns boolean language plpgsql
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+declare
+  its_claim bigint;
+begin
+  select claim into its_claim from conveyor.jobs
+  where id = job and (state in ('delayed', 'waiting', 'waiting-children')) is true for no key update;
+  update conveyor.steps set due_at = least(due_at, statement_timestamp())
+  where (job_id, kind) = (job, its_kind) and (name <> step) is not true
+    and awaited_by = its_claim and finished_at is null and due_at is not null;
+  if not found then
+    return false;
+  end if;
+  update conveyor.jobs set state = case state when 'delayed' then 'waiting' else state end, run_at = statement_timestamp()
+  where id = job;
+  return true;
+end $$;
+revoke execute on function conveyor.end_waits(bigint,text,text) from public;
+comment on function conveyor.end_waits(bigint,text,text) is 'conveyor-pg: private';
+
+-- A job that is suspended would only be suspended again, so its sleeps are ended. One that has none is left alone.
+create function conveyor.promote_job(queue text, job bigint) returns boolean language plpgsql
+set enable_seqscan = off set jit = off as $$
+begin
+  perform from conveyor.jobs where id = job and (queue_name = queue and state = 'delayed') is true for no key update;
+  if not found then
+    return false;
+  elsif exists (select from conveyor.awaited_steps(job)) then
+    return conveyor.end_waits(job, 'sleep', null);
+  end if;
+  update conveyor.jobs set state = 'waiting', run_at = statement_timestamp() where id = job;
+  return true;
+end $$;
+
+-- The caller has locked these jobs, and none is running. Their signals go too: an approval of the old run's
+-- work must not approve the new run's, and each name is then free to be sent again.
+create function conveyor.forget_steps(ids bigint[]) returns void language plpgsql
+security definer set search_path = pg_catalog, pg_temp
+set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+begin
+  delete from conveyor.steps where job_id = any (ids);
+end $$;
+revoke execute on function conveyor.forget_steps(bigint[]) from public;
+comment on function conveyor.forget_steps(bigint[]) is 'conveyor-pg: private';
+
+-- As restart_with_flows. The jobs, and the descendants that start again with them, lose their steps. Their parents do not.
+create function conveyor.restart_afresh(ids bigint[]) returns bigint[] language plpgsql as $$
+declare
+  changed constant bigint[] := conveyor.restart_with_flows(ids);
+begin
+  perform conveyor.forget_steps(array(select unnest(changed) intersect select unnest(conveyor.with_descendants(ids))));
+  return changed;
+end $$;
+
 -- Deletes jobs that ended in one state, after `since` and longer than `retention` ago. It works for
 -- about `patience`, and returns where the next call must go on, or a null name once the sweep is done.
 -- It also counts the names that it has looked at, and the jobs that are due but must be kept.
@@ -2378,7 +2471,7 @@ begin
     end if;
 
     for job in
-      select ctid, finished_at, parent_id, dedup_until,
+      select ctid, id, has_steps, finished_at, parent_id, dedup_until,
              ordered and ending = 'failed' and exists (
                select from conveyor.group_pauses_covering(queue, '__all__', j.group_name)
                where hold = conveyor.hold_of_job(j.id) offset 0) as holds_group,
@@ -2407,6 +2500,10 @@ begin
       end if;
       chunk := chunk || job.ctid;
       chunk_bytes := chunk_bytes + job.bytes;
+      if job.has_steps then  -- They go with it, and each counts as 500 bytes of a payload.
+        chunk_bytes := chunk_bytes + (select coalesce(sum(500 + coalesce(pg_column_size(result), 0)), 0)
+                                      from conveyor.steps where job_id = job.id);
+      end if;
       -- Chunks start small, as nothing tells beforehand how long a trigger takes.
       if cardinality(chunk) >= chunk_size or chunk_bytes > 1000000 then
         perform conveyor.delete_unlocked(chunk);
@@ -5988,6 +6085,7 @@ begin
       when state = 'active' then 'running'
       when conveyor.is_expired(state, expires_at) then 'about to be cancelled, as it has expired'
       when state = 'waiting-children' then 'waiting for another job'
+      when exists (select from conveyor.awaited_steps(head.id) where kind = 'signal') then 'waiting for a signal'
       when state = 'delayed' and run_at > statement_timestamp()
         then 'not due for another ' || date_trunc('second', run_at - statement_timestamp())
       when conveyor.is_held(queue_name, name) or conveyor.is_group_held(queue_name, name, group_name) then 'held by a pause'
@@ -6100,6 +6198,7 @@ declare
   rivals record;
   ahead integer;
   is_blocked boolean;
+  is_suspended boolean;
 begin
   select id, queue_name, name, state, priority, attempt, worker_id, run_at, failure_cause, superseded_by,
          is_key_shared, group_name, expires_at into job
@@ -6116,8 +6215,9 @@ begin
     return;
   elsif job.state not in ('waiting', 'delayed') then
     return query select case job.state when 'waiting-children' then 'children' end, case
-      when job.state = 'waiting-children' then format('It is waiting for %s of its children.', (
-        select count(*) from conveyor.jobs where parent_id = job.id and finished_at is null))
+      when job.state = 'waiting-children' then format('It is waiting for %s of its children%s.', (
+        select count(*) from conveyor.jobs where parent_id = job.id and finished_at is null), (
+        select ', in the step ' || to_json(min(w.name))::text from conveyor.awaited_steps(job.id) w where kind = 'children'))
       when job.state = 'failed' and job.failure_cause = 'child' then conveyor.explain_child_failure(job.id)
       when job.state in ('failed', 'cancelled') and job.superseded_by is not null
         then format('It is %s, and job %s has superseded it with newer data.', job.state, job.superseded_by)
@@ -6127,6 +6227,7 @@ begin
         then format('It is running on worker %s.', job.worker_id)
       else format('It was claimed by worker %s, which has gone silent. '
                   'A live worker of this queue will put it back.', job.worker_id) end;
+    return query select * from conveyor.explain_waits(job.id);
     return;
   end if;
 
@@ -6167,13 +6268,18 @@ begin
       select * from conveyor.ramp_status
       where (queue_name, group_name, job_name) = (wide_queue, '__all__', wide_name) offset 0) ramp;
 
+  return query select * from conveyor.explain_waits(job.id);
+  is_suspended := found;
+  return query
+    select null::text, format('It will expire at %s, if it is still waiting then.', date_trunc('second', job.expires_at))
+    where is_suspended and job.expires_at <= job.run_at;
   return query
     select 'not-due', concat(
       'It is not due for another ', date_trunc('second', job.run_at - statement_timestamp()),
       ', as attempt ' || nullif(job.attempt, 0) || ' failed', '.',
       case when job.expires_at <= job.run_at then ' It will expire before then.' end)
-    where job.state = 'delayed' and job.run_at > statement_timestamp();
-  is_blocked := is_blocked or found;
+    where job.state = 'delayed' and job.run_at > statement_timestamp() and not is_suspended;
+  is_blocked := is_blocked or is_suspended or found;
 
   -- A worker of release 0.1 takes no job that has a group or expires.
   select string_agg(id, ', ') filter (where is_able) as ids, string_agg(id, ', ') filter (where not is_able) as outdated,
@@ -6215,6 +6321,14 @@ begin
        and worker_id in (select unnest(able.unpaused))), able.slots);
   end if;
 end $$;
+
+create or replace function conveyor.explain(job_id bigint) returns text language sql stable as $$
+  select (select format('Job %s is %s.', id, conveyor.describe_target(queue_name, name))
+          from conveyor.jobs where id = job_id) || string_agg(E'\n' || sentence, '') || coalesce((
+    select format(E'\nIt has stored the results of %s of its steps, most recently %s.', finished, to_json(latest))
+    from conveyor.count_steps(job_id) where finished > 0), '')
+  from conveyor.explain_job(job_id)
+$$;
 
 -- A database that was migrated before a restore or a subscription filled it has this row already.
 create function conveyor.skip_known_version() returns trigger language plpgsql as $$
@@ -6320,6 +6434,7 @@ begin
       'select, delete on conveyor.worker_pauses',
       'select on conveyor.tickets, conveyor.group_checks',
       'execute on function conveyor.take_turns, conveyor.release_groups, conveyor.run_group_checks, conveyor.sweep_groups',
+      'execute on function conveyor.end_waits, conveyor.forget_steps',
       'execute on function conveyor.claim_batches, conveyor.exchange_steps',
       'select on conveyor.paused_job_names, conveyor.ramps, conveyor.breakers, conveyor.breaker_failures',
       'execute on function conveyor.admit_jobs, conveyor.count_failures, conveyor.tend_breakers, '
