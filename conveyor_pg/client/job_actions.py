@@ -9,6 +9,7 @@ from conveyor_pg.client.queue import Queue
 from conveyor_pg.client.store import Store
 from conveyor_pg.errors import ConveyorError, NotFound
 from conveyor_pg.values.job import FINISHED, STATES, Job, JobState
+from conveyor_pg.values.steps import StepKind
 
 
 class LeftAlone(ConveyorError):
@@ -19,6 +20,11 @@ def find_job(store: Store, job_id: int) -> Job[Any]:
     if (job := store.get_job(job_id)) is None:
         raise NotFound(f"there is no job {job_id}; a finished job may have been pruned")
     return job
+
+
+def end_waits(queue: Queue, job_id: int, kind: StepKind, name: str | None) -> bool:
+    """Makes a suspended job's sleeps end now, or its waits time out. Returns whether it had any."""
+    return queue._database.run(manage.end_waits(queue.name, job_id, kind, name))
 
 
 class JobAction(NamedTuple):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from conveyor_pg import AsyncQueue, Job, Queue
-from conveyor_pg._ops.jobs import manage
+from conveyor_pg.client.job_actions import end_waits
 from conveyor_pg.values.steps import StepKind
 
 
@@ -39,6 +39,6 @@ def _end_waits(
 ) -> None:
     __tracebackhide__ = True
     source, job_id = _locate(queue, job)
-    if not source._database.run(manage.end_waits(source.name, job_id, kind, name)):
+    if not end_waits(source, job_id, kind, name):
         named = "" if name is None else f" named {name!r}"
         raise AssertionError(f"job {job_id} is in no {what}{named}.\n{source.explain(job_id)}")

@@ -20,7 +20,7 @@ def _encode_each(what: str, values: Mapping[str, Any]) -> dict[str, msgspec.Raw]
     }
 
 
-class Channel:
+class InMemoryChannel:
     """The `WorkerChannel` of a job that has no worker."""
 
     worker_id = "test"
