@@ -22,8 +22,8 @@ from conveyor_pg import (
 )
 from conveyor_pg._payloads.round_trip import write_instance
 from conveyor_pg.client.definitions import BaseDefinition
-from conveyor_pg.client.tasks import BaseTask
 from conveyor_pg.client.steps.in_memory import InMemoryChannel
+from conveyor_pg.client.tasks import BaseTask
 from conveyor_pg.testing.waits import send_signal, skip_sleep, time_out
 from conveyor_pg.values.job import build_job, current_job
 from conveyor_pg.values.options import DEFAULT_MAX_ATTEMPTS
@@ -63,7 +63,10 @@ def make_job(
     a wait that has a timeout raises `SignalTimeout`.
     """
     _payloads.encode("data", data, write_instance)  # refuses what `add` would
-    now, channel = datetime.now(UTC), InMemoryChannel(should_stop, steps or {}, signals or {}, skip_waits)
+    now, channel = (
+        datetime.now(UTC),
+        InMemoryChannel(should_stop, steps or {}, signals or {}, skip_waits),
+    )
     job = build_job(
         next(_ids), "test", "test", data, "active", 0, 1, DEFAULT_MAX_ATTEMPTS, now, now, now, None
     )
