@@ -127,6 +127,17 @@ class Tour:
         assert self._run(steps.exchange_steps("w", asked)).lost
         assert self._queue.signal(mine.id, "b") and self._queue.remove(mine.id)
 
+    def explain_a_wait_and_start_afresh(self):
+        [mine] = self._claim(1)
+        asked = steps.Request("sleep", "a", seconds=60, writes=True, id=mine.id, claim=mine.claim)
+        self._run(steps.exchange_steps("w", [asked]))
+        self._fetch([claim.Outcome(mine.id, mine.claim, "delayed", is_suspended=True)])
+        assert "sleep" in self._queue.explain(mine.id).obstacles and self._queue.get_steps(mine.id)
+        assert self._run(manage.end_waits("q", mine.id, "sleep", "a")) and self._queue.cancel(
+            mine.id
+        )
+        assert self._queue.retry(mine.id, afresh=True) and self._queue.remove(mine.id)
+
     def run_and_fail_parents(self):
         for ending in ("completed", "failed"):
             flow = NewJob("mine", queue_name="q", children=[NewJob("mine", LARGE_DATA)] * 3)
@@ -168,17 +179,6 @@ class Tour:
         self._queue.explain(first.id)
         assert all(self._queue.remove(job.id) for job in (first, second, ungrouped))
         self._fetch()
-
-    def explain_a_wait_and_start_afresh(self):
-        [mine] = self._claim(1)
-        asked = steps.Request("sleep", "a", seconds=60, writes=True, id=mine.id, claim=mine.claim)
-        self._run(steps.exchange_steps("w", [asked]))
-        self._fetch([claim.Outcome(mine.id, mine.claim, "delayed", is_suspended=True)])
-        assert "sleep" in self._queue.explain(mine.id).obstacles and self._queue.get_steps(mine.id)
-        assert self._run(manage.end_waits("q", mine.id, "sleep", "a")) and self._queue.cancel(
-            mine.id
-        )
-        assert self._queue.retry(mine.id, afresh=True) and self._queue.remove(mine.id)
 
     def change_one_job(self):
         job = self._queue.add("soon", delay="1h")
