@@ -50,6 +50,10 @@ create trigger inserted after insert on conveyor.jobs for each row
   when ((new.group_name is not null or new.ordered or new.expires_at is not null) and conveyor.opens_insert(new.id))
   execute function conveyor.on_jobs_inserted();
 
+-- A worker's call looks for watchers once, and sets this if there are none.
+create function conveyor.is_unwatched() returns boolean language sql stable
+  return current_setting('conveyor_pg.unwatched', true) is not distinct from 'on';
+
 create function conveyor.on_job_changed() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 declare
@@ -83,8 +87,7 @@ begin
     perform conveyor.recheck_parent(new.parent_id), conveyor.wake(new.queue_name);
   end if;
 
-  if current_setting('conveyor_pg.unwatched', true) is distinct from 'on'
-     and (new.state, new.progress) is distinct from (old.state, old.progress) then
+  if not conveyor.is_unwatched() and (new.state, new.progress) is distinct from (old.state, old.progress) then
     -- The channel's name is rewritten for each schema: see JOB_EVENTS_CHANNEL in _sql.py.
     perform pg_notify('conveyor_pg_bf36d0af0da5bf9522ffaae29c4ccb24', json_build_array(
       case new.state when old.state then 'progress' else new.state end, new.id, new.queue_name, new.name,
@@ -97,12 +100,10 @@ begin
   return null;
 end $$;
 
--- A worker's call looks for watchers once, and sets `unwatched` if there are none. A job that is
--- then claimed or completed fires no trigger at all.
+-- Nothing follows from a claim or from most completions, unless someone is watching, so they flip `quiet_toggle`.
+-- The server parses a WHEN clause again for each statement, and a plainer condition would cost a fetch 7% more.
 create constraint trigger changed after update on conveyor.jobs
-  deferrable initially deferred for each row
-  when (new.state <> all ('{active,completed}') or new.parent_id is not null or new.is_key_shared
-        or current_setting('conveyor_pg.unwatched', true) is distinct from 'on')
+  deferrable initially deferred for each row when (new.quiet_toggle = old.quiet_toggle)
   execute function conveyor.on_job_changed();
 
 create function conveyor.on_job_deleted() returns trigger language plpgsql

@@ -99,7 +99,8 @@ create table conveyor.jobs (
   ordered      boolean not null default false,
   skip_failed  boolean not null default false,
   expires_at   timestamptz,  -- See expiry.sql, which checks it.
-  has_steps    boolean       -- true if it has rows in steps, else null
+  has_steps    boolean,      -- true if it has rows in steps, else null
+  quiet_toggle boolean not null default false  -- An update that flips it fires no trigger: see job_triggers.sql.
 ) with (
   -- Every job leaves dead rows, so vacuum early. Truncating would lock the workers out.
   autovacuum_vacuum_scale_factor = 0.05,

@@ -25,10 +25,12 @@ end $$;
 create function conveyor.complete_jobs(worker text, ids bigint[], claims bigint[], results jsonb)
 returns boolean language plpgsql as $$
 declare
+  is_unwatched constant boolean := conveyor.is_unwatched();
   recorded integer;
 begin
   update conveyor.jobs
   set state = conveyor.constant_state('completed'), finished_at = statement_timestamp(),
+      quiet_toggle = quiet_toggle <> (is_unwatched and parent_id is null and is_key_shared is not true),
       result = case when results is not null then nullif(results -> (width_bucket(id, ids) - 1), 'null') end
   where ctid = any (array(
     select ctid from conveyor.jobs

@@ -47,6 +47,7 @@ language plpgsql as $$
 declare
   worker constant text := who.worker;
   started_epoch constant text := date_part('epoch', started);
+  is_unwatched constant boolean := conveyor.is_unwatched();
   claimed text;
 begin
   if who.job_options is not null then
@@ -57,7 +58,7 @@ begin
   with activated as (
     update conveyor.jobs
     set state = conveyor.constant_state('active'), worker_id = worker, claim = claim + 1, started_at = started,
-        attempt = least(attempt, 1000000000) + 1
+        attempt = least(attempt, 1000000000) + 1, quiet_toggle = quiet_toggle <> is_unwatched
     where ctid = any (taken)
     returning concat_ws(',', priority, id, claim, to_json(name::text), attempt, max_attempts,
       stalls, max_stalls, date_part('epoch', created_at), date_part('epoch', run_at),

@@ -79,8 +79,8 @@ begin
   where case when pausable then can_read_pauses and conveyor.try_barriers(queue_name, group_name) else true end;
 
   if unmarked is not null then
-    perform set_config('conveyor_pg.unwatched', 'on', true);
-    update conveyor.jobs set has_steps = true, min_revision = greatest(min_revision, 2) where id = any (unmarked);
+    update conveyor.jobs set has_steps = true, min_revision = greatest(min_revision, 2), quiet_toggle = not quiet_toggle
+    where id = any (unmarked);
   end if;
   insert into conveyor.steps as old (job_id, kind, name, result, finished_at, due_at, awaited_by, has_timed_out)
   select id, kind, name, result, case when kind = 'run' or seconds = 0 then statement_timestamp() end,

@@ -14,7 +14,8 @@ alter table conveyor.jobs
   add column ordered boolean not null default false,
   add column skip_failed boolean not null default false,
   add column expires_at timestamptz,
-  add column has_steps boolean;
+  add column has_steps boolean,
+  add column quiet_toggle boolean not null default false;
 
 alter table conveyor.flow_checks add column queue_name text collate "C", add column dedup_key text collate "C",
   add column job_name text collate "C", add column group_name text collate "C";

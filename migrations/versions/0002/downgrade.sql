@@ -62,6 +62,7 @@ alter table conveyor.jobs
   drop column skip_failed,
   drop column expires_at,
   drop column has_steps,
+  drop column quiet_toggle,
   alter max_attempts set default 10,
   alter max_stalls set default 3;
 
