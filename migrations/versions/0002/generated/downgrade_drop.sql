@@ -312,6 +312,8 @@ drop trigger deleted on conveyor.jobs;
 
 drop trigger changed on conveyor.jobs;
 
+drop function conveyor.is_unwatched();
+
 drop trigger inserted on conveyor.jobs;
 
 drop function conveyor.on_jobs_inserted();

@@ -1098,8 +1098,8 @@ begin
   where case when pausable then can_read_pauses and conveyor.try_barriers(queue_name, group_name) else true end;
 
   if unmarked is not null then
-    perform set_config('conveyor_pg.unwatched', 'on', true);
-    update conveyor.jobs set has_steps = true, min_revision = greatest(min_revision, 2) where id = any (unmarked);
+    update conveyor.jobs set has_steps = true, min_revision = greatest(min_revision, 2), quiet_toggle = not quiet_toggle
+    where id = any (unmarked);
   end if;
   insert into conveyor.steps as old (job_id, kind, name, result, finished_at, due_at, awaited_by, has_timed_out)
   select id, kind, name, result, case when kind = 'run' or seconds = 0 then statement_timestamp() end,
@@ -1266,10 +1266,12 @@ comment on function conveyor.signal(bigint,text,jsonb,text) is 'conveyor-pg: pri
 create or replace function conveyor.complete_jobs(worker text, ids bigint[], claims bigint[], results jsonb)
 returns boolean language plpgsql as $$
 declare
+  is_unwatched constant boolean := conveyor.is_unwatched();
   recorded integer;
 begin
   update conveyor.jobs
   set state = conveyor.constant_state('completed'), finished_at = statement_timestamp(),
+      quiet_toggle = quiet_toggle <> (is_unwatched and parent_id is null and is_key_shared is not true),
       result = case when results is not null then nullif(results -> (width_bucket(id, ids) - 1), 'null') end
   where ctid = any (array(
     select ctid from conveyor.jobs
@@ -2049,6 +2051,10 @@ create trigger inserted after insert on conveyor.jobs for each row
   when ((new.group_name is not null or new.ordered or new.expires_at is not null) and conveyor.opens_insert(new.id))
   execute function conveyor.on_jobs_inserted();
 
+-- A worker's call looks for watchers once, and sets this if there are none.
+create function conveyor.is_unwatched() returns boolean language sql stable
+  return current_setting('conveyor_pg.unwatched', true) is not distinct from 'on';
+
 create or replace function conveyor.on_job_changed() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 declare
@@ -2082,8 +2088,7 @@ begin
     perform conveyor.recheck_parent(new.parent_id), conveyor.wake(new.queue_name);
   end if;
 
-  if current_setting('conveyor_pg.unwatched', true) is distinct from 'on'
-     and (new.state, new.progress) is distinct from (old.state, old.progress) then
+  if not conveyor.is_unwatched() and (new.state, new.progress) is distinct from (old.state, old.progress) then
     -- The channel's name is rewritten for each schema: see JOB_EVENTS_CHANNEL in _sql.py.
     perform pg_notify('conveyor_pg_bf36d0af0da5bf9522ffaae29c4ccb24', json_build_array(
       case new.state when old.state then 'progress' else new.state end, new.id, new.queue_name, new.name,
@@ -2098,12 +2103,10 @@ end $$;
 revoke execute on function conveyor.on_job_changed() from public;
 comment on function conveyor.on_job_changed() is 'conveyor-pg: private';
 
--- A worker's call looks for watchers once, and sets `unwatched` if there are none. A job that is
--- then claimed or completed fires no trigger at all.
+-- Nothing follows from a claim or from most completions, unless someone is watching, so they flip `quiet_toggle`.
+-- The server parses a WHEN clause again for each statement, and a plainer condition would cost a fetch 7% more.
 create constraint trigger changed after update on conveyor.jobs
-  deferrable initially deferred for each row
-  when (new.state <> all ('{active,completed}') or new.parent_id is not null or new.is_key_shared
-        or current_setting('conveyor_pg.unwatched', true) is distinct from 'on')
+  deferrable initially deferred for each row when (new.quiet_toggle = old.quiet_toggle)
   execute function conveyor.on_job_changed();
 
 create or replace function conveyor.on_job_deleted() returns trigger language plpgsql
@@ -4157,6 +4160,7 @@ language plpgsql as $$
 declare
   worker constant text := who.worker;
   started_epoch constant text := date_part('epoch', started);
+  is_unwatched constant boolean := conveyor.is_unwatched();
   claimed text;
 begin
   if who.job_options is not null then
@@ -4167,7 +4171,7 @@ begin
   with activated as (
     update conveyor.jobs
     set state = conveyor.constant_state('active'), worker_id = worker, claim = claim + 1, started_at = started,
-        attempt = least(attempt, 1000000000) + 1
+        attempt = least(attempt, 1000000000) + 1, quiet_toggle = quiet_toggle <> is_unwatched
     where ctid = any (taken)
     returning concat_ws(',', priority, id, claim, to_json(name::text), attempt, max_attempts,
       stalls, max_stalls, date_part('epoch', created_at), date_part('epoch', run_at),
