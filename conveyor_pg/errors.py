@@ -88,7 +88,16 @@ class Stalled(ConveyorError):
 
 
 class ChildFailed(ConveyorError):
-    """The error recorded for a parent whose child has failed for good, or was cancelled."""
+    """The error of a parent whose child has failed for good, or was cancelled.
+
+    `Steps.children` raises it in the handler, and `job` is then that child, unless it has been deleted.
+    """
+
+    _step: tuple[int, str] | None = None  # the id of the parent, and the name of its step
+
+    def __init__(self, message: str = "", job: Any = None) -> None:
+        super().__init__(message)
+        self.job = job
 
 
 class Expired(ConveyorError):

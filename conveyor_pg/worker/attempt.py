@@ -1,6 +1,6 @@
 """One claim of one job, from the moment it is claimed until its outcome is on record."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -8,6 +8,7 @@ import msgspec
 from conveyor_pg._ops.claim import Claim, Outcome
 from conveyor_pg.client.steps.journal import Journal
 from conveyor_pg.values.job import Job, StopReason
+from conveyor_pg.values.middleware import Middleware
 
 Report = Callable[["Attempt", bytes | None, str | None], None]
 """Takes an attempt's new progress, or a line for its log."""
@@ -23,6 +24,8 @@ class Attempt(msgspec.Struct, eq=False):
     report: Report
     ask: AskForSteps
     journal: Journal | None = None
+    middleware: Sequence[Middleware] = ()
+    """What is around its handler, and so goes around the add of its steps' children."""
     stop_reason: StopReason | None = None
     is_told: bool = False
     """Its handler has learnt of `stop_reason`, and so may not have done all of its work."""

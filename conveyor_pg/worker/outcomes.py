@@ -7,7 +7,7 @@ from typing import Any, Literal
 from conveyor_pg import _payloads
 from conveyor_pg._checks import optional_seconds
 from conveyor_pg._ops.claim import Claim, Outcome
-from conveyor_pg.errors import JobTimeout, PayloadError, ProcessCrashed, Stalled
+from conveyor_pg.errors import ChildFailed, JobTimeout, PayloadError, ProcessCrashed, Stalled
 from conveyor_pg.values.directives import HandlerPause, PauseGroup, Snooze, Unrecoverable
 from conveyor_pg.values.log_fields import job_fields
 from conveyor_pg.values.steps import is_suspension
@@ -80,7 +80,11 @@ def _after_error(attempt: Attempt, handler: Handler, error: BaseException) -> De
         return given_back(attempt.claim, error.seconds), None
     if isinstance(error, HandlerPause):
         return given_back(attempt.claim), error
-    outcome, _ = failed(attempt.claim, error, is_final=isinstance(error, Unrecoverable))
+    uncaught = _uncaught_steps(attempt.claim.id, error)
+    is_final = bool(uncaught) or isinstance(error, Unrecoverable)
+    outcome, _ = failed(attempt.claim, error, is_final=is_final)
+    if uncaught and outcome.error:
+        outcome.error["steps"] = sorted(uncaught)
     if handler.retry_on is not None and not _is_among(error, handler.retry_on + _ALWAYS_RETRIED):
         outcome.state = "failed"  # Unlike `Unrecoverable`, it still counts towards a breaker.
     if outcome.state == "delayed" and handler.retry_delay is not None:
@@ -94,6 +98,14 @@ def _after_error(attempt: Attempt, handler: Handler, error: BaseException) -> De
                 extra=job_fields(attempt.job),
             )
     return outcome, error
+
+
+def _uncaught_steps(job_id: int, error: BaseException) -> set[str]:
+    """The job's steps whose `ChildFailed` this is, or is a group with."""
+    if isinstance(error, BaseExceptionGroup):
+        return {name for each in error.exceptions for name in _uncaught_steps(job_id, each)}
+    step = error._step if isinstance(error, ChildFailed) else None
+    return {step[1]} if step and step[0] == job_id else set()
 
 
 def _is_among(error: BaseException, kinds: tuple[type[BaseException], ...]) -> bool:

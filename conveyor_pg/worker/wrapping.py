@@ -13,8 +13,12 @@ Given = Job[Any] | list[Job[Any]]
 """What a handler takes. For a batch, the middleware is entered once for each job."""
 
 
-def _jobs(given: Given) -> list[Job[Any]]:
-    return given.copy() if isinstance(given, list) else [given]
+def _jobs(given: Given, middleware: Sequence[Middleware]) -> list[Job[Any]]:
+    """It also leaves the middleware where the jobs' steps can find it."""
+    jobs = given.copy() if isinstance(given, list) else [given]
+    for job in jobs:
+        job._channel.middleware = middleware
+    return jobs
 
 
 def _note_return(jobs: list[Job[Any]]) -> None:
@@ -28,14 +32,14 @@ def wrap(
 ) -> Callable[[Any], Any]:
     async def call_async(given: Given) -> Any:
         async with AsyncExitStack() as entered:
-            for job, each in product(jobs := _jobs(given), middleware):
+            for job, each in product(jobs := _jobs(given, middleware), middleware):
                 await entered.enter_async_context(each.around_async_handler(job))
             entered.callback(_note_return, jobs)
             return await handler(given)
 
     def call(given: Given) -> Any:
         with ExitStack() as entered:
-            for job, each in product(jobs := _jobs(given), middleware):
+            for job, each in product(jobs := _jobs(given, middleware), middleware):
                 entered.enter_context(each.around_handler(job))
             try:
                 result = handler(given)

@@ -4,6 +4,7 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import assert_type
 
 from conveyor_pg import (
@@ -21,6 +22,8 @@ from conveyor_pg import (
     Store,
     Worker,
     WorkerGroup,
+    Steps,
+    chain,
     get_current_job,
 )
 from conveyor_pg.dashboard import Dashboard, TokenAuth
@@ -95,7 +98,12 @@ assert_type(resize.result_of(resize.add_bulk([(7,), {"image_id": 8}])[0]), Charg
 resize.using(tz="Europe/Paris", overlap=False).cron("@daily", 7)
 charge.every("1h", Charge(1), overlap=False, priority=1)
 queue.set_schedules([NewSchedule(resize.new(7), cron="@daily")], version=2)
+links = resize.using(priority=1), partial(resize, width=1), charge, NewJob("n")
+store.add_flow(chain(fetch.new("a"), *links))
+print(len(Steps().children("sizes", [resize.new(7)], on_child_failure="ignore")))
 
+chain(fetch, resize)  # wrong
+chain(fetch.new("a"), len)  # wrong
 resize.add("seven")  # wrong
 resize.using(group="acme").add()  # wrong
 resize.new(7, height=1)  # wrong

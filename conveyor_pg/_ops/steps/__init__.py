@@ -16,7 +16,7 @@ class Request(msgspec.Struct, omit_defaults=True, gc=False):
 
     kind: StepKind | None = None
     name: str | None = None
-    result: msgspec.Raw = _NOTHING
+    result: msgspec.Raw = _NOTHING  # For children, the jobs to add.
     seconds: float | None = None  # until a sleep ends, or a wait times out
     writes: bool = False
     loads: bool = False
@@ -36,6 +36,7 @@ class Stored(msgspec.Struct, array_like=True, gc=False):
     result: msgspec.Raw
     is_finished: bool = True
     has_timed_out: bool = False
+    child_ids: list[int] | None = None  # Its result is then the ids of those that did not complete.
 
 
 class Reply(msgspec.Struct, omit_defaults=True, gc=False):

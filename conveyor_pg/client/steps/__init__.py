@@ -2,9 +2,9 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from queue import SimpleQueue
-from typing import Any, TypeVar, TypeVarTuple, overload
+from typing import Any, Literal, TypeVar, TypeVarTuple, overload
 
 from conveyor_pg._db import borrowed
 from conveyor_pg._db.drivers import drive, drive_async
@@ -13,7 +13,7 @@ from conveyor_pg._ops import Op
 from conveyor_pg._sql import Schema
 from conveyor_pg.client.steps.core import BaseSteps
 from conveyor_pg.errors import InvalidType
-from conveyor_pg.values.options import Duration
+from conveyor_pg.values.options import Duration, NewJob
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -77,6 +77,16 @@ class Steps(BaseSteps):
     def wait_for(self, name: str, timeout: Duration | None = None, *, data_type: Any = None) -> Any:
         """Free the slot until this signal comes, and return its data. Raises `SignalTimeout`."""
         return _now(self._wait_for(name, timeout, data_type))
+
+    def children(
+        self, name: str, jobs: Iterable[NewJob], *, on_child_failure: Literal["fail", "ignore"] = "fail"
+    ) -> list[Any]:
+        """Add these jobs once, free the slot until all have finished, and return their results in order.
+
+        If one has failed or been cancelled, this raises `ChildFailed`, or with "ignore" returns that
+        error in the child's place.
+        """
+        return _now(self._children(name, jobs, on_child_failure))
 
     async def _send(self, request: bytes) -> bytes:
         replies: SimpleQueue[bytes] = SimpleQueue()
@@ -148,6 +158,12 @@ class AsyncSteps(BaseSteps):
     ) -> Any:
         """`Steps.wait_for`."""
         return await self._wait_for(name, timeout, data_type)
+
+    async def children(
+        self, name: str, jobs: Iterable[NewJob], *, on_child_failure: Literal["fail", "ignore"] = "fail"
+    ) -> list[Any]:
+        """`Steps.children`."""
+        return await self._children(name, jobs, on_child_failure)
 
     async def _send(self, request: bytes) -> bytes:
         loop = asyncio.get_running_loop()

@@ -1,6 +1,6 @@
 """The logic of steps, written once as coroutines. For `Steps`, nothing that they await ever suspends."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from time import monotonic
 from typing import Any, Literal, NoReturn
@@ -8,14 +8,15 @@ from typing import Any, Literal, NoReturn
 import msgspec
 
 from conveyor_pg import _checks
-from conveyor_pg._ops import Op, T, steps
+from conveyor_pg._ops import Op, T, enqueue, steps
 from conveyor_pg._ops.steps import Request, Stored
+from conveyor_pg.client.steps import children
 from conveyor_pg.client.steps.journal import Journal
 from conveyor_pg.client.steps.results import ResultType, result_type_of
 from conveyor_pg.errors import DatabaseError, InvalidValue, SignalTimeout
 from conveyor_pg.values.directives import Unrecoverable
 from conveyor_pg.values.job import Job, current_job
-from conveyor_pg.values.options import Duration
+from conveyor_pg.values.options import Duration, NewJob
 from conveyor_pg.values.steps import StepKind, Suspended
 
 # The reply to one step's write also says whether the next may begin, and is trusted for this long.
@@ -155,6 +156,47 @@ class BaseSteps:
         if not (is_saved and journal.stored[kind, name].is_finished):
             await self._suspend("wait" if is_saved else "yield")
         return journal.stored[kind, name]
+
+    async def _children(self, name: str, jobs: Iterable[NewJob], on_failure: str) -> list[Any]:
+        if on_failure not in ("fail", "ignore"):
+            raise InvalidValue(f"on_child_failure must be 'fail' or 'ignore', not {on_failure!r}")
+        journal, given = self._journal, children.read_given(jobs)
+        stored = await self._begin("children", name)
+        if journal.children is None:
+            journal.children = {child.id: child for child in self._job.children}
+        if stored is None or not stored.is_finished:
+            journal.under_way.add(name)
+            try:
+                if stored is None:
+                    stored = await self._add_children(name, given)
+                else:
+                    stored = await self._ask_for_children(name, None)
+            finally:
+                journal.under_way.discard(name)
+            if stored is not None and not stored.is_finished:
+                await self._suspend("wait")
+            # Children that have finished since this attempt began are loaded by the next.
+            if stored is None or not children.are_loaded(stored, journal.children):
+                await self._suspend("yield")
+        assert stored is not None
+        ignore = on_failure == "ignore"
+        return children.read_results(self._job, stored, journal.children, given, ignore)
+
+    async def _add_children(self, name: str, given: list[NewJob]) -> Stored | None:
+        if not await self._may_go_on():
+            return None
+        self._journal.check_room(name)
+        middleware = getattr(self._channel, "middleware", ()) if given else ()
+        with enqueue.around_add(middleware, self._job.queue_name, given) as meta:
+            chunks = enqueue.encode_children(self._job, given, meta)
+            self._journal.reserve_children(name, len(given))
+            return await self._ask_for_children(name, chunks)
+
+    async def _ask_for_children(self, name: str, chunks: str | None) -> Stored | None:
+        """None means that the attempt is over, or that the job has been cancelled."""
+        request = Request("children", name, msgspec.Raw(steps.encode(chunks)), writes=True)
+        is_saved = await self._ask(request)
+        return self._journal.stored.get(("children", name)) if is_saved else None
 
     async def _begin(self, kind: StepKind, name: str) -> Stored | None:
         """Returns what is on record of a step."""

@@ -1,12 +1,14 @@
 """What one attempt knows of its job's steps. Every `Steps` of that attempt shares it."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from conveyor_pg._ops.steps import Stored
 from conveyor_pg.errors import InvalidValue
 from conveyor_pg.values.directives import Unrecoverable
+from conveyor_pg.values.job import Job
 
 MAX_STEPS = 10_000
+MAX_CHILDREN = 100_000  # Each attempt loads them all.
 MAX_BYTES = 16 * 1024 * 1024
 
 
@@ -20,6 +22,8 @@ class Journal:
         self.has_work_left = False  # A step was turned away, so the job must not wait for others.
         self.under_way: set[object] = set()  # the steps that are running or being written
         self.suspension: Literal["wait", "yield"] | None = None
+        self.children: dict[int, Job[Any]] | None = None  # the job's, by id, once a step needs them
+        self._child_counts: dict[str, int] = {}
         self._used: dict[str, object] = {}
         self._bytes = 0
 
@@ -38,6 +42,16 @@ class Journal:
         earlier = self.stored.get(key := (step.kind, step.name))
         self._bytes += len(step.result) - (len(earlier.result) if earlier else 0)
         self.stored[key] = step
+        if step.child_ids:
+            self._child_counts[step.name] = len(step.child_ids)
+
+    def reserve_children(self, name: str, count: int) -> None:
+        if sum(self._child_counts.values()) + count > MAX_CHILDREN:
+            raise Unrecoverable(
+                f"a job's steps may have {MAX_CHILDREN:,} children, and {name!r} would pass that. "
+                "Give its children children of their own"
+            )
+        self._child_counts[name] = count
 
     def check_room(self, name: str, size: int = 0) -> None:
         """No retry would help, so these errors are final."""

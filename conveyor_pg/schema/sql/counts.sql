@@ -67,7 +67,7 @@ begin
         from (select distinct queue_name, dedup_key, c.job_name, group_name from checks c where dedup_key is not null) keys))
       and case when state <> 'waiting-children' or conveyor.is_expired(state, expires_at) then false
                when dedup_key is not null then conveyor.job_ahead(j) is null
-               else not conveyor.has_unfinished_child(id) end
+               else not conveyor.must_wait_for_children(id, on_child_failure) end
     group by 1, 2, 3, 4;
 end $$;
 
