@@ -59,7 +59,9 @@ def _job_for(link: object) -> NewJob:
     else:
         raise _checks.wrong_type("it", "a task, a partial of one, a definition or a NewJob", target)
     if job.on_child_failure != "fail":
-        raise InvalidValue("it needs the result of the link before it, so it cannot ignore a failure")
+        raise InvalidValue(
+            "it needs the result of the link before it, so it cannot ignore a failure"
+        )
     if job._origin is not None:
         job._origin = job._origin._replace(encode=_no_data_yet)
     job._result_goes_to = ""

@@ -67,7 +67,9 @@ class BaseTask(BaseDefinition[dict[str, Any]], Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self._data_type = Arguments(self.name, function)
         self._function = self._data_type.handler()
-        self._origin = Origin(self._data_type.encode, queue._defaults, self._options, self._data_type.read_result)
+        self._origin = Origin(
+            self._data_type.encode, queue._defaults, self._options, self._data_type.read_result
+        )
         self._emit_added: Callable[[list[Job[Any]]], list[Job[Any]]] = queue._emit_added
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:

@@ -90,7 +90,16 @@ class NewJob:
     does it fail, unless `on_child_failure` is "ignore".
     """
 
-    __slots__ = ("_origin", "_result_goes_to", "children", "data", "name", "on_child_failure", "options", "queue_name")
+    __slots__ = (
+        "_origin",
+        "_result_goes_to",
+        "children",
+        "data",
+        "name",
+        "on_child_failure",
+        "options",
+        "queue_name",
+    )
 
     def __init__(
         self,

@@ -19,10 +19,10 @@ from conveyor_pg import (
     NewSchedule,
     Pause,
     Queue,
+    Steps,
     Store,
     Worker,
     WorkerGroup,
-    Steps,
     chain,
     get_current_job,
 )

@@ -79,7 +79,11 @@ class Steps(BaseSteps):
         return _now(self._wait_for(name, timeout, data_type))
 
     def children(
-        self, name: str, jobs: Iterable[NewJob], *, on_child_failure: Literal["fail", "ignore"] = "fail"
+        self,
+        name: str,
+        jobs: Iterable[NewJob],
+        *,
+        on_child_failure: Literal["fail", "ignore"] = "fail",
     ) -> list[Any]:
         """Add these jobs once, free the slot until all have finished, and return their results in order.
 
@@ -160,7 +164,11 @@ class AsyncSteps(BaseSteps):
         return await self._wait_for(name, timeout, data_type)
 
     async def children(
-        self, name: str, jobs: Iterable[NewJob], *, on_child_failure: Literal["fail", "ignore"] = "fail"
+        self,
+        name: str,
+        jobs: Iterable[NewJob],
+        *,
+        on_child_failure: Literal["fail", "ignore"] = "fail",
     ) -> list[Any]:
         """`Steps.children`."""
         return await self._children(name, jobs, on_child_failure)

@@ -29,7 +29,9 @@ def are_loaded(step: Stored, loaded: dict[int, Job[Any]]) -> bool:
     """Whether each child had ended as the step says it has, when this attempt began."""
     failed = _failed_ids(step)
     return all(
-        child in loaded and loaded[child].finished_at and (loaded[child].state == "completed") != (child in failed)
+        child in loaded
+        and loaded[child].finished_at
+        and (loaded[child].state == "completed") != (child in failed)
         for child in step.child_ids or ()
     )
 

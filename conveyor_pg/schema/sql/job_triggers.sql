@@ -76,6 +76,9 @@ begin
   elsif is_finished and new.is_key_shared and new.state <> old.state then
     perform conveyor.recheck_key(new);
   end if;
+  if new.failure_cause = 'child' and old.state = 'active' then
+    perform conveyor.reopen_steps(new);
+  end if;
   if new.group_name is not null or old.group_name is not null or new.ordered then
     perform conveyor.follow_group_change(old, new);
   end if;

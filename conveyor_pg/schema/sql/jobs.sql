@@ -79,7 +79,7 @@ create table conveyor.jobs (
   logs         jsonb,
   cancel_requested boolean,
   parent_id    bigint,
-  on_child_failure text,  -- 'fail' or 'ignore' for a parent, else null
+  on_child_failure text,  -- null unless it is a parent: see flows.sql
   dedup_key    text,
   dedup_until  timestamptz,
   meta         conveyor.meta,

@@ -42,7 +42,7 @@ begin
 end $$;
 
 -- Records every other ending: a retry, a final failure, or a job given back with its attempt unspent. If
--- someone has asked to cancel the job, any of those cancels it.
+-- someone has asked to cancel the job, any of those cancels it. An error that names `steps` is their ChildFailed.
 create function conveyor.return_jobs(worker text, outcomes jsonb) returns boolean
 language plpgsql as $$
 declare
@@ -50,14 +50,15 @@ declare
 begin
   update conveyor.jobs j
   set state = case when j.cancel_requested then 'cancelled' else o.state end,
-      attempt = j.attempt - (o.error is null and o.state <> 'cancelled')::integer,
+      attempt = j.attempt - (o.error is null and o.state <> 'cancelled' or (o.error ? 'steps') is true)::integer,
       run_at = case when o.is_suspended then conveyor.wake_time(j.id, j.claim) when o.state = 'delayed'
         then statement_timestamp() + coalesce(make_interval(secs => o.delay),
                                               conveyor.retry_delay(j.attempt, j.backoff, j.max_backoff))
         else j.run_at end,
       finished_at = case when j.cancel_requested or o.state in ('failed', 'cancelled')
                          then statement_timestamp() end,
-      failure_cause = case when o.state = 'failed' and j.cancel_requested is not true then 'error' end,
+      failure_cause = case when o.state = 'failed' and j.cancel_requested is not true
+                           then case when o.error ? 'steps' then 'child' else 'error' end end,
       errors = conveyor.with_error(j.errors, o.error)
   from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb, is_suspended boolean),
   lateral (select ctid from conveyor.jobs

@@ -14,6 +14,7 @@ create table conveyor.steps (
   kind          text collate "C",  -- 'run', 'sleep', 'signal' or 'children'
   name          text collate "C",
   result        json,  -- not jsonb, which would reorder keys, so that a replay gets just what the first run did
+  child_ids     bigint[],  -- See step_children.sql.
   primary key (job_id, kind, name)
 ) with (autovacuum_vacuum_scale_factor = 0.05, autovacuum_vacuum_threshold = 10000, vacuum_truncate = off);
 comment on table conveyor.steps is 'conveyor-pg: the steps and signals of jobs, until those jobs are deleted';
@@ -86,7 +87,7 @@ begin
   select id, kind, name, result, case when kind = 'run' or seconds = 0 then statement_timestamp() end,
          statement_timestamp() + make_interval(secs => seconds),
          case when kind <> 'run' and seconds is distinct from 0 then claim end, (kind = 'signal' and seconds = 0) is true
-  from unnest(owned) where kind is not null
+  from unnest(owned) where kind <> 'children'
   on conflict (job_id, kind, name) do update
   set finished_at = case when old.due_at <= statement_timestamp() then statement_timestamp() end,
       has_timed_out = (old.kind = 'signal' and old.due_at <= statement_timestamp()) is true,
@@ -94,7 +95,8 @@ begin
   where old.finished_at is null;
 
   if has_more then
-    select coalesce(json_agg(json_build_array(place, s.kind, s.name, s.result, finished_at is not null, has_timed_out)), '[]'),
+    perform conveyor.take_children_step(id, claim, name, result #>> '{}') from unnest(owned) where kind = 'children';
+    select coalesce(json_agg(json_build_array(place, s.kind, s.name, s.result, finished_at is not null, has_timed_out, child_ids)), '[]'),
            array(select place from unnest(owned) where case when pausable then conveyor.is_held_while_running(id) end)
     into steps, held
     from unnest(owned) r, lateral (
@@ -166,12 +168,12 @@ create constraint trigger committing after insert on conveyor.steps deferrable i
   when (new.kind ^@ 'uncommitted') execute function conveyor.on_step_committing();
 
 -- When a job that is suspending must run again. The caller has locked its row, and this function is volatile, so
--- it sees every signal that will not find the job suspended. A job that waits for children is held back for them.
+-- it sees every signal that will not find the job suspended. A child that it misses leaves a check.
 create function conveyor.wake_time(job bigint, its_claim bigint) returns timestamptz language plpgsql as $$
 begin
   return greatest(statement_timestamp(), (
-    select min(case when finished_at is null and kind <> 'children' then coalesce(due_at, '9000-01-01T00:00Z')
-                    else '-infinity' end)
+    select min(case when finished_at is not null or kind = 'children' and conveyor.have_finished(job, child_ids) then '-infinity'
+                    else coalesce(due_at, '9000-01-01T00:00Z') end)
     from conveyor.steps where job_id = job and awaited_by = its_claim));
 end $$;
 

@@ -212,6 +212,7 @@ create table conveyor.steps (
   kind          text collate "C",
   name          text collate "C",
   result        json,
+  child_ids     bigint[],
   primary key (job_id, kind, name)
 ) with (autovacuum_vacuum_scale_factor = 0.05, autovacuum_vacuum_threshold = 10000, vacuum_truncate = off);
 comment on table conveyor.steps is 'conveyor-pg: the steps and signals of jobs, until those jobs are deleted';

@@ -334,11 +334,35 @@ drop function conveyor.child_error(bigint);
 
 drop function conveyor.has_failed_for_child(conveyor.jobs);
 
+drop function conveyor.with_passed_result(bigint,text,jsonb);
+
+drop function conveyor.must_wait_for_children(bigint,text);
+
+drop function conveyor.fails_with_child(text);
+
 drop function conveyor.has_unfinished_child(bigint);
 
 drop function conveyor.child_in(bigint,text[]);
 
 drop function conveyor.recheck_key(conveyor.jobs);
+
+drop function conveyor.disown_step_children(bigint[]);
+
+drop function conveyor.reopen_steps(conveyor.jobs);
+
+drop function conveyor.children_to_restart(bigint);
+
+drop function conveyor.uncaught_children(bigint);
+
+drop function conveyor.uncaught_steps(bigint);
+
+drop function conveyor.take_children_step(bigint,bigint,text,text);
+
+drop function conveyor.has_children_to_collect(bigint);
+
+drop function conveyor.awaits_only_children(bigint);
+
+drop function conveyor.have_finished(bigint,bigint[]);
 
 drop function conveyor.next_in_line(text,text,text,text);
 
@@ -359,6 +383,8 @@ drop function conveyor.jobs_in_line(text,text,text,text,boolean,timestamp with t
 drop function conveyor.rank_in_line(text,timestamp with time zone,timestamp with time zone);
 
 drop function conveyor.keys_to_lock(text,text,boolean);
+
+drop function conveyor.insert_flows(text,bigint);
 
 drop function conveyor.jobs_in(text,jsonb);
 

@@ -1105,7 +1105,7 @@ begin
   select id, kind, name, result, case when kind = 'run' or seconds = 0 then statement_timestamp() end,
          statement_timestamp() + make_interval(secs => seconds),
          case when kind <> 'run' and seconds is distinct from 0 then claim end, (kind = 'signal' and seconds = 0) is true
-  from unnest(owned) where kind is not null
+  from unnest(owned) where kind <> 'children'
   on conflict (job_id, kind, name) do update
   set finished_at = case when old.due_at <= statement_timestamp() then statement_timestamp() end,
       has_timed_out = (old.kind = 'signal' and old.due_at <= statement_timestamp()) is true,
@@ -1113,7 +1113,8 @@ begin
   where old.finished_at is null;
 
   if has_more then
-    select coalesce(json_agg(json_build_array(place, s.kind, s.name, s.result, finished_at is not null, has_timed_out)), '[]'),
+    perform conveyor.take_children_step(id, claim, name, result #>> '{}') from unnest(owned) where kind = 'children';
+    select coalesce(json_agg(json_build_array(place, s.kind, s.name, s.result, finished_at is not null, has_timed_out, child_ids)), '[]'),
            array(select place from unnest(owned) where case when pausable then conveyor.is_held_while_running(id) end)
     into steps, held
     from unnest(owned) r, lateral (
@@ -1191,12 +1192,12 @@ create constraint trigger committing after insert on conveyor.steps deferrable i
   when (new.kind ^@ 'uncommitted') execute function conveyor.on_step_committing();
 
 -- When a job that is suspending must run again. The caller has locked its row, and this function is volatile, so
--- it sees every signal that will not find the job suspended. A job that waits for children is held back for them.
+-- it sees every signal that will not find the job suspended. A child that it misses leaves a check.
 create function conveyor.wake_time(job bigint, its_claim bigint) returns timestamptz language plpgsql as $$
 begin
   return greatest(statement_timestamp(), (
-    select min(case when finished_at is null and kind <> 'children' then coalesce(due_at, '9000-01-01T00:00Z')
-                    else '-infinity' end)
+    select min(case when finished_at is not null or kind = 'children' and conveyor.have_finished(job, child_ids) then '-infinity'
+                    else coalesce(due_at, '9000-01-01T00:00Z') end)
     from conveyor.steps where job_id = job and awaited_by = its_claim));
 end $$;
 
@@ -1283,7 +1284,7 @@ begin
 end $$;
 
 -- Records every other ending: a retry, a final failure, or a job given back with its attempt unspent. If
--- someone has asked to cancel the job, any of those cancels it.
+-- someone has asked to cancel the job, any of those cancels it. An error that names `steps` is their ChildFailed.
 create or replace function conveyor.return_jobs(worker text, outcomes jsonb) returns boolean
 language plpgsql as $$
 declare
@@ -1291,14 +1292,15 @@ declare
 begin
   update conveyor.jobs j
   set state = case when j.cancel_requested then 'cancelled' else o.state end,
-      attempt = j.attempt - (o.error is null and o.state <> 'cancelled')::integer,
+      attempt = j.attempt - (o.error is null and o.state <> 'cancelled' or (o.error ? 'steps') is true)::integer,
       run_at = case when o.is_suspended then conveyor.wake_time(j.id, j.claim) when o.state = 'delayed'
         then statement_timestamp() + coalesce(make_interval(secs => o.delay),
                                               conveyor.retry_delay(j.attempt, j.backoff, j.max_backoff))
         else j.run_at end,
       finished_at = case when j.cancel_requested or o.state in ('failed', 'cancelled')
                          then statement_timestamp() end,
-      failure_cause = case when o.state = 'failed' and j.cancel_requested is not true then 'error' end,
+      failure_cause = case when o.state = 'failed' and j.cancel_requested is not true
+                           then case when o.error ? 'steps' then 'child' else 'error' end end,
       errors = conveyor.with_error(j.errors, o.error)
   from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb, is_suspended boolean),
   lateral (select ctid from conveyor.jobs
@@ -1534,10 +1536,9 @@ begin
   return ids;
 end $$;
 
--- For a flow, or a batch too large for one jsonb value: `chunks` has an array of runs on each
--- line. In a flow, a run's `parent` is the position of an earlier job.
-create or replace function conveyor.insert_chunks(queue text, chunks text, is_flow boolean) returns bigint[]
-language plpgsql as $$
+-- `chunks` has an array of runs on each line. A run's `parent` is the position of an earlier job, and the
+-- jobs of a run that has none are children of `above`.
+create function conveyor.insert_flows(chunks text, above bigint) returns bigint[] language plpgsql as $$
 declare
   chunk text;
   run jsonb;
@@ -1545,16 +1546,28 @@ declare
   ids bigint[] := '{}';
 begin
   foreach chunk in array string_to_array(chunks collate "C", chr(10)) loop
-    if not is_flow then
-      ids := ids || conveyor.insert_jobs(queue, chunk::jsonb);
-      continue;
-    end if;
     for run in select jsonb_array_elements(chunk::jsonb) loop
-      run := run || jsonb_build_object('parent_id', ids[(run -> 'parent')::integer]);
-      foreach added in array conveyor.insert_jobs(queue, jsonb_build_array(run)) loop
+      run := run || jsonb_build_object('parent_id', coalesce(ids[(run -> 'parent')::integer], above));
+      foreach added in array conveyor.insert_jobs(null, jsonb_build_array(run)) loop
         ids[cardinality(ids) + 1] := added;  -- in place, where || would copy the array each time
       end loop;
     end loop;
+  end loop;
+  return ids;
+end $$;
+
+-- For a flow, or a batch too large for one jsonb value.
+create or replace function conveyor.insert_chunks(queue text, chunks text, is_flow boolean) returns bigint[]
+language plpgsql as $$
+declare
+  chunk text;
+  ids bigint[] := '{}';
+begin
+  if is_flow then
+    return conveyor.insert_flows(chunks, null);
+  end if;
+  foreach chunk in array string_to_array(chunks collate "C", chr(10)) loop
+    ids := ids || conveyor.insert_jobs(queue, chunk::jsonb);
   end loop;
   return ids;
 end $$;
@@ -1810,6 +1823,126 @@ language sql stable as $$
   where rank = waiting
 $$;
 
+-- Whether all of these children have finished or gone. One probe is enough, unless another step has children too.
+create function conveyor.have_finished(parent bigint, children bigint[]) returns boolean language plpgsql stable
+set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  unfinished constant bigint := conveyor.child_in(parent, '{waiting,active,waiting-children,delayed}');
+begin
+  if unfinished is null or unfinished = any (children) then
+    return unfinished is null;
+  end if;
+  children := children || '{}'::bigint[];  -- It is read from storage once, and not for each element.
+  for place in reverse cardinality(children)..1 loop  -- The last one added is likely to finish last.
+    if exists (select from conveyor.jobs where id = children[place] and (finished_at is null) is true) then
+      return false;
+    end if;
+  end loop;
+  return true;
+end $$;
+
+-- Whether a job's last attempt stopped for children and for nothing else, and no step has all of its own yet.
+create function conveyor.awaits_only_children(job bigint) returns boolean language plpgsql stable as $$
+begin
+  return (select bool_and(kind = 'children' and not conveyor.have_finished(job, child_ids)) is true from conveyor.steps
+          where job_id = job and awaited_by = (select claim from conveyor.jobs where id = job));
+end $$;
+
+-- Whether the children of a step that a job's last attempt stopped for have finished.
+create function conveyor.has_children_to_collect(job bigint) returns boolean language plpgsql stable as $$
+begin
+  return exists (
+    select from conveyor.steps where (job_id, kind) = (job, 'children')
+      and case when awaited_by = (select claim from conveyor.jobs where id = job) then conveyor.have_finished(job, child_ids) end);
+end $$;
+
+-- Adds a step's children, unless it has them already, and finishes the step if they have finished. The caller
+-- has locked the job and checked its claim. `chunks` is null if the handler knows that they have been added.
+create function conveyor.take_children_step(job bigint, its_claim bigint, step text, chunks text) returns void
+language plpgsql as $$
+declare
+  added bigint[];
+  children bigint[];
+  ordered_name text;
+begin
+  select child_ids into children from conveyor.steps where (job_id, kind, name) = (job, 'children', step);
+  if not found then
+    -- A cancel has reached the job's descendants already, and would miss these.
+    if chunks is null or (select cancel_requested from conveyor.jobs where id = job) then
+      return;
+    end if;
+    added := conveyor.insert_flows(chunks, job);
+    select coalesce(array_agg(id order by id) filter (where parent_id = job), '{}'), min(name) filter (where ordered)
+    into children, ordered_name from conveyor.jobs where id = any (added);
+    if ordered_name is not null and exists (
+      with recursive above (id, ordered) as (
+        select job, false
+        union
+        select next.* from above, lateral (select parent_id, ordered from conveyor.jobs where id = above.id offset 0) next)
+      select from above where ordered)
+    then
+      raise check_violation using message = format(
+        'the job %s cannot be ordered, as a job above it in the flow is, and they could wait for each other for ever',
+        to_json(ordered_name));
+    end if;
+    insert into conveyor.steps (job_id, kind, name, child_ids) values (job, 'children', step, children);
+    update conveyor.jobs set on_child_failure = 'steps'
+    where id = job and (children <> '{}' and on_child_failure is distinct from 'steps') is true;
+  end if;
+  if conveyor.have_finished(job, children) then
+    update conveyor.steps set finished_at = statement_timestamp(), awaited_by = null, result = to_json(array(
+      select child from unnest(children) child
+      where not exists (select from conveyor.jobs where id = child and (state = 'completed') is true offset 0)))
+    where (job_id, kind, name) = (job, 'children', step) and finished_at is null;
+  else
+    update conveyor.steps set awaited_by = its_claim where (job_id, kind, name) = (job, 'children', step) and finished_at is null;
+  end if;
+end $$;
+
+-- The steps whose ChildFailed has failed this job. Its last error names them.
+create function conveyor.uncaught_steps(job bigint) returns text[] language plpgsql stable as $$
+begin
+  return array(select jsonb_array_elements_text(errors -> -1 -> 'steps') from conveyor.jobs
+               where id = job and (state = 'failed' and failure_cause = 'child') is true);
+end $$;
+
+-- The children of those steps that are still failed or cancelled.
+create function conveyor.uncaught_children(job bigint) returns bigint[] language plpgsql stable as $$
+begin
+  return array(
+    select child from conveyor.steps, unnest(child_ids) child
+    where (job_id, kind) = (job, 'children') and name = any (conveyor.uncaught_steps(job))
+      and exists (select from conveyor.jobs where id = child and (state in ('failed', 'cancelled')) is true offset 0));
+end $$;
+
+-- What a retry of the job restarts: those, and the cancelled children of steps that have yet to finish.
+create function conveyor.children_to_restart(job bigint) returns bigint[] language plpgsql stable as $$
+begin
+  return conveyor.uncaught_children(job) || array(
+    select child from conveyor.steps, unnest(child_ids) child
+    where (job_id, kind) = (job, 'children') and finished_at is null
+      and exists (select from conveyor.jobs where id = child and (state = 'cancelled') is true offset 0));
+end $$;
+
+-- Called by the trigger in job_triggers.sql. The check is for a child that was retried while the handler ran.
+create function conveyor.reopen_steps(job conveyor.jobs) returns void language plpgsql as $$
+begin
+  update conveyor.steps set finished_at = null, result = null, awaited_by = job.claim
+  where (job_id, kind) = (job.id, 'children') and job.errors -> -1 -> 'steps' ? name;
+  perform conveyor.recheck_parent(job.id);
+end $$;
+
+-- For jobs whose steps are about to be deleted. Their children are cancelled, and then belong to no flow.
+create function conveyor.disown_step_children(ids bigint[]) returns void language plpgsql as $$
+declare
+  children constant bigint[] := array(select unnest(child_ids) from conveyor.steps where job_id = any (ids) and kind = 'children');
+begin
+  if children <> '{}' then
+    perform conveyor.cancel_jobs(children);
+    update conveyor.jobs set parent_id = null where id = any (children);
+  end if;
+end $$;
+
 create or replace function conveyor.recheck_parent(parent bigint) returns void language plpgsql as $$
 begin
   insert into conveyor.flow_checks (parent_id) values (parent);
@@ -1842,6 +1975,26 @@ end $$;
 create function conveyor.has_unfinished_child(parent bigint) returns boolean language sql stable
   return conveyor.child_in(parent, '{waiting,active,waiting-children,delayed}') is not null;
 
+create function conveyor.fails_with_child(on_child_failure text) returns boolean language sql immutable
+  return on_child_failure not in ('ignore', 'steps');
+
+-- Whether a job that is in waiting-children must stay there for its children.
+create function conveyor.must_wait_for_children(parent bigint, on_child_failure text) returns boolean language sql stable
+  return case on_child_failure when 'steps' then conveyor.awaits_only_children(parent)
+                               else conveyor.has_unfinished_child(parent) end;
+
+-- The data of a chain's link, once the link before it has completed.
+create function conveyor.with_passed_result(link bigint, on_child_failure text, own jsonb) returns jsonb
+language plpgsql stable as $$
+declare
+  child constant bigint := conveyor.child_in(link, '{completed}');
+  parameter constant text := substr(on_child_failure, length('pass ') + 1);
+begin
+  return coalesce((
+    select case parameter when '' then coalesce(result, 'null') else own || jsonb_build_object(parameter, result) end
+    from conveyor.jobs where id = child), own);
+end $$;
+
 -- A parent that release 0.1 failed has no failure_cause until the upgrade has filled it in.
 create function conveyor.has_failed_for_child(job conveyor.jobs) returns boolean language sql immutable as $$
   select job.state = 'failed' and coalesce(
@@ -1862,14 +2015,18 @@ create function conveyor.child_error(child_id bigint) returns jsonb language sql
 $$;
 
 -- For jobs that an attempt has just given back, and whose rows the caller has locked. One that has been
--- superseded meanwhile is cancelled, and a parent whose child has been retried waits for it.
+-- superseded meanwhile is cancelled, and a parent whose child has been retried waits for it. So does a job
+-- that is suspended with nothing else to wake it.
 create function conveyor.hold_back(ids bigint[]) returns void language plpgsql as $$
 begin
   update conveyor.jobs
   set state = case when superseded_by is null then 'waiting-children' else 'cancelled' end,
-      finished_at = case when superseded_by is not null then statement_timestamp() end
-  where id = any (ids)
-    and (state in ('waiting', 'delayed') and (superseded_by is not null or conveyor.has_unfinished_child(id))) is true;
+      finished_at = case when superseded_by is not null then statement_timestamp() end,
+      run_at = case on_child_failure when 'steps' then statement_timestamp() else run_at end
+  where id = any (ids) and (state in ('waiting', 'delayed') and case
+    when superseded_by is not null then true
+    when on_child_failure = 'steps' and run_at < '9000-01-01T00:00Z' then false
+    else conveyor.must_wait_for_children(id, on_child_failure) end) is true;
 end $$;
 
 -- Gives each of these locked jobs the state that its children, or the jobs with its key, call for. A
@@ -1882,10 +2039,13 @@ begin
   with judged as materialized (
     select ctid as location, state as was, culprit, ahead, case
       when culprit is not null then 'failed'
-      when ahead is not null or conveyor.has_unfinished_child(id) then 'waiting-children'
+      when on_child_failure = 'steps' and state in ('waiting', 'delayed')
+        then case when conveyor.has_children_to_collect(id) then 'waiting' else state end
+      when ahead is not null or conveyor.must_wait_for_children(id, on_child_failure) then 'waiting-children'
       when run_at > statement_timestamp() then 'delayed' else 'waiting' end as verdict
     from conveyor.jobs j, lateral (
-      select case when on_child_failure = 'fail' then conveyor.child_in(id, '{failed,cancelled}') end,
+      select case when conveyor.fails_with_child(on_child_failure) then conveyor.child_in(id, '{failed,cancelled}')
+                  when on_child_failure = 'steps' and state = 'failed' then (conveyor.uncaught_children(id))[1] end,
              case when dedup_key is not null and state = 'waiting-children' then conveyor.job_ahead(j) end
       offset 0) obstacles (culprit, ahead)
     where id = any (ids)
@@ -1896,6 +2056,8 @@ begin
     set state = verdict,
         run_at = case verdict when 'waiting' then statement_timestamp() else run_at end,  -- its wait starts now
         finished_at = case verdict when 'failed' then statement_timestamp() end,
+        data = case when on_child_failure ^@ 'pass ' and verdict in ('waiting', 'delayed')
+                    then conveyor.with_passed_result(id, on_child_failure, data) else data end,
         failure_cause = case verdict when 'failed' then 'child' end,
         errors = conveyor.with_error(errors, case verdict when 'failed' then conveyor.child_error(culprit) end)
     from judged where p.ctid = location and was <> verdict
@@ -2077,6 +2239,9 @@ begin
   elsif is_finished and new.is_key_shared and new.state <> old.state then
     perform conveyor.recheck_key(new);
   end if;
+  if new.failure_cause = 'child' and old.state = 'active' then
+    perform conveyor.reopen_steps(new);
+  end if;
   if new.group_name is not null or old.group_name is not null or new.ordered then
     perform conveyor.follow_group_change(old, new);
   end if;
@@ -2207,6 +2372,7 @@ set lock_timeout = '5s' set enable_seqscan = off set plan_cache_mode = force_gen
 declare
   reached constant bigint[] := conveyor.unfinished_among(conveyor.with_descendants(conveyor.unfinished_among(ids)));
   changed bigint[];
+  stepping bigint[];
   asked integer;
 begin
   perform conveyor.lock_jobs(reached);
@@ -2216,9 +2382,16 @@ begin
         finished_at = case when state <> 'active' then statement_timestamp() end,
         cancel_requested = case when state = 'active' then true end
     where id = any (reached) and (state not in ('completed', 'failed', 'cancelled')) is true
-    returning id, state, queue_name)
-  select array_agg(id), count(case when state = 'active' then pg_notify('conveyor', 'cancel:' || queue_name)::text end)
-  into changed, asked from cancelled;
+    returning id, state, queue_name, on_child_failure)
+  select array_agg(id), array_agg(id) filter (where on_child_failure = 'steps'),
+         count(case when state = 'active' then pg_notify('conveyor', 'cancel:' || queue_name)::text end)
+  into changed, stepping, asked from cancelled;
+  if stepping is not null then  -- A step may have added children while this call waited for its locks.
+    perform conveyor.cancel_jobs(array_agg(id))
+    from (select unnest(conveyor.unfinished_among(conveyor.child_ids(parent))) from unnest(stepping) parent
+          except select unnest(reached)) missed (id)
+    having count(*) > 0;
+  end if;
   return conveyor.count_common(ids, changed);
 end $$;
 
@@ -2239,12 +2412,17 @@ begin
     select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null as has_key from conveyor.jobs
     where id = any (ids) and (state in ('failed', 'cancelled') and superseded_by is null) is true
     union
-    select child.* from stopped, unnest('{failed,cancelled}'::text[]) ending, lateral (
-      select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null from conveyor.jobs
-      where parent_id = stopped.id and state = ending offset 0) child
+    select child.* from stopped, lateral (
+      select each.* from unnest('{failed,cancelled}'::text[]) ending, lateral (
+        select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null from conveyor.jobs
+        where parent_id = stopped.id and state = ending offset 0) each
+      where conveyor.fails_with_child(stopped.on_child_failure)
+         or ending = 'cancelled' and (stopped.claim = 0 or each.finished_at >= stopped.finished_at)
+      union all
+      select each.* from unnest(case stopped.on_child_failure when 'steps' then conveyor.children_to_restart(stopped.id) end) wanted,
+      lateral (select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null from conveyor.jobs
+               where id = wanted offset 0) each) child
     where stopped.on_child_failure is not null
-      and (stopped.on_child_failure = 'fail'
-           or ending = 'cancelled' and (stopped.claim = 0 or child.finished_at >= stopped.finished_at))
   ), above (id) as (  -- their parents, and further up for as long as those failed for a child
     select parent_id from stopped
     union
@@ -2257,7 +2435,8 @@ begin
 
   with restarted as (
     update conveyor.jobs
-    set state = case when on_child_failure is null and dedup_key is null then 'waiting' else 'waiting-children' end,
+    set state = case when dedup_key is null and (on_child_failure is null or on_child_failure = 'steps' and failure_cause is distinct from 'child')
+                     then 'waiting' else 'waiting-children' end,
         attempt = 0, stalls = 0, finished_at = null, failure_cause = null, cancel_requested = null,
         run_at = statement_timestamp(), is_key_shared = case when dedup_key is not null then true end,
         expires_at = case when expires_at > statement_timestamp() then expires_at end
@@ -2267,7 +2446,8 @@ begin
   with held as (  -- in this commit, so that no caller sees the old failure after its retry
     update conveyor.jobs j set state = 'waiting-children', finished_at = null, failure_cause = null,
       expires_at = case when state <> 'failed' or expires_at > statement_timestamp() then expires_at end
-    where id = any (parents) and (state in ('waiting', 'delayed') or conveyor.has_failed_for_child(j)) is true
+    where id = any (parents)
+      and (state in ('waiting', 'delayed') and on_child_failure is distinct from 'steps' or conveyor.has_failed_for_child(j)) is true
     returning id)
   select array_agg(id) into held_back from held;
   insert into conveyor.flow_checks (parent_id) select unnest(to_check || held_back);
@@ -5643,7 +5823,7 @@ begin
         from (select distinct queue_name, dedup_key, c.job_name, group_name from checks c where dedup_key is not null) keys))
       and case when state <> 'waiting-children' or conveyor.is_expired(state, expires_at) then false
                when dedup_key is not null then conveyor.job_ahead(j) is null
-               else not conveyor.has_unfinished_child(id) end
+               else not conveyor.must_wait_for_children(id, on_child_failure) end
     group by 1, 2, 3, 4;
 end $$;
 comment on function conveyor.count_unblocked() is 'conveyor-pg: anyone may run it';
@@ -5864,7 +6044,7 @@ begin
       where id = checked_parents.parent_id and case
         when (queue_name, state) <> (queue, 'waiting-children') or dedup_key is not null or run_at > statement_timestamp()
              or conveyor.is_expired(state, expires_at) then false
-        else not conveyor.has_unfinished_child(id) and not conveyor.is_held(queue, name)
+        else not conveyor.must_wait_for_children(id, on_child_failure) and not conveyor.is_held(queue, name)
              and conveyor.group_lets_start(queue, name, group_name, ordered, id, has_group_gates) end offset 0) job
     union all
     select -row_number() over (), name, group_name from ticks
@@ -5935,7 +6115,7 @@ begin
                   where conveyor.may_have_job_to_try(queue, name, due.group_name) offset 0));
 end $$;
 
--- Whether a parent of this queue must fail for a child, or a dedup_key may pass to the next job in line.
+-- Whether a parent of this queue must fail or wake for a child, or a dedup_key may pass to the next job in line.
 create function conveyor.has_jobs_to_judge(queue text) returns boolean language plpgsql stable as $$
 begin
   return exists (
@@ -5943,7 +6123,8 @@ begin
     where queue_name = queue or exists (
       select from conveyor.jobs where id = checks.parent_id and case
         when (queue_name, state) = (queue, 'waiting-children') then dedup_key is not null
-          or on_child_failure = 'fail' and conveyor.child_in(id, '{failed,cancelled}') is not null end offset 0));
+          or conveyor.fails_with_child(on_child_failure) and conveyor.child_in(id, '{failed,cancelled}') is not null
+        when (queue_name, state, on_child_failure) = (queue, 'delayed', 'steps') then conveyor.has_children_to_collect(id) end offset 0));
 end $$;
 
 -- The jobs that are running or could start now, up to `most`, which should be the slots of as many workers as
