@@ -141,8 +141,8 @@ def _storable(value: Any, depth: int, writer: Writer) -> object:
         return msgspec.Raw(write(value, depth))
     raise Unstorable(
         InvalidType,
-        f"is of type {type(value).__name__}, which JSON cannot hold. Convert it, or make it "
-        "a field of a dataclass that the handler declares with Job[...]",
+        f"is of type {type(value).__name__}, which JSON cannot hold. Convert it, or declare its "
+        "type: in a task's annotations, or in a dataclass that the handler takes as Job[...]",
     )
 
 
@@ -182,15 +182,18 @@ def _refuse_inexact_time(value: object) -> None:
         raise Unstorable(InvalidValue, "has seconds in its UTC offset. Convert it to UTC")
 
 
-def _dump_model(model: Any, by_alias: bool) -> object:
-    if not is_model(type(model)):
-        raise TypeError(f"it holds a {type(model).__name__}")
-    _refuse_what_pydantic_masks([model.model_dump()])
-    return model.model_dump(mode="json", by_alias=by_alias, round_trip=True)
+def _dump(value: Any, by_alias: bool) -> object:
+    """What msgspec cannot write: a model, or a scalar's subclass, such as Django's SafeString."""
+    if isinstance(value, str | int | float):
+        return _decode(_encode(_storable(value, 0, write)))
+    if not is_model(type(value)):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    _refuse_what_pydantic_masks([value.model_dump()])
+    return value.model_dump(mode="json", by_alias=by_alias, round_trip=True)
 
 
-_dump_by_alias = partial(_dump_model, by_alias=True)
-_dump_by_name = partial(_dump_model, by_alias=False)
+_dump_by_alias = partial(_dump, by_alias=True)
+_dump_by_name = partial(_dump, by_alias=False)
 
 
 def _refuse_what_pydantic_masks(values: Any) -> None:

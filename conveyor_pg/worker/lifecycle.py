@@ -40,10 +40,12 @@ class BaseLifecycle:
         engines = [member._engine for member in self._members]
         return [engine for engine in engines if engine and engine.lease.pid == os.getpid()]
 
-    def _start(self, drain: Drain | None = None) -> Op[None]:
+    def _start(self, drain: Drain | None = None, until: float = math.inf) -> Op[None]:
         try:
             for engine in [member._launch(drain) for member in self._members]:
                 while not engine.started.done():
+                    if monotonic() >= until:  # Child processes may take any time to start.
+                        yield from self._close(0)
                     yield Wait(1, engine.started)
                 engine.started.result()
         except BaseException:
@@ -64,7 +66,7 @@ class BaseLifecycle:
         if max_time is not None:
             until = monotonic() + _checks.seconds("max_time", max_time, at_least=0.001)
         with self._closing_on_os_signals(seconds, signal.SIGINT, signal.SIGTERM):
-            yield from self._start(Drain(len(self._members)) if until_empty else None)
+            yield from self._start(Drain(len(self._members)) if until_empty else None, until)
             engines = self._engines()
             try:
                 for engine in engines:

@@ -177,7 +177,7 @@ class _BaseWorker(Generic[_Store]):
             )
         for each in middleware:
             each._check_can_isolate()
-        return make_plan(self._isolation, self._build_handlers, middleware)
+        return make_plan(self._isolation, self._handlers, self._build_handlers, middleware)
 
     def _spawn(self, engine: Engine) -> None:
         raise NotImplementedError

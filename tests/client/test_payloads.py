@@ -363,3 +363,10 @@ def test_a_set_gives_the_same_key_in_every_process(url, sql):
     for seed in "12":
         assert run([sys.executable, "-c", program], url, PYTHONHASHSEED=seed).returncode == 0
     assert sql.value("select count(*) from conveyor.jobs") == 1
+
+
+def test_a_subclass_of_a_scalar_arrives_as_its_declared_base(sync_app):
+    text, count, ratio = (type("Marked", (kind,), {}) for kind in (str, int, float))
+    given = {text("k"): (text("<p>"), count(2), ratio(0.5))}
+    arrived = deliver(sync_app, dict[str, tuple[str, int, float]], lambda job: job.add(given))
+    assert arrived == {"k": ("<p>", 2, 0.5)}

@@ -8,6 +8,7 @@ import django
 import pytest
 
 from conveyor_pg import InvalidValue, Middleware, NewJob
+from conveyor_pg.worker.executors.process import pool
 from tests.processes import handlers
 from tests.support import CLI, ROOT, run, stays, wait_for, wait_for_state
 
@@ -155,8 +156,9 @@ def test_bad_options_are_refused(options, message):
 
 @pytest.mark.slow
 def test_nothing_is_claimed_for_a_child_that_is_slow_or_cannot_start(
-    sync_app, isolated, tmp_path, monkeypatch
+    sync_app, isolated, tmp_path, monkeypatch, caplog
 ):
+    caplog.set_level("WARNING", "conveyor_pg.worker")
     monkeypatch.setenv("START_GATE", str(tmp_path))
     slow, broken, starts = (tmp_path / name for name in ("slow", "broken", "starts"))
     queue, worker, faults = sync_app.queue(), isolated(max_jobs_per_process=1), []
@@ -167,10 +169,12 @@ def test_nothing_is_claimed_for_a_child_that_is_slow_or_cannot_start(
     broken.unlink()
 
     worker.start()
+    monkeypatch.setattr(pool, "_SLOW_START", 0)
     slow.touch()
     first, second = queue.add("pid"), queue.add("pid")
     wait_for_state(queue, first, "completed")
     wait_for(lambda: starts.read_text() == "...", 60)
+    wait_for(lambda: "is still importing" in caplog.text)
     stays(lambda: queue.get_job(second.id).started_at is None)
 
     broken.touch()
@@ -252,3 +256,36 @@ def test_a_run_until_empty_gives_up_when_no_child_can_start(
     worker.events.on("active", lambda event: (tmp_path / "broken").touch())
     with pytest.raises(InvalidValue, match="half deployed"):
         worker.run(until_empty=True)
+
+
+def test_max_time_ends_the_wait_for_a_slow_child(isolated, tmp_path, monkeypatch):
+    monkeypatch.setenv("START_GATE", str(tmp_path))
+    (tmp_path / "slow").touch()
+    isolated().run(max_time=0.01)
+
+
+REDEPLOYED = """
+from pathlib import Path
+from conveyor_pg import *
+
+store = Store()
+
+@Queue("q", store=store).task(name="before", max_attempts=1)
+def deploy():
+    Path(__file__).write_text(Path(__file__).read_text().replace("before", "afterwards"))
+
+worker = Worker("q", [deploy], store=store, isolation="process", max_jobs_per_process=1)
+"""
+
+
+@pytest.mark.slow
+def test_a_child_whose_code_has_lost_a_name_is_given_no_jobs(sync_app, sql, tmp_path):
+    (tmp_path / "app.py").write_text(REDEPLOYED)
+    sync_app.queue().add_bulk([NewJob("before")] * 2)
+    command = [*CLI, "worker", "app:worker", "--until-empty"]
+    done = run(command, sync_app.url, cwd=tmp_path, PYTHONPATH=str(ROOT))
+    assert done.returncode == 2 and "restart the worker" in done.stderr, done.stderr
+    assert sql("select state::text from conveyor.jobs order by id") == [
+        ("completed",),
+        ("waiting",),
+    ]

@@ -18,6 +18,7 @@ NEEDS_A_GUARD = (
     "each child process imports {}, which would start another worker there. "
     'Start the worker under `if __name__ == "__main__":`'
 )
+_IF_CHANGED = "If the code has changed since the worker started, restart the worker"
 
 
 class Plan(NamedTuple):
@@ -39,10 +40,12 @@ class _Application(NamedTuple):
     main: _Main | None
     home: str | None
     handlers: bytes
+    served: set[tuple[str, str, bool]]
 
 
 def make_plan(
     options: Isolation,
+    tables: dict[str, HandlerTable],
     build_handlers: Callable[[], dict[str, HandlerTable]],
     middleware: Sequence[Middleware],
 ) -> Plan:
@@ -60,7 +63,7 @@ def make_plan(
         main = _describe_main(packer.needs_main)
     if options.home not in MAIN and getattr(sys.modules.get(options.home), "__spec__", None):
         home = options.home
-    application = _Application(sys.argv, _has_django(), main, home, handlers)
+    application = _Application(sys.argv, _has_django(), main, home, handlers, _served_by(tables))
     return Plan(options, pickle.dumps(application), [m for m in middleware if m._stays_in_worker])
 
 
@@ -79,9 +82,25 @@ def load(packed: bytes) -> dict[str, HandlerTable]:
     except AttributeError as error:
         raise InvalidValue(
             f"{error}. A child has only what an import makes, so define handlers at the top level of "
-            'a module, and not under `if __name__ == "__main__":`'
+            f'a module, and not under `if __name__ == "__main__":`. {_IF_CHANGED}'
         ) from error
-    return {name: table.wrapped_in(middleware) for name, table in build_handlers().items()}
+    tables = build_handlers()
+    # The worker would claim such jobs, and each would spend its attempts here.
+    for queue_name, name, _ in application.served - _served_by(tables):
+        raise InvalidValue(
+            f"its imports do not make the worker's handler for {name!r} in {queue_name!r}. "
+            f"{_IF_CHANGED}"
+        )
+    return {name: table.wrapped_in(middleware) for name, table in tables.items()}
+
+
+def _served_by(tables: dict[str, HandlerTable]) -> set[tuple[str, str, bool]]:
+    """Each queue and job name, and whether its handler takes a batch."""
+    return {
+        (queue_name, name, handler.batch is not None)
+        for queue_name, table in tables.items()
+        for name, handler in table.by_name.items()
+    }
 
 
 def _has_django() -> bool:

@@ -1,6 +1,7 @@
 """Keeps one child for each slot, gives each call to one that is ready, and replaces those that end."""
 
 import asyncio
+import logging
 import signal
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
@@ -17,6 +18,8 @@ from conveyor_pg.worker.executors import Call, OnReturn
 from conveyor_pg.worker.executors.process import channel, errors, jobs, logs
 from conveyor_pg.worker.executors.process.handle import Handle
 from conveyor_pg.worker.executors.process.plan import Plan
+
+logger = logging.getLogger("conveyor_pg.worker")
 
 
 async def _ask_for_steps(attempt: Attempt, request: bytes) -> bytes:
@@ -36,6 +39,7 @@ _MEASURE_INTERVAL = 0.002  # Between the quickest jobs, memory is measured only 
 _FAR_OVER = 1.5  # This many times `max_memory` leaves a job no time to finish.
 _TIME_TO_EXIT, _TIME_TO_EXIT_AT_SHUTDOWN = 10.0, 2.0  # for `atexit`, which may flush traces
 _FIRST_RETRY, _LONGEST_RETRY = 0.25, 30.0
+_SLOW_START = 60.0  # An import that hangs would otherwise take a slot away in silence.
 
 OnDecided = Callable[[Call, list[tuple[Attempt, Outcome, BaseException | None]]], None]
 
@@ -50,6 +54,7 @@ class _Child:
     def __init__(self, failures: int) -> None:
         self.failures = failures  # of its slot's children, in a row, before each ran a job
         self.is_starting = True
+        self.is_slow_at = monotonic() + _SLOW_START
         self.has_slot = True  # It has not been replaced.
         self.call: Call | None = None
         self.calls = self.jobs = 0
@@ -99,7 +104,8 @@ class ProcessExecutor:
             await asyncio.sleep(0)
         while not (self._opened.done() or is_closing()):
             await asyncio.wait([self._opened], timeout=0.05)
-        if self._opened.done() and (fault := self._opened.result()):
+        # The signal that is closing the worker may have ended a child that was still importing.
+        if not is_closing() and (fault := self._opened.result()):
             raise fault
 
     def start(self, call: Call) -> None:
@@ -338,13 +344,19 @@ class ProcessExecutor:
         self._spawn(0)
 
     def _watch(self) -> None:
-        """Looks for hogs, and for a death that a process which shares the child's socket hides."""
+        """Looks for hogs, slow starts, and a death that another holder of the socket hides."""
         limit = self._options.max_memory
         interval = _WATCH_INTERVAL if limit is None else _MEMORY_WATCH_INTERVAL
         self._watcher: asyncio.TimerHandle = self._loop.call_later(interval, self._watch)
         for child in self._children:
             if child.handle.exit_code is not None:
                 child.handle.kill()
+            elif child.is_starting and monotonic() > child.is_slow_at:
+                child.is_slow_at += _SLOW_START
+                logger.warning(
+                    "process %d is still importing the handlers, so its slot runs no jobs",
+                    child.handle.pid,
+                )
             elif limit is not None and child.call and (used := self._measure(child)) > limit:
                 # The job may only be the last of many that leaked, so it has a moment to finish.
                 child.over_since = child.over_since or monotonic()
