@@ -1,6 +1,7 @@
 """What an operator can do to one job by its id, in the words that the CLI and the dashboard show."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from conveyor_pg._ops.jobs import manage
@@ -8,6 +9,7 @@ from conveyor_pg.client.queue import Queue
 from conveyor_pg.client.store import Store
 from conveyor_pg.errors import ConveyorError, NotFound
 from conveyor_pg.values.job import FINISHED, STATES, Job, JobState
+from conveyor_pg.values.steps import StepKind
 
 
 class LeftAlone(ConveyorError):
@@ -18,6 +20,11 @@ def find_job(store: Store, job_id: int) -> Job[Any]:
     if (job := store.get_job(job_id)) is None:
         raise NotFound(f"there is no job {job_id}; a finished job may have been pruned")
     return job
+
+
+def end_waits(queue: Queue, job_id: int, kind: StepKind, name: str | None) -> bool:
+    """Makes a suspended job's sleeps end now, or its waits time out. Returns whether it had any."""
+    return queue._database.run(manage.end_waits(queue.name, job_id, kind, name))
 
 
 class JobAction(NamedTuple):
@@ -32,10 +39,12 @@ class JobAction(NamedTuple):
         if self.method(Queue(job.queue_name, store=store), job.id):
             return f"Job {job.id} {self.outcome}."
         current = store.get_job(job.id)
-        if current is not None and current.state in ("failed", "cancelled") and self is RETRY:
+        if current is not None and current.state in ("failed", "cancelled") and self in _RETRIES:
             raise LeftAlone(
                 f"Job {job.id} was left alone: a job with newer data has superseded it."
             )
+        if current is not None and current.state == "delayed" and self is PROMOTE:
+            raise LeftAlone(f"Job {job.id} was left alone: it is waiting for a signal.")
         raise LeftAlone(
             f"Job {job.id} was left alone: it is {current.state if current else 'gone'}."
         )
@@ -56,4 +65,6 @@ REMOVE = JobAction(
     "Remove", Queue.remove, "is removed", tuple(state for state in STATES if state != "active")
 )
 RETRY = JobAction("Retry", Queue.retry, "will run again")
+RETRY_AFRESH = JobAction("Retry", partial(Queue.retry, afresh=True), "will start afresh")
+_RETRIES = (RETRY, RETRY_AFRESH)
 PROMOTE = JobAction("Promote", Queue.promote, "is due now")
