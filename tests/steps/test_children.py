@@ -7,10 +7,20 @@ from dataclasses import dataclass
 
 import pytest
 
-from conveyor_pg import AsyncSteps, ChildFailed, Middleware, NewJob, Steps, chain
+from conveyor_pg import (
+    AsyncSteps,
+    ChildFailed,
+    InvalidValue,
+    Middleware,
+    NewJob,
+    Steps,
+    Suspended,
+    chain,
+)
 from conveyor_pg._ops import enqueue, steps
 from conveyor_pg.client.steps import journal
 from conveyor_pg.errors import DatabaseUnavailable
+from conveyor_pg.testing import make_job, running
 from tests.support import PROMPTLY, Recorder, wait_for, wait_for_state
 
 
@@ -177,7 +187,8 @@ def test_cancel_retry_purge_and_remove_treat_them_as_a_flow(sync_app, sql):
     assert queue.cancel(job.id) and states() == {"cancelled"}
     assert queue.retry(job.id) and states() == {"waiting"}
     wait_for_state(queue, job, "waiting-children")
-    assert not other.remove(first.id)
+    with pytest.raises(InvalidValue, match="needed by its parent"):
+        other.remove(first.id)
     sql(f"delete from conveyor.jobs where id = {first.id}")
     other.purge()
     assert "has been deleted" in wait_for_state(queue, job, "failed", PROMPTLY).errors[-1].message
@@ -216,6 +227,13 @@ def test_each_branch_goes_on_as_soon_as_its_own_wait_is_over(sync_app, first):
         wait_for_state(queue, job, "delayed")
         queue.signal(job.id, "first")
     assert wait_for_state(queue, job, "completed", PROMPTLY).result[0] == 2
+
+
+def test_a_test_can_give_the_results_of_children():
+    with running(make_job(None, steps={"a": [3, 4]})) as job:
+        assert fan_out(job) == [3, 4] and Steps().children("none", []) == []
+        with pytest.raises(Suspended):
+            Steps().children("b", [NewJob("n")])
 
 
 def test_a_task_group_fails_for_its_children_too(sync_app):

@@ -45,10 +45,8 @@ def read_results(
         for new in given
         if new._origin and new._origin.read_result
     }
-    if step.child_ids is None:  # The job is a test's, which has given the results themselves.
-        return list(msgspec.json.decode(step.result) or ())
     failed, results = _failed_ids(step), []
-    for child_id in step.child_ids:
+    for child_id in step.child_ids or ():
         child = loaded.get(child_id)
         if child is not None and child.state == "completed" and child_id not in failed:
             read = readers.get((child.queue_name, child.name))
@@ -59,6 +57,15 @@ def read_results(
         if not ignore:
             raise error
         results.append(error)
+    return results
+
+
+def read_test_results(step: Stored | None, given: list[NewJob]) -> list[Any]:
+    """For a job from `make_job`, whose children exist only as their results."""
+    results = list(msgspec.json.decode(step.result)) if step else []
+    for place, new in enumerate(given[: len(results)]):
+        if new._origin and new._origin.read_result:
+            results[place] = new._origin.read_result(results[place])
     return results
 
 

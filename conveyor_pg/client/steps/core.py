@@ -162,6 +162,8 @@ class BaseSteps:
             raise InvalidValue(f"on_child_failure must be 'fail' or 'ignore', not {on_failure!r}")
         journal, given = self._journal, children.read_given(jobs)
         stored = await self._begin("children", name)
+        if not journal.schema and (stored or not given):  # A test gives the results themselves.
+            return children.read_test_results(stored, given)
         if journal.children is None:
             journal.children = {child.id: child for child in self._job.children}
         if stored is None or not stored.is_finished:

@@ -6,7 +6,7 @@
 create function conveyor.explain_child_failure(parent bigint) returns text language plpgsql stable as $$
 declare
   cause record;
-  below bigint := conveyor.child_in(parent, '{failed,cancelled}');
+  below bigint := conveyor.child_to_blame(parent);
   said text;
 begin
   if below is null then
@@ -14,7 +14,7 @@ begin
   end if;
   while below is not null loop
     select id, name, state, parent_id, failure_cause into cause from conveyor.jobs where id = below;
-    below := case when cause.failure_cause = 'child' then conveyor.child_in(cause.id, '{failed,cancelled}') end;
+    below := case when cause.failure_cause = 'child' then conveyor.child_to_blame(cause.id) end;
   end loop;
   if cause.state = 'failed' and has_column_privilege(format('%I.jobs', 'conveyor'), 'errors', 'select') then
     select ': ' || to_json((errors -> -1 ->> 'type') || coalesce(': ' || left(errors -> -1 ->> 'message', 500), ''))::text

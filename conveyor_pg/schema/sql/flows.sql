@@ -70,6 +70,14 @@ create function conveyor.must_wait_for_children(parent bigint, on_child_failure 
   return case on_child_failure when 'steps' then conveyor.awaits_only_children(parent)
                                else conveyor.has_unfinished_child(parent) end;
 
+-- A child that a parent has failed for. It runs as its owner, so that any role can have a job explained.
+create function conveyor.child_to_blame(parent bigint) returns bigint language plpgsql stable
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+begin
+  return case (select on_child_failure from conveyor.jobs where id = parent)
+    when 'steps' then (conveyor.uncaught_children(parent))[1] else conveyor.child_in(parent, '{failed,cancelled}') end;
+end $$;
+
 -- The data of a chain's link, once the link before it has completed.
 create function conveyor.with_passed_result(link bigint, on_child_failure text, own jsonb) returns jsonb
 language plpgsql stable as $$
@@ -132,7 +140,7 @@ begin
       when run_at > statement_timestamp() then 'delayed' else 'waiting' end as verdict
     from conveyor.jobs j, lateral (
       select case when conveyor.fails_with_child(on_child_failure) then conveyor.child_in(id, '{failed,cancelled}')
-                  when on_child_failure = 'steps' and state = 'failed' then (conveyor.uncaught_children(id))[1] end,
+                  when on_child_failure = 'steps' and state = 'failed' then conveyor.child_to_blame(id) end,
              case when dedup_key is not null and state = 'waiting-children' then conveyor.job_ahead(j) end
       offset 0) obstacles (culprit, ahead)
     where id = any (ids)

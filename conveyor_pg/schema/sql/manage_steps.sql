@@ -75,6 +75,7 @@ create function conveyor.forget_steps(ids bigint[]) returns void language plpgsq
 security definer set search_path = pg_catalog, pg_temp
 set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 begin
+  perform conveyor.disown_step_children(ids);
   delete from conveyor.steps where job_id = any (ids);
 end $$;
 

@@ -336,6 +336,8 @@ drop function conveyor.has_failed_for_child(conveyor.jobs);
 
 drop function conveyor.with_passed_result(bigint,text,jsonb);
 
+drop function conveyor.child_to_blame(bigint);
+
 drop function conveyor.must_wait_for_children(bigint,text);
 
 drop function conveyor.fails_with_child(text);

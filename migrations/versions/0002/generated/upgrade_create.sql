@@ -1983,6 +1983,15 @@ create function conveyor.must_wait_for_children(parent bigint, on_child_failure 
   return case on_child_failure when 'steps' then conveyor.awaits_only_children(parent)
                                else conveyor.has_unfinished_child(parent) end;
 
+-- A child that a parent has failed for. It runs as its owner, so that any role can have a job explained.
+create function conveyor.child_to_blame(parent bigint) returns bigint language plpgsql stable
+security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+begin
+  return case (select on_child_failure from conveyor.jobs where id = parent)
+    when 'steps' then (conveyor.uncaught_children(parent))[1] else conveyor.child_in(parent, '{failed,cancelled}') end;
+end $$;
+comment on function conveyor.child_to_blame(bigint) is 'conveyor-pg: anyone may run it';
+
 -- The data of a chain's link, once the link before it has completed.
 create function conveyor.with_passed_result(link bigint, on_child_failure text, own jsonb) returns jsonb
 language plpgsql stable as $$
@@ -2045,7 +2054,7 @@ begin
       when run_at > statement_timestamp() then 'delayed' else 'waiting' end as verdict
     from conveyor.jobs j, lateral (
       select case when conveyor.fails_with_child(on_child_failure) then conveyor.child_in(id, '{failed,cancelled}')
-                  when on_child_failure = 'steps' and state = 'failed' then (conveyor.uncaught_children(id))[1] end,
+                  when on_child_failure = 'steps' and state = 'failed' then conveyor.child_to_blame(id) end,
              case when dedup_key is not null and state = 'waiting-children' then conveyor.job_ahead(j) end
       offset 0) obstacles (culprit, ahead)
     where id = any (ids)
@@ -2603,6 +2612,7 @@ create function conveyor.forget_steps(ids bigint[]) returns void language plpgsq
 security definer set search_path = pg_catalog, pg_temp
 set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 begin
+  perform conveyor.disown_step_children(ids);
   delete from conveyor.steps where job_id = any (ids);
 end $$;
 revoke execute on function conveyor.forget_steps(bigint[]) from public;
@@ -6341,7 +6351,7 @@ $$;
 create function conveyor.explain_child_failure(parent bigint) returns text language plpgsql stable as $$
 declare
   cause record;
-  below bigint := conveyor.child_in(parent, '{failed,cancelled}');
+  below bigint := conveyor.child_to_blame(parent);
   said text;
 begin
   if below is null then
@@ -6349,7 +6359,7 @@ begin
   end if;
   while below is not null loop
     select id, name, state, parent_id, failure_cause into cause from conveyor.jobs where id = below;
-    below := case when cause.failure_cause = 'child' then conveyor.child_in(cause.id, '{failed,cancelled}') end;
+    below := case when cause.failure_cause = 'child' then conveyor.child_to_blame(cause.id) end;
   end loop;
   if cause.state = 'failed' and has_column_privilege(format('%I.jobs', 'conveyor'), 'errors', 'select') then
     select ': ' || to_json((errors -> -1 ->> 'type') || coalesce(': ' || left(errors -> -1 ->> 'message', 500), ''))::text
