@@ -18,7 +18,7 @@ from django.test import TestCase, TransactionTestCase, override_settings
 from shop.models import Order
 
 import conveyor_pg
-from conveyor_pg import AsyncStore, AsyncWorker, NewJob, Queue, Store, Worker
+from conveyor_pg import AsyncStore, AsyncWorker, NewJob, Queue, Steps, Store, Worker
 from conveyor_pg.contrib.django import ORMMiddleware, get_store, get_url
 from conveyor_pg.testing import run_due_jobs
 from tests.support import wait_for
@@ -92,6 +92,23 @@ class Borrowing(TransactionTestCase):
             assert queue.get_jobs() == []
         with Worker("q", email_of, store=store):
             assert email_of.wait_until_finished(job, 20) == "a@b.c"
+
+    def test_a_step_and_a_signal_commit_with_atomic(self):
+        def handle(job):
+            with transaction.atomic():
+                pk = Steps().run("order", lambda: Order.objects.create().pk, connection=connection)
+                assert job.attempt > 1
+            return [pk, Steps().wait_for("paid")]
+
+        job, worker = queue.add("a", max_attempts=2, backoff=0), Worker("q", handle, store=store)
+        for _ in range(2):
+            worker.drain()
+        with suppress(KeyError), transaction.atomic():
+            assert queue.signal(job.id, "paid", 1, connection=connection)
+            raise KeyError
+        with transaction.atomic():
+            assert queue.signal(job.id, "paid", 2, connection=connection)
+        assert run_due_jobs(worker)[0].result == [Order.objects.get().pk, 2]
 
     def test_jobs_roll_back_with_a_savepoint(self):
         with transaction.atomic():

@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
+from asgiref.sync import async_to_sync
 from django.core.exceptions import ImproperlyConfigured
 from django.db import transaction
 from django.tasks import default_task_backend, signals, task, task_backends
@@ -13,7 +14,7 @@ from django.test import TransactionTestCase, override_settings
 from django.utils import timezone
 from shop.models import Order
 
-from conveyor_pg import JobCancelled, JobTimeout, Snooze, Unrecoverable
+from conveyor_pg import AsyncSteps, JobCancelled, JobTimeout, Snooze, Steps, Unrecoverable
 from conveyor_pg.contrib.django.backend import ConveyorBackend, get_worker, get_workers
 from tests.support import wait_for
 
@@ -50,6 +51,24 @@ def succeed_second_time(context):
     stored = succeed_second_time.get_result(context.task_result.id)
     calls.append((context.attempt, stored.attempts, stored.status, len(context.task_result.errors)))
     return 1 / (context.attempt - 1)
+
+
+@task
+def await_approval():
+    return Steps().wait_for("approval")
+
+
+@task
+async def await_approval_in_a_group():
+    async with asyncio.TaskGroup() as group:
+        waiting = group.create_task(AsyncSteps().wait_for("approval"))
+    return waiting.result()
+
+
+@task
+async def await_approval_and_catch():
+    [answer] = await asyncio.gather(AsyncSteps().wait_for("approval"), return_exceptions=True)
+    return answer if isinstance(answer, str) else None
 
 
 def plain():
@@ -95,6 +114,18 @@ class Tasks(TransactionTestCase):
             assert queue.get_jobs() == []
             raise KeyError
         self.assertRaises(TaskResultDoesNotExist, result.refresh)
+
+    def test_a_task_that_waits_has_not_finished_and_a_signal_joins_atomic(self):
+        for each in (await_approval, await_approval_in_a_group, await_approval_and_catch):
+            self.heard.clear()
+            assert run(result := each.enqueue()).status == "READY" and result.errors == []
+            with suppress(KeyError), transaction.atomic():
+                assert default_task_backend.signal(result.id, "approval", "no")
+                raise KeyError
+            assert async_to_sync(default_task_backend.asignal)(result.id, "approval", "yes")
+            assert (run(result).return_value, result.attempts) == ("yes", 1)
+            assert self.heard == ["READY", "RUNNING", "RUNNING", "SUCCESSFUL"]
+        assert default_task_backend.signal("nonsense", "approval") == "missing"
 
     def test_higher_priority_runs_first(self):
         for priority in (0, -100, 100):

@@ -135,6 +135,7 @@ def test_each_failed_attempt_is_captured_once_and_nothing_else_is(sentry):
             "final": raising(Unrecoverable),
             "exits": raising(SystemExit),
             "snoozed": raising(lambda: Snooze("1h")),
+            "suspended": lambda job: Steps().wait_for("approval"),
             "paused": raising(lambda: PauseJobName("1h")),
             "cancelled": cancelled,
             "late": late,

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
 
-from conveyor_pg import InvalidType, InvalidValue, NewJob, PauseJobName, Snooze
+from conveyor_pg import AsyncSteps, InvalidType, InvalidValue, NewJob, PauseJobName, Snooze, Steps
 from conveyor_pg.contrib.opentelemetry import Tracing
 from tests.support import wait_for, wait_for_state
 
@@ -117,6 +117,18 @@ def test_putting_a_job_off_is_no_error(traced, spans, signal):
     [span] = spans.named("process q")
     assert (span.status.status_code, span.events) == (StatusCode.UNSET, ())
     assert span.attributes["conveyor.job.deferred_by"] == signal.__name__
+
+
+def test_a_suspension_is_no_error(traced, spans):
+    async def in_a_group(job):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(AsyncSteps().sleep("nap", "1h"))
+
+    traced.queue().add_bulk([NewJob("a"), NewJob("b")])
+    traced.worker({"a": lambda job: Steps().wait_for("approval"), "b": in_a_group})
+    for span in spans.named("process q", 2):
+        assert (span.status.status_code, span.events) == (StatusCode.UNSET, ())
+        assert span.attributes["conveyor.job.deferred_by"] == "Suspended"
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,6 @@
 
 import pytest
 
-from conveyor_pg import NewJob
-from tests.processes import step_handlers
 from tests.processes.step_handlers import gathered, killed, pausable
 from tests.support import wait_for, wait_for_state
 
@@ -11,7 +9,9 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("isolation", ["process", None])
-def test_tasks_wait_gather_give_way_and_survive_a_kill(sync_app, isolated, sql, tmp_path, isolation):
+def test_tasks_wait_gather_give_way_and_survive_a_kill(
+    sync_app, isolated, sql, tmp_path, isolation
+):
     queue, calls = sync_app.queue(), tmp_path / "calls"
     sql("create table effects ()")
     calls.touch()
@@ -41,6 +41,7 @@ def test_tasks_wait_gather_give_way_and_survive_a_kill(sync_app, isolated, sql, 
     assert calls.read_text() == "slow\nnext\n"
 
     if isolation:
-        assert finish_with_a_signal(job := add(killed)) == 16 and calls.read_text() == "before\n"
+        job = add(killed)
+        assert finish_with_a_signal(job) == 16 and calls.read_text() == "before\n"
         assert [error.type for error in queue.get_job(job.id).errors] == ["ProcessCrashed"] * 2
         assert sql.value("select count(*) from effects") == 1

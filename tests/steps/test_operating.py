@@ -4,10 +4,12 @@ import asyncio
 import json
 
 import pytest
+from prometheus_client import CollectorRegistry
 
 from conveyor_pg import AsyncSteps, NewJob, Steps, Unrecoverable
 from conveyor_pg._ops import workers
 from conveyor_pg.client.job_actions import PROMOTE, LeftAlone
+from conveyor_pg.contrib.prometheus import QueueCollector, instrument
 from tests.support import changed
 
 
@@ -169,3 +171,14 @@ def test_retention_looks_at_the_clock_after_each_job_with_many_steps(sync_app, s
         pass
     assert sql("select max(size), sum(size) from chunks") == [(1, 4)]
     assert sql.value("select count(*) from conveyor.steps") == 0
+
+
+def test_the_metrics_show_no_failure_and_no_distant_time(sync_app):
+    registry, worker = CollectorRegistry(), sync_app.worker(review, start=False)
+    instrument(worker, registry=registry)
+    registry.register(QueueCollector(sync_app.store))
+    sync_app.queue().add("n")
+    worker.drain()
+    samples = [sample for metric in registry.collect() for sample in metric.samples]
+    assert not any(each.value for each in samples if each.name == "conveyor_attempts_total")
+    assert max(abs(each.value) for each in samples if "created" not in each.name) < 1e10

@@ -17,7 +17,7 @@ from traceback import format_exception
 from typing import Any
 
 import msgspec
-from asgiref.sync import async_to_sync, iscoroutinefunction
+from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
 from django.apps import apps
 from django.conf import settings
 from django.core import checks
@@ -39,6 +39,7 @@ from conveyor_pg import (
     PauseGroup,
     PauseJobName,
     Queue,
+    SignalResult,
     Snooze,
     Unrecoverable,
     Worker,
@@ -47,6 +48,7 @@ from conveyor_pg import (
 )
 from conveyor_pg.contrib.django import _internals
 from conveyor_pg.contrib.django._stores import get_store
+from conveyor_pg.values.steps import is_suspension
 
 __all__ = ["ConveyorBackend", "get_worker", "get_workers"]
 
@@ -117,11 +119,24 @@ class ConveyorBackend(BaseTaskBackend):
         task_enqueued.send(type(self), task_result=result)
         return result
 
+    def signal(self, result_id: str, name: str, data: Any = None) -> SignalResult:
+        """Answers a task's `Steps().wait_for(name)`. Like `enqueue`, it commits with `atomic()`."""
+        if (job := self._find(result_id)) is None:
+            return SignalResult.MISSING
+        queue = self.get_queue(job.queue_name)
+        return queue.signal(job.id, name, data, connection=connections[self.database])
+
+    async def asignal(self, result_id: str, name: str, data: Any = None) -> SignalResult:
+        return await sync_to_async(self.signal)(result_id, name, data)
+
+    def _find(self, result_id: str) -> Job[Any] | None:
+        if not re.fullmatch(r"[0-9]{1,18}", str(result_id)):
+            return None
+        store = get_store(self.database)
+        return store.get_job(int(result_id), connection=connections[self.database])
+
     def get_result(self, result_id: str) -> TaskResult:
-        job = None
-        if re.fullmatch(r"[0-9]{1,18}", str(result_id)):
-            store = get_store(self.database)
-            job = store.get_job(int(result_id), connection=connections[self.database])
+        job = self._find(result_id)
         if job is None:
             raise TaskResultDoesNotExist(result_id)
         try:
@@ -242,6 +257,8 @@ def _run(task: Task, call: _Call, job: Job[Any], worker_id: str) -> Any:
     except (Snooze, PauseJobName, PauseGroup, KeyboardInterrupt):
         raise
     except BaseException as error:
+        if is_suspension(error):
+            raise
         kind = type(error)
         path = f"{kind.__module__}.{kind.__qualname__}"
         record.error_classes[f"{job.attempt} {kind.__name__}"] = path
@@ -251,7 +268,9 @@ def _run(task: Task, call: _Call, job: Job[Any], worker_id: str) -> Any:
             result.errors.append(TaskError(exception_class_path=path, traceback=trace))
             finish(TaskResultStatus.FAILED)
         raise
-    finish(TaskResultStatus.SUCCESSFUL, value)
+    journal = job._worker().journal
+    if journal is None or not journal.suspension:  # The task may have caught `Suspended`.
+        finish(TaskResultStatus.SUCCESSFUL, value)
     return value
 
 
