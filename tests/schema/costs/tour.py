@@ -129,7 +129,8 @@ class Tour:
 
     def explain_a_wait_and_start_afresh(self):
         [mine] = self._claim(1)
-        asked = steps.Request("sleep", "a", seconds=60, writes=True, id=mine.id, claim=mine.claim)
+        asked = steps.Request("sleep", "a", seconds=60, writes=True)
+        asked.place, asked.id, asked.claim = 1, mine.id, mine.claim
         self._run(steps.exchange_steps("w", [asked]))
         self._fetch([claim.Outcome(mine.id, mine.claim, "delayed", is_suspended=True)])
         assert "sleep" in self._queue.explain(mine.id).obstacles and self._queue.get_steps(mine.id)
