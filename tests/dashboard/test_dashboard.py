@@ -13,7 +13,7 @@ from starlette.applications import Starlette
 from starlette.responses import RedirectResponse
 from starlette.routing import Mount
 
-from conveyor_pg import AsyncStore, InvalidValue, NewJob
+from conveyor_pg import AsyncStore, InvalidValue, NewJob, Steps
 from conveyor_pg.dashboard import Dashboard, TokenAuth
 from conveyor_pg.dashboard._changes import CHANGES
 from conveyor_pg.dashboard._pages import PAGES
@@ -309,3 +309,12 @@ def test_the_fastapi_example(url, sync_app, sql, monkeypatch):
         assert queue.resume().lifted[0].paused_by == "admin"
         wait_for_state(queue, job, "completed")
     assert sql("select * from users") == [("a@b", True)] and sync_app.store.get_workers() == []
+
+
+def test_a_job_that_waits_for_a_signal_says_so_and_is_not_due(web, sync_app):
+    job = sync_app.queue().add("a")
+    sync_app.worker(lambda job: Steps().wait_for("<approval>"), start=False).drain()
+    page = web.get(f"job?id={job.id}").text
+    assert "&lt;approval&gt;" in page and "<dt>Due" not in page and "Run now…" not in page
+    assert "9000-01" not in page + web.get("jobs").text + web.get("").text
+    assert "waiting for a signal" in web.post("api/promote", json={"id": job.id}).text
