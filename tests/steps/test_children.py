@@ -225,6 +225,7 @@ def test_each_branch_goes_on_as_soon_as_its_own_wait_is_over(sync_app, first):
     sync_app.worker(lambda job: job.data, "other")
     if first == "signal":
         wait_for_state(queue, job, "delayed")
+        assert 'the children of the step "held"' in queue.explain(job.id).text
         queue.signal(job.id, "first")
     assert wait_for_state(queue, job, "completed", PROMPTLY).result[0] == 2
 

@@ -60,9 +60,9 @@ def read_results(
     return results
 
 
-def read_test_results(step: Stored | None, given: list[NewJob]) -> list[Any]:
+def read_test_results(step: Stored, given: list[NewJob]) -> list[Any]:
     """For a job from `make_job`, whose children exist only as their results."""
-    results = list(msgspec.json.decode(step.result)) if step else []
+    results = list(msgspec.json.decode(step.result))
     for place, new in enumerate(given[: len(results)]):
         if new._origin and new._origin.read_result:
             results[place] = new._origin.read_result(results[place])

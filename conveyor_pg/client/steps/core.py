@@ -162,8 +162,8 @@ class BaseSteps:
             raise InvalidValue(f"on_child_failure must be 'fail' or 'ignore', not {on_failure!r}")
         journal, given = self._journal, children.read_given(jobs)
         stored = await self._begin("children", name)
-        if not journal.schema and (stored or not given):  # A test gives the results themselves.
-            return children.read_test_results(stored, given)
+        if not (journal.schema or given):  # The job is a test's, and is in no database.
+            return []
         if journal.children is None:
             journal.children = {child.id: child for child in self._job.children}
         if stored is None or not stored.is_finished:
@@ -181,6 +181,8 @@ class BaseSteps:
             if stored is None or not children.are_loaded(stored, journal.children):
                 await self._suspend("yield")
         assert stored is not None
+        if not journal.schema:
+            return children.read_test_results(stored, given)
         ignore = on_failure == "ignore"
         return children.read_results(self._job, stored, journal.children, given, ignore)
 

@@ -27,11 +27,12 @@ create function conveyor.explain_waits(job bigint) returns table (obstacle text,
   select kind, case
     when place > 5 then format('It has %s more such waits.', total - 5)
     when kind = 'sleep' then format('It is sleeping in the step %s for another %s.', to_json(name), remaining)
+    when kind = 'children' then format('It is waiting for the children of the step %s.', to_json(name))
     else format('It is waiting for the signal %s, %s.', to_json(name),
                 coalesce('which times out in ' || remaining, 'with no timeout')) end
   from (select kind, name, date_trunc('second', due_at - least(due_at, statement_timestamp())) as remaining,
                row_number() over (partition by kind order by due_at, name) as place, count(*) over (partition by kind) as total
-        from conveyor.awaited_steps(job) where kind <> 'children') waits
+        from conveyor.awaited_steps(job) where kind <> 'children' or (select state = 'delayed' from conveyor.jobs where id = job)) waits
   where place <= 6 order by kind, place
 $$;
 
