@@ -4614,6 +4614,8 @@ declare
   groups text[];
   turns float8[];
   free integer;
+  quantum integer;
+  places integer;
   share integer;
   ahead integer;
   back float8;
@@ -4692,7 +4694,11 @@ begin
       wait := least(wait, part.wait);
       exit when free = 0;
     end if;
-    line := conveyor.next_tickets(who, gated, level, since, level, free + reach, true);
+    -- Only a ticket that has been served has a stride, so its age is the time that a round has taken.
+    quantum := case when started = 0 and first.stride is not null and not (first.ordered or is_gated or rules.has_limits)
+                     and since > date_part('epoch', clock_timestamp()) - 0.2 then greatest(1, least(4, free / 8)) else 1 end;
+    places := (free + quantum - 1) / quantum + reach;
+    line := conveyor.next_tickets(who, gated, level, since, level, places, true);
     if line = '{}' then
       wait := 0;
       exit;
@@ -4700,13 +4706,13 @@ begin
     select array_agg(group_name), array_agg(turn) into groups, turns
     from (select group_name, min(turn) as turn from unnest(line) group by 1 order by 2) firsts;
     back := date_part('epoch', clock_timestamp());
-    is_whole_line := cardinality(line) < free + reach or (line[cardinality(line)]).turn > back + 0.1;
-    share := case when is_whole_line then greatest(1, free / cardinality(groups)) else 1 end;
+    is_whole_line := cardinality(line) < places or (line[cardinality(line)]).turn > back + 0.1;
+    share := case when is_whole_line then greatest(1, free / cardinality(groups)) else quantum end;
 
     ahead := width_bucket(ungrouped_turn, turns);
     if has_ungrouped and ahead < free and (ahead < cardinality(groups) or is_whole_line) then
       has_ungrouped := last_id > 0 or (select priority from conveyor.first_before(queue, level + 1::bigint)) is not null;
-      share := greatest(1, least(share, free / (cardinality(groups) + (has_ungrouped is true)::integer)));
+      share := case when has_ungrouped and is_whole_line then greatest(1, free / (cardinality(groups) + 1)) else share end;
       if has_ungrouped and is_gated and ahead > 0 then
         groups := groups[:ahead];  -- Room under a limit may be scarce, so those that are ahead go first.
       elsif has_ungrouped and pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, '')) then
