@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from itertools import combinations, pairwise
 from typing import NamedTuple
 
+from tests.soak.check_steps import StepRecord
+
 
 class Run(NamedTuple):
     claimed_at: float
@@ -62,6 +64,7 @@ class Record:
     ends: dict = field(default_factory=dict)  # (id, claimed_at): when its handler ended
     planned_failures: set = field(default_factory=set)
     resources: dict = field(default_factory=lambda: defaultdict(list))
+    steps: StepRecord = field(default_factory=StepRecord)
 
     def read_workers(self, folder):
         for path in folder.glob("*.jsonl"):
@@ -78,6 +81,10 @@ class Record:
                         self.early_parents.append(job_id)
                     case ["tick", job_id, due_at]:
                         self.ticks[due_at].add(job_id)
+                    case ["step ran", job_id, name, claimed_at, ended_at]:
+                        self.steps.ran[job_id, name].append((claimed_at, ended_at))
+                    case ["step returned", job_id, name, value]:
+                        self.steps.returned[job_id, name].add(value)
                     case ["resources", *sample]:
                         self.resources[pid].append(sample)
         for runs in self.runs.values():

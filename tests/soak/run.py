@@ -14,7 +14,7 @@ import psycopg
 
 from conveyor_pg import DatabaseError, NewJob, Queue, Store
 from tests.cluster import TERMINATE, Cluster
-from tests.soak import check
+from tests.soak import check, check_steps
 from tests.support import CLI, ROOT, environment, kill, wait_for
 
 LEASE = 4
@@ -23,6 +23,7 @@ MAX_CONNECTIONS = 5 * WORKERS  # two that claim, the listener, the heartbeat and
 NAMES = ["alpha", "beta", "gamma"]
 FAULTS = ["kill", "freeze", "partition", "lose_reply", "terminate", "restart", "crash", "fail_over"]
 ACTIVE = "select id, started_at from conveyor.jobs where state = 'active'"
+SIGNALS = ["approval", "approval", "reminder"]
 HOLD = "soak"  # A resume under the default hold could skip a failed ordered job.
 PAUSE_NAME = "insert into paused_job_names values ('soak', %s, %s)"
 PAUSE_GROUP = """insert into conveyor.paused_groups (queue_name, job_name, hold, group_name)
@@ -36,6 +37,12 @@ UNFINISHED = """select count(*) from conveyor.jobs
                 where state not in ('completed', 'cancelled') and (
                   state <> 'waiting' or group_name is null
                   or exists (table conveyor.tickets) or exists (table conveyor.group_checks))"""
+# These jobs were added, but the reply was lost, so nothing else would signal them.
+SIGNAL_STRAYS = """select conveyor.signal(id, 'approval') from conveyor.jobs
+                   where state = 'delayed' and data ? 'steps' and id <> all (%s)"""
+STEPS = """select job_id, name, result, date_part('epoch', created_at) from conveyor.steps
+           where kind = 'run'"""
+CHILDREN = "select data -> 'child of' from conveyor.jobs where data ? 'child of'"
 # The sweep would hide a job that has lost its ticket.
 NO_SWEEP = """create or replace function conveyor.sweep_groups(
                 queue text, inout ticket_group text, inout gate_group text, out has_acted boolean
@@ -69,9 +76,11 @@ class Soak:
 
     def _prepare_database(self):
         self.cluster.sql(NO_SWEEP)
+        self.cluster.sql("create table charges (job_id bigint)")
 
     def _spawn(self, slot):
         env = environment(self.routes[slot][0], SOAK_FOLDER=str(self.folder), SOAK_LEASE=str(LEASE))
+        env["SOAK_DIRECT_URL"] = self.cluster.url
         command = [*CLI, "worker", "tests.soak.worker:worker", "--log-level", "ERROR"]
         self.cleanup.callback(kill, process := subprocess.Popen(command, cwd=ROOT, env=env))
         return process
@@ -81,7 +90,7 @@ class Soak:
         threads += [
             threading.Thread(target=self._pause_and_resume, args=[of]) for of in (False, True)
         ]
-        threads.append(threading.Thread(target=self._change_limits))
+        threads += [threading.Thread(target=t) for t in (self._change_limits, self._drive_steps)]
         for thread in threads:
             thread.start()
         try:
@@ -181,6 +190,42 @@ class Soak:
             self.queue.add(rng.choice(NAMES), {"snooze": True}, max_stalls=100).id
         )
 
+    def _drive_steps(self):
+        """Adds a few jobs with steps, pauses their group under them, and signals them."""
+        rng, steps, due = random.Random(f"{self.seed} steps"), self.record.steps, []
+        while not self.is_over.is_set():
+            group = f"steps-{len(steps.added)}-group"
+            with suppress(DatabaseError):
+                due += [(job, name) for job in self._add_stepped(rng, group) for name in SIGNALS]
+                time.sleep(rng.uniform(0, 0.1))
+                self.queue.pause(group=group, hold=HOLD)
+                from_time = time.time()
+                time.sleep(0.15)
+                steps.pauses.append(check.PauseWindow(None, group, set(), from_time, time.time()))
+            self._insist(self.queue.resume, group=group, hold=HOLD)
+            rng.shuffle(due)
+            while len(due) > 30:
+                time.sleep(rng.uniform(0, 0.005))
+                self._insist(self._signal, *due.pop(), rng.random())
+        for job_id, name in due:
+            self._insist(self._signal, job_id, name, rng.random())
+
+    def _add_stepped(self, rng, group):
+        options = {"group": group, "priority": -1, "backoff": 0.05, "max_stalls": 100}
+        plans = [
+            {"steps": longest, "failures": rng.random() < 0.5} for longest in (0, 0, 0, 0.5, 1)
+        ]
+        plans[0]["slow step"] = 0.5
+        added = self.queue.add_bulk([NewJob(rng.choice(NAMES), plan, **options) for plan in plans])
+        ids = [job.id for job in added]
+        self.record.added.update(ids)
+        self.record.steps.added.update(ids)
+        return ids
+
+    def _signal(self, job_id, name, data):
+        reply = self.queue.signal(job_id, name, data)
+        self.record.steps.sent[job_id, name].append((data, reply))
+
     def _pause_and_resume(self, of_groups):
         """One thread pauses names and the queue, and another pauses groups that are at work."""
         rng, console = random.Random(f"{self.seed} pauser {of_groups}"), None
@@ -269,8 +314,13 @@ class Soak:
         self.record.cuts.append(cut)
 
     def lose_reply(self, slot):
+        """One worker loses the reply to a claim, and the others a reply about steps."""
+        for other in range(WORKERS):
+            self._lose_reply(other, b"sleep" if other == slot else b'"busy"')
+
+    def _lose_reply(self, slot, reply):
         for proxy in self.routes[slot][1]:
-            proxy.lose_reply(b"sleep")
+            proxy.lose_reply(reply)
 
     def terminate(self, slot):
         self.cluster.sql(TERMINATE)
@@ -290,6 +340,7 @@ class Soak:
     def _judge(self):
         def unfinished():
             self.cluster.sql(RETRY)
+            self.cluster.sql(SIGNAL_STRAYS, list(self.record.steps.added))
             return self.cluster.sql(UNFINISHED)[0][0]
 
         # Until all is done, or nothing has moved for long enough for any rescue.
@@ -308,7 +359,13 @@ class Soak:
         }
         record = self.record
         record.read_workers(self.folder)
-        violations = check.violations(record, stored)
+        sql = self.cluster.sql
+        charges, children = (
+            [row[0] for row in sql(query)] for query in ("table charges", CHILDREN)
+        )
+        violations = check.violations(record, stored) | check_steps.violations(
+            record, check_steps.Stored(sql(STEPS), charges, children)
+        )
         if open_now > MAX_CONNECTIONS:
             violations["leaked connections"] = [open_now]
         samples = max(record.resources.values(), key=len)
@@ -320,6 +377,11 @@ class Soak:
             "changes of limits": sum(
                 map(len, [*record.name_limits.values(), *record.group_limits.values()])
             ),
+            "jobs with steps": len(record.steps.added),
+            "signals": dict(
+                Counter(str(r) for sends in record.steps.sent.values() for _, r in sends)
+            ),
+            "steps cut short": sum(len(runs) - 1 for runs in record.steps.ran.values()),
             "ticks": len(record.ticks),
             "faults": dict(self.done),
             "runs repeated after a fault": sum(

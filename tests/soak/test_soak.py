@@ -29,6 +29,14 @@ SABOTAGES = [
     ("gates", "and name = gated", "and false"),
     # The tickets that follow a completed job.
     ("release_groups", r"id = any \(ids\)", r"\g<0> and group_name !~ '[56]$'"),
+    # For steps: the replay, the record in a handler's transaction, the claim's guard, and the look for a pause.
+    ("exchange_steps", "where loads and", r"\g<0> name <> 'a' and"),
+    ("confirm_step", r"values \((.*)\);", r"select \1 where job % 2 = 0;"),
+    ("exchange_steps", r"and \((?=state = 'active')", r"\g<0>r.name ~ '^slow' or "),
+    ("is_held_while_running", "where id = job", "where false"),
+    # A signal that finds its job waiting is dropped, and a second one replaces the first.
+    ("signal", "finished_at = excluded.finished_at", r"\g<0> where step = 'approval'"),
+    ("signal", "if earlier.finished_at is not null", r"\g<0> and step <> 'approval'"),
 ]  # fmt: skip
 SYMPTOMS = {
     "became active under a pause": "",
@@ -39,6 +47,12 @@ SYMPTOMS = {
     "a group went over its limit": "[234]$",
     "a name went over its limit": "",
     "a group was stranded": "[56]$",
+    "a step ran again after it had returned": "'a'",
+    "a step's writes did not happen exactly once": "[13579]$",
+    "a stale attempt recorded a step": "slow",
+    "a pausable job ran on under a pause": "",
+    "a signal was lost": "reminder",
+    "a signal was seen twice": "approval",
 }
 
 
@@ -64,7 +78,7 @@ class SabotagedSoak(Soak):
 
     def freeze(self, _):
         """Freezes a worker in the middle of a job, until another has completed that job."""
-        job = self.queue.add("alpha", {"sleep": 1}, priority=-2, max_stalls=100)
+        job = self.queue.add("alpha", {"slow step": 1}, priority=-2, max_stalls=100)
         line, files = f'["run", {job.id},', list(self.folder.glob("*.jsonl"))
         [pid] = wait_for(lambda: [int(f.stem) for f in files if line in f.read_text()], 60, 0.02)
         began = time.time()
@@ -84,6 +98,7 @@ def test_every_promise_holds_through_every_kind_of_fault():
     assert figures["jobs"] >= 10_000 and len(figures["faults"]) == len(FAULTS)
     assert figures["pauses"] > 5 and figures["pauses of groups"] > 5
     assert figures["ordered jobs"] > 500 and figures["changes of limits"] > 5
+    assert figures["jobs with steps"] > 10 and figures["signals"]["duplicate"] > 5
 
 
 def test_the_checker_notices_each_safeguard_that_is_removed():

@@ -9,7 +9,9 @@ import threading
 import time
 from pathlib import Path
 
-from conveyor_pg import Snooze, Store, Worker
+from conveyor_pg import AsyncSteps, Snooze, Store, Worker
+from conveyor_pg.values.steps import Suspended
+from tests.soak.step_handler import StepHandler
 
 record = Path(os.environ["SOAK_FOLDER"], f"{os.getpid()}.jsonl").open("a", buffering=1)  # noqa: SIM115
 
@@ -18,11 +20,17 @@ def write(*fields):
     record.write(json.dumps(fields) + "\n")
 
 
+take_steps = StepHandler(write)
+
+
 async def handle(job):
     claimed_at = job.started_at.timestamp()
     write("run", job.id, job.name, job.group, claimed_at, time.time())
     try:
         return await follow_plan(job, claimed_at)
+    except Suspended:
+        write("failed", job.id, claimed_at)
+        raise
     finally:
         write("end", job.id, claimed_at, time.time())
 
@@ -40,6 +48,12 @@ async def follow_plan(job, claimed_at):
         job.update_progress("failed once")
         write("failed", job.id, claimed_at)
         raise RuntimeError("as planned")
+    if "steps" in job.data:
+        await take_steps(job, claimed_at)
+    if "slow step" in job.data:  # No other claim has a step of this name to get in its way.
+        await AsyncSteps().run(
+            f"slow {claimed_at}", asyncio.sleep, job.data["slow step"], claimed_at
+        )
     await asyncio.sleep(job.data.get("sleep", 0))
     if job.attempt <= job.data.get("failures", 0):
         write("failed", job.id, claimed_at)
