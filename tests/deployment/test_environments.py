@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from psycopg.conninfo import conninfo_to_dict
 
-from conveyor_pg import NewJob, migrate
+from conveyor_pg import NewJob, Steps, migrate
 from conveyor_pg.doctor import examine
 from tests.conftest import Sql
 from tests.contrib.test_django import EXTENDED, manage
@@ -27,6 +27,9 @@ def exercise(app, caplog):
     queue.events.on("resumed", heard.append)
 
     def handler(job):
+        if job.name == "stepped":
+            steps = Steps(job, pausable=True)
+            return [steps.run("a", str, "é🙂"), steps.sleep("b", 0.01), steps.wait_for("go", "1h")]
         return 1 / (job.attempt - 1) if job.name == "flaky" else job.data
 
     for _ in range(2):
@@ -35,7 +38,7 @@ def exercise(app, caplog):
     held = queue.add("held", delay=0.2)
     queue.pause("held")
     flaky = queue.add("flaky", backoff=0.05)
-    pauses = []
+    stepped, pauses = queue.add("stepped", max_attempts=1), []
 
     def produce_and_pause():
         for n in range(20):
@@ -47,7 +50,9 @@ def exercise(app, caplog):
         thread.start()
     for thread in threads:
         thread.join()
-    wait_for(lambda: queue.get_job_counts()["completed"] == 401)
+    assert queue.signal(stepped.id, "go", 0.1)
+    wait_for(lambda: queue.get_job_counts()["completed"] == 402)
+    assert queue.get_job(stepped.id).result == ["é🙂", None, 0.1]
     done = queue.get_job(flaky.id)
     assert done.created_at == flaky.created_at <= done.errors[0].at < done.finished_at
     assert wait_for_state(queue, held, "waiting") and queue.explain(held.id).obstacles == ["paused"]

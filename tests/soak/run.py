@@ -23,7 +23,6 @@ MAX_CONNECTIONS = 5 * WORKERS  # two that claim, the listener, the heartbeat and
 NAMES = ["alpha", "beta", "gamma"]
 FAULTS = ["kill", "freeze", "partition", "lose_reply", "terminate", "restart", "crash", "fail_over"]
 ACTIVE = "select id, started_at from conveyor.jobs where state = 'active'"
-SIGNALS = ["approval", "approval", "reminder"]
 HOLD = "soak"  # A resume under the default hold could skip a failed ordered job.
 PAUSE_NAME = "insert into paused_job_names values ('soak', %s, %s)"
 PAUSE_GROUP = """insert into conveyor.paused_groups (queue_name, job_name, hold, group_name)
@@ -37,9 +36,7 @@ UNFINISHED = """select count(*) from conveyor.jobs
                 where state not in ('completed', 'cancelled') and (
                   state <> 'waiting' or group_name is null
                   or exists (table conveyor.tickets) or exists (table conveyor.group_checks))"""
-# These jobs were added, but the reply was lost, so nothing else would signal them.
-SIGNAL_STRAYS = """select conveyor.signal(id, 'approval') from conveyor.jobs
-                   where state = 'delayed' and data ? 'steps' and id <> all (%s)"""
+AWAITED = "select job_id, name from conveyor.steps where kind = 'signal' and finished_at is null"
 STEPS = """select job_id, name, result, date_part('epoch', created_at) from conveyor.steps
            where kind = 'run'"""
 CHILDREN = "select data -> 'child of' from conveyor.jobs where data ? 'child of'"
@@ -191,24 +188,22 @@ class Soak:
         )
 
     def _drive_steps(self):
-        """Adds a few jobs with steps, pauses their group under them, and signals them."""
-        rng, steps, due = random.Random(f"{self.seed} steps"), self.record.steps, []
+        """Adds a few jobs with steps and pauses their group under them. A few are signalled early."""
+        rng, steps = random.Random(f"{self.seed} steps"), self.record.steps
         while not self.is_over.is_set():
             group = f"steps-{len(steps.added)}-group"
-            with suppress(DatabaseError):
-                due += [(job, name) for job in self._add_stepped(rng, group) for name in SIGNALS]
-                time.sleep(rng.uniform(0, 0.1))
+            with suppress(DatabaseError, psycopg.Error):
+                early = rng.choice(self._add_stepped(rng, group))
+                for _ in range(25):  # Another pause may hold them for longer.
+                    if self.queue.get_job(early).started_at or self.is_over.wait(0.02):
+                        break
                 self.queue.pause(group=group, hold=HOLD)
                 from_time = time.time()
                 time.sleep(0.15)
+                self._signal(rng, [(early, "approval"), (early, "reminder")])
+                self._signal(rng, self.cluster.sql(AWAITED))
                 steps.pauses.append(check.PauseWindow(None, group, set(), from_time, time.time()))
             self._insist(self.queue.resume, group=group, hold=HOLD)
-            rng.shuffle(due)
-            while len(due) > 30:
-                time.sleep(rng.uniform(0, 0.005))
-                self._insist(self._signal, *due.pop(), rng.random())
-        for job_id, name in due:
-            self._insist(self._signal, job_id, name, rng.random())
 
     def _add_stepped(self, rng, group):
         options = {"group": group, "priority": -1, "backoff": 0.05, "max_stalls": 100}
@@ -222,9 +217,13 @@ class Soak:
         self.record.steps.added.update(ids)
         return ids
 
-    def _signal(self, job_id, name, data):
-        reply = self.queue.signal(job_id, name, data)
-        self.record.steps.sent[job_id, name].append((data, reply))
+    def _signal(self, rng, waits):
+        def send(job_id, name, data):
+            reply = self.queue.signal(job_id, name, data)
+            self.record.steps.sent[job_id, name].append((data, reply))
+
+        for job_id, name in waits + waits[::2]:
+            self._insist(send, job_id, name, rng.random())
 
     def _pause_and_resume(self, of_groups):
         """One thread pauses names and the queue, and another pauses groups that are at work."""
@@ -340,7 +339,7 @@ class Soak:
     def _judge(self):
         def unfinished():
             self.cluster.sql(RETRY)
-            self.cluster.sql(SIGNAL_STRAYS, list(self.record.steps.added))
+            self._signal(self.random, self.cluster.sql(AWAITED))
             return self.cluster.sql(UNFINISHED)[0][0]
 
         # Until all is done, or nothing has moved for long enough for any rescue.

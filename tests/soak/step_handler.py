@@ -43,7 +43,7 @@ class StepHandler:
         note("charge", charged)
         note("approval", await steps.wait_for("approval"))
         try:
-            note("reminder", await steps.wait_for("reminder", 0.05))
+            note("reminder", await steps.wait_for("reminder", 0.2))
         except SignalTimeout:
             note("reminder", "timed out")
 

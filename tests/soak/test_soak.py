@@ -29,13 +29,13 @@ SABOTAGES = [
     ("gates", "and name = gated", "and false"),
     # The tickets that follow a completed job.
     ("release_groups", r"id = any \(ids\)", r"\g<0> and group_name !~ '[56]$'"),
-    # For steps: the replay, the record in a handler's transaction, the claim's guard, and the look for a pause.
+    # For steps: the replay, the record in a handler's transaction, the claim's guard, the look for a pause.
     ("exchange_steps", "where loads and", r"\g<0> name <> 'a' and"),
     ("confirm_step", r"values \((.*)\);", r"select \1 where job % 2 = 0;"),
     ("exchange_steps", r"and \((?=state = 'active')", r"\g<0>r.name ~ '^slow' or "),
     ("is_held_while_running", "where id = job", "where false"),
-    # A signal that finds its job waiting is dropped, and a second one replaces the first.
-    ("signal", "finished_at = excluded.finished_at", r"\g<0> where step = 'approval'"),
+    # The record of a signal, and the refusal of a second one.
+    ("signal", r"values \((job, 'signal', .*)\)", r"select \1 where step <> 'reminder'"),
     ("signal", "if earlier.finished_at is not null", r"\g<0> and step <> 'approval'"),
 ]  # fmt: skip
 SYMPTOMS = {
