@@ -81,7 +81,7 @@ class DrainingFetcher(Fetcher):
         self._last_work = self._drain.last_work
         if self._drain.is_over:
             self._slots.is_closing = True
-        if self._drain.is_one_at_a_time or (not self._slots.calls and self._completer.is_empty):
+        if self._drain.is_one_at_a_time or self._has_no_jobs:
             for source in self._sources:
                 source.forget_position()
         return await super()._cycle()

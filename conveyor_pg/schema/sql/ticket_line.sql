@@ -92,7 +92,7 @@ begin
                  select coalesce(expires_at, 'infinity') from conveyor.group_pauses_covering(queue, lane.name, groups[lane.place])
                  limit 1) end,
                case when who.batches is not null and not lane.ordered
-                    then conveyor.gathers_until(who, lane.name, groups[lane.place]) end) offset 0) its_pause (ends_at),
+                    then conveyor.gathers_until(queue, who.batches, lane.name, groups[lane.place]) end) offset 0) its_pause (ends_at),
     lateral (
       -- An index scan checks every entry to the end of its page, unless a bound stops it. So the stretch
       -- that should hold the next jobs is read first. The second scan goes on into worse priorities.

@@ -37,12 +37,12 @@ comment on table conveyor.other_queues is 'conveyor-pg: private; read the view w
 
 -- One row for each queue of each worker, alive or not.
 create view conveyor.served_queues as
-  select id as worker_id, queue_name, job_names, revision, paused_locally, seen_at + lease as expires_at
+  select id as worker_id, queue_name, job_names, revision, paused_locally, seen_at + lease as expires_at, batches, is_lifo
   from conveyor.worker_leases
   union all
-  select o.worker_id, o.queue_name, o.job_names, w.revision, w.paused_locally, w.expires_at
+  select o.worker_id, o.queue_name, o.job_names, w.revision, w.paused_locally, w.expires_at, o.batches, w.is_lifo
   from conveyor.other_queues o, lateral (
-    select revision, paused_locally, seen_at + lease as expires_at from conveyor.worker_leases
+    select revision, paused_locally, seen_at + lease as expires_at, is_lifo from conveyor.worker_leases
     where id = o.worker_id offset 0) w;
 
 -- These are kept apart from the leases, so that a console's open transaction cannot block a heartbeat.

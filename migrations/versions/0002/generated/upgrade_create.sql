@@ -972,12 +972,12 @@ alter table conveyor.paused_job_names enable always trigger cross_barrier_unreco
 
 -- One row for each queue of each worker, alive or not.
 create view conveyor.served_queues as
-  select id as worker_id, queue_name, job_names, revision, paused_locally, seen_at + lease as expires_at
+  select id as worker_id, queue_name, job_names, revision, paused_locally, seen_at + lease as expires_at, batches, is_lifo
   from conveyor.worker_leases
   union all
-  select o.worker_id, o.queue_name, o.job_names, w.revision, w.paused_locally, w.expires_at
+  select o.worker_id, o.queue_name, o.job_names, w.revision, w.paused_locally, w.expires_at, o.batches, w.is_lifo
   from conveyor.other_queues o, lateral (
-    select revision, paused_locally, seen_at + lease as expires_at from conveyor.worker_leases
+    select revision, paused_locally, seen_at + lease as expires_at, is_lifo from conveyor.worker_leases
     where id = o.worker_id offset 0) w;
 
 -- No index finds one worker's jobs, as every claim would pay for it. So all are counted in one pass.
@@ -4278,7 +4278,7 @@ begin
                  select coalesce(expires_at, 'infinity') from conveyor.group_pauses_covering(queue, lane.name, groups[lane.place])
                  limit 1) end,
                case when who.batches is not null and not lane.ordered
-                    then conveyor.gathers_until(who, lane.name, groups[lane.place]) end) offset 0) its_pause (ends_at),
+                    then conveyor.gathers_until(queue, who.batches, lane.name, groups[lane.place]) end) offset 0) its_pause (ends_at),
     lateral (
       -- An index scan checks every entry to the end of its page, unless a bound stops it. So the stretch
       -- that should hold the next jobs is read first. The second scan goes on into worse priorities.
@@ -4744,32 +4744,32 @@ end $$;
 revoke execute on function conveyor.take_turns(conveyor.claimant,boolean,integer,integer,bigint,double precision[]) from public;
 comment on function conveyor.take_turns(conveyor.claimant,boolean,integer,integer,bigint,double precision[]) is 'conveyor-pg: private';
 
-create function conveyor.batch_rule(who conveyor.claimant, name text) returns table (size integer, wait interval)
+create function conveyor.batch_rule(batches jsonb, name text) returns table (size integer, wait interval)
 language sql immutable as $$
   select (rule -> 0)::integer, (rule -> 1)::float8 * interval '1 s'
-  from (select coalesce(who.batches -> name, who.batches -> '__all__')) given (rule)
+  from (select coalesce(batches -> name, batches -> '__all__')) given (rule)
 $$;
 
 -- When the wait ends for the jobs of one name and one group (or none), if they are too few to start before
 -- then: never, if there are none. It counts from the newest, as dead entries lie before the oldest.
-create function conveyor.gathers_until(who conveyor.claimant, wanted text, its_group text) returns timestamptz
+create function conveyor.gathers_until(queue text, batches jsonb, wanted text, its_group text) returns timestamptz
 language plpgsql stable as $$
 begin
   return (
-    select ends_at from conveyor.batch_rule(who, wanted), lateral (
+    select ends_at from conveyor.batch_rule(batches, wanted), lateral (
       select count(*), coalesce(min(run_at), 'infinity') + wait from (
         (select run_at from conveyor.jobs
-         where its_group is null and (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
+         where its_group is null and (queue_name, state, name, num_nonnulls(group_name)) = (queue, 'waiting', wanted, 0)
          order by priority desc, id desc limit size)
         union all
         (select run_at from conveyor.grouped_jobs
-         where (queue_name, stage, group_name, lane) = (who.queue, 'waiting', its_group, wanted)
+         where (queue_name, stage, group_name, lane) = (queue, 'waiting', its_group, wanted)
          order by rank desc, id desc limit size)) newest) counted (waiting, ends_at)
     where wait > '0' and waiting < size and ends_at > statement_timestamp());
 end $$;
 
 -- The names whose jobs with no group need not go on waiting (null for every name), and the seconds until
--- there is another.
+-- there is another. A held name starts only canaries, and those do not wait.
 create function conveyor.gathered_names(who conveyor.claimant, out names text[], out wait float8)
 language plpgsql as $$
 begin
@@ -4778,7 +4778,8 @@ begin
   end if;
   select coalesce(array_agg(name) filter (where ends_at is null), '{}'),
          date_part('epoch', nullif(min(ends_at), 'infinity') - statement_timestamp()) into names, wait
-  from (select name, case when who.batches ?| array[name, '__all__'] then conveyor.gathers_until(who, name, null) end
+  from (select name, case when who.batches ?| array[name, '__all__'] and not conveyor.is_held_for(who, name)
+                          then conveyor.gathers_until(who.queue, who.batches, name, null) end
         from unnest(coalesce(who.handled, array(select name from conveyor.waiting_heads(who.queue)))) name
         offset 0) looked (name, ends_at);
 end $$;
@@ -4855,7 +4856,7 @@ begin
             lateral (select (job ->> 0)::integer, (job ->> 1)::bigint, job ->> 3, job ->> 15,
                             (job ->> 6)::integer >= greatest(1, (job ->> 7)::integer - 1) offset 0
                     ) fields (priority, id, name, its_group, is_on_last_stall),
-            lateral (select coalesce(case when not is_on_last_stall then size end, 1) from conveyor.batch_rule(who, name)) rule (size)
+            lateral (select coalesce(case when not is_on_last_stall then size end, 1) from conveyor.batch_rule(who.batches, name)) rule (size)
             group by 1, 2, 3) begun (name, its_group, size, begun, calls, level, first_id, last_place)
       group by name, level, missing, its_group is null order by last_place
     loop
