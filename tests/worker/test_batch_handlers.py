@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import pytest
 
 from conveyor_pg import Batch, InvalidType, InvalidValue, Job, Middleware, NewJob, Snooze
+from conveyor_pg._ops.claim import fetch_next_jobs
+from conveyor_pg._ops.workers import Lease, ServedQueue, renew_leases
 from tests.pauses.test_barrier import INSERT, count_leaks
 from tests.support import PROMPTLY, Recorder, stays, wait_for, wait_for_state
 
@@ -124,6 +126,28 @@ def test_a_short_batch_starts_when_its_oldest_job_has_waited(sync_app, batches, 
     sync_app.queue().add_bulk([NewJob("n", group=group)] * 2)
     [[first, _]] = wait_for(lambda: batches.jobs, PROMPTLY)
     assert (first.started_at - first.run_at).total_seconds() >= 0.2
+
+
+def test_a_canary_does_not_wait_for_a_batch_to_fill(sync_app, batches):
+    queue = sync_app.queue()
+    queue.pause("n")
+    queue.add_bulk([NewJob("n")] * 3)
+    sync_app.worker(Batch(batches, wait="1h"))
+    queue.canary(1, "n")
+    wait_for(lambda: batches.sizes == [1], PROMPTLY)
+
+
+def test_one_claim_stops_at_about_ten_thousand_jobs(sync_app, sql):
+    sql(
+        "insert into conveyor.jobs (queue_name, name) "
+        "select 'q', mod(n, 3) from generate_series(1, 15000) n"
+    )
+    run = sync_app.store._database.run
+    lease = Lease("w", [ServedQueue("q", batches={"__all__": (5000, 0)})], "host", 1, 3, 3600)
+    run(renew_leases([lease]))
+    fetched = run(fetch_next_jobs(lease, [], 3, None))
+    assert Counter(claim.name for claim in fetched.claims) == {"1": 5000, "2": 5000}
+    assert fetched.throttled_for < 1
 
 
 def test_a_drain_does_not_wait_for_a_batch_to_fill(sync_app, batches):
