@@ -108,9 +108,9 @@ drop function conveyor.may_be_gathering(text,text);
 
 drop function conveyor.gathered_names(conveyor.claimant);
 
-drop function conveyor.gathers_until(conveyor.claimant,text,text);
+drop function conveyor.gathers_until(text,jsonb,text,text);
 
-drop function conveyor.batch_rule(conveyor.claimant,text);
+drop function conveyor.batch_rule(jsonb,text);
 
 drop function conveyor.take_turns(conveyor.claimant,boolean,integer,integer,bigint,double precision[]);
 

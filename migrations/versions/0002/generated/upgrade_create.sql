@@ -972,12 +972,12 @@ alter table conveyor.paused_job_names enable always trigger cross_barrier_unreco
 
 -- One row for each queue of each worker, alive or not.
 create view conveyor.served_queues as
-  select id as worker_id, queue_name, job_names, revision, paused_locally, seen_at + lease as expires_at
+  select id as worker_id, queue_name, job_names, revision, paused_locally, seen_at + lease as expires_at, batches, is_lifo
   from conveyor.worker_leases
   union all
-  select o.worker_id, o.queue_name, o.job_names, w.revision, w.paused_locally, w.expires_at
+  select o.worker_id, o.queue_name, o.job_names, w.revision, w.paused_locally, w.expires_at, o.batches, w.is_lifo
   from conveyor.other_queues o, lateral (
-    select revision, paused_locally, seen_at + lease as expires_at from conveyor.worker_leases
+    select revision, paused_locally, seen_at + lease as expires_at, is_lifo from conveyor.worker_leases
     where id = o.worker_id offset 0) w;
 
 -- No index finds one worker's jobs, as every claim would pay for it. So all are counted in one pass.
@@ -4469,7 +4469,7 @@ begin
                  select coalesce(expires_at, 'infinity') from conveyor.group_pauses_covering(queue, lane.name, groups[lane.place])
                  limit 1) end,
                case when who.batches is not null and not lane.ordered
-                    then conveyor.gathers_until(who, lane.name, groups[lane.place]) end) offset 0) its_pause (ends_at),
+                    then conveyor.gathers_until(queue, who.batches, lane.name, groups[lane.place]) end) offset 0) its_pause (ends_at),
     lateral (
       -- An index scan checks every entry to the end of its page, unless a bound stops it. So the stretch
       -- that should hold the next jobs is read first. The second scan goes on into worse priorities.
@@ -4805,6 +4805,8 @@ declare
   groups text[];
   turns float8[];
   free integer;
+  quantum integer;
+  places integer;
   share integer;
   ahead integer;
   back float8;
@@ -4883,7 +4885,11 @@ begin
       wait := least(wait, part.wait);
       exit when free = 0;
     end if;
-    line := conveyor.next_tickets(who, gated, level, since, level, free + reach, true);
+    -- Only a ticket that has been served has a stride, so its age is the time that a round has taken.
+    quantum := case when started = 0 and first.stride is not null and not (first.ordered or is_gated or rules.has_limits)
+                     and since > date_part('epoch', clock_timestamp()) - 0.2 then greatest(1, least(4, free / 8)) else 1 end;
+    places := (free + quantum - 1) / quantum + reach;
+    line := conveyor.next_tickets(who, gated, level, since, level, places, true);
     if line = '{}' then
       wait := 0;
       exit;
@@ -4891,13 +4897,13 @@ begin
     select array_agg(group_name), array_agg(turn) into groups, turns
     from (select group_name, min(turn) as turn from unnest(line) group by 1 order by 2) firsts;
     back := date_part('epoch', clock_timestamp());
-    is_whole_line := cardinality(line) < free + reach or (line[cardinality(line)]).turn > back + 0.1;
-    share := case when is_whole_line then greatest(1, free / cardinality(groups)) else 1 end;
+    is_whole_line := cardinality(line) < places or (line[cardinality(line)]).turn > back + 0.1;
+    share := case when is_whole_line then greatest(1, free / cardinality(groups)) else quantum end;
 
     ahead := width_bucket(ungrouped_turn, turns);
     if has_ungrouped and ahead < free and (ahead < cardinality(groups) or is_whole_line) then
       has_ungrouped := last_id > 0 or (select priority from conveyor.first_before(queue, level + 1::bigint)) is not null;
-      share := greatest(1, least(share, free / (cardinality(groups) + (has_ungrouped is true)::integer)));
+      share := case when has_ungrouped and is_whole_line then greatest(1, free / (cardinality(groups) + 1)) else share end;
       if has_ungrouped and is_gated and ahead > 0 then
         groups := groups[:ahead];  -- Room under a limit may be scarce, so those that are ahead go first.
       elsif has_ungrouped and pg_try_advisory_xact_lock(conveyor.group_lock_key(queue, '')) then
@@ -4935,32 +4941,45 @@ end $$;
 revoke execute on function conveyor.take_turns(conveyor.claimant,boolean,integer,integer,bigint,double precision[]) from public;
 comment on function conveyor.take_turns(conveyor.claimant,boolean,integer,integer,bigint,double precision[]) is 'conveyor-pg: private';
 
-create function conveyor.batch_rule(who conveyor.claimant, name text) returns table (size integer, wait interval)
+create function conveyor.batch_rule(batches jsonb, name text) returns table (size integer, wait interval)
 language sql immutable as $$
   select (rule -> 0)::integer, (rule -> 1)::float8 * interval '1 s'
-  from (select coalesce(who.batches -> name, who.batches -> '__all__')) given (rule)
+  from (select coalesce(batches -> name, batches -> '__all__')) given (rule)
 $$;
 
 -- When the wait ends for the jobs of one name and one group (or none), if they are too few to start before
 -- then: never, if there are none. It counts from the newest, as dead entries lie before the oldest.
-create function conveyor.gathers_until(who conveyor.claimant, wanted text, its_group text) returns timestamptz
+create function conveyor.gathers_until(queue text, batches jsonb, wanted text, its_group text) returns timestamptz
 language plpgsql stable as $$
+declare
+  rule record;
+  reach integer;
+  waiting integer;
+  ends_at timestamptz;
 begin
-  return (
-    select ends_at from conveyor.batch_rule(who, wanted), lateral (
-      select count(*), coalesce(min(run_at), 'infinity') + wait from (
-        (select run_at from conveyor.jobs
-         where its_group is null and (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
-         order by priority desc, id desc limit size)
-        union all
-        (select run_at from conveyor.grouped_jobs
-         where (queue_name, stage, group_name, lane) = (who.queue, 'waiting', its_group, wanted)
-         order by rank desc, id desc limit size)) newest) counted (waiting, ends_at)
-    where wait > '0' and waiting < size and ends_at > statement_timestamp());
+  select * into rule from conveyor.batch_rule(batches, wanted) where wait > '0';
+  if not found then
+    return null;
+  end if;
+  foreach reach in array array[1, rule.size] loop  -- In a backlog, even the newest has waited long enough.
+    select count(*), coalesce(min(run_at), 'infinity') + rule.wait into waiting, ends_at from (
+      (select run_at from conveyor.jobs
+       where its_group is null and (queue_name, state, name, num_nonnulls(group_name)) = (queue, 'waiting', wanted, 0)
+       order by priority desc, id desc limit reach)
+      union all
+      (select run_at from conveyor.grouped_jobs
+       where (queue_name, stage, group_name, lane) = (queue, 'waiting', its_group, wanted)
+       order by rank desc, id desc limit reach)) newest;
+    if waiting = rule.size or ends_at <= statement_timestamp() then
+      return null;
+    end if;
+    exit when waiting = 0;
+  end loop;
+  return ends_at;
 end $$;
 
 -- The names whose jobs with no group need not go on waiting (null for every name), and the seconds until
--- there is another.
+-- there is another. A held name starts only canaries, and those do not wait.
 create function conveyor.gathered_names(who conveyor.claimant, out names text[], out wait float8)
 language plpgsql as $$
 begin
@@ -4969,7 +4988,8 @@ begin
   end if;
   select coalesce(array_agg(name) filter (where ends_at is null), '{}'),
          date_part('epoch', nullif(min(ends_at), 'infinity') - statement_timestamp()) into names, wait
-  from (select name, case when who.batches ?| array[name, '__all__'] then conveyor.gathers_until(who, name, null) end
+  from (select name, case when who.batches ?| array[name, '__all__'] and not conveyor.is_held_for(who, name)
+                          then conveyor.gathers_until(who.queue, who.batches, name, null) end
         from unnest(coalesce(who.handled, array(select name from conveyor.waiting_heads(who.queue)))) name
         offset 0) looked (name, ends_at);
 end $$;
@@ -4984,7 +5004,7 @@ end $$;
 -- served. A lane that was left too short to start has lost its ticket, so each gets a new one first.
 create function conveyor.fill_group_batches(
   who conveyor.claimant, is_gated boolean, groups text[], first_ids bigint[], level integer, missing integer,
-  ticket_cursor float8[], out claimed text, out wait float8
+  ticket_cursor float8[], out claimed text, out started integer, out wait float8
 ) language plpgsql as $$
 declare
   names constant text[] := who.handled || '{__all__}';
@@ -5004,16 +5024,21 @@ begin
     date_part('epoch', clock_timestamp()), missing, free, names,
     case when is_gated then conveyor.gates(who.queue, names, clock_timestamp()) end);
   claimed := part.claimed;
+  started := part.started;
   wait := least(wait, part.wait);
 end $$;
 
 -- Like take_turns, for any queue, but `filled` counts slots. A job on its last stall has a slot to itself.
+--
+-- A pause waits for the claim, and its reply is one value. So it begins only as many batches at once as
+-- `enough` jobs would fill, and more once they prove small. At three times that, it stops filling them.
 create function conveyor.claim_batches(
   who conveyor.claimant, is_gated boolean, has_tickets boolean, slots integer, last_priority integer, last_id bigint,
   inout ticket_cursor float8[], out claimed text, out filled integer, out wait float8
 ) language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
-  most_jobs constant integer := 10000;  -- A pause waits for the claim, and the reply is one value.
+  enough constant integer := 10000;
+  largest constant integer := (select max((value -> 0)::integer) from jsonb_each(who.batches));
   filler conveyor.claimant := who;
   jobs integer := 0;
   parts text[] := '{}';
@@ -5025,7 +5050,8 @@ begin
   filler.batches := null;
   filler.skips_last_stalls := true;
   loop
-    wanted := slots - coalesce(filled, 0);
+    wanted := least(slots - coalesce(filled, 0),
+                    greatest(enough / largest, least(3 * filled, (enough - jobs) * filled / greatest(jobs, 1))));
     if has_tickets then
       firsts := conveyor.take_turns(who, is_gated, wanted, last_priority, last_id, ticket_cursor);
       ticket_cursor := firsts.ticket_cursor;
@@ -5034,10 +5060,11 @@ begin
     end if;
     exit when firsts.started is null;
     filled := coalesce(filled, 0);
+    jobs := jobs + firsts.started;
     parts := parts || firsts.claimed;
     wait := least(wait, firsts.wait);
     for kind in
-      select name, level, calls * size - begun as missing, sum(calls) as calls, sum(calls * size) as room,
+      select name, level, calls * size - begun as missing, sum(calls) as calls,
              array_agg(its_group) filter (where its_group is not null) as groups, array_agg(first_id) as first_ids,
              min(last_place) as last_place
       from (select name, its_group, size, count(*)::integer, ceil(count(*)::float8 / size)::integer,
@@ -5046,28 +5073,29 @@ begin
             lateral (select (job ->> 0)::integer, (job ->> 1)::bigint, job ->> 3, job ->> 15,
                             (job ->> 6)::integer >= greatest(1, (job ->> 7)::integer - 1) offset 0
                     ) fields (priority, id, name, its_group, is_on_last_stall),
-            lateral (select coalesce(case when not is_on_last_stall then size end, 1) from conveyor.batch_rule(who, name)) rule (size)
+            lateral (select coalesce(case when not is_on_last_stall then size end, 1) from conveyor.batch_rule(who.batches, name)) rule (size)
             group by 1, 2, 3) begun (name, its_group, size, begun, calls, level, first_id, last_place)
       group by name, level, missing, its_group is null order by last_place
     loop
       filled := filled + kind.calls;
-      jobs := jobs + kind.room;
       if kind.groups is null then
         last_priority := kind.level;
         last_id := abs(kind.last_place[2]);
       end if;
-      continue when kind.missing = 0;
+      kind.missing := least(kind.missing, (3 * enough - jobs) / coalesce(cardinality(kind.groups), 1));
+      continue when kind.missing <= 0;
       filler.handled := array[kind.name];
       if kind.groups is null then
         rest := conveyor.serve_ungrouped(filler, is_gated, kind.missing, 2147483647, last_priority, last_id);
       else
         rest := conveyor.fill_group_batches(filler, is_gated, kind.groups, kind.first_ids, kind.level, kind.missing, ticket_cursor);
       end if;
+      jobs := jobs + coalesce(rest.started, 0);
       parts := parts || rest.claimed;
       wait := least(wait, rest.wait);
     end loop;
     exit when filled = slots or firsts.started < wanted;
-    if jobs >= most_jobs then
+    if jobs >= enough then
       wait := 0.001;
       exit;
     end if;
