@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Awaitable, Coroutine
 from contextlib import suppress
+from types import FunctionType
 from typing import Any, Self, TypeVar, get_args, get_origin
 from weakref import WeakKeyDictionary
 
@@ -65,6 +66,8 @@ def _for_kind(kind: Any) -> ResultType:
 
 
 def _declared_by(function: Any) -> ResultType:
+    if type(function) is FunctionType and (known := _by_function.get(function)):
+        return known
     while isinstance(function, functools.partial):
         function = function.func
     if inspect.isclass(function):
