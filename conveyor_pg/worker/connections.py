@@ -38,11 +38,16 @@ class ClaimConnections:
         self._may_split_at = 0.0
 
     async def fetch(
-        self, outcomes: list[Outcome], slots: int, cursor: Claim | None, turns: Turns | None
+        self,
+        outcomes: list[Outcome],
+        slots: int,
+        cursor: Claim | None,
+        turns: Turns | None,
+        stride: int,
     ) -> Fetched:
         """Acts as one `fetch_next_jobs`. A cursor means that the last claim filled every slot."""
         lease, turnover = self._lease, min(slots, len(outcomes))
-        rest = cursor, last_stall.is_taken(), turns
+        rest = cursor, last_stall.is_taken(), turns, stride
         if turnover < _SLOTS_WORTH_SPLITTING or cursor is None or monotonic() < self._may_split_at:
             return await self.main.run(fetch_next_jobs(lease, outcomes, slots, *rest))
         # The second call claims no more than it records, so the worker never has too many active.

@@ -83,8 +83,10 @@ class Fetcher:
 
     async def _fetch_from_one(self, outcomes: list[Outcome], slots: int) -> list[Reply]:
         [source] = self._sources
-        cursor = source.pacing.before_fetch(monotonic())
-        fetched = await self._connections.fetch(outcomes, slots, cursor, source.pacing.turns)
+        cursor = (pacing := source.pacing).before_fetch(monotonic())
+        fetched = await self._connections.fetch(
+            outcomes, slots, cursor, pacing.turns, pacing.stride
+        )
         if outcomes:
             self._completer.acknowledge(fetched.unrecorded)
         return [Reply(source, slots, fetched)]

@@ -15,6 +15,7 @@ _LIFETIME_PER_COST, _LONGEST_LIFETIME = 9, 1.0
 # After a claim of several jobs, more are likely. Polling for this long spares producers a NOTIFY.
 BUSY_PERIOD = 0.02
 CHORE_RECHECK = 0.25
+_LONGEST_STRIDE = 1_000_000
 _SHORTEST_POLL, _LONGEST_POLL = 0.001, 0.05
 
 
@@ -30,6 +31,7 @@ class Pacing:
     def __init__(self, poll_interval: float) -> None:
         self._poll_interval = poll_interval
         self.turns: Turns | None = None
+        self.stride = 0  # how far apart the ids of the last jobs were, or 0 if that is not known
         self._cursor: Claim | None = None
         self._cursor_expires_at = 0.0
         self._next_due = math.inf
@@ -83,7 +85,11 @@ class Pacing:
         if len(claims) > 1 and fetched.throttled_for is None:
             self._busy_until = now + BUSY_PERIOD
         if len(claims) == slots:  # No slot is free, so the next event is a job that finishes.
-            self._cursor = self._cursor_after(claims)
+            last, self._cursor = self._cursor, self._cursor_after(claims)
+            if last is not None and self._cursor is not None and slots:
+                # It follows a wider gap at once, and a narrower one slowly.
+                stride = min(-((last.id - self._cursor.id) // slots), _LONGEST_STRIDE)
+                self.stride = max(stride, self.stride * 7 // 8)
             return now + self._poll_interval, False
         if self._cursor is not None:  # Before resting, look once from the head.
             self._cursor = None

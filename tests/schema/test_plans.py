@@ -139,3 +139,16 @@ def test_pausing_and_a_paused_queues_claim_read_no_backlog(sql, statistics):
     pages(sql, FETCH, None, None, None, None)
     assert pages(sql, FETCH, None, None, None, None) < 100
     assert pages(sql, "select conveyor.pause('q', 'job'), conveyor.resume('q', 'job')") < 200
+
+
+@pytest.mark.parametrize("names", [None, ["job"]])
+def test_a_reach_that_is_too_short_loses_no_job(sql, names):
+    sql(
+        """insert into conveyor.worker_leases
+             (id, queue_name, job_names, host, pid, concurrency, paused_locally, lease)
+           values ('near', 'q', %s, 'host', 1, 3, false, '1 hour')""",
+        names,
+    )
+    sql("insert into conveyor.jobs (queue_name, name) select 'q', 'job' from generate_series(1, 9)")
+    claimed = "select claimed::json from conveyor.claim_jobs('near', 'q', 3, 0, 4, false, null, 1)"
+    assert sorted(job[1] for job in sql.value(claimed)) == [5, 6, 7]

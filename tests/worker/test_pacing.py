@@ -1,11 +1,14 @@
 """When a worker calls the database. Pacing is pure, so these tests give it the time."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from conveyor_pg._ops.claim import Fetched
 from conveyor_pg.worker.pacing import BUSY_PERIOD, CHORE_RECHECK, CURSOR_LIFETIME, Pacing
 
 POLL = 60
+A, B, C = (SimpleNamespace(id=n) for n in (1, 2, 82))
 
 
 @pytest.fixture
@@ -23,31 +26,31 @@ def test_an_idle_worker_asks_to_be_woken_and_rests_for_its_poll_interval(pacing)
 
 
 def test_a_full_worker_spares_producers_the_notify_and_goes_on_from_its_last_job(pacing):
-    assert fetch(pacing, 1, 2, ["a", "b"]) == (1 + POLL, False)
-    assert pacing.before_fetch(1.01) == "b"
+    assert fetch(pacing, 1, 2, [A, B]) == (1 + POLL, False)
+    assert pacing.before_fetch(1.01) == B
 
 
 def test_the_cursor_expires_however_busy_the_worker_is(pacing):
-    fetch(pacing, 1, 1, ["a"])
-    fetch(pacing, 1 + CURSOR_LIFETIME / 2, 1, ["b"])
+    fetch(pacing, 1, 1, [A])
+    fetch(pacing, 1 + CURSOR_LIFETIME / 2, 1, [B])
     assert pacing.before_fetch(1 + CURSOR_LIFETIME) is None
 
 
 def test_a_change_during_a_fetch_drops_the_cursor_that_the_fetch_leaves(pacing):
     pacing.before_fetch(1)
     pacing.drop_cursor()
-    pacing.after_fetch(1, 1, Fetched(["a"], [], None, False, None))
+    pacing.after_fetch(1, 1, Fetched([A], [], None, False, None))
     assert pacing.before_fetch(1) is None
 
 
 def test_a_short_claim_from_the_cursor_is_followed_at_once_by_one_from_the_head(pacing):
-    fetch(pacing, 1, 1, ["a"])
+    fetch(pacing, 1, 1, [A])
     assert fetch(pacing, 1.01, 1, []) == (1.01, None)
     assert pacing.before_fetch(1.01) is None
 
 
 def test_after_several_jobs_it_polls_more_and_more_slowly_and_then_sleeps(pacing):
-    rest, waits = fetch(pacing, 0, 10, ["a", "b"]), []
+    rest, waits = fetch(pacing, 0, 10, [A, B]), []
     while True:
         now, rest = rest.until, fetch(pacing, rest.until, 10, [])
         if rest.wants_notify:
@@ -69,8 +72,16 @@ def test_it_asks_again_soon_when_the_database_cannot_tell(pacing):
 
 
 def test_where_a_fetch_from_the_head_is_slow_the_cursor_lasts_longer(pacing):
-    fetch(pacing, 1, 1, ["a"])
-    fetch(pacing, 1.01, 1, ["b"])
+    fetch(pacing, 1, 1, [A])
+    fetch(pacing, 1.01, 1, [B])
     assert pacing.before_fetch(2) is None
-    pacing.after_fetch(2.05, 1, Fetched(["c"], [], None, False, None))
-    assert pacing.before_fetch(2.45) == "c" and pacing.before_fetch(2.55) is None
+    pacing.after_fetch(2.05, 1, Fetched([C], [], None, False, None))
+    assert pacing.before_fetch(2.45) == C and pacing.before_fetch(2.55) is None
+
+
+def test_the_stride_follows_a_wider_gap_between_ids_at_once_and_a_narrower_one_slowly(pacing):
+    strides = []
+    for claim in (A, B, C, SimpleNamespace(id=83)):
+        fetch(pacing, 1, 1, [claim])
+        strides.append(pacing.stride)
+    assert strides == [0, 1, 80, 70]

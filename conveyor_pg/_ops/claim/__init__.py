@@ -126,8 +126,12 @@ def fetch_next_jobs(
     cursor: Claim | None,
     skips_last_stalls: bool = False,
     turns: Turns | None = None,
+    stride: int = 0,
 ) -> Op[Fetched]:
-    """Records `outcomes` and claims up to `slots` jobs, in one commit."""
+    """Records `outcomes` and claims up to `slots` jobs, in one commit.
+
+    `stride` is how far apart the ids of the worker's last jobs were, if it knows.
+    """
     params = _outcome_params(outcomes) | {
         "worker": lease.id,
         "queue": lease.queue_name,
@@ -137,6 +141,7 @@ def fetch_next_jobs(
         "skips_last_stalls": "t" if skips_last_stalls else "f",
         "runs_groups": "f" if turns is None else "t",
         "ticket_cursor": turns and _array(turns.cursor),
+        "reach": str(stride * (2 * slots + 8)) if stride and cursor else None,
     }
     [(reply,)] = yield Statement(load_sql("claim/fetch_next_jobs"), params, is_prepared=True)
     fetched = _decode_fetched(reply)

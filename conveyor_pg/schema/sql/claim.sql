@@ -170,8 +170,9 @@ begin
 end $$;
 
 -- For a claim of one name alone, which jobs_by_name has in order.
-create function conveyor.lock_of_name(who conveyor.claimant, slots integer, last_priority integer, last_id bigint)
-returns tid[] language plpgsql as $$
+create function conveyor.lock_of_name(
+  who conveyor.claimant, slots integer, last_priority integer, last_id bigint, reach bigint default null
+) returns tid[] language plpgsql as $$
 declare
   wanted constant text := who.handled[1];
   taken tid[] := '{}';
@@ -180,14 +181,17 @@ begin
     taken := array(
       select ctid from conveyor.jobs j
       where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
-        and priority >= last_priority and priority <= last_priority and id > last_id and conveyor.may_take(who, j)
+        and priority >= last_priority and priority <= last_priority and conveyor.may_take(who, j)
+        and id > last_id and id <= coalesce(last_id + reach, 9223372036854775807)
         and (select id from conveyor.jobs
              where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
                and priority < last_priority
              order by priority, id limit 1) is null
       order by priority, id limit slots for update skip locked);
   end if;
-  if cardinality(taken) < slots then
+  if cardinality(taken) < slots and reach is not null then
+    return conveyor.lock_of_name(who, slots, last_priority, last_id);
+  elsif cardinality(taken) < slots then
     taken := taken || array(
       select ctid from conveyor.jobs j
       where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
@@ -262,38 +266,43 @@ end $$;
 -- priority is written as a range, so that no other index fits.
 --
 -- Whatever the cursor does not supply comes from the head, so a short batch means that nothing else can run.
+--
+-- An index scan checks every entry to the end of its page, unless a bound stops it. So the worker guesses
+-- `reach`, how far past the cursor the ids that it wants lie. If that is too little, the scan is made again.
 create function conveyor.lock_next_jobs(
-  who conveyor.claimant, gated text[], slots integer, last_priority integer, last_id bigint
+  who conveyor.claimant, gated text[], slots integer, last_priority integer, last_id bigint, reach bigint default null
 ) returns tid[] language plpgsql as $$
 declare
-  queue constant text := who.queue;
   heads conveyor.head[];
   taken tid[] := '{}';
 begin
   if conveyor.has_expired_backlog() then
-    return conveyor.lock_by_name(who, conveyor.runnable_heads(queue, who.handled, gated), slots, taken);
+    return conveyor.lock_by_name(who, conveyor.runnable_heads(who.queue, who.handled, gated), slots, taken);
   elsif who.handled is null and who.held = '{}' and gated = '{}' and not who.is_lifo then
     if last_id is not null then  -- This is the usual claim.
       taken := array(
         select ctid from conveyor.jobs j
-        where queue_name = queue and state = 'waiting' and group_name is null and conveyor.may_take(who, j)
-          and priority >= last_priority and priority <= last_priority and id > last_id
-          and (select priority from conveyor.first_before(queue, last_priority)) is null
+        where queue_name = who.queue and state = 'waiting' and group_name is null and conveyor.may_take(who, j)
+          and priority >= last_priority and priority <= last_priority
+          and id > last_id and id <= coalesce(last_id + reach, 9223372036854775807)
+          and (select priority from conveyor.first_before(who.queue, last_priority)) is null
         order by priority, id limit slots for update skip locked);
       if cardinality(taken) = slots then
         return taken;
+      elsif reach is not null then
+        return conveyor.lock_next_jobs(who, gated, slots, last_priority, last_id);
       end if;
     end if;
     return taken || array(
       select ctid from conveyor.jobs j
-      where queue_name = queue and state = 'waiting' and group_name is null
+      where queue_name = who.queue and state = 'waiting' and group_name is null
         and (conveyor.may_take(who, j) and ctid <> all (taken)) is true
       order by priority, id limit slots - cardinality(taken) for update skip locked);
   elsif who.is_lifo then
     return conveyor.lock_newest(who, gated, slots, last_priority, last_id);
   elsif cardinality(who.handled) <= 1 then
     return case when who.handled <@ gated or conveyor.is_held_for(who, who.handled[1]) then '{}'
-                else conveyor.lock_of_name(who, slots, last_priority, last_id) end;
+                else conveyor.lock_of_name(who, slots, last_priority, last_id, reach) end;
   end if;
 
   -- Some names must be stepped over. Each way of doing so costs more than the one before.
@@ -304,7 +313,7 @@ begin
     taken := taken || conveyor.lock_stretch(who, gated, -2147483648, -1, 2147483647, slots - cardinality(taken), taken);
   end if;
   if cardinality(taken) < slots then
-    heads := conveyor.runnable_heads(queue, who.handled, gated);
+    heads := conveyor.runnable_heads(who.queue, who.handled, gated);
   end if;
   if cardinality(heads) > 0 then
     taken := taken || conveyor.lock_stretch(

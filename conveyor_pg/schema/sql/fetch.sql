@@ -10,8 +10,8 @@
 -- jobs fill.
 create function conveyor.claim_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint, skips_last_stalls boolean,
-  inout ticket_cursor float8[] default null, out claimed text, out throttled_for float8, out may_leave_room boolean,
-  out has_pauses boolean, out has_tickets boolean, out filled integer
+  inout ticket_cursor float8[] default null, reach bigint default null,
+  out claimed text, out throttled_for float8, out may_leave_room boolean, out has_pauses boolean, out has_tickets boolean, out filled integer
 ) language plpgsql as $$
 declare
   who conveyor.claimant;
@@ -83,7 +83,7 @@ begin
   elsif '__all__' = any (who.held) then
     taken := '{}';
   else
-    taken := conveyor.lock_next_jobs(who, '{}', slots, last_priority, last_id);
+    taken := conveyor.lock_next_jobs(who, '{}', slots, last_priority, last_id, reach);
     started := clock_timestamp();
   end if;
   filled := cardinality(taken);
@@ -139,7 +139,8 @@ end $$;
 create function conveyor.settle_and_claim(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
   completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
-  skips_last_stalls boolean default false, runs_groups boolean default null, ticket_cursor float8[] default null
+  skips_last_stalls boolean default false, runs_groups boolean default null, ticket_cursor float8[] default null,
+  reach bigint default null
 ) returns text language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
 set enable_memoize = off set plan_cache_mode = force_generic_plan set lock_timeout = '2s' set extra_float_digits = 1 as $$
@@ -179,7 +180,7 @@ begin
     has_issued := conveyor.release_groups(queue, completed_ids, must_not_claim) or has_issued;
   end if;
   if slots > 0 and must_not_claim is not true then
-    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls, ticket_cursor);
+    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls, ticket_cursor, reach);
   else
     select null::float8[] ticket_cursor, case when slots = 0 then '[]' end claimed, null::float8 throttled_for,
            true may_leave_room, true has_pauses, false has_tickets into claim;
@@ -219,7 +220,7 @@ create procedure conveyor.fetch_next_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
   completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
   inout reply text default null, skips_last_stalls boolean default false,
-  runs_groups boolean default null, ticket_cursor float8[] default null
+  runs_groups boolean default null, ticket_cursor float8[] default null, reach bigint default null
 ) language plpgsql as $$
 begin
   if current_setting('transaction_isolation') <> 'read committed' then
@@ -227,6 +228,6 @@ begin
     set transaction isolation level read committed;
   end if;
   reply := conveyor.settle_and_claim(worker, queue, slots, last_priority, last_id, completed_ids, completed_claims,
-                                     results, returned, skips_last_stalls, runs_groups, ticket_cursor);
+                                     results, returned, skips_last_stalls, runs_groups, ticket_cursor, reach);
   commit;
 end $$;

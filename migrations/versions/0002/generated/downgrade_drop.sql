@@ -84,15 +84,15 @@ drop procedure conveyor.fetch_from_queues(text,jsonb,integer,bigint[],bigint[],j
 
 drop function conveyor.settle_and_claim_several(text,jsonb,integer,bigint[],bigint[],jsonb,jsonb,boolean);
 
-drop procedure conveyor.fetch_next_jobs(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,text,boolean,boolean,double precision[]);
+drop procedure conveyor.fetch_next_jobs(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,text,boolean,boolean,double precision[],bigint);
 
-drop function conveyor.settle_and_claim(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,boolean,boolean,double precision[]);
+drop function conveyor.settle_and_claim(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,boolean,boolean,double precision[],bigint);
 
 drop function conveyor.next_group_check(text);
 
 drop function conveyor.find_due_work(text,text);
 
-drop function conveyor.claim_jobs(text,text,integer,integer,bigint,boolean,double precision[]);
+drop function conveyor.claim_jobs(text,text,integer,integer,bigint,boolean,double precision[],bigint);
 
 drop function conveyor.sweep_groups(text,text,text);
 
@@ -242,7 +242,7 @@ drop function conveyor.plain_rate(text);
 
 drop function conveyor.lock_newest(conveyor.claimant,text[],integer,integer,bigint);
 
-drop function conveyor.lock_next_jobs(conveyor.claimant,text[],integer,integer,bigint);
+drop function conveyor.lock_next_jobs(conveyor.claimant,text[],integer,integer,bigint,bigint);
 
 drop function conveyor.can_take_better(conveyor.claimant,text[],integer);
 
@@ -250,7 +250,7 @@ drop function conveyor.first_before(text,bigint);
 
 drop function conveyor.lock_stretch(conveyor.claimant,text[],integer,bigint,integer,integer,tid[]);
 
-drop function conveyor.lock_of_name(conveyor.claimant,integer,integer,bigint);
+drop function conveyor.lock_of_name(conveyor.claimant,integer,integer,bigint,bigint);
 
 drop function conveyor.lock_by_name(conveyor.claimant,conveyor.head[],integer,tid[]);
 

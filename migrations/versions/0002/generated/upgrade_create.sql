@@ -3009,8 +3009,9 @@ begin
 end $$;
 
 -- For a claim of one name alone, which jobs_by_name has in order.
-create function conveyor.lock_of_name(who conveyor.claimant, slots integer, last_priority integer, last_id bigint)
-returns tid[] language plpgsql as $$
+create function conveyor.lock_of_name(
+  who conveyor.claimant, slots integer, last_priority integer, last_id bigint, reach bigint default null
+) returns tid[] language plpgsql as $$
 declare
   wanted constant text := who.handled[1];
   taken tid[] := '{}';
@@ -3019,14 +3020,17 @@ begin
     taken := array(
       select ctid from conveyor.jobs j
       where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
-        and priority >= last_priority and priority <= last_priority and id > last_id and conveyor.may_take(who, j)
+        and priority >= last_priority and priority <= last_priority and conveyor.may_take(who, j)
+        and id > last_id and id <= coalesce(last_id + reach, 9223372036854775807)
         and (select id from conveyor.jobs
              where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
                and priority < last_priority
              order by priority, id limit 1) is null
       order by priority, id limit slots for update skip locked);
   end if;
-  if cardinality(taken) < slots then
+  if cardinality(taken) < slots and reach is not null then
+    return conveyor.lock_of_name(who, slots, last_priority, last_id);
+  elsif cardinality(taken) < slots then
     taken := taken || array(
       select ctid from conveyor.jobs j
       where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
@@ -3101,38 +3105,43 @@ end $$;
 -- priority is written as a range, so that no other index fits.
 --
 -- Whatever the cursor does not supply comes from the head, so a short batch means that nothing else can run.
+--
+-- An index scan checks every entry to the end of its page, unless a bound stops it. So the worker guesses
+-- `reach`, how far past the cursor the ids that it wants lie. If that is too little, the scan is made again.
 create function conveyor.lock_next_jobs(
-  who conveyor.claimant, gated text[], slots integer, last_priority integer, last_id bigint
+  who conveyor.claimant, gated text[], slots integer, last_priority integer, last_id bigint, reach bigint default null
 ) returns tid[] language plpgsql as $$
 declare
-  queue constant text := who.queue;
   heads conveyor.head[];
   taken tid[] := '{}';
 begin
   if conveyor.has_expired_backlog() then
-    return conveyor.lock_by_name(who, conveyor.runnable_heads(queue, who.handled, gated), slots, taken);
+    return conveyor.lock_by_name(who, conveyor.runnable_heads(who.queue, who.handled, gated), slots, taken);
   elsif who.handled is null and who.held = '{}' and gated = '{}' and not who.is_lifo then
     if last_id is not null then  -- This is the usual claim.
       taken := array(
         select ctid from conveyor.jobs j
-        where queue_name = queue and state = 'waiting' and group_name is null and conveyor.may_take(who, j)
-          and priority >= last_priority and priority <= last_priority and id > last_id
-          and (select priority from conveyor.first_before(queue, last_priority)) is null
+        where queue_name = who.queue and state = 'waiting' and group_name is null and conveyor.may_take(who, j)
+          and priority >= last_priority and priority <= last_priority
+          and id > last_id and id <= coalesce(last_id + reach, 9223372036854775807)
+          and (select priority from conveyor.first_before(who.queue, last_priority)) is null
         order by priority, id limit slots for update skip locked);
       if cardinality(taken) = slots then
         return taken;
+      elsif reach is not null then
+        return conveyor.lock_next_jobs(who, gated, slots, last_priority, last_id);
       end if;
     end if;
     return taken || array(
       select ctid from conveyor.jobs j
-      where queue_name = queue and state = 'waiting' and group_name is null
+      where queue_name = who.queue and state = 'waiting' and group_name is null
         and (conveyor.may_take(who, j) and ctid <> all (taken)) is true
       order by priority, id limit slots - cardinality(taken) for update skip locked);
   elsif who.is_lifo then
     return conveyor.lock_newest(who, gated, slots, last_priority, last_id);
   elsif cardinality(who.handled) <= 1 then
     return case when who.handled <@ gated or conveyor.is_held_for(who, who.handled[1]) then '{}'
-                else conveyor.lock_of_name(who, slots, last_priority, last_id) end;
+                else conveyor.lock_of_name(who, slots, last_priority, last_id, reach) end;
   end if;
 
   -- Some names must be stepped over. Each way of doing so costs more than the one before.
@@ -3143,7 +3152,7 @@ begin
     taken := taken || conveyor.lock_stretch(who, gated, -2147483648, -1, 2147483647, slots - cardinality(taken), taken);
   end if;
   if cardinality(taken) < slots then
-    heads := conveyor.runnable_heads(queue, who.handled, gated);
+    heads := conveyor.runnable_heads(who.queue, who.handled, gated);
   end if;
   if cardinality(heads) > 0 then
     taken := taken || conveyor.lock_stretch(
@@ -5190,8 +5199,8 @@ comment on function conveyor.sweep_groups(text,text,text) is 'conveyor-pg: priva
 -- jobs fill.
 create function conveyor.claim_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint, skips_last_stalls boolean,
-  inout ticket_cursor float8[] default null, out claimed text, out throttled_for float8, out may_leave_room boolean,
-  out has_pauses boolean, out has_tickets boolean, out filled integer
+  inout ticket_cursor float8[] default null, reach bigint default null,
+  out claimed text, out throttled_for float8, out may_leave_room boolean, out has_pauses boolean, out has_tickets boolean, out filled integer
 ) language plpgsql as $$
 declare
   who conveyor.claimant;
@@ -5263,7 +5272,7 @@ begin
   elsif '__all__' = any (who.held) then
     taken := '{}';
   else
-    taken := conveyor.lock_next_jobs(who, '{}', slots, last_priority, last_id);
+    taken := conveyor.lock_next_jobs(who, '{}', slots, last_priority, last_id, reach);
     started := clock_timestamp();
   end if;
   filled := cardinality(taken);
@@ -5319,7 +5328,8 @@ end $$;
 create function conveyor.settle_and_claim(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
   completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
-  skips_last_stalls boolean default false, runs_groups boolean default null, ticket_cursor float8[] default null
+  skips_last_stalls boolean default false, runs_groups boolean default null, ticket_cursor float8[] default null,
+  reach bigint default null
 ) returns text language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
 set enable_memoize = off set plan_cache_mode = force_generic_plan set lock_timeout = '2s' set extra_float_digits = 1 as $$
@@ -5359,7 +5369,7 @@ begin
     has_issued := conveyor.release_groups(queue, completed_ids, must_not_claim) or has_issued;
   end if;
   if slots > 0 and must_not_claim is not true then
-    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls, ticket_cursor);
+    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls, ticket_cursor, reach);
   else
     select null::float8[] ticket_cursor, case when slots = 0 then '[]' end claimed, null::float8 throttled_for,
            true may_leave_room, true has_pauses, false has_tickets into claim;
@@ -5399,7 +5409,7 @@ create procedure conveyor.fetch_next_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
   completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
   inout reply text default null, skips_last_stalls boolean default false,
-  runs_groups boolean default null, ticket_cursor float8[] default null
+  runs_groups boolean default null, ticket_cursor float8[] default null, reach bigint default null
 ) language plpgsql as $$
 begin
   if current_setting('transaction_isolation') <> 'read committed' then
@@ -5407,7 +5417,7 @@ begin
     set transaction isolation level read committed;
   end if;
   reply := conveyor.settle_and_claim(worker, queue, slots, last_priority, last_id, completed_ids, completed_claims,
-                                     results, returned, skips_last_stalls, runs_groups, ticket_cursor);
+                                     results, returned, skips_last_stalls, runs_groups, ticket_cursor, reach);
   commit;
 end $$;
 
