@@ -190,6 +190,7 @@ Obstacle = Literal[
     "ramp",
     "no-worker",
     "workers-paused",
+    "batch",
     "waiting-its-turn",
     "expired",
 ]

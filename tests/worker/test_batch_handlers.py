@@ -88,6 +88,7 @@ def test_a_batch_has_one_name_and_one_group_and_fills_one_slot(sync_app, sql, ba
     wait_for(lambda: len(batches.jobs) == 5)
     stays(lambda: batches.sizes == [4] * 5, 0.1)
     assert queue.get_job_counts()["active"] == 20
+    assert "20 jobs running in 5 slots" in queue.explain(queue.get_jobs("waiting")[0].id).text
     batches.gate.set()
     wait_for(lambda: sum(batches.sizes) == 60, PROMPTLY)
     assert all(len({(job.name, job.group) for job in batch}) == 1 for batch in batches.jobs)
@@ -111,10 +112,14 @@ def test_priority_decides_between_a_batch_and_a_plain_handler(sync_app):
 def test_the_wait_is_spent_in_the_queue_and_ends_when_the_batch_is_full(sync_app, batches, group):
     queue, others = sync_app.queue(), Recorder()
     sync_app.worker({"n": Batch(batches, size=5, wait="1h"), "other": others}, concurrency=3)
-    queue.add_bulk([NewJob("n", group=each) for each in [group] * 4 + ["another"] * 4])
+    added = queue.add_bulk([NewJob("n", group=each) for each in [group] * 4 + ["another"] * 4])
     queue.add("other", group=group)
     wait_for(lambda: others.jobs, PROMPTLY)
     stays(lambda: queue.get_job_counts()["waiting"] == 8, 0.1)
+    why = queue.explain(added[0].id)
+    assert (
+        why.obstacles == ["batch"] and "a batch of 5 to fill, for at most another 00:" in why.text
+    )
     queue.add_bulk([NewJob("n", group=group)] * 3)
     wait_for(lambda: queue.get_job_counts()["completed"] == 6, PROMPTLY)
     stays(lambda: batches.sizes == [5], 0.1)

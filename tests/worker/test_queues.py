@@ -45,6 +45,17 @@ def test_a_list_is_strict_preference(app):
     assert "".join(seen) == "aababbcc"
 
 
+def test_an_explanation_knows_of_other_queues_and_of_lifo(sync_app):
+    _, starved = fill(sync_app, a=2, b=1)
+    handler = Recorder()
+    handler.gate.clear()
+    sync_app.worker(handler, ["a", "b"], concurrency=2, lifo=True)
+    wait_for(lambda: len(handler.jobs) == 2)
+    text = starved.explain(starved.get_jobs("waiting")[0].id).text
+    handler.gate.set()
+    assert "newer jobs go first, and 2 of 2 slots busy (2 for other queues)." in text
+
+
 def test_weights_share_one_slot_and_an_idle_queue_saves_up_no_turns(sync_app):
     _, _, c, held = fill(sync_app, a=80, b=40, c=0, held=5)
     held.pause()

@@ -42,15 +42,12 @@ end $$;
 create function conveyor.explain_job(job_id bigint) returns table (obstacle text, sentence text)
 language plpgsql stable set enable_seqscan = off set jit = off as $$
 declare
-  most constant integer := 10000;
   job record;
   able record;
-  rivals record;
-  ahead integer;
   is_blocked boolean;
   is_suspended boolean;
 begin
-  select id, queue_name, name, state, priority, attempt, worker_id, run_at, failure_cause, superseded_by,
+  select id, queue_name, name, state, attempt, worker_id, run_at, failure_cause, superseded_by,
          is_key_shared, group_name, expires_at into job
   from conveyor.jobs where id = job_id;
   if not found then
@@ -146,29 +143,7 @@ begin
   elsif able.slots is null then
     return query select 'workers-paused', format('Every worker that takes it is paused: %s.', able.ids);
   elsif not is_blocked then
-    select * into rivals from conveyor.count_rivals(job.queue_name, job.group_name, job.priority);
-    if job.group_name is null then
-      -- By name, and up to a bound, so that a held backlog is neither counted nor walked.
-      select count(*) into ahead from (
-        select from unnest(conveyor.runnable_heads(job.queue_name, null, '{}')) head, lateral (
-          select from conveyor.jobs a
-          where a.queue_name = job.queue_name and a.state = 'waiting'
-            and (a.name, num_nonnulls(a.group_name), a.priority, a.id) >= (head.name, 0, head.priority, head.id)
-            and (a.name, num_nonnulls(a.group_name), a.priority, a.id) < (head.name, 0, job.priority, job.id)
-          order by a.name, num_nonnulls(a.group_name), a.priority, a.id limit most) of_name
-        limit most) counted;
-    else
-      ahead := conveyor.count_ahead_in_group(job.queue_name, job.group_name, job.priority, job.id, most);
-    end if;
-    return query select 'waiting-its-turn', format(
-      'It is waiting its turn: %s%s ahead of it%s%s, and %s of %s slots busy.',
-      ahead, case ahead when most then ' or more' end,
-      case when job.group_name is not null then ' in its group' when rivals.groups > 0 then ' with no group' end,
-      case when rivals.groups > 0 then concat(
-        ', ', rivals.groups, case when rivals.has_more then ' or more' end,
-        case when rivals.groups = 1 and not rivals.has_more then ' other group' else ' other groups' end, ' taking turns') end,
-      (select count(*) from conveyor.jobs where state = 'active' and queue_name = job.queue_name
-       and worker_id in (select unnest(able.unpaused))), able.slots);
+    return query select * from conveyor.explain_turn(job.id, able.unpaused, able.slots);
   end if;
 end $$;
 
