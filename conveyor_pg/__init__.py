@@ -65,7 +65,7 @@ from conveyor_pg.values.status import (
     Status,
     WorkerInfo,
 )
-from conveyor_pg.values.steps import SignalResult, Suspended
+from conveyor_pg.values.steps import SignalResult, Step, Suspended
 from conveyor_pg.worker.workers import AsyncWorker, AsyncWorkerGroup, Worker, WorkerGroup
 
 __all__ = [
@@ -132,6 +132,7 @@ __all__ = [
     "Snooze",
     "Stalled",
     "Status",
+    "Step",
     "Steps",
     "Store",
     "Subscription",

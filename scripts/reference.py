@@ -28,7 +28,7 @@ SECTIONS = {
     "get_current_job",
     "Workers": "conveyor_pg: Worker WorkerGroup Batch Middleware Snooze Unrecoverable PauseJobName "
     "PauseGroup",
-    "Steps": "conveyor_pg: Steps SignalResult SignalTimeout Suspended",
+    "Steps": "conveyor_pg: Steps Step SignalResult SignalTimeout Suspended",
     "Pauses and status": "conveyor_pg: Pause PauseStatus Resumed PauseChange Status Backlog Activity "
     "WorkerInfo RunningJob Limit Ramp Breaker Schedule Explanation",
     "Groups": "conveyor_pg: GroupStatus GroupLimit GroupPauseStatus GroupTotals",
@@ -41,7 +41,7 @@ SECTIONS = {
     "`conveyor_pg.schema`": "conveyor_pg.schema: upgrade downgrade include_object",
     "`conveyor_pg.dashboard`": "conveyor_pg.dashboard: Dashboard TokenAuth",
     "`conveyor_pg.testing`": "conveyor_pg.testing: make_job get_step_results running run_due_jobs "
-    "get_enqueued assert_enqueued",
+    "get_enqueued assert_enqueued send_signal skip_sleep time_out",
 }
 ALIASES = """\
 | In a signature | Means |
