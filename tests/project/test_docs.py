@@ -65,6 +65,10 @@ def test_shell_blocks_run_and_leave_nothing_paused(page, cli, sql):
     [
         ("maintenance_window", ["running during the window: 0", "all 100 completed afterwards"]),
         ("feature_flag", ["flag on, still paused: True", "incident over, still paused: False"]),
+        (
+            "publishing",
+            ["the model writes a draft", "published: All about tea [de], All about tea [fr]"],
+        ),
         ("vendor_outage", ["print-label ran on attempt 1", "call-api ran on attempt 1"]),
     ],
 )

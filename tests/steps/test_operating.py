@@ -182,3 +182,13 @@ def test_the_metrics_show_no_failure_and_no_distant_time(sync_app):
     samples = [sample for metric in registry.collect() for sample in metric.samples]
     assert not any(each.value for each in samples if each.name == "conveyor_attempts_total")
     assert max(abs(each.value) for each in samples if "created" not in each.name) < 1e10
+
+
+def test_a_wait_for_children_names_its_step(sync_app):
+    queue = sync_app.queue()
+    job = queue.add("n")
+    fan_out = {"n": lambda job: Steps().children("pages", [NewJob("page")] * 2)}
+    sync_app.worker(fan_out, start=False).drain()
+    said = queue.explain(job.id)
+    assert said.obstacles == ["children"] and '2 of its children, in the step "pages"' in said.text
+    assert not queue.promote(job.id)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from conveyor_pg import AsyncSteps, SignalTimeout, Steps, Suspended
+from conveyor_pg import AsyncSteps, NewJob, SignalTimeout, Steps, Suspended
 from conveyor_pg.testing import (
     get_step_results,
     make_job,
@@ -80,3 +80,12 @@ def test_waits_are_ended_by_hand_between_runs(sync_app):
     skip_sleep(queue, ignored)
     results = sorted(job.result for job in run_due_jobs(worker))
     assert results == ["On coffee, approved by nobody", "On tea, approved by ada"]
+
+
+def test_the_results_of_children_are_given_too():
+    def count(job):
+        return sum(Steps(job).children("parts", [NewJob("part")] * 2))
+
+    assert count(make_job({}, steps={"parts": [1, 2]})) == 3
+    with pytest.raises(Suspended):
+        count(make_job({}, skip_waits=True))

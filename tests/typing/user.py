@@ -9,6 +9,7 @@ from typing import assert_type
 
 from conveyor_pg import (
     AsyncQueue,
+    AsyncSteps,
     AsyncStore,
     AsyncWorker,
     Job,
@@ -19,6 +20,8 @@ from conveyor_pg import (
     NewSchedule,
     Pause,
     Queue,
+    SignalResult,
+    Step,
     Steps,
     Store,
     Worker,
@@ -118,6 +121,28 @@ charge.add(Charge(1), dellay=1)  # wrong
 pay(make_job("five"))  # wrong
 queue.get_jobs("paused")  # wrong
 Queue("q", store=AsyncStore())  # wrong
+
+
+def with_steps(job: Job[Charge]) -> None:
+    steps = Steps(job, pausable=True)
+    assert_type(steps.run("pay", pay, job), int)
+    assert_type(steps.run("charge", Charge, 5, connection=object()), Charge)
+    assert_type(steps.run("resize", resize, 7), Charge)
+    assert_type(steps.run("lambda", lambda: job.data), Charge)
+    assert_type(steps.wait_for("approval", "3d", data_type=Charge), Charge)
+    assert_type(queue.signal(job.id, "approval", Charge(1)), SignalResult)
+    assert_type(queue.get_steps(job.id), list[Step])
+    steps.run("pay", pay, "five")  # wrong
+    steps.run("pay", pay(job))  # wrong
+    steps.sleep("nap")  # wrong
+
+
+async def with_async_steps(job: Job[Charge]) -> None:
+    steps = AsyncSteps()
+    assert_type(await steps.run("fetch", fetch, "a"), list[int])
+    assert_type(await steps.run("pay", pay, job), int)
+    assert_type(await steps.wait_for("approval", data_type=Charge), Charge)
+    print(steps.run("pay", pay, job) + 1)  # wrong
 
 
 async def main() -> None:
