@@ -12,6 +12,8 @@ drop function conveyor.explain_key_wait(bigint);
 
 drop function conveyor.explain_child_failure(bigint);
 
+drop function conveyor.explain_turn(bigint,text[],bigint);
+
 drop function conveyor.count_ahead_in_group(text,text,integer,bigint,integer);
 
 drop function conveyor.count_rivals(text,text,integer);
