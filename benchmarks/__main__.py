@@ -16,7 +16,7 @@ from pathlib import Path
 import click
 import psycopg
 
-from benchmarks import queues, report, steps, tasks, wide
+from benchmarks import batches, groups, queues, report, scenarios, steps, tasks, wide
 from conveyor_pg.embedded import LocalPostgres
 
 ROOT = Path(__file__).parent.parent
@@ -50,63 +50,13 @@ RACES = {
     "latency from enqueue": ("latency", {"event": "add"}),
     "latency from resume": ("latency", {"event": "resume"}),
 }
-SCENARIOS = {
-    "backlog: none": ("drain", {}),
-    "backlog: 1,000,000 held ahead": ("drain", {"ahead": "held"}),
-    "backlog: 1,000,000 delayed": ("drain", {"ahead": "delayed"}),
-    "backlog: 1,000,000 finished": ("drain", {"ahead": "completed"}),
-    "backlog: 1,000 names": ("drain", {"names": 1000}),
-    "backlog: 1,000 names, one paused": ("drain", {"names": 1000, "paused": 1}),
-    "operate: 10 waiting": ("operate", {"waiting": 0}),
-    "operate: 1,000,000 waiting": ("operate", {"waiting": 1_000_000}),
-    "processes: one": ("processes", {"count": 1}),
-    "processes: four": ("processes", {"count": 4}),
-    "producers: no NOTIFY, no worker": ("producers", {"notify": False, "worker": False}),
-    "producers: no NOTIFY, a polling worker": ("producers", {"notify": False, "worker": True}),
-    "producers: NOTIFY, a worker": ("producers", {"notify": True, "worker": True}),
-    "idle": ("idle", {}),
+# Each of these modules has SCENARIOS: for each title, the name of one of its functions, and the arguments.
+REPEATED = {
+    title: (module, *scenario)
+    for module in (scenarios, groups, tasks, queues, batches, steps)
+    for title, scenario in module.SCENARIOS.items()
 }
-BLOCKED = {
-    "full": "a full group of 1,000,000",
-    "paused": "100,000 paused groups",
-    "backoff": "100,000 ordered groups in backoff",
-    "name": "a paused name in 100,000 groups",
-}
-SPREADS = {0: "no groups", 1: "one group", 1000: "1,000 groups", 10**9: "a group for each job"}
-GROUP_SCENARIOS = {
-    **{f"groups, drain: {text}": ("drain", {"groups": n}) for n, text in SPREADS.items()},
-    "groups, drain: ordered in 1,000": ("drain", {"groups": 1000, "ordered": True}),
-    **{
-        f"groups, drain: a {key} limit on 1,000": (
-            "drain",
-            {"groups": 1000, "limit": {key: value}},
-        )
-        for key, value in (("concurrency", 3), ("rate", "1000/s"))
-    },
-    **{
-        f"groups, drain: behind {text}": ("drain", {"groups": 1000, "blocked": kind})
-        for kind, text in BLOCKED.items()
-    },
-    **{
-        f"groups, quiet: {text}": ("quiet", {"blocked": kind})
-        for kind, text in ({None: "no jobs"} | BLOCKED).items()
-    },
-    **{
-        f"groups, newcomer: beside 1,000,000 {flood}": ("newcomer", {"flood": flood})
-        for flood in ("grouped", "ungrouped")
-    },
-    **{
-        f"groups, add: {count} at once, {SPREADS[n]}": ("add", {"groups": n, "producers": count})
-        for count in (1, 32)
-        for n in (0, 1)
-    },
-    **{f"groups, bulk add: {text}": ("add_bulk", {"groups": n}) for n, text in SPREADS.items()},
-}
-REPEATED = SCENARIOS | GROUP_SCENARIOS | queues.SCENARIOS | tasks.SCENARIOS | steps.SCENARIOS
-LONG_SCENARIOS = {  # once each
-    "old transaction, 60 s": ("old_transaction", {}),
-    "steady load, 10 minutes": ("steady", {"minutes": 10}),
-}
+ONCE = {title: (scenarios, *scenario) for title, scenario in scenarios.LONG_SCENARIOS.items()}
 WIDE = {
     **{f"wide: {t}": [("scale", {"title": t, "factor": f}) for f in (1, 10)] for t in wide.CASES},
     **{
@@ -203,21 +153,10 @@ class Bench:
                 )
 
     def run_scenario(self, title):
-        scenario, arguments = (REPEATED | LONG_SCENARIOS)[title]
+        module, scenario, arguments = (REPEATED | ONCE)[title]
         if scenario == "producers":
             arguments = arguments | {"pgbench": str(self.server.binaries / "pgbench")}
-        module = "groups" if title in GROUP_SCENARIOS else "scenarios"
-        module = "queues" if title in queues.SCENARIOS else module
-        module = "steps" if title in steps.SCENARIOS else module
-        module = "tasks" if title in tasks.SCENARIOS else module
-        command = [
-            sys.executable,
-            "-m",
-            f"benchmarks.{module}",
-            self.url,
-            scenario,
-            json.dumps(arguments),
-        ]
+        command = [sys.executable, "-m", module.__name__, self.url, scenario, json.dumps(arguments)]
         self.record(title, OURS, self.measure(*command))
 
     def run_wide(self, title):
@@ -257,7 +196,7 @@ def main(only, peers, repeats, save):
         bench = Bench(server)
         for title in chosen(RACES):
             bench.run_race(title, contestants, repeats)
-        for title in chosen(REPEATED) * repeats + chosen(LONG_SCENARIOS):
+        for title in chosen(REPEATED) * repeats + chosen(ONCE):
             bench.run_scenario(title)
         for title in chosen(WIDE):
             bench.run_wide(title)
@@ -274,4 +213,5 @@ def main(only, peers, repeats, save):
         (save / "throughput.svg").write_text(report.chart(results, OURS))
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,6 @@
 """Batch handlers and lifo, beside plain handlers.
 
-python -m benchmarks.batches URL ARGUMENTS_AS_JSON
+python -m benchmarks.batches URL SCENARIO ARGUMENTS_AS_JSON
 """
 
 import json
@@ -32,8 +32,20 @@ def drain(url, concurrency, size=None, wait=0, groups=0, lifo=False, jobs=300_00
         return {"jobs/s": counting.rate(SECONDS, jobs * 0.99)}
 
 
+SCENARIOS = {
+    f"batches: {title}": ("drain", arguments)
+    for title, arguments in {
+        "none, concurrency 100": {"concurrency": 100},
+        "of 64, concurrency 1": {"concurrency": 1, "size": 64},
+        "of 64, concurrency 4": {"concurrency": 4, "size": 64},
+        "of 64 with a wait, concurrency 4": {"concurrency": 4, "size": 64, "wait": 0.2},
+        "of 64 in 1,000 groups, concurrency 4": {"concurrency": 4, "size": 64, "groups": 1000},
+        "none, lifo, concurrency 100": {"concurrency": 100, "lifo": True},
+    }.items()
+}
+
 if __name__ == "__main__":
-    url, arguments = sys.argv[1:]
+    url, scenario, arguments = sys.argv[1:]
     migrate(url)
-    print(json.dumps(drain(url, **json.loads(arguments))), flush=True)
+    print(json.dumps(globals()[scenario](url, **json.loads(arguments))), flush=True)
     os._exit(0)

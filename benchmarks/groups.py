@@ -165,6 +165,49 @@ def add_bulk(url, groups, size=5000):
     return {"jobs/s": size / statistics.median(times)}
 
 
+BLOCKED = {
+    "full": "a full group of 1,000,000",
+    "paused": "100,000 paused groups",
+    "backoff": "100,000 ordered groups in backoff",
+    "name": "a paused name in 100,000 groups",
+}
+SPREADS = {
+    0: "no groups",
+    1: "one group",
+    1000: "1,000 groups",
+    20_000: "20,000 groups",
+    10**9: "a group for each job",
+}
+SCENARIOS = {
+    **{f"groups, drain: {text}": ("drain", {"groups": n}) for n, text in SPREADS.items()},
+    "groups, drain: ordered in 1,000": ("drain", {"groups": 1000, "ordered": True}),
+    **{
+        f"groups, drain: a {key} limit on 1,000": (
+            "drain",
+            {"groups": 1000, "limit": {key: value}},
+        )
+        for key, value in (("concurrency", 3), ("rate", "1000/s"))
+    },
+    **{
+        f"groups, drain: behind {text}": ("drain", {"groups": 1000, "blocked": kind})
+        for kind, text in BLOCKED.items()
+    },
+    **{
+        f"groups, quiet: {text}": ("quiet", {"blocked": kind})
+        for kind, text in ({None: "no jobs"} | BLOCKED).items()
+    },
+    **{
+        f"groups, newcomer: beside 1,000,000 {flood}": ("newcomer", {"flood": flood})
+        for flood in ("grouped", "ungrouped")
+    },
+    **{
+        f"groups, add: {count} at once, {SPREADS[n]}": ("add", {"groups": n, "producers": count})
+        for count in (1, 32)
+        for n in (0, 1)
+    },
+    **{f"groups, bulk add: {text}": ("add_bulk", {"groups": n}) for n, text in SPREADS.items()},
+}
+
 if __name__ == "__main__":
     url, scenario, arguments = sys.argv[1:]
     migrate(url)

@@ -220,6 +220,27 @@ def idle(url):
     }
 
 
+SCENARIOS = {
+    "backlog: none": ("drain", {}),
+    "backlog: 1,000,000 held ahead": ("drain", {"ahead": "held"}),
+    "backlog: 1,000,000 delayed": ("drain", {"ahead": "delayed"}),
+    "backlog: 1,000,000 finished": ("drain", {"ahead": "completed"}),
+    "backlog: 1,000 names": ("drain", {"names": 1000}),
+    "backlog: 1,000 names, one paused": ("drain", {"names": 1000, "paused": 1}),
+    "operate: 10 waiting": ("operate", {"waiting": 0}),
+    "operate: 1,000,000 waiting": ("operate", {"waiting": 1_000_000}),
+    "processes: one": ("processes", {"count": 1}),
+    "processes: four": ("processes", {"count": 4}),
+    "producers: no NOTIFY, no worker": ("producers", {"notify": False, "worker": False}),
+    "producers: no NOTIFY, a polling worker": ("producers", {"notify": False, "worker": True}),
+    "producers: NOTIFY, a worker": ("producers", {"notify": True, "worker": True}),
+    "idle": ("idle", {}),
+}
+LONG_SCENARIOS = {  # once each
+    "old transaction, 60 s": ("old_transaction", {}),
+    "steady load, 10 minutes": ("steady", {"minutes": 10}),
+}
+
 if __name__ == "__main__":
     url, scenario, arguments = sys.argv[1:]
     migrate(url)
