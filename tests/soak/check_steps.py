@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+CHILDREN = 2  # of each job with steps
+
 
 class Stored(NamedTuple):
     """What the database holds at the end."""
@@ -45,7 +47,6 @@ def signals_seen_twice(steps):
         key
         for key, sends in steps.sent.items()
         if steps.returned[key] - {sends[0][0], "timed out"}
-        or len(steps.returned[key]) > 1
         or any(reply == "sent" for _, reply in sends[1:])
     ]
 
@@ -86,6 +87,8 @@ def violations(record, stored):
     found = {
         "a step ran again after it had returned": run_again(steps),
         "a step's writes did not happen exactly once": not_exactly(1, steps, stored.charges),
+        "children were not added exactly once": not_exactly(CHILDREN, steps, stored.children),
+        "a replay disagreed": [key for key, values in steps.returned.items() if len(values) > 1],
         "a signal was lost": signals_lost(steps),
         "a signal was seen twice": signals_seen_twice(steps),
         "a stale attempt recorded a step": written_when_stale(record, stored),

@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager
 
 import psycopg
 
-from conveyor_pg import AsyncSteps, DatabaseError, SignalTimeout, Snooze
+from conveyor_pg import AsyncSteps, DatabaseError, NewJob, SignalTimeout, Snooze
+from tests.soak.check_steps import CHILDREN
 
 PLAIN_STEPS = "abcdef"
 
@@ -46,6 +47,8 @@ class StepHandler:
             note("reminder", await steps.wait_for("reminder", 0.2))
         except SignalTimeout:
             note("reminder", "timed out")
+        parts = [NewJob("beta", {"child of": job.id}, priority=-1, max_stalls=100)] * CHILDREN
+        note("parts", repr(await steps.children("parts", parts)))
 
     @asynccontextmanager
     async def _transaction(self):

@@ -30,10 +30,13 @@ SABOTAGES = [
     # The tickets that follow a completed job.
     ("release_groups", r"id = any \(ids\)", r"\g<0> and group_name !~ '[56]$'"),
     # For steps: the replay, the record in a handler's transaction, the claim's guard, the look for a pause.
-    ("exchange_steps", "where loads and", r"\g<0> name <> 'a' and"),
+    ("exchange_steps", "where loads and", r"\g<0> name not in ('a', 'parts') and"),
     ("confirm_step", r"values \((.*)\);", r"select \1 where job % 2 = 0;"),
     ("exchange_steps", r"and \((?=state = 'active')", r"\g<0>r.name ~ '^slow' or "),
     ("is_held_while_running", "where id = job", "where false"),
+    # The look for children that have been added already.
+    ("take_children_step", r"(?s)if not found( then.*step, children\))",
+     r"if chunks is not null\1 on conflict do nothing"),
     # The record of a signal, and the refusal of a second one.
     ("signal", r"values \((job, 'signal', .*)\)", r"select \1 where step <> 'reminder'"),
     ("signal", "if earlier.finished_at is not null", r"\g<0> and step <> 'approval'"),
@@ -51,6 +54,8 @@ SYMPTOMS = {
     "a step's writes did not happen exactly once": "[13579]$",
     "a stale attempt recorded a step": "slow",
     "a pausable job ran on under a pause": "",
+    "children were not added exactly once": "",
+    "a replay disagreed": "'a'",
     "a signal was lost": "reminder",
     "a signal was seen twice": "approval",
 }
