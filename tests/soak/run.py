@@ -208,7 +208,8 @@ class Soak:
     def _add_stepped(self, rng, group):
         options = {"group": group, "priority": -1, "backoff": 0.05, "max_stalls": 100}
         plans = [
-            {"steps": longest, "failures": rng.random() < 0.5} for longest in (0, 0, 0, 0, 0.2, 0.5, 1)
+            {"steps": longest, "failures": rng.random() < 0.5}
+            for longest in (0, 0, 0, 0, 0.2, 0.5, 1)
         ]
         plans[0]["slow step"] = 0.5
         added = self.queue.add_bulk([NewJob(rng.choice(NAMES), plan, **options) for plan in plans])
@@ -380,7 +381,9 @@ class Soak:
             "signals": dict(
                 Counter(str(r) for sends in record.steps.sent.values() for _, r in sends)
             ),
-            "steps repeated before they were stored": sum(len(runs) - 1 for runs in record.steps.ran.values()),
+            "steps repeated before they were stored": sum(
+                len(runs) - 1 for runs in record.steps.ran.values()
+            ),
             "ticks": len(record.ticks),
             "faults": dict(self.done),
             "runs repeated after a fault": sum(

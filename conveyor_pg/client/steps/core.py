@@ -21,6 +21,7 @@ from conveyor_pg.values.steps import StepKind, Suspended
 
 # The reply to one step's write also says whether the next may begin, and is trusted for this long.
 _FRESH_SECONDS = 0.01
+_SLOW_REPLY_SECONDS = 0.5  # A slower one may have lain unread while the worker was frozen.
 _TRANSACTION_ENDED, _CLAIM_ENDED = "2D000", "55000"
 
 _enclosing_step: ContextVar[tuple[Journal, str] | None] = ContextVar("step", default=None)
@@ -234,7 +235,7 @@ class BaseSteps:
     async def _ask(self, request: Request) -> bool:
         """Returns False if the attempt is over."""
         journal = self._journal
-        request.pausable = self._is_pausable
+        request.pausable, asked_at = self._is_pausable, monotonic()
         reply = steps.decode_reply(await self._send(steps.encode(request)))
         if reply.error is not None:
             raise DatabaseError(reply.error)
@@ -242,7 +243,8 @@ class BaseSteps:
             if not (request.loads and (step.kind, step.name) in journal.stored):
                 journal.keep(step)
         journal.must_yield |= reply.must_yield or reply.is_lost
-        journal.checked_at[False] = journal.checked_at[self._is_pausable] = monotonic()
+        checked_at = min(monotonic(), asked_at + _SLOW_REPLY_SECONDS)
+        journal.checked_at[False] = journal.checked_at[self._is_pausable] = checked_at
         if request.loads and not reply.is_lost:
             journal.claim, journal.schema = reply.claim, reply.schema
         return not reply.is_lost
