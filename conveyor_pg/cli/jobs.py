@@ -93,9 +93,8 @@ def show(store: Store, job_id: int, as_json: bool) -> None:
     for line in job.logs:
         say(f"{'log':14}{line}")
     for error in job.errors:
-        say(
-            f"{'error':14}attempt {error.attempt} at {cell(error.at)}: {error.type}: {error.message}"
-        )
+        attempt = "" if error.attempt is None else f"attempt {error.attempt} "
+        say(f"{'error':14}{attempt}at {cell(error.at)}: {error.type}: {error.message}")
         for line in (error.traceback or "").splitlines() if error is job.errors[-1] else ():
             say(f"{'':14}{line}")
     return None
