@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -193,6 +194,23 @@ def test_cancel_retry_purge_and_remove_treat_them_as_a_flow(sync_app, sql):
     other.purge()
     assert "has been deleted" in wait_for_state(queue, job, "failed", PROMPTLY).errors[-1].message
     assert queue.remove(job.id) and other.get_job(second.id) is None
+
+
+def test_a_cancel_reaches_children_that_were_added_while_it_waited(sync_app, sql, console):
+    queue = sync_app.queue()
+    job = queue.add("n")
+    sql("update conveyor.jobs set state = 'active', claim = 1")
+    runs = enqueue.encode_children(job, [NewJob("n")], {})
+    console.execute("select conveyor.take_children_step(%s, 1, 'a', %s)", [job.id, runs])
+    with ThreadPoolExecutor() as threads:
+        cancelled = threads.submit(queue.cancel, job.id)
+        wait_for(
+            lambda: sql.value("""select count(*) from pg_stat_activity
+                                 where datname = current_database() and wait_event_type = 'Lock'""")
+        )
+        console.commit()
+    assert cancelled.result()
+    assert [child.state for child in sync_app.store.get_children(job.id)] == ["cancelled"]
 
 
 @pytest.mark.parametrize("first", ["sleep", "signal", "children"])

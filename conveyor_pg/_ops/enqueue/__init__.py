@@ -23,7 +23,7 @@ from conveyor_pg.values.middleware import Middleware
 from conveyor_pg.values.options import DEFAULT_MAX_ATTEMPTS, NewJob
 
 # A step's add shares its call with other jobs' steps, so it must not take long.
-MAX_STEP_JOBS = 30_000
+MAX_STEP_JOBS = 20_000
 MAX_STEP_BYTES = 16 * 1024 * 1024
 
 _decode_reply = msgspec.json.Decoder(tuple[int, list[int]]).decode

@@ -46,10 +46,13 @@ declare
   children bigint[];
   ordered_name text;
 begin
+  -- A cancel would miss any new children, and those that it has reached must not count as the step's failures.
+  if (select cancel_requested from conveyor.jobs where id = job) then
+    return;
+  end if;
   select child_ids into children from conveyor.steps where (job_id, kind, name) = (job, 'children', step);
   if not found then
-    -- A cancel has reached the job's descendants already, and would miss these.
-    if chunks is null or (select cancel_requested from conveyor.jobs where id = job) then
+    if chunks is null then
       return;
     end if;
     added := conveyor.insert_flows(chunks, job);
