@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from conveyor_pg import NewJob, Store, migrate
+from conveyor_pg import NewJob, Steps, Store, migrate
 from conveyor_pg.doctor import examine
 from tests.conftest import Sql
 from tests.support import App, Recorder, changed, dump_script, wait_for_state
@@ -87,6 +87,15 @@ def test_the_parts_work_where_functions_are_closed_by_default(new_role, empty_ur
             stores[part] = app.new_store(changed(empty_url, user=role, password="secret"))
         app.queue(store=stores["operator"]).pause()
         root = stores["producer"].add_flow(NewJob("a", queue_name="q", children=[NewJob("b")]))
-        app.worker(Recorder(), store=stores["worker"])
+        handlers = {
+            "a": lambda job: Steps().children("step", [NewJob("c", max_attempts=1)]),
+            "b": Recorder(),
+            "c": lambda job: 1 / divisors.pop(0),
+        }
+        divisors = [0, 1]
+        app.worker(handlers, store=stores["worker"])
         app.queue(store=stores["operator"]).resume()
+        wait_for_state(app.queue(), root, "failed")
+        assert '"c", failed' in app.queue(store=stores["operator"]).explain(root.id).text
+        assert app.queue(store=stores["worker"]).retry(root.id)
         wait_for_state(app.queue(), root, "completed")

@@ -8,7 +8,7 @@ from conveyor_pg import NewJob, NewSchedule, PauseGroup, PauseJobName, Queue, St
 from conveyor_pg._db.session import begin_setup
 from conveyor_pg._ops import claim, jobs, limits, pauses, schedules, statement, steps, workers
 from conveyor_pg._ops.claim.payloads import Children, Load, load_payloads
-from conveyor_pg._ops.enqueue import encoding
+from conveyor_pg._ops.enqueue import encode_children, encoding
 from conveyor_pg._ops.jobs import manage
 from conveyor_pg.values.job import STATES
 from conveyor_pg.worker.maintenance.expirer import Expirer
@@ -138,6 +138,26 @@ class Tour:
             mine.id
         )
         assert self._queue.retry(mine.id, afresh=True) and self._queue.remove(mine.id)
+
+    def fail_for_the_children_of_a_step(self):
+        [mine] = self._claim(1)
+        chunks = encode_children(claim.job_from_claim("q", mine), [NewJob("mine")], {})
+        asked = steps.Request("children", "a", msgspec.Raw(steps.encode(chunks)), writes=True)
+        asked.place, asked.id, asked.claim = 1, mine.id, mine.claim
+        self._run(steps.exchange_steps("w", [asked]))
+        self._fetch([claim.Outcome(mine.id, mine.claim, "delayed", is_suspended=True)])
+        [child] = self._fetch(slots=1, cursor=self._cursor)
+        self._end([child], "failed")
+        self._fetch()
+        [mine] = self._fetch(slots=1, cursor=self._cursor)
+        asked.claim = mine.claim
+        assert self._run(steps.exchange_steps("w", [asked])).steps[0].is_finished
+        error = {"type": "ChildFailed", "message": "m", "steps": ["a"]}
+        self._fetch([claim.Outcome(mine.id, mine.claim, "failed", error=error)])
+        self._fetch()
+        assert self._queue.explain(mine.id) and self._queue.retry(mine.id, afresh=True)
+        assert self._queue.remove(mine.id) and self._queue.remove(child.id)
+        self._fetch()
 
     def run_and_fail_parents(self):
         for ending in ("completed", "failed"):
