@@ -3012,8 +3012,9 @@ begin
 end $$;
 
 -- For a claim of one name alone, which jobs_by_name has in order.
-create function conveyor.lock_of_name(who conveyor.claimant, slots integer, last_priority integer, last_id bigint)
-returns tid[] language plpgsql as $$
+create function conveyor.lock_of_name(
+  who conveyor.claimant, slots integer, last_priority integer, last_id bigint, reach bigint default null
+) returns tid[] language plpgsql as $$
 declare
   wanted constant text := who.handled[1];
   taken tid[] := '{}';
@@ -3022,14 +3023,17 @@ begin
     taken := array(
       select ctid from conveyor.jobs j
       where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
-        and priority >= last_priority and priority <= last_priority and id > last_id and conveyor.may_take(who, j)
+        and priority >= last_priority and priority <= last_priority and conveyor.may_take(who, j)
+        and id > last_id and id <= coalesce(last_id + reach, 9223372036854775807)
         and (select id from conveyor.jobs
              where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
                and priority < last_priority
              order by priority, id limit 1) is null
       order by priority, id limit slots for update skip locked);
   end if;
-  if cardinality(taken) < slots then
+  if cardinality(taken) < slots and reach is not null then
+    return conveyor.lock_of_name(who, slots, last_priority, last_id);
+  elsif cardinality(taken) < slots then
     taken := taken || array(
       select ctid from conveyor.jobs j
       where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', wanted, 0)
@@ -3104,38 +3108,43 @@ end $$;
 -- priority is written as a range, so that no other index fits.
 --
 -- Whatever the cursor does not supply comes from the head, so a short batch means that nothing else can run.
+--
+-- An index scan checks every entry to the end of its page, unless a bound stops it. So the worker guesses
+-- `reach`, how far past the cursor the ids that it wants lie. If that is too little, the scan is made again.
 create function conveyor.lock_next_jobs(
-  who conveyor.claimant, gated text[], slots integer, last_priority integer, last_id bigint
+  who conveyor.claimant, gated text[], slots integer, last_priority integer, last_id bigint, reach bigint default null
 ) returns tid[] language plpgsql as $$
 declare
-  queue constant text := who.queue;
   heads conveyor.head[];
   taken tid[] := '{}';
 begin
   if conveyor.has_expired_backlog() then
-    return conveyor.lock_by_name(who, conveyor.runnable_heads(queue, who.handled, gated), slots, taken);
+    return conveyor.lock_by_name(who, conveyor.runnable_heads(who.queue, who.handled, gated), slots, taken);
   elsif who.handled is null and who.held = '{}' and gated = '{}' and not who.is_lifo then
     if last_id is not null then  -- This is the usual claim.
       taken := array(
         select ctid from conveyor.jobs j
-        where queue_name = queue and state = 'waiting' and group_name is null and conveyor.may_take(who, j)
-          and priority >= last_priority and priority <= last_priority and id > last_id
-          and (select priority from conveyor.first_before(queue, last_priority)) is null
+        where queue_name = who.queue and state = 'waiting' and group_name is null and conveyor.may_take(who, j)
+          and priority >= last_priority and priority <= last_priority
+          and id > last_id and id <= coalesce(last_id + reach, 9223372036854775807)
+          and (select priority from conveyor.first_before(who.queue, last_priority)) is null
         order by priority, id limit slots for update skip locked);
       if cardinality(taken) = slots then
         return taken;
+      elsif reach is not null then
+        return conveyor.lock_next_jobs(who, gated, slots, last_priority, last_id);
       end if;
     end if;
     return taken || array(
       select ctid from conveyor.jobs j
-      where queue_name = queue and state = 'waiting' and group_name is null
+      where queue_name = who.queue and state = 'waiting' and group_name is null
         and (conveyor.may_take(who, j) and ctid <> all (taken)) is true
       order by priority, id limit slots - cardinality(taken) for update skip locked);
   elsif who.is_lifo then
     return conveyor.lock_newest(who, gated, slots, last_priority, last_id);
   elsif cardinality(who.handled) <= 1 then
     return case when who.handled <@ gated or conveyor.is_held_for(who, who.handled[1]) then '{}'
-                else conveyor.lock_of_name(who, slots, last_priority, last_id) end;
+                else conveyor.lock_of_name(who, slots, last_priority, last_id, reach) end;
   end if;
 
   -- Some names must be stepped over. Each way of doing so costs more than the one before.
@@ -3146,7 +3155,7 @@ begin
     taken := taken || conveyor.lock_stretch(who, gated, -2147483648, -1, 2147483647, slots - cardinality(taken), taken);
   end if;
   if cardinality(taken) < slots then
-    heads := conveyor.runnable_heads(queue, who.handled, gated);
+    heads := conveyor.runnable_heads(who.queue, who.handled, gated);
   end if;
   if cardinality(heads) > 0 then
     taken := taken || conveyor.lock_stretch(
@@ -5193,8 +5202,8 @@ comment on function conveyor.sweep_groups(text,text,text) is 'conveyor-pg: priva
 -- jobs fill.
 create function conveyor.claim_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint, skips_last_stalls boolean,
-  inout ticket_cursor float8[] default null, out claimed text, out throttled_for float8, out may_leave_room boolean,
-  out has_pauses boolean, out has_tickets boolean, out filled integer
+  inout ticket_cursor float8[] default null, reach bigint default null,
+  out claimed text, out throttled_for float8, out may_leave_room boolean, out has_pauses boolean, out has_tickets boolean, out filled integer
 ) language plpgsql as $$
 declare
   who conveyor.claimant;
@@ -5266,7 +5275,7 @@ begin
   elsif '__all__' = any (who.held) then
     taken := '{}';
   else
-    taken := conveyor.lock_next_jobs(who, '{}', slots, last_priority, last_id);
+    taken := conveyor.lock_next_jobs(who, '{}', slots, last_priority, last_id, reach);
     started := clock_timestamp();
   end if;
   filled := cardinality(taken);
@@ -5322,7 +5331,8 @@ end $$;
 create function conveyor.settle_and_claim(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
   completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
-  skips_last_stalls boolean default false, runs_groups boolean default null, ticket_cursor float8[] default null
+  skips_last_stalls boolean default false, runs_groups boolean default null, ticket_cursor float8[] default null,
+  reach bigint default null
 ) returns text language plpgsql
 set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
 set enable_memoize = off set plan_cache_mode = force_generic_plan set lock_timeout = '2s' set extra_float_digits = 1 as $$
@@ -5362,7 +5372,7 @@ begin
     has_issued := conveyor.release_groups(queue, completed_ids, must_not_claim) or has_issued;
   end if;
   if slots > 0 and must_not_claim is not true then
-    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls, ticket_cursor);
+    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls, ticket_cursor, reach);
   else
     select null::float8[] ticket_cursor, case when slots = 0 then '[]' end claimed, null::float8 throttled_for,
            true may_leave_room, true has_pauses, false has_tickets into claim;
@@ -5402,7 +5412,7 @@ create procedure conveyor.fetch_next_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
   completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
   inout reply text default null, skips_last_stalls boolean default false,
-  runs_groups boolean default null, ticket_cursor float8[] default null
+  runs_groups boolean default null, ticket_cursor float8[] default null, reach bigint default null
 ) language plpgsql as $$
 begin
   if current_setting('transaction_isolation') <> 'read committed' then
@@ -5410,7 +5420,7 @@ begin
     set transaction isolation level read committed;
   end if;
   reply := conveyor.settle_and_claim(worker, queue, slots, last_priority, last_id, completed_ids, completed_claims,
-                                     results, returned, skips_last_stalls, runs_groups, ticket_cursor);
+                                     results, returned, skips_last_stalls, runs_groups, ticket_cursor, reach);
   commit;
 end $$;
 
@@ -6378,6 +6388,60 @@ returns bigint language sql stable set enable_seqscan = off set enable_sort = of
     limit most) counted
 $$;
 
+create function conveyor.explain_turn(job_id bigint, workers text[], slots bigint)
+returns table (obstacle text, sentence text) language plpgsql stable as $$
+declare
+  most constant integer := 10000;
+  job record;
+  takers record;
+  busy record;
+  rivals record;
+  ahead integer;
+begin
+  select id, queue_name, name, priority, group_name, ordered, expires_at into job from conveyor.jobs where id = job_id;
+  select bool_and(is_lifo) and not job.ordered as are_lifo, bool_or(batches is not null) as have_batches, min(size) as size,
+         case when count(ends_at) = count(*) and not job.ordered then nullif(min(ends_at), 'infinity') end as gathers_until
+  into takers
+  from conveyor.served_queues, conveyor.batch_rule(batches, job.name),
+       conveyor.gathers_until(job.queue_name, batches, job.name, job.group_name) ends_at
+  where queue_name = job.queue_name and worker_id = any (workers);
+  if takers.gathers_until is not null then
+    return query select 'batch', format(
+      'It is waiting for a batch of %s to fill, for at most another %s.%s', takers.size,
+      date_trunc('second', takers.gathers_until - statement_timestamp()),
+      case when job.expires_at <= takers.gathers_until then ' It will expire before then.' end);
+    return;
+  end if;
+
+  select coalesce(sum(jobs), 0) as jobs, sum(jobs) filter (where served <> job.queue_name) as elsewhere into busy
+  from (select distinct queue_name from conveyor.served_queues where worker_id = any (workers)) queues (served), lateral (
+    select count(*) from conveyor.jobs where state = 'active' and queue_name = served and worker_id in (select unnest(workers))
+  ) counted (jobs);
+  select * into rivals from conveyor.count_rivals(job.queue_name, job.group_name, job.priority);
+  if job.group_name is null then
+    -- By name, and up to a bound, so that a held backlog is neither counted nor walked.
+    select count(*) into ahead from (
+      select from unnest(conveyor.runnable_heads(job.queue_name, null, '{}')) head, lateral (
+        select from conveyor.jobs a
+        where a.queue_name = job.queue_name and a.state = 'waiting'
+          and (a.name, num_nonnulls(a.group_name), a.priority, a.id) >= (head.name, 0, head.priority, head.id)
+          and (a.name, num_nonnulls(a.group_name), a.priority, a.id) < (head.name, 0, job.priority, job.id)
+        order by a.name, num_nonnulls(a.group_name), a.priority, a.id limit most) of_name
+      limit most) counted;
+  else
+    ahead := conveyor.count_ahead_in_group(job.queue_name, job.group_name, job.priority, job.id, most);
+  end if;
+  return query select 'waiting-its-turn', concat(
+    'It is waiting its turn: ',
+    case when takers.are_lifo then 'newer jobs go first' else concat(ahead, case ahead when most then ' or more' end, ' ahead of it') end,
+    case when job.group_name is not null then ' in its group' when rivals.groups > 0 and not takers.are_lifo then ' with no group' end,
+    case when rivals.groups > 0 then concat(
+      ', ', rivals.groups, case when rivals.has_more then ' or more' end,
+      case when rivals.groups = 1 and not rivals.has_more then ' other group' else ' other groups' end, ' taking turns') end,
+    format(case when takers.have_batches then ', and %s jobs running in %s slots' else ', and %s of %s slots busy' end, busy.jobs, slots),
+    case when busy.elsewhere > 0 then format(' (%s for other queues)', busy.elsewhere) end, '.');
+end $$;
+
 -- Follows a parent's failure down to the job where it began. Only a role that may read errors is told
 -- what they say.
 create function conveyor.explain_child_failure(parent bigint) returns text language plpgsql stable as $$
@@ -6419,15 +6483,12 @@ end $$;
 create or replace function conveyor.explain_job(job_id bigint) returns table (obstacle text, sentence text)
 language plpgsql stable set enable_seqscan = off set jit = off as $$
 declare
-  most constant integer := 10000;
   job record;
   able record;
-  rivals record;
-  ahead integer;
   is_blocked boolean;
   is_suspended boolean;
 begin
-  select id, queue_name, name, state, priority, attempt, worker_id, run_at, failure_cause, superseded_by,
+  select id, queue_name, name, state, attempt, worker_id, run_at, failure_cause, superseded_by,
          is_key_shared, group_name, expires_at into job
   from conveyor.jobs where id = job_id;
   if not found then
@@ -6523,29 +6584,7 @@ begin
   elsif able.slots is null then
     return query select 'workers-paused', format('Every worker that takes it is paused: %s.', able.ids);
   elsif not is_blocked then
-    select * into rivals from conveyor.count_rivals(job.queue_name, job.group_name, job.priority);
-    if job.group_name is null then
-      -- By name, and up to a bound, so that a held backlog is neither counted nor walked.
-      select count(*) into ahead from (
-        select from unnest(conveyor.runnable_heads(job.queue_name, null, '{}')) head, lateral (
-          select from conveyor.jobs a
-          where a.queue_name = job.queue_name and a.state = 'waiting'
-            and (a.name, num_nonnulls(a.group_name), a.priority, a.id) >= (head.name, 0, head.priority, head.id)
-            and (a.name, num_nonnulls(a.group_name), a.priority, a.id) < (head.name, 0, job.priority, job.id)
-          order by a.name, num_nonnulls(a.group_name), a.priority, a.id limit most) of_name
-        limit most) counted;
-    else
-      ahead := conveyor.count_ahead_in_group(job.queue_name, job.group_name, job.priority, job.id, most);
-    end if;
-    return query select 'waiting-its-turn', format(
-      'It is waiting its turn: %s%s ahead of it%s%s, and %s of %s slots busy.',
-      ahead, case ahead when most then ' or more' end,
-      case when job.group_name is not null then ' in its group' when rivals.groups > 0 then ' with no group' end,
-      case when rivals.groups > 0 then concat(
-        ', ', rivals.groups, case when rivals.has_more then ' or more' end,
-        case when rivals.groups = 1 and not rivals.has_more then ' other group' else ' other groups' end, ' taking turns') end,
-      (select count(*) from conveyor.jobs where state = 'active' and queue_name = job.queue_name
-       and worker_id in (select unnest(able.unpaused))), able.slots);
+    return query select * from conveyor.explain_turn(job.id, able.unpaused, able.slots);
   end if;
 end $$;
 
