@@ -15,11 +15,11 @@ class OpenBatches:
 
     def __init__(self) -> None:
         self.calls: list[Call] = []
-        self._latest: dict[tuple[str, str, str | None], Call] = {}
+        self._latest: dict[tuple[str, str | None, int], Call] = {}
 
     def add(self, handler: Handler, size: int, attempt: Attempt) -> None:
         job = attempt.job
-        call = self._latest.get(key := (job.queue_name, job.name, job.group))
+        call = self._latest.get(key := (job.name, job.group, size))
         if call is None or len(call.attempts) == size:
             call = self._latest[key] = Call(handler, [])
             self.calls.append(call)

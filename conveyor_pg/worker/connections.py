@@ -19,7 +19,7 @@ from conveyor_pg._ops.claim import (
 from conveyor_pg._ops.workers import Lease
 from conveyor_pg.worker import last_stall
 
-_SLOTS_WORTH_SPLITTING = 32  # Below this, a second call costs more than it gains.
+_JOBS_WORTH_SPLITTING = 32  # Below this, a second call costs more than it gains.
 _NO_SPLIT_AFTER_A_FAULT = 30.0  # The server may have no connection to spare.
 _NO_SPLIT_AFTER_A_REFUSAL = 1.0  # A queue with limits, or one group, admits one call at a time.
 
@@ -48,13 +48,16 @@ class ClaimConnections:
         """Acts as one `fetch_next_jobs`. A cursor means that the last claim filled every slot."""
         lease, turnover = self._lease, min(slots, len(outcomes))
         rest = cursor, last_stall.is_taken(), turns, stride
-        if turnover < _SLOTS_WORTH_SPLITTING or cursor is None or monotonic() < self._may_split_at:
+        # Where batches fill the slots, a few of them are many jobs.
+        jobs = len(outcomes) if lease.queues[0].batches and slots > 1 else turnover
+        if jobs < _JOBS_WORTH_SPLITTING or cursor is None or monotonic() < self._may_split_at:
             return await self.main.run(fetch_next_jobs(lease, outcomes, slots, *rest))
         # The second call claims no more than it records, so the worker never has too many active.
         share = turnover // 2
+        ended = jobs * share // turnover
         first, second = await asyncio.gather(
-            self.main.run(fetch_next_jobs(lease, outcomes[share:], slots - share, *rest)),
-            self._second.run(fetch_next_jobs(lease, outcomes[:share], share, *rest)),
+            self.main.run(fetch_next_jobs(lease, outcomes[ended:], slots - share, *rest)),
+            self._second.run(fetch_next_jobs(lease, outcomes[:ended], share, *rest)),
             return_exceptions=True,
         )
         if isinstance(first, BaseException) or isinstance(second, BaseException):

@@ -101,8 +101,9 @@ class Runner:
             attempt = job._channel = Attempt(claim, job, self._worker_id, self._report, self._ask)
             handler = handlers.default or handlers.by_name[claim.name]
             is_on_last_stall = claim.stalls and claim.stalls >= claim.max_stalls - 1
-            if handler.batch and not (is_on_last_stall or slots.is_paused or slots.is_closing):
-                gathered.add(handler, handler.batch.size, attempt)
+            if handler.batch and slots.is_accepting and not is_on_last_stall:
+                is_last_retry = claim.attempt >= max(2, claim.max_attempts)
+                gathered.add(handler, 1 if is_last_retry else handler.batch.size, attempt)
                 continue
             slots.calls[call := Call(handler, [attempt])] = None
             if slots.is_paused or slots.is_closing:

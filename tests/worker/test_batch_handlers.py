@@ -197,6 +197,16 @@ def test_a_job_on_its_last_stall_runs_alone(sync_app, sql, batches):
     assert sorted(batches.sizes) == [1, 3]
 
 
+@pytest.mark.parametrize("group", [None, "acme"])
+def test_a_job_that_breaks_every_batch_fails_alone(sync_app, group):
+    queue = sync_app.queue()
+    added = queue.add_bulk(
+        [NewJob("n", n, group=group, max_attempts=3, backoff=0) for n in range(5)]
+    )
+    sync_app.worker(Batch(lambda jobs: [1 / job.data for job in jobs]), start=False).drain()
+    assert [queue.get_job(job.id).state for job in added] == ["failed"] + ["completed"] * 4
+
+
 @pytest.mark.parametrize("stops_early", [False, True])
 def test_cancelling_one_job_spares_the_rest_of_its_batch(sync_app, stops_early):
     queue, runs = sync_app.queue(), []

@@ -88,7 +88,8 @@ begin
   wait := least(wait, part.wait);
 end $$;
 
--- Like take_turns, for any queue, but `filled` counts slots. A job on its last stall has a slot to itself.
+-- Like take_turns, for any queue, but `filled` counts slots. A job on its last stall or its last retry has
+-- a slot to itself, so that no other job's fault can fail it for good.
 --
 -- A pause waits for the claim, and its reply is one value. So it begins only as many batches at once as
 -- `enough` jobs would fill, and more once they prove small. At three times that, it stops filling them.
@@ -109,6 +110,7 @@ declare
 begin
   filler.batches := null;
   filler.skips_last_stalls := true;
+  filler.is_filling := true;
   loop
     wanted := least(slots - coalesce(filled, 0),
                     greatest(enough / largest, least(3 * filled, (enough - jobs) * filled / greatest(jobs, 1))));
@@ -131,9 +133,10 @@ begin
                    max(priority), case when who.is_lifo then 0 else min(id) end, max(array[priority, conveyor.place_for(who, id)])
             from json_array_elements(concat('[', firsts.claimed, ']')::json) job,
             lateral (select (job ->> 0)::integer, (job ->> 1)::bigint, job ->> 3, job ->> 15,
-                            (job ->> 6)::integer >= greatest(1, (job ->> 7)::integer - 1) offset 0
-                    ) fields (priority, id, name, its_group, is_on_last_stall),
-            lateral (select coalesce(case when not is_on_last_stall then size end, 1) from conveyor.batch_rule(who.batches, name)) rule (size)
+                            (job ->> 6)::integer >= greatest(1, (job ->> 7)::integer - 1)
+                              or (job ->> 4)::integer >= greatest(2, (job ->> 5)::integer) offset 0
+                    ) fields (priority, id, name, its_group, runs_alone),
+            lateral (select coalesce(case when not runs_alone then size end, 1) from conveyor.batch_rule(who.batches, name)) rule (size)
             group by 1, 2, 3) begun (name, its_group, size, begun, calls, level, first_id, last_place)
       group by name, level, missing, its_group is null order by last_place
     loop

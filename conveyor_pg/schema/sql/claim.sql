@@ -13,7 +13,8 @@ create type conveyor.claimant as (
   has_more_held boolean,        -- `held` is incomplete, so any other name must be looked up
   job_options jsonb,            -- from its definitions, by name
   batches  jsonb,               -- [size, wait] for each name, or '__all__', that has a batch handler
-  is_lifo  boolean
+  is_lifo  boolean,
+  is_filling boolean            -- true while it fills a batch, which no job joins for its last retry
 );
 
 -- Whether a worker may take a job, its name apart. A worker of an earlier release steps over jobs
@@ -21,6 +22,7 @@ create type conveyor.claimant as (
 create function conveyor.may_take(who conveyor.claimant, job conveyor.jobs) returns boolean language sql as $$
   select (job.min_revision > who.revision) is not true and (job.expires_at is null or job.expires_at > clock_timestamp())
      and not (who.skips_last_stalls and job.stalls > 0 and job.stalls >= job.max_stalls - 1)
+     and (who.is_filling and job.attempt >= greatest(1, job.max_attempts - 1)) is not true
 $$;
 
 create function conveyor.is_held_for(who conveyor.claimant, name text) returns boolean language sql stable as $$

@@ -59,7 +59,8 @@ create type conveyor.claimant as (
   has_more_held boolean,
   job_options jsonb,
   batches  jsonb,
-  is_lifo  boolean
+  is_lifo  boolean,
+  is_filling boolean
 );
 
 create table conveyor.throttled_names (

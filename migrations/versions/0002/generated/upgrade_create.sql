@@ -2866,6 +2866,7 @@ end $$;
 create function conveyor.may_take(who conveyor.claimant, job conveyor.jobs) returns boolean language sql as $$
   select (job.min_revision > who.revision) is not true and (job.expires_at is null or job.expires_at > clock_timestamp())
      and not (who.skips_last_stalls and job.stalls > 0 and job.stalls >= job.max_stalls - 1)
+     and (who.is_filling and job.attempt >= greatest(1, job.max_attempts - 1)) is not true
 $$;
 
 create function conveyor.is_held_for(who conveyor.claimant, name text) returns boolean language sql stable as $$
@@ -5040,7 +5041,8 @@ begin
   wait := least(wait, part.wait);
 end $$;
 
--- Like take_turns, for any queue, but `filled` counts slots. A job on its last stall has a slot to itself.
+-- Like take_turns, for any queue, but `filled` counts slots. A job on its last stall or its last retry has
+-- a slot to itself, so that no other job's fault can fail it for good.
 --
 -- A pause waits for the claim, and its reply is one value. So it begins only as many batches at once as
 -- `enough` jobs would fill, and more once they prove small. At three times that, it stops filling them.
@@ -5061,6 +5063,7 @@ declare
 begin
   filler.batches := null;
   filler.skips_last_stalls := true;
+  filler.is_filling := true;
   loop
     wanted := least(slots - coalesce(filled, 0),
                     greatest(enough / largest, least(3 * filled, (enough - jobs) * filled / greatest(jobs, 1))));
@@ -5083,9 +5086,10 @@ begin
                    max(priority), case when who.is_lifo then 0 else min(id) end, max(array[priority, conveyor.place_for(who, id)])
             from json_array_elements(concat('[', firsts.claimed, ']')::json) job,
             lateral (select (job ->> 0)::integer, (job ->> 1)::bigint, job ->> 3, job ->> 15,
-                            (job ->> 6)::integer >= greatest(1, (job ->> 7)::integer - 1) offset 0
-                    ) fields (priority, id, name, its_group, is_on_last_stall),
-            lateral (select coalesce(case when not is_on_last_stall then size end, 1) from conveyor.batch_rule(who.batches, name)) rule (size)
+                            (job ->> 6)::integer >= greatest(1, (job ->> 7)::integer - 1)
+                              or (job ->> 4)::integer >= greatest(2, (job ->> 5)::integer) offset 0
+                    ) fields (priority, id, name, its_group, runs_alone),
+            lateral (select coalesce(case when not runs_alone then size end, 1) from conveyor.batch_rule(who.batches, name)) rule (size)
             group by 1, 2, 3) begun (name, its_group, size, begun, calls, level, first_id, last_place)
       group by name, level, missing, its_group is null order by last_place
     loop
