@@ -193,6 +193,18 @@ class AsyncSteps(BaseSteps):
         schema = Schema(self._journal.schema)
         return await drive_async(op, borrowed.execute_on_async(connection, schema))
 
+    async def _load(self) -> None:
+        """Branches that begin together share one load, or each would read every step."""
+        journal = self._journal
+        if journal.loading is not None:
+            await journal.loading.wait()
+        if not journal.claim:
+            journal.loading = loading = asyncio.Event()
+            try:
+                await super()._load()
+            finally:
+                loading.set()
+
     async def _let_others_finish(self) -> None:
         quiet = 0
         while quiet < _QUIET_TURNS:

@@ -51,6 +51,9 @@ class BaseSteps:
     async def _run_on(self, connection: object, op: Op[T]) -> T:
         raise NotImplementedError
 
+    async def _load(self) -> None:
+        await self._ask(Request(loads=True))
+
     async def _let_others_finish(self) -> None:
         """Returns once no other step of this job is under way."""
 
@@ -71,12 +74,9 @@ class BaseSteps:
         if not journal.schema:  # The job is a test's, and is in no database.
             connection = None
         if stored is None:
-            journal.under_way.add(name)
-            try:
+            with journal.working_on(name):
                 if await self._may_go_on():
                     stored = await self._perform(name, function, args, kwargs, connection, kind)
-            finally:
-                journal.under_way.discard(name)
         if stored is None:
             await self._suspend("yield")
         assert stored is not None
@@ -147,13 +147,10 @@ class BaseSteps:
         stored = await self._begin(kind, name)
         if stored is not None and stored.is_finished:
             return stored
-        journal.under_way.add(name)
-        try:
-            if stored is None:
-                journal.check_room(name)
+        if stored is None:
+            journal.check_room(name)
+        with journal.working_on(name):
             is_saved = await self._ask(Request(kind, name, seconds=seconds, writes=True))
-        finally:
-            journal.under_way.discard(name)
         if not (is_saved and journal.stored[kind, name].is_finished):
             await self._suspend("wait" if is_saved else "yield")
         return journal.stored[kind, name]
@@ -168,14 +165,11 @@ class BaseSteps:
         if journal.children is None:
             journal.children = {child.id: child for child in self._job.children}
         if stored is None or not stored.is_finished:
-            journal.under_way.add(name)
-            try:
+            with journal.working_on(name):
                 if stored is None:
                     stored = await self._add_children(name, given)
                 else:
                     stored = await self._ask_for_children(name, None)
-            finally:
-                journal.under_way.discard(name)
             if stored is not None and not stored.is_finished:
                 await self._suspend("wait")
             # Children that have finished since this attempt began are loaded by the next.
@@ -216,12 +210,9 @@ class BaseSteps:
             raise Suspended
         journal.use(name)
         if not journal.claim:
-            journal.under_way.add(name)
-            try:
-                is_loaded = await self._ask(Request(loads=True))
-            finally:
-                journal.under_way.discard(name)
-            if not is_loaded:
+            with journal.working_on(name):
+                await self._load()
+            if not journal.claim:
                 await self._suspend("yield")
         return journal.stored.get((kind, name))
 

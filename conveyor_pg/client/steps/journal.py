@@ -1,5 +1,8 @@
 """What one attempt knows of its job's steps. Every `Steps` of that attempt shares it."""
 
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from conveyor_pg._ops.steps import Stored
@@ -16,15 +19,17 @@ class Journal:
     def __init__(self) -> None:
         self.stored: dict[tuple[str, str], Stored] = {}
         self.claim = 0  # 0 until the stored steps have been loaded
+        self.loading: asyncio.Event | None = None  # set when the latest load ends
         self.schema = ""
         self.checked_at = {False: 0.0, True: 0.0}  # when the worker last said "go on", by pausable
         self.must_yield = False
         self.has_work_left = False  # A step was turned away, so the job must not wait for others.
-        self.under_way: set[object] = set()  # the steps that are running or being written
+        self.under_way: set[str] = set()  # the steps that are running or being written
         self.suspension: Literal["wait", "yield"] | None = None
         self.children: dict[int, Job[Any]] | None = None  # the job's, by id, once a step needs them
         self._child_counts: dict[str, int] = {}
         self._used: dict[str, object] = {}
+        self._names: set[str] = set()  # of the steps that are stored, or about to be
         self._bytes = 0
 
     def use(self, name: str) -> None:
@@ -37,10 +42,21 @@ class Journal:
     def release(self, name: str) -> None:
         """The step's function has raised, so the handler may try it again."""
         del self._used[name]
+        self._names.discard(name)
+
+    @contextmanager
+    def working_on(self, name: str) -> Iterator[None]:
+        self.under_way.add(name)
+        try:
+            yield
+        finally:
+            self.under_way.discard(name)
 
     def keep(self, step: Stored) -> None:
         earlier = self.stored.get(key := (step.kind, step.name))
-        self._bytes += len(step.result) - (len(earlier.result) if earlier else 0)
+        if step.kind != "signal":  # Signals have their own limit, which their sender is held to.
+            self._bytes += len(step.result) - (len(earlier.result) if earlier else 0)
+        self._names.add(step.name)
         self.stored[key] = step
         if step.child_ids:
             self._child_counts[step.name] = len(step.child_ids)
@@ -55,7 +71,8 @@ class Journal:
 
     def check_room(self, name: str, size: int = 0) -> None:
         """No retry would help, so these errors are final."""
-        if len(self.stored) + len(self.under_way) > MAX_STEPS:
+        self._names.add(name)
+        if len(self._names) > MAX_STEPS:
             raise Unrecoverable(
                 f"a job may have {MAX_STEPS:,} steps, and {name!r} would be one more. "
                 "Hand the rest to children, or to a new job"

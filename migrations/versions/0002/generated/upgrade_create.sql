@@ -1245,8 +1245,8 @@ begin
     return case when earlier.has_timed_out then 'timed-out' else 'duplicate' end;
   elsif its.state in ('completed', 'failed', 'cancelled') then
     return 'finished';
-  elsif (select count(*) >= most_signals or sum(pg_column_size(result)) > 16 * most_bytes from conveyor.steps s
-         where (s.job_id, kind) = (job, 'signal') and finished_at is not null) then
+  elsif (select count(*) >= most_signals or sum(octet_length(result::text)) + octet_length(value::text) > 16 * most_bytes
+         from conveyor.steps s where (s.job_id, kind) = (job, 'signal') and finished_at is not null and not has_timed_out) then
     raise check_violation using message = format('job %s can keep no more signals: the limits are 1,000 and 16 MiB', job);
   end if;
   insert into conveyor.steps (job_id, kind, name, result, finished_at) values (job, 'signal', step, value, statement_timestamp())
