@@ -35,8 +35,8 @@ SABOTAGES = [
     ("exchange_steps", r"and \((?=state = 'active')", r"\g<0>r.name ~ '^slow' or "),
     ("is_held_while_running", "where id = job", "where false"),
     # The look for children that have been added already.
-    ("take_children_step", r"(?s)if not found( then.*step, children\))",
-     r"if chunks is not null\1 on conflict do nothing"),
+    ("take_children_step", "if not found then",
+     r"if found and chunks is not null then perform conveyor.insert_flows(chunks, job); els\g<0>"),
     # The record of a signal, and the refusal of a second one.
     ("signal", r"values \((job, 'signal', .*)\)", r"select \1 where step <> 'reminder'"),
     ("signal", "if earlier.finished_at is not null", r"\g<0> and step <> 'approval'"),

@@ -112,7 +112,7 @@ def test_in_a_thousand_races_no_job_hangs_and_every_replay_agrees(sync_app, url,
 @pytest.mark.parametrize(
     ("change", "faults"),
     [
-        (("wake_time", "when finished_at is null and", "when"), {"hung"}),
+        (("wake_time", "when finished_at is not null or", "when"), {"hung"}),
         (("signal", " for no key update", ""), {"hung", "disagreed"}),
     ],
     ids=["the fresh look", "the row lock"],
