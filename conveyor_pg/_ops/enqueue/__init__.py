@@ -1,4 +1,4 @@
-"""Adding jobs. One job is a batch of one, and any batch or flow is one statement."""
+"""Adding jobs. Any job, batch or flow is one statement."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -143,6 +143,9 @@ def _for_queue(queue_name: str, new: NewJob) -> NewJob:
 
 
 def _insert(queue_name: str, batch: Batch) -> Op[list[Job[Any]]]:
+    if simple := batch.as_simple_job(queue_name):
+        [(reply,)] = yield Statement(load_sql("enqueue/add_job"), simple, is_prepared=True)
+        return _as_added(queue_name, batch, reply)
     params = {"queue": queue_name, "chunks": batch.encode()}
     if not batch.has_keys:
         sql = load_sql("enqueue/add_chunks" if batch.is_chunked else "enqueue/add_jobs")

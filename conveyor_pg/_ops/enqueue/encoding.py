@@ -316,6 +316,25 @@ class Batch:
     def is_chunked(self) -> bool:
         return len(self._cuts) > 1
 
+    def as_simple_job(self, queue_name: str) -> dict[str, str | None] | None:
+        """The arguments of the function insert_job, if this is one job that has no other options."""
+        run = self._run
+        if len(self.data) > 1 or run != Run(
+            run.name, run.data, run.priority,
+            max_attempts=run.max_attempts, groups=run.groups, ordered=run.ordered, meta=run.meta,
+        ):  # fmt: skip
+            return None
+        return {
+            "queue": queue_name,
+            "name": run.name,
+            "data": str(run.data[0], "utf-8"),
+            "priority": str(run.priority),
+            "max_attempts": str(run.max_attempts) if run.max_attempts else None,
+            "meta": None if run.meta is None else _encode(run.meta).decode(),
+            "group": self.group,
+            "ordered": "t" if run.ordered else "f",
+        }
+
     def _chunks(self) -> Iterator[bytes]:
         for start, end in zip(self._cuts, [*self._cuts[1:], None], strict=True):
             yield _encode(self.runs[start:end])

@@ -60,6 +60,21 @@ create function conveyor.receipt(ids bigint[]) returns text language sql stable
   return '[' || (extract(epoch from statement_timestamp()) * 1000000)::bigint::text || ','
          || array_to_json(ids)::text || ']';
 
+-- The usual add, of one job with no other options. Most of what an add costs is the preparing of its columns.
+create function conveyor.insert_job(
+  queue text, job_name text, payload jsonb, its_priority integer, attempts integer, its_meta jsonb, its_group text, is_ordered boolean
+) returns text language plpgsql as $$
+declare
+  added bigint;
+begin
+  insert into conveyor.jobs (queue_name, name, data, priority, max_attempts, max_stalls, has_default_attempts,
+                             has_default_stalls, meta, group_name, ordered)
+  values (queue, job_name, payload, its_priority, coalesce(attempts, conveyor.default_max_attempts()),
+          conveyor.default_max_stalls(), attempts is null, true, its_meta, its_group, is_ordered)
+  returning id into added;
+  return conveyor.receipt(array[added]);
+end $$;
+
 -- `chunks` has an array of runs on each line. A run's `parent` is the position of an earlier job, and the
 -- jobs of a run that has none are children of `above`.
 create function conveyor.insert_flows(chunks text, above bigint) returns bigint[] language plpgsql as $$

@@ -10,11 +10,16 @@ create unlogged table conveyor.watchers (
 );
 comment on table conveyor.watchers is 'conveyor-pg: private; subscribers to lifecycle events';
 
--- Whether a new job's id is the lowest of this statement so far.
+-- Whether a new job's id is the lowest of this statement so far. The setting has that id, negated while it is the only one.
 create function conveyor.opens_insert(id bigint) returns boolean language plpgsql as $$
+declare
+  lowest constant bigint := nullif(current_setting('conveyor_pg.lowest_id', true), '')::bigint;
 begin
-  return case when nullif(current_setting('conveyor_pg.lowest_id', true), '')::bigint < id then false
-              else set_config('conveyor_pg.lowest_id', id::text, true) <> '' end;
+  if lowest between 0 and id then
+    return false;
+  end if;
+  return set_config('conveyor_pg.lowest_id', case when lowest is null then -id else least(abs(lowest), id) end::text, true) <> ''
+     and (abs(lowest) < id) is not true;
 end $$;
 
 -- Appends the tickets and the expiries of new jobs. It runs once for a statement, and finds that statement's
@@ -24,9 +29,15 @@ create function conveyor.on_jobs_inserted() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp
 set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
+  is_alone constant boolean := current_setting('conveyor_pg.lowest_id') like '-%';
   forgotten constant text := set_config('conveyor_pg.lowest_id', '', true);
   has_expiries boolean;
 begin
+  if is_alone and new.expires_at is null and new.state = 'waiting' and new.group_name::conveyor.label is not null then
+    insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
+    values (new.queue_name, new.group_name, new.name, new.priority, new.ordered, new.id);
+    return null;
+  end if;
   with lanes as (
     select queue_name, group_name, name, priority, ordered, min(id) filter (where state = 'waiting') as first_id,
            count(expires_at) as expiring
