@@ -1536,6 +1536,21 @@ begin
   return ids;
 end $$;
 
+-- The usual add, of one job with no other options. Most of what an add costs is the preparing of its columns.
+create function conveyor.insert_job(
+  queue text, job_name text, payload jsonb, its_priority integer, attempts integer, its_meta jsonb, its_group text, is_ordered boolean
+) returns text language plpgsql as $$
+declare
+  added bigint;
+begin
+  insert into conveyor.jobs (queue_name, name, data, priority, max_attempts, max_stalls, has_default_attempts,
+                             has_default_stalls, meta, group_name, ordered)
+  values (queue, job_name, payload, its_priority, coalesce(attempts, conveyor.default_max_attempts()),
+          conveyor.default_max_stalls(), attempts is null, true, its_meta, its_group, is_ordered)
+  returning id into added;
+  return conveyor.receipt(array[added]);
+end $$;
+
 -- `chunks` has an array of runs on each line. A run's `parent` is the position of an earlier job, and the
 -- jobs of a run that has none are children of `above`.
 create function conveyor.insert_flows(chunks text, above bigint) returns bigint[] language plpgsql as $$
@@ -2183,11 +2198,16 @@ begin
   end if;
 end $$;
 
--- Whether a new job's id is the lowest of this statement so far.
+-- Whether a new job's id is the lowest of this statement so far. The setting has that id, negated while it is the only one.
 create function conveyor.opens_insert(id bigint) returns boolean language plpgsql as $$
+declare
+  lowest constant bigint := nullif(current_setting('conveyor_pg.lowest_id', true), '')::bigint;
 begin
-  return case when nullif(current_setting('conveyor_pg.lowest_id', true), '')::bigint < id then false
-              else set_config('conveyor_pg.lowest_id', id::text, true) <> '' end;
+  if lowest between 0 and id then
+    return false;
+  end if;
+  return set_config('conveyor_pg.lowest_id', case when lowest is null then -id else least(abs(lowest), id) end::text, true) <> ''
+     and (abs(lowest) < id) is not true;
 end $$;
 
 -- Appends the tickets and the expiries of new jobs. It runs once for a statement, and finds that statement's
@@ -2197,9 +2217,15 @@ create function conveyor.on_jobs_inserted() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp
 set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
+  is_alone constant boolean := current_setting('conveyor_pg.lowest_id') like '-%';
   forgotten constant text := set_config('conveyor_pg.lowest_id', '', true);
   has_expiries boolean;
 begin
+  if is_alone and new.expires_at is null and new.state = 'waiting' and new.group_name::conveyor.label is not null then
+    insert into conveyor.tickets (queue_name, group_name, name, priority, ordered, first_id)
+    values (new.queue_name, new.group_name, new.name, new.priority, new.ordered, new.id);
+    return null;
+  end if;
   with lanes as (
     select queue_name, group_name, name, priority, ordered, min(id) filter (where state = 'waiting') as first_id,
            count(expires_at) as expiring
