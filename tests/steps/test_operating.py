@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry
 
 from conveyor_pg import AsyncSteps, NewJob, Steps, Unrecoverable
 from conveyor_pg._ops import workers
+from conveyor_pg._ops.jobs import manage
 from conveyor_pg.client.job_actions import PROMOTE, LeftAlone
 from conveyor_pg.contrib.prometheus import QueueCollector, instrument
 from tests.support import changed
@@ -105,6 +106,21 @@ def test_a_retry_keeps_steps_and_signals_unless_it_is_afresh(app, queue):
     assert queue.signal(job.id, "approval", "new") and stored()[1][2] == "new"
     assert app.queue("other").get_steps(job.id) == []
     assert queue.retry_jobs(afresh=True) == 1 and queue.get_steps(job.id) == []
+
+
+def test_a_later_batch_does_not_restart_the_children_of_a_fresh_start(sync_app, monkeypatch):
+    def handle(job):
+        if job.name == "parent":
+            Steps().children("all", [NewJob("child")], on_child_failure="ignore")
+        raise Unrecoverable("no")
+
+    monkeypatch.setattr(manage, "_AFRESH_BATCH", 1)
+    queue = sync_app.queue()
+    job = queue.add("parent")
+    sync_app.worker(handle, start=False).drain()
+    [child] = sync_app.store.get_children(job.id)
+    queue.retry_jobs(afresh=True)
+    assert [queue.get_job(each.id).state for each in (job, child)] == ["waiting", "failed"]
 
 
 def test_a_fresh_start_reaches_down_a_flow_and_not_up(sync_app, sql):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import pytest
 
 from conveyor_pg import AsyncSteps, Batch, InvalidValue, NewJob, SignalTimeout, Steps
+from conveyor_pg._ops import steps
+from conveyor_pg.client.steps import journal
 from tests.support import PROMPTLY, stays, wait_for_state, wait_until_asleep
 
 
@@ -88,6 +90,30 @@ def test_a_signal_past_the_limits_is_refused(sync_app, sql):
     sql(f"select conveyor.signal({job.id}, n::text) from generate_series(1, 1000) n")
     with pytest.raises(InvalidValue, match="can keep no more signals"):
         queue.signal(job.id, "one more")
+    sql("update conveyor.steps set has_timed_out = true")  # These were waits, and no signals.
+    assert all(queue.signal(job.id, f"large-{n}", "x" * 10**6) for n in range(16))
+    with pytest.raises(InvalidValue, match="can keep no more signals"):
+        queue.signal(job.id, "however well it compresses", "x" * 10**6)
+
+
+def test_branches_share_one_load_and_one_limit(sync_app, monkeypatch):
+    queue, loads, exchange = sync_app.queue(), [], steps.exchange_steps
+
+    def count_loads(worker_id, requests):
+        loads.extend(request for request in requests if request.loads)
+        return exchange(worker_id, requests)
+
+    async def handle(job):
+        await asyncio.gather(*(AsyncSteps().sleep(f"nap-{n}", "1h") for n in range(20)))
+        await asyncio.gather(*(AsyncSteps().run(name, lambda: "x" * 400) for name in "abc"))
+
+    monkeypatch.setattr(steps, "exchange_steps", count_loads)
+    monkeypatch.setattr(journal, "MAX_BYTES", 1000)
+    job, worker = queue.add("n"), sync_app.worker(handle, start=False)
+    worker.drain()
+    assert queue.promote(job.id)
+    worker.drain()
+    assert len(loads) == 1 and "'c' would take them to" in queue.get_job(job.id).errors[0].message
 
 
 def test_a_sleep_keeps_its_deadline_and_its_place_in_an_ordered_group(sync_app):
@@ -144,9 +170,10 @@ def test_branches_finish_their_steps_before_the_job_is_suspended(sync_app, toget
 def test_the_first_of_two_waits_can_decide(sync_app):
     async def handle(job):
         waits = [asyncio.create_task(AsyncSteps().wait_for(name)) for name in ("yes", "no")]
-        [first], [other] = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        other.cancel()
-        return await AsyncSteps().run("answer", str.upper, first.result())
+        done, others = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        for other in others:
+            other.cancel()
+        return await AsyncSteps().run("answer", str.upper, done.pop().result())
 
     queue = sync_app.queue()
     job, worker = queue.add("n", max_attempts=1), sync_app.worker(handle, start=False)

@@ -206,7 +206,8 @@ class AsyncSteps(BaseSteps):
                 loading.set()
 
     async def _let_others_finish(self) -> None:
-        quiet = 0
-        while quiet < _QUIET_TURNS:
-            quiet = 0 if self._journal.under_way else quiet + 1
-            await asyncio.sleep(0 if quiet else _POLL_SECONDS)
+        journal, quiet = self._journal, 0
+        async with journal.suspending:
+            while journal.under_way or (quiet < _QUIET_TURNS and not journal.suspension):
+                quiet = 0 if journal.under_way else quiet + 1
+                await asyncio.sleep(0 if quiet else _POLL_SECONDS)

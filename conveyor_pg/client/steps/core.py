@@ -93,7 +93,7 @@ class BaseSteps:
     ) -> Stored | None:
         """Calls the function and records its result. None means that the attempt is over."""
         journal = self._journal
-        journal.check_room(name)
+        journal.reserve(name)
         token = _enclosing_step.set((journal, name))
         try:
             if connection is not None:
@@ -105,7 +105,7 @@ class BaseSteps:
         finally:
             _enclosing_step.reset(token)
         result = kind.encode(f"the result of the step {name!r}", value)
-        journal.check_room(name, len(result))
+        journal.reserve(name, len(result))
         if connection is None:
             is_saved = await self._ask(Request("run", name, msgspec.Raw(result), writes=True))
         else:
@@ -148,7 +148,7 @@ class BaseSteps:
         if stored is not None and stored.is_finished:
             return stored
         if stored is None:
-            journal.check_room(name)
+            journal.reserve(name)
         with journal.working_on(name):
             is_saved = await self._ask(Request(kind, name, seconds=seconds, writes=True))
         if not (is_saved and journal.stored[kind, name].is_finished):
@@ -184,7 +184,7 @@ class BaseSteps:
     async def _add_children(self, name: str, given: list[NewJob]) -> Stored | None:
         if not await self._may_go_on():
             return None
-        self._journal.check_room(name)
+        self._journal.reserve(name)
         middleware = getattr(self._channel, "middleware", ()) if given else ()
         with enqueue.around_add(middleware, self._job.queue_name, given) as meta:
             chunks = enqueue.encode_children(self._job, given, meta)

@@ -25,11 +25,12 @@ class Journal:
         self.must_yield = False
         self.has_work_left = False  # A step was turned away, so the job must not wait for others.
         self.under_way: set[str] = set()  # the steps that are running or being written
+        self.suspending = asyncio.Lock()  # One branch at a time watches for the others to finish.
         self.suspension: Literal["wait", "yield"] | None = None
         self.children: dict[int, Job[Any]] | None = None  # the job's, by id, once a step needs them
         self._child_counts: dict[str, int] = {}
         self._used: dict[str, object] = {}
-        self._names: set[str] = set()  # of the steps that are stored, or about to be
+        self._sizes: dict[str, int] = {}  # of the steps that are stored, or about to be
         self._bytes = 0
 
     def use(self, name: str) -> None:
@@ -42,7 +43,7 @@ class Journal:
     def release(self, name: str) -> None:
         """The step's function has raised, so the handler may try it again."""
         del self._used[name]
-        self._names.discard(name)
+        self._bytes -= self._sizes.pop(name, 0)
 
     @contextmanager
     def working_on(self, name: str) -> Iterator[None]:
@@ -53,11 +54,9 @@ class Journal:
             self.under_way.discard(name)
 
     def keep(self, step: Stored) -> None:
-        earlier = self.stored.get(key := (step.kind, step.name))
-        if step.kind != "signal":  # Signals have their own limit, which their sender is held to.
-            self._bytes += len(step.result) - (len(earlier.result) if earlier else 0)
-        self._names.add(step.name)
-        self.stored[key] = step
+        self.stored[step.kind, step.name] = step
+        # Signals have their own limit, which their sender is held to.
+        self._count(step.name, 0 if step.kind == "signal" else len(step.result))
         if step.child_ids:
             self._child_counts[step.name] = len(step.child_ids)
 
@@ -69,10 +68,9 @@ class Journal:
             )
         self._child_counts[name] = count
 
-    def check_room(self, name: str, size: int = 0) -> None:
-        """No retry would help, so these errors are final."""
-        self._names.add(name)
-        if len(self._names) > MAX_STEPS:
+    def reserve(self, name: str, size: int = 0) -> None:
+        """Counts a step before it is written. No retry would help, so these errors are final."""
+        if name not in self._sizes and len(self._sizes) >= MAX_STEPS:
             raise Unrecoverable(
                 f"a job may have {MAX_STEPS:,} steps, and {name!r} would be one more. "
                 "Hand the rest to children, or to a new job"
@@ -82,3 +80,10 @@ class Journal:
                 f"the results of a job's steps may come to 16 MiB, and {name!r} would take them to "
                 f"{self._bytes + size:,} bytes. Store large values elsewhere, and return their keys"
             )
+        self._count(name, size)
+
+    def _count(self, name: str, size: int) -> None:
+        earlier = self._sizes.setdefault(name, 0)
+        if size > earlier:
+            self._sizes[name] = size
+            self._bytes += size - earlier

@@ -81,12 +81,14 @@ begin
 end $$;
 
 -- As restart_with_flows. The jobs, and the descendants that start again with them, lose their steps. Their parents do not.
+-- It also returns the children that they have disowned, so that a later batch does not restart those.
 create function conveyor.restart_afresh(ids bigint[]) returns bigint[] language plpgsql as $$
 declare
   changed constant bigint[] := conveyor.restart_with_flows(ids);
+  below constant bigint[] := conveyor.with_descendants(ids);
 begin
-  perform conveyor.forget_steps(array(select unnest(changed) intersect select unnest(conveyor.with_descendants(ids))));
-  return changed;
+  perform conveyor.forget_steps(array(select unnest(changed) intersect select unnest(below)));
+  return changed || array(select unnest(below) except select unnest(conveyor.with_descendants(ids)));
 end $$;
 
 revoke execute on function conveyor.end_waits, conveyor.forget_steps from public;
