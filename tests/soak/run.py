@@ -39,6 +39,8 @@ UNFINISHED = """select count(*) from conveyor.jobs
 AWAITED = "select job_id, name from conveyor.steps where kind = 'signal' and finished_at is null"
 STEPS = """select job_id, name, result, date_part('epoch', created_at) from conveyor.steps
            where kind = 'run'"""
+TAKING_STEPS = """select pid from conveyor.workers w join conveyor.jobs j on j.worker_id = w.id
+                  where j.state = 'active' and j.data ? 'steps'"""
 CHILDREN = "select data -> 'child of' from conveyor.jobs where data ? 'child of'"
 # The sweep would hide a job that has lost its ticket.
 NO_SWEEP = """create or replace function conveyor.sweep_groups(
@@ -93,13 +95,21 @@ class Soak:
         try:
             for fault in self.faults:
                 time.sleep(self.random.uniform(0.2, 1))
-                getattr(self, fault)(self.random.randrange(WORKERS))
+                getattr(self, fault)(self._aim(self.random.randrange(WORKERS)))
                 self.done[fault] += 1
             wait_for(lambda: len(self.record.added) >= self.jobs, 3600, 0.1)
         finally:
             self.is_over.set()
             for thread in threads:
                 thread.join()
+
+    def _aim(self, slot):
+        """Prefers a worker that is running a job with steps, as those jobs are few."""
+        with suppress(psycopg.Error):
+            busy = {pid for (pid,) in self.cluster.sql(TAKING_STEPS)}
+            turns = [(slot + turn) % WORKERS for turn in range(WORKERS)]
+            return next((each for each in turns if self.workers[each].pid in busy), slot)
+        return slot
 
     def _produce(self, number):
         rng = random.Random(f"{self.seed} producer {number}")
@@ -378,6 +388,11 @@ class Soak:
                 map(len, [*record.name_limits.values(), *record.group_limits.values()])
             ),
             "jobs with steps": len(record.steps.added),
+            "their runs that a fault cut": sum(
+                record.was_cut(run, before=record.ends.get((job_id, run.claimed_at), time.time()))
+                for job_id in record.steps.added
+                for run in record.runs[job_id]
+            ),
             "signals": dict(
                 Counter(str(r) for sends in record.steps.sent.values() for _, r in sends)
             ),
