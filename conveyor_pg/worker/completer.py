@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
+from itertools import chain
 
 from conveyor_pg._ops import Op
 from conveyor_pg._ops.claim import Outcome, pause_from_handlers
@@ -27,20 +28,21 @@ class Completer:
         self._worker_id, self._events, self._wake_fetcher = worker_id, events, wake_fetcher
         self.unsent: list[Attempt] = []
         self._batch: list[Attempt] = []  # If a call fails, the same batch is sent again.
+        self._in_flight: list[list[Attempt]] = []  # batches of calls that overlap, oldest first
         self._locked: set[Attempt] = set()  # Someone else had the job's row locked.
         self._orphans: list[Outcome] = []
         self._pause_requests: list[tuple[Attempt, HandlerPause]] = []
 
     @property
     def is_empty(self) -> bool:
-        return not (self.unsent or self._batch or self._locked or self._orphans)
+        return not (self.unsent or self._batch or self._in_flight or self._locked or self._orphans)
 
     @property
     def has_pause_requests(self) -> bool:
         return bool(self._pause_requests)
 
     def pending(self) -> list[Attempt]:
-        return [*self.unsent, *self._batch, *self._locked]
+        return [*self.unsent, *self._batch, *chain(*self._in_flight), *self._locked]
 
     def add(self, attempt: Attempt, outcome: Outcome, error: BaseException | None) -> None:
         attempt.outcome = outcome
@@ -82,10 +84,10 @@ class Completer:
                     attempt.outcome = given_back(attempt.claim, pause.seconds)
             del self._pause_requests[: len(requests)]
 
-    def next_batch(self) -> list[Outcome]:
+    def next_batch(self, most: int | None = None) -> list[Outcome]:
         if not self._batch:
             size = 0
-            for attempt in self.unsent:
+            for attempt in self.unsent[:most]:
                 assert attempt.outcome is not None
                 self._batch.append(attempt)
                 size += (
@@ -98,12 +100,24 @@ class Completer:
             self._wake_fetcher()
         return [attempt.outcome for attempt in self._batch if attempt.outcome] + self._orphans
 
+    def set_aside(self) -> None:
+        """The batch is on its way, and another may be made before it is acknowledged."""
+        self._in_flight.append(self._batch)
+        self._batch = []
+
+    def take_back(self) -> None:
+        """The oldest batch that was set aside has failed."""
+        self.unsent[:0] = self._in_flight.pop(0)
+
     def queues_of_batch(self) -> set[str]:
         return {attempt.job.queue_name for attempt in self._batch}
 
     def acknowledge(self, unrecorded: list[tuple[int, int, bool]]) -> None:
-        """The batch has committed, and all of it is on record except `unrecorded`."""
-        batch, self._batch, self._orphans = self._batch, [], []
+        """The oldest batch has committed, and all of it is on record except `unrecorded`."""
+        if self._in_flight:
+            batch = self._in_flight.pop(0)
+        else:
+            batch, self._batch, self._orphans = self._batch, [], []
         locked = {(job_id, claim) for job_id, claim, is_still_ours in unrecorded if is_still_ours}
         lost = {(job_id, claim) for job_id, claim, _ in unrecorded} - locked
         now = datetime.now(UTC)  # The reply does not say when, and asking would cost a round trip.

@@ -1,97 +1,74 @@
-"""The connections that a worker claims on. A large batch is shared between two server processes."""
+"""The connections that a worker claims on.
+
+While quick jobs drain a backlog, two connections take turns: handlers run the jobs of one fetch while the
+server works on the other's.
+"""
 
 import asyncio
+from collections import deque
 from time import monotonic
-from typing import TypeVar
+from typing import NamedTuple
 
 from conveyor_pg._db.dedicated import DedicatedConnection
-from conveyor_pg._ops.claim import (
-    Answer,
-    Ask,
-    Claim,
-    Fetched,
-    Outcome,
-    Turns,
-    fetch_from_queues,
-    fetch_next_jobs,
-    newest_first,
-)
-from conveyor_pg._ops.workers import Lease
-from conveyor_pg.worker import last_stall
+from conveyor_pg._ops import Op
+from conveyor_pg._ops.claim import Fetched, Outcome
 
-_JOBS_WORTH_SPLITTING = 32  # Below this, a second call costs more than it gains.
-_NO_SPLIT_AFTER_A_FAULT = 30.0  # The server may have no connection to spare.
-_NO_SPLIT_AFTER_A_REFUSAL = 1.0  # A queue with limits, or one group, admits one call at a time.
-
-_T = TypeVar("_T", float, tuple[float, float])
+_REST_AFTER_A_FAULT = 30.0  # The server may have no connection to spare.
+_REST_AFTER_A_REFUSAL = 1.0  # A queue with limits, or one group, admits one call at a time.
 
 
-def _least(first: _T | None, second: _T | None) -> _T | None:
-    return first if second is None else second if first is None else min(first, second)
+class Flight(NamedTuple):
+    """A fetch that has been sent, and whose reply has not been used."""
+
+    connection: DedicatedConnection
+    task: asyncio.Task[Fetched]
+    outcomes: list[Outcome]
+    slots: int
+    priority: int
+    """Of its cursor."""
 
 
 class ClaimConnections:
-    def __init__(
-        self, lease: Lease, main: DedicatedConnection, second: DedicatedConnection
-    ) -> None:
-        self._lease, self.main, self._second = lease, main, second
-        self._may_split_at = 0.0
+    def __init__(self, main: DedicatedConnection, second: DedicatedConnection) -> None:
+        self.main, self._second = main, second
+        self.flights: deque[Flight] = deque()  # oldest first
+        self._may_overlap_at = 0.0
 
-    async def fetch(
-        self,
-        outcomes: list[Outcome],
-        slots: int,
-        cursor: Claim | None,
-        turns: Turns | None,
-        stride: int,
-    ) -> Fetched:
-        """Acts as one `fetch_next_jobs`. A cursor means that the last claim filled every slot."""
-        lease, turnover = self._lease, min(slots, len(outcomes))
-        rest = cursor, last_stall.is_taken(), turns, stride
-        # Where batches fill the slots, a few of them are many jobs.
-        jobs = len(outcomes) if lease.queues[0].batches and slots > 1 else turnover
-        if jobs < _JOBS_WORTH_SPLITTING or cursor is None or monotonic() < self._may_split_at:
-            return await self.main.run(fetch_next_jobs(lease, outcomes, slots, *rest))
-        # The second call claims no more than it records, so the worker never has too many active.
-        share = turnover // 2
-        ended = jobs * share // turnover
-        first, second = await asyncio.gather(
-            self.main.run(fetch_next_jobs(lease, outcomes[ended:], slots - share, *rest)),
-            self._second.run(fetch_next_jobs(lease, outcomes[:ended], share, *rest)),
-            return_exceptions=True,
-        )
-        if isinstance(first, BaseException) or isinstance(second, BaseException):
-            self._may_split_at = monotonic() + _NO_SPLIT_AFTER_A_FAULT
-            raise next(half for half in (first, second) if isinstance(half, BaseException))
-        throttled_for = _least(first.throttled_for, second.throttled_for)
-        if first.claims is None or second.claims is None or throttled_for == 0:
-            self._may_split_at = monotonic() + _NO_SPLIT_AFTER_A_REFUSAL
-        claims = (first.claims or []) + (second.claims or [])
-        return Fetched(
-            sorted(claims, key=newest_first if lease.is_lifo else None),
-            first.unrecorded + second.unrecorded,
-            _least(first.next_due, second.next_due),
-            first.chores_due or second.chores_due,
-            throttled_for,
-            _least(first.ticket_cursor, second.ticket_cursor),
-            _least(first.check_due, second.check_due),
-            first.is_tripping or second.is_tripping,
-        )
+    @property
+    def may_send(self) -> bool:
+        return len(self.flights) < 2 and monotonic() >= self._may_overlap_at
 
-    async def fetch_from_queues(
-        self, outcomes: list[Outcome], slots: int, asks: list[Ask]
-    ) -> tuple[list[tuple[int, int, bool]], list[Answer]]:
-        """A worker of several queues claims on one connection."""
-        skips_last_stalls = last_stall.is_taken()
-        return await self.main.run(
-            fetch_from_queues(self._lease, outcomes, slots, asks, skips_last_stalls)
-        )
+    def send(self, fetch: Op[Fetched], outcomes: list[Outcome], slots: int, priority: int) -> None:
+        is_main_busy = bool(self.flights) and self.flights[0].connection is self.main
+        connection = self._second if is_main_busy else self.main
+        task = asyncio.create_task(connection.run(fetch))
+        task.add_done_callback(_mark_as_read)
+        self.flights.append(Flight(connection, task, outcomes, slots, priority))
+
+    async def receive(self) -> Fetched:
+        """The reply to the oldest flight, which is over once this returns or raises."""
+        try:
+            fetched = await self.flights[0].task
+        except Exception:
+            self._may_overlap_at = monotonic() + _REST_AFTER_A_FAULT
+            raise
+        finally:
+            self.flights.popleft()
+        if fetched.claims is None or fetched.throttled_for == 0:
+            self._may_overlap_at = monotonic() + _REST_AFTER_A_REFUSAL
+        return fetched
 
     async def stop(self, *tasks: asyncio.Task[None] | None) -> None:
         """Ends the tasks that use them, without waiting on the network."""
         self._second.sever()
-        await self.main.stop(*filter(None, tasks))
+        await self.main.stop(*filter(None, tasks), *[flight.task for flight in self.flights])
 
     def close(self) -> None:
         self.main.close()
         self._second.close()
+
+
+def _mark_as_read(task: asyncio.Task[Fetched]) -> None:
+    """At a shutdown nobody may be left to read its error, and asyncio would log that."""
+    if not task.cancelled():
+        task.exception()

@@ -205,7 +205,7 @@ class Engine:
         new_connection = partial(
             DedicatedConnection, self._endpoint, self._database.schema, max(2 * interval, 5)
         )
-        self._connections = ClaimConnections(lease, new_connection(), new_connection())
+        self._connections = ClaimConnections(new_connection(), new_connection())
         self._completer = completer = Completer(lease.id, events, self._fetcher_wakeup.set)
         progress = ProgressWriter(lease.id, self._fetcher_wakeup.set)
         self._loader = Loader(self._connections.main, self._database.run)
@@ -233,6 +233,7 @@ class Engine:
         # Reconciling is also the safety net under a cancel's NOTIFY, so it keeps up with the polls.
         reconcile_interval = min(interval, max(settings.poll_interval, 0.25))
         self._fetcher: Fetcher = kind(
+            lease=lease,
             connections=self._connections,
             slots=slots,
             sources=sources,

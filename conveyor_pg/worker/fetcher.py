@@ -5,7 +5,18 @@ from contextlib import suppress
 from time import monotonic
 
 from conveyor_pg._db.waiting import Wakeup, retry_delay
-from conveyor_pg._ops.claim import Answer, Outcome
+from conveyor_pg._ops import Op
+from conveyor_pg._ops.claim import (
+    Answer,
+    Claim,
+    Fetched,
+    Outcome,
+    fetch_from_queues,
+    fetch_next_jobs,
+    sort_claims,
+)
+from conveyor_pg._ops.workers import Lease
+from conveyor_pg.worker import last_stall
 from conveyor_pg.worker.completer import Completer
 from conveyor_pg.worker.connections import ClaimConnections
 from conveyor_pg.worker.health import HealthMonitor
@@ -18,12 +29,14 @@ from conveyor_pg.worker.source import Reply, Source
 
 _WAIT_FOR_A_BREAKER = 0.1
 _STARTS_AT_ONCE = 64
+_FEWEST_TO_OVERLAP = 4  # With fewer outcomes in a call, a second call costs more than it gains.
 
 
 class Fetcher:
     def __init__(
         self,
         *,
+        lease: Lease,
         connections: ClaimConnections,
         slots: Slots,
         sources: list[Source],
@@ -36,7 +49,7 @@ class Fetcher:
         wakeup: Wakeup,
     ) -> None:
         """`rotation` is for a worker that has more than one queue."""
-        self._connections, self._slots = connections, slots
+        self._lease, self._connections, self._slots = lease, connections, slots
         self._sources, self._rotation = sources, rotation
         self._runner, self._completer, self._progress = runner, completer, progress
         self._reconciler, self._monitor, self._wakeup = reconciler, monitor, wakeup
@@ -49,6 +62,9 @@ class Fetcher:
                 rest_until = await self._cycle()
             except Exception as error:
                 rest_until = self._on_failure(error)
+            except asyncio.CancelledError:
+                self._abandon_flights()
+                raise
             if self._is_done:
                 return
             await asyncio.sleep(0)  # Quick handlers all finish in this one turn of the loop.
@@ -68,6 +84,12 @@ class Fetcher:
 
     async def _cycle(self) -> float:
         """Returns the time to run again, if nothing happens before then."""
+        if len(self._completer.unsent) >= _FEWEST_TO_OVERLAP:
+            await self._send_ahead()
+        if self._connections.flights:
+            return await self._receive()
+        if monotonic() >= self._reconciler.due_at:
+            await self._connections.main.run(self._reconciler.reconcile())
         outcomes = await self._prepare_outcomes()
         slots = self._slots.count_free(len(self._completer.unsent))
         if self._rotation is None:
@@ -83,13 +105,20 @@ class Fetcher:
 
     async def _fetch_from_one(self, outcomes: list[Outcome], slots: int) -> list[Reply]:
         [source] = self._sources
-        cursor = (pacing := source.pacing).before_fetch(monotonic())
-        fetched = await self._connections.fetch(
-            outcomes, slots, cursor, pacing.turns, pacing.stride
-        )
+        cursor = source.pacing.before_fetch(monotonic())
+        fetched = await self._connections.main.run(self._fetch(outcomes, slots, cursor))
         if outcomes:
             self._completer.acknowledge(fetched.unrecorded)
         return [Reply(source, slots, fetched)]
+
+    def _fetch(
+        self, outcomes: list[Outcome], slots: int, cursor: Claim | None, calls: int = 1
+    ) -> Op[Fetched]:
+        pacing, skips_last_stalls = self._sources[0].pacing, last_stall.is_taken()
+        stride = calls * pacing.stride
+        return fetch_next_jobs(
+            self._lease, outcomes, slots, cursor, skips_last_stalls, pacing.turns, stride
+        )
 
     async def _fetch_from_several(
         self, rotation: Rotation, outcomes: list[Outcome], slots: int
@@ -97,10 +126,66 @@ class Fetcher:
         asks = rotation.plan(monotonic(), slots, outcomes, self._completer.queues_of_batch())
         answers: list[Answer] = []
         if asks or outcomes:
-            unrecorded, answers = await self._connections.fetch_from_queues(outcomes, slots, asks)
+            fetch = fetch_from_queues(self._lease, outcomes, slots, asks, last_stall.is_taken())
+            unrecorded, answers = await self._connections.main.run(fetch)
             if outcomes:
                 self._completer.acknowledge(unrecorded)
         return rotation.record(monotonic(), slots, answers)
+
+    async def _send_ahead(self) -> None:
+        """Sends fetches that overlap, if the last filled every slot and nothing else is due."""
+        connections, completer = self._connections, self._completer
+        while connections.may_send and self._rotation is None and not self._failures:
+            now, parts = monotonic(), 2 - len(connections.flights)
+            cursor = self._sources[0].pacing.before_overlap(now)
+            share = len(completer.unsent) // parts
+            if cursor is None or share < _FEWEST_TO_OVERLAP or now >= self._reconciler.due_at:
+                break
+            outcomes = await self._prepare_outcomes(share)
+            # Each call claims no more than it records, so the worker never has too many active.
+            taken = sum([flight.slots for flight in connections.flights])
+            slots = min(self._slots.count_free(taken) // parts, len(outcomes))
+            completer.set_aside()
+            fetch = self._fetch(outcomes, slots, cursor, calls=2)
+            connections.send(fetch, outcomes, slots, cursor.priority)
+            await asyncio.sleep(0)  # It is on its way before any more handlers start.
+
+    async def _receive(self) -> float:
+        """Uses the reply to the oldest fetch that was sent ahead."""
+        [source], flights = self._sources, self._connections.flights
+        flight = flights[0]
+        reply = await self._land()
+        claims, replies = reply.fetched.claims, [reply]
+        if flights and claims and claims[-1].priority > flight.priority:
+            # The other fetch may have the last jobs of a better priority, which must start first.
+            replies.append(other := await self._land())
+            claims += other.fetched.claims or []
+            sort_claims(self._lease, claims)
+            other.fetched.claims = []
+        await self._start(replies)
+        rest_until = await self._after_fetch(flight.outcomes, flight.slots, replies)
+        if claims is None or len(claims) < reply.room or replies[1:]:
+            source.forget_position()  # What comes next is for a fetch of its own to find out.
+            return 0
+        has_more = flights or self._completer.unsent or self._slots.count_free(0)
+        return 0 if has_more else rest_until
+
+    async def _land(self) -> Reply:
+        slots = self._connections.flights[0].slots
+        try:
+            fetched = await self._connections.receive()
+        except BaseException:
+            self._completer.take_back()
+            raise
+        self._completer.acknowledge(fetched.unrecorded)
+        return Reply(self._sources[0], slots, fetched)
+
+    def _abandon_flights(self) -> None:
+        """The loop is ending. Should it let this run again, it must make up for their replies."""
+        while self._connections.flights:
+            self._connections.flights.popleft().task.cancel()
+            self._completer.take_back()
+        self._reconciler.request()
 
     async def _start(self, replies: list[Reply]) -> None:
         """Lets the loop turn now and then, so that quick handlers leave the collector nothing to walk."""
@@ -116,14 +201,12 @@ class Fetcher:
             finally:  # Even if this task is cancelled, the runner must account for every claim.
                 reply.room += self._runner.start(reply.source.name, claims)
 
-    async def _prepare_outcomes(self) -> list[Outcome]:
+    async def _prepare_outcomes(self, most: int | None = None) -> list[Outcome]:
         """First makes the writes that need a job's claim, which recording its outcome ends."""
         run = self._connections.main.run
-        if monotonic() >= self._reconciler.due_at:
-            await run(self._reconciler.reconcile())
         while self._completer.has_pause_requests:
             await run(self._completer.write_pauses())
-        outcomes = self._completer.next_batch()
+        outcomes = self._completer.next_batch(most)
         if not self._progress.is_empty:
             await run(self._progress.flush())
         return outcomes

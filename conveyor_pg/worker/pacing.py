@@ -44,6 +44,11 @@ class Pacing:
         """Something has changed, so the next fetch starts at the head of the queue."""
         self._cursor_expires_at = 0
 
+    def before_overlap(self, now: float) -> Claim | None:
+        """Returns the cursor for a fetch that overlaps another, or None if there must be no such fetch."""
+        self._began_at = now
+        return self._cursor if now < min(self._cursor_expires_at, self._next_due) else None
+
     def before_fetch(self, now: float) -> Claim | None:
         """Returns the cursor: the last job claimed, or None to start at the head.
 

@@ -125,6 +125,22 @@ def test_a_result_whose_reply_is_lost_counts_once(scene, proxied):
     assert events == [("completed", "first"), ("completed", "second")] and len(handler.jobs) == 2
 
 
+def test_a_reply_that_is_lost_while_two_fetches_overlap_costs_no_job_an_attempt(scene, proxied):
+    (app, queue), (_, proxies, store), ran = scene, proxied, []
+
+    async def handle(job):
+        ran.append(job.id)
+
+    added = queue.add_bulk([NewJob("unlucky" if n == 300 else "n") for n in range(600)])
+    for proxy in proxies:
+        proxy.lose_reply(b"unlucky")
+    app.worker(handle, store=store, concurrency=16)
+    wait_for(lambda: queue.get_job_counts()["completed"] == len(added))
+    assert any(proxy.reply_was_lost.is_set() for proxy in proxies)
+    assert sorted(ran) == [job.id for job in added]
+    assert {(job.attempt, job.stalls) for job in queue.get_jobs(limit=600)} == {(1, 0)}
+
+
 def test_an_add_whose_reply_is_lost_says_that_it_may_have_committed(scene, proxied):
     (app, queue), (_, proxies, store) = scene, proxied
     app.queue(store=store).add("a")

@@ -470,20 +470,22 @@ def test_sql_can_postpone_a_waiting_job(sync_app, sql):
 
 
 @pytest.mark.slow
-def test_a_large_batch_on_two_connections_keeps_order_and_its_cap(sync_app, sql):
+def test_fetches_on_two_connections_keep_priorities_and_the_cap(sync_app, sql):
     queue, ran, most_active = sync_app.queue(), [], 0
 
     async def handler(job):
-        ran.append(job.id)
+        ran.append((job.priority, job.id))
         return job.id
 
-    jobs = queue.add_bulk([NewJob("a", priority=n % 3) for n in range(20_000)])
+    jobs = queue.add_bulk([NewJob("a", priority=n % 30) for n in range(20_000)])
     sync_app.worker(handler, concurrency=100)
     while len(ran) < len(jobs):
         most_active = max(
             most_active, sql.value("select count(*) from conveyor.jobs where state = 'active'")
         )
-    assert ran == [job.id for job in sorted(jobs, key=lambda job: (job.priority, job.id))]
+    in_order = sorted((job.priority, job.id) for job in jobs)
+    assert sorted(ran) == in_order
+    assert [priority for priority, _ in ran] == [priority for priority, _ in in_order]
     wait_for(
         lambda: (
             sql.value("select count(*) from conveyor.jobs where result = to_jsonb(id)") == len(jobs)

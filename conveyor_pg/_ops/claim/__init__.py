@@ -100,8 +100,9 @@ def _array(numbers: Sequence[float] | None) -> str | None:
     return "{" + _encode(numbers)[1:-1].decode() + "}" if numbers else None
 
 
-def newest_first(claim: Claim) -> tuple[int, int]:
-    return claim.priority, -claim.id
+def sort_claims(lease: Lease, claims: list[Claim]) -> None:
+    """Puts them in the order that they must start."""
+    claims.sort(key=(lambda claim: (claim.priority, -claim.id)) if lease.is_lifo else None)
 
 
 def _outcome_params(outcomes: list[Outcome]) -> dict[str, str | None]:
@@ -146,7 +147,7 @@ def fetch_next_jobs(
     [(reply,)] = yield Statement(load_sql("claim/fetch_next_jobs"), params, is_prepared=True)
     fetched = _decode_fetched(reply)
     if fetched.claims:
-        fetched.claims.sort(key=newest_first if lease.is_lifo else None)
+        sort_claims(lease, fetched.claims)
     return fetched
 
 
@@ -184,7 +185,7 @@ def fetch_from_queues(
     unrecorded, answers = _decode_answers(reply)
     for answer in answers:
         if answer.fetched.claims:
-            answer.fetched.claims.sort(key=newest_first if lease.is_lifo else None)
+            sort_claims(lease, answer.fetched.claims)
     return unrecorded, answers
 
 
