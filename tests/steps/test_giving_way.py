@@ -147,3 +147,17 @@ def test_after_each_of_200_pauses_a_job_finishes_at_most_one_step(sync_app, sql)
         assert sql.value(most) <= 1
         sql("delete from conveyor.jobs where state = 'completed'")
         queue.resume(**target)
+
+
+def test_a_canary_that_runs_a_step_and_then_waits_closes_its_breaker(sync_app):
+    def handle(job):
+        Steps().run("draft", lambda: 1 / job.data)
+        Steps().wait_for("approval")
+
+    queue = sync_app.queue()
+    queue.set_breaker("n", failures=1, cooldown=0.05, ramp=None)
+    queue.add("n", 0, max_attempts=1)
+    sync_app.worker(handle)
+    wait_for(lambda: queue.get_breakers()[0].state != "closed")
+    wait_for_state(queue, queue.add("n", 1), "delayed")
+    wait_for(lambda: queue.get_breakers()[0].state == "closed")

@@ -82,6 +82,7 @@ language sql stable as $$
     when b.canary_id = any (array(select job_id from conveyor.breaker_failures f
                                   where (f.queue_name, f.job_name, f.group_name) = (queue, b.job_name, b.group_name))) then 'trip'
     when canary.state = 'active' then null
+    when canary.state in ('delayed', 'waiting-children') and conveyor.has_worked_up_to_a_wait(b.canary_id) then 'close'
     when canary.state = 'waiting' and (select true from conveyor.canaries where job_id = b.canary_id) then null
     else 'wait' end, b.retry_at, b.group_name, b.paused_at
   from conveyor.breaker_states b

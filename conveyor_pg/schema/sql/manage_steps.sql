@@ -22,6 +22,15 @@ begin
   where (job_id, kind) = (job, 'run') order by created_at desc limit 1;
 end $$;
 
+-- Whether a job's last attempt ran a step and went on to wait, which for a canary is as good as completing.
+create function conveyor.has_worked_up_to_a_wait(job bigint) returns boolean
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+begin
+  return exists (select from conveyor.awaited_steps(job)) and exists (
+    select from conveyor.steps
+    where (job_id, kind) = (job, 'run') and created_at >= (select started_at from conveyor.jobs where id = job));
+end $$;
+
 -- The first few waits of each kind, for explain_job.
 create function conveyor.explain_waits(job bigint) returns table (obstacle text, sentence text) language sql stable as $$
   select kind, case

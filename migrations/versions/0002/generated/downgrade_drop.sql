@@ -294,6 +294,8 @@ drop function conveyor.end_waits(bigint,text,text);
 
 drop function conveyor.explain_waits(bigint);
 
+drop function conveyor.has_worked_up_to_a_wait(bigint);
+
 drop function conveyor.count_steps(bigint);
 
 drop function conveyor.awaited_steps(bigint);

@@ -2586,6 +2586,16 @@ begin
 end $$;
 comment on function conveyor.count_steps(bigint) is 'conveyor-pg: anyone may run it';
 
+-- Whether a job's last attempt ran a step and went on to wait, which for a canary is as good as completing.
+create function conveyor.has_worked_up_to_a_wait(job bigint) returns boolean
+language plpgsql stable security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+begin
+  return exists (select from conveyor.awaited_steps(job)) and exists (
+    select from conveyor.steps
+    where (job_id, kind) = (job, 'run') and created_at >= (select started_at from conveyor.jobs where id = job));
+end $$;
+comment on function conveyor.has_worked_up_to_a_wait(bigint) is 'conveyor-pg: anyone may run it';
+
 -- The first few waits of each kind, for explain_job.
 create function conveyor.explain_waits(job bigint) returns table (obstacle text, sentence text) language sql stable as $$
   select kind, case
@@ -4168,6 +4178,7 @@ language sql stable as $$
     when b.canary_id = any (array(select job_id from conveyor.breaker_failures f
                                   where (f.queue_name, f.job_name, f.group_name) = (queue, b.job_name, b.group_name))) then 'trip'
     when canary.state = 'active' then null
+    when canary.state in ('delayed', 'waiting-children') and conveyor.has_worked_up_to_a_wait(b.canary_id) then 'close'
     when canary.state = 'waiting' and (select true from conveyor.canaries where job_id = b.canary_id) then null
     else 'wait' end, b.retry_at, b.group_name, b.paused_at
   from conveyor.breaker_states b
