@@ -29,7 +29,7 @@ from conveyor_pg.worker.source import Reply, Source
 
 _WAIT_FOR_A_BREAKER = 0.1
 _STARTS_AT_ONCE = 64
-_FEWEST_TO_OVERLAP = 4  # With fewer outcomes in a call, a second call costs more than it gains.
+_FEWEST_TO_OVERLAP = 16  # With fewer outcomes in a call, a second call costs more than it gains.
 
 
 class Fetcher:

@@ -134,7 +134,7 @@ def test_a_reply_that_is_lost_while_two_fetches_overlap_costs_no_job_an_attempt(
     added = queue.add_bulk([NewJob("unlucky" if n == 300 else "n") for n in range(600)])
     for proxy in proxies:
         proxy.lose_reply(b"unlucky")
-    app.worker(handle, store=store, concurrency=16)
+    app.worker(handle, store=store, concurrency=40)
     wait_for(lambda: queue.get_job_counts()["completed"] == len(added))
     assert any(proxy.reply_was_lost.is_set() for proxy in proxies)
     assert sorted(ran) == [job.id for job in added]

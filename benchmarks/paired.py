@@ -1,0 +1,150 @@
+"""Races this checkout against an earlier commit, finely enough to see a few percent.
+
+python -m benchmarks.paired [COMMIT] [--only WORD]
+
+A shared machine's speed drifts by a quarter within a minute. So each version has its own process and
+database on one server, and they take turns in short slices. The figure is the median ratio of neighbours.
+"""
+
+import asyncio
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from time import perf_counter
+
+import click
+import psycopg
+import uvloop
+
+from conveyor_pg import AsyncQueue, AsyncStore, AsyncWorker, NewJob, migrate
+from conveyor_pg.embedded import LocalPostgres
+
+ROOT = Path(__file__).parent.parent
+SLICE = 0.15
+DATA = {"n": 1, "text": "x" * 80}
+FILL = """insert into conveyor.jobs (queue_name, name, data, max_attempts, max_stalls)
+          select 'q', 'job', %s::jsonb, 10, 3 from generate_series(1, %s)"""
+WORKLOADS = {
+    **{f"drain, concurrency {n}": ("drain", n) for n in (1, 10, 100, 1000)},
+    "bulk enqueue": ("add", 5000),
+    "single enqueue, async": ("add", 1),
+    "single enqueue, sync": ("add_sync", 1),
+}
+
+
+async def drain(url, concurrency, rounds):
+    with psycopg.connect(url, autocommit=True) as connection:
+        connection.execute(FILL, [json.dumps(DATA), rounds * min(1000 + 400 * concurrency, 20_000)])
+        connection.execute("vacuum analyze")
+    calls = []
+
+    async def handle(job):
+        calls.append(perf_counter())
+
+    worker = AsyncWorker("q", handle, store=AsyncStore(url), concurrency=concurrency)
+    worker.pause()
+    await worker.start()
+
+    async def one_slice():
+        calls.clear()
+        worker.resume()
+        await asyncio.sleep(SLICE)
+        worker.pause()
+        ended, warm = perf_counter(), calls[concurrency - 1]  # after the first fetch
+        rate = (len(calls) - concurrency) / (ended - warm)
+        await asyncio.sleep(0.03)
+        return rate
+
+    return one_slice
+
+
+def _adding(add_some, each):
+    async def one_slice():
+        began, count = perf_counter(), 0
+        while (elapsed := perf_counter() - began) < SLICE:
+            await add_some()
+            count += each
+        return count / elapsed
+
+    return one_slice
+
+
+async def add(url, each, rounds):
+    queue = AsyncQueue("q", store=AsyncStore(url))
+    if each == 1:
+        return _adding(lambda: queue.add("job", DATA), 1)
+    return _adding(lambda: queue.add_bulk([NewJob("job", DATA) for _ in range(each)]), each)
+
+
+async def add_sync(url, each, rounds):
+    queue = AsyncQueue("q", store=AsyncStore(url)).sync
+
+    async def blocking():
+        queue.add("job", DATA)
+
+    return _adding(blocking, each)
+
+
+async def serve(url, workload, size, rounds):
+    """Runs one slice for each line that it reads, and prints its rate."""
+    migrate(url)
+    one_slice = await globals()[workload](url, int(size), int(rounds))
+    print("ready", flush=True)
+    while await asyncio.to_thread(sys.stdin.readline):
+        print(await one_slice(), flush=True)
+    os._exit(0)
+
+
+def race(server, trees, workload, size, rounds):
+    """The rates of each tree, slice by slice."""
+    runners, rates = [], [[] for _ in trees]
+    with psycopg.connect(server.url, autocommit=True) as admin:
+        for number, tree in enumerate(trees):
+            admin.execute(f"drop database if exists paired_{number} with (force)")
+            admin.execute(f"create database paired_{number}")
+            url = f"{server.url.removesuffix('postgres')}paired_{number}"
+            runner = subprocess.Popen(
+                [sys.executable, __file__, "--serve", url, workload, str(size), str(rounds + 1)],
+                env=os.environ | {"PYTHONPATH": str(tree)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            assert runner.stdout.readline() == "ready\n"
+            runners.append(runner)
+        admin.execute("checkpoint")
+    for turn in range(rounds + 1):
+        for number in (0, 1) if turn % 2 else (1, 0):
+            print(file=runners[number].stdin, flush=True)
+            rates[number].append(float(runners[number].stdout.readline()))
+    for runner in runners:
+        runner.communicate()
+    return [each[1:] for each in rates]  # The first slice warms up.
+
+
+@click.command()
+@click.argument("commit", default="d613aa7")
+@click.option("--only", default="", help="Run the workloads whose title contains this.")
+@click.option("--rounds", default=40, show_default=True)
+def main(commit, only, rounds):
+    """Race this checkout against COMMIT, by default the last release."""
+    settings = {"shared_buffers": "1GB", "max_wal_size": "8GB", "autovacuum": "off"}
+    with tempfile.TemporaryDirectory() as earlier, LocalPostgres(settings=settings) as server:
+        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
+        click.echo(f"| Jobs/s | Now | {commit} | Ratio (quartiles) |\n|---|---|---|---|")
+        for title, (workload, size) in WORKLOADS.items():
+            if only in title:
+                now, before = race(server, [ROOT.resolve(), earlier], workload, size, rounds)
+                ratios = [new / old for new, old in zip(now, before, strict=True)]
+                low, median, high = statistics.quantiles(ratios)
+                speeds = " | ".join(f"{statistics.median(each):,.0f}" for each in (now, before))
+                click.echo(f"| {title} | {speeds} | {median:.2f} ({low:.2f} to {high:.2f}) |")
+
+
+if __name__ == "__main__":
+    uvloop.run(serve(*sys.argv[2:])) if sys.argv[1:2] == ["--serve"] else main()
