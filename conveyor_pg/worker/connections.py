@@ -13,6 +13,7 @@ from conveyor_pg._db.dedicated import DedicatedConnection
 from conveyor_pg._ops import Op
 from conveyor_pg._ops.claim import Fetched, Outcome
 
+FEWEST_TO_OVERLAP = 16  # With fewer jobs in each, a second call costs more than it gains.
 _REST_AFTER_A_FAULT = 30.0  # The server may have no connection to spare.
 _REST_AFTER_A_REFUSAL = 1.0  # A queue with limits, or one group, admits one call at a time.
 
@@ -30,17 +31,24 @@ class Flight(NamedTuple):
 
 class ClaimConnections:
     def __init__(self, main: DedicatedConnection, second: DedicatedConnection) -> None:
-        self.main, self._second = main, second
+        self.main, self.second = main, second
         self.flights: deque[Flight] = deque()  # oldest first
         self._may_overlap_at = 0.0
 
     @property
+    def may_use_second(self) -> bool:
+        return monotonic() >= self._may_overlap_at
+
+    def on_fault(self) -> None:
+        self._may_overlap_at = monotonic() + _REST_AFTER_A_FAULT
+
+    @property
     def may_send(self) -> bool:
-        return len(self.flights) < 2 and monotonic() >= self._may_overlap_at
+        return len(self.flights) < 2 and self.may_use_second
 
     def send(self, fetch: Op[Fetched], outcomes: list[Outcome], slots: int, priority: int) -> None:
         is_main_busy = bool(self.flights) and self.flights[0].connection is self.main
-        connection = self._second if is_main_busy else self.main
+        connection = self.second if is_main_busy else self.main
         task = asyncio.create_task(connection.run(fetch))
         task.add_done_callback(_mark_as_read)
         self.flights.append(Flight(connection, task, outcomes, slots, priority))
@@ -50,7 +58,7 @@ class ClaimConnections:
         try:
             fetched = await self.flights[0].task
         except Exception:
-            self._may_overlap_at = monotonic() + _REST_AFTER_A_FAULT
+            self.on_fault()
             raise
         finally:
             self.flights.popleft()
@@ -60,12 +68,12 @@ class ClaimConnections:
 
     async def stop(self, *tasks: asyncio.Task[None] | None) -> None:
         """Ends the tasks that use them, without waiting on the network."""
-        self._second.sever()
+        self.second.sever()
         await self.main.stop(*filter(None, tasks), *[flight.task for flight in self.flights])
 
     def close(self) -> None:
         self.main.close()
-        self._second.close()
+        self.second.close()
 
 
 def _mark_as_read(task: asyncio.Task[Fetched]) -> None:

@@ -209,9 +209,7 @@ class Engine:
         self._completer = completer = Completer(lease.id, events, self._fetcher_wakeup.set)
         progress = ProgressWriter(lease.id, self._fetcher_wakeup.set)
         self._loader = Loader(self._connections.main, self._database.run)
-        self._steps = StepWriter(
-            lease.id, self._database.schema.name, self._connections.main, slots
-        )
+        self._steps = StepWriter(lease.id, self._database.schema.name, self._connections, slots)
         self._runner = runner = Runner(
             lease.id,
             self._handlers,
@@ -334,7 +332,9 @@ class Engine:
             await self._runner.release_all(_CLEANUP_SECONDS)
             self._fetcher_wakeup.set()
             await asyncio.wait([fetching], timeout=_LAST_WRITE_SECONDS)
-            await self._connections.stop(fetching, self._loader.task, self._steps.task)
+            await self._connections.stop(
+                fetching, self._loader.task, self._steps.task, self._steps.second_task
+            )
 
     def _time_before_release(self) -> float:
         """A shutdown that has a time limit does not wait for handlers that have hung."""

@@ -18,7 +18,7 @@ from conveyor_pg._ops.claim import (
 from conveyor_pg._ops.workers import Lease
 from conveyor_pg.worker import last_stall
 from conveyor_pg.worker.completer import Completer
-from conveyor_pg.worker.connections import ClaimConnections
+from conveyor_pg.worker.connections import FEWEST_TO_OVERLAP, ClaimConnections
 from conveyor_pg.worker.health import HealthMonitor
 from conveyor_pg.worker.progress import ProgressWriter
 from conveyor_pg.worker.reconciler import Reconciler
@@ -29,7 +29,6 @@ from conveyor_pg.worker.source import Reply, Source
 
 _WAIT_FOR_A_BREAKER = 0.1
 _STARTS_AT_ONCE = 64
-_FEWEST_TO_OVERLAP = 16  # With fewer outcomes in a call, a second call costs more than it gains.
 
 
 class Fetcher:
@@ -84,7 +83,7 @@ class Fetcher:
 
     async def _cycle(self) -> float:
         """Returns the time to run again, if nothing happens before then."""
-        if len(self._completer.unsent) >= _FEWEST_TO_OVERLAP:
+        if len(self._completer.unsent) >= FEWEST_TO_OVERLAP:
             await self._send_ahead()
         if self._connections.flights:
             return await self._receive()
@@ -139,7 +138,7 @@ class Fetcher:
             now, parts = monotonic(), 2 - len(connections.flights)
             cursor = self._sources[0].pacing.before_overlap(now)
             share = len(completer.unsent) // parts
-            if cursor is None or share < _FEWEST_TO_OVERLAP or now >= self._reconciler.due_at:
+            if cursor is None or share < FEWEST_TO_OVERLAP or now >= self._reconciler.due_at:
                 break
             outcomes = await self._prepare_outcomes(share)
             # Each call claims no more than it records, so the worker never has too many active.

@@ -1,4 +1,7 @@
-"""Carries out what handlers' steps ask for. Whatever arrives while one call is under way shares the next."""
+"""Carries out what handlers' steps ask for. Whatever arrives while one call is under way shares the next.
+
+Many at once are split between the worker's two connections, so that handlers run while the server works.
+"""
 
 import asyncio
 from collections import deque
@@ -14,6 +17,7 @@ from conveyor_pg._ops import steps
 from conveyor_pg._ops.steps import LOST, Reply, Request, Stored
 from conveyor_pg.errors import DatabaseError, DatabaseUnavailable
 from conveyor_pg.worker.attempt import Attempt
+from conveyor_pg.worker.connections import FEWEST_TO_OVERLAP, ClaimConnections
 from conveyor_pg.worker.slots import Slots
 
 _BATCH_BYTES = 8 * 1024 * 1024
@@ -32,15 +36,16 @@ class _Asked(msgspec.Struct):
 
 class StepWriter:
     def __init__(
-        self, worker_id: str, schema: str, connection: DedicatedConnection, slots: Slots
+        self, worker_id: str, schema: str, connections: ClaimConnections, slots: Slots
     ) -> None:
         self._worker_id, self._schema = worker_id, schema
-        self._connection, self._slots = connection, slots
+        self._connections, self._slots = connections, slots
         self._loop = asyncio.get_running_loop()
         self._inbox: deque[_Asked] = deque()
         self._busy: dict[int, _Asked] = {}
         self._is_running = self._is_closed = False
         self.task: asyncio.Task[None] | None = None
+        self.second_task: asyncio.Task[None] | None = None
 
     def ask(self, attempt: Attempt, encoded: bytes, on_reply: Callable[[bytes], object]) -> None:
         """May be called from any thread. `on_reply` is called once, on any thread."""
@@ -83,23 +88,40 @@ class StepWriter:
             if not self._inbox:
                 return
             self._is_running = True
-            batch = self._next_batch()
+            most = len(self._inbox)
+            is_second_free = self.second_task is None or self.second_task.done()
+            if (
+                most >= 2 * FEWEST_TO_OVERLAP
+                and is_second_free
+                and self._connections.may_use_second
+            ):
+                self.second_task, most = asyncio.create_task(self._run_second()), most // 2
+            batch = self._next_batch(most)
             try:
-                await self._exchange(batch)
+                await self._exchange(self._connections.main, batch)
                 failures = 0
-            except BaseException as error:
-                self._inbox.extendleft(reversed(batch))
-                if not isinstance(error, Exception):
-                    self._is_running = False
-                    raise
+            except Exception as error:
                 failures += 1
                 await self._on_fault(batch, error, failures)
+            except BaseException:
+                self._is_running = False
+                raise
             await asyncio.sleep(0)  # Quick steps that were just answered join the next call.
 
-    def _next_batch(self) -> list[_Asked]:
+    async def _run_second(self) -> None:
+        """Helps for as long as there is much to do. It leaves any fault to the main connection."""
+        try:
+            while len(self._inbox) >= FEWEST_TO_OVERLAP and not self._inbox[0].is_suspect:
+                await self._exchange(self._connections.second, self._next_batch(len(self._inbox)))
+                await asyncio.sleep(0)
+        except Exception:
+            self._connections.on_fault()
+            self._start()
+
+    def _next_batch(self, most: int) -> list[_Asked]:
         batch: list[_Asked] = []
         size = 0
-        while self._inbox and size < _BATCH_BYTES:
+        while len(batch) < most and size < _BATCH_BYTES:
             batch.append(asked := self._inbox.popleft())
             asked.request.place = len(batch)
             size += len(asked.request.result) + (_LOAD_BYTES if asked.request.loads else 200)
@@ -107,9 +129,14 @@ class StepWriter:
                 break
         return batch
 
-    async def _exchange(self, batch: list[_Asked]) -> None:
+    async def _exchange(self, connection: DedicatedConnection, batch: list[_Asked]) -> None:
+        """If it raises, the batch is back in the inbox."""
         op = steps.exchange_steps(self._worker_id, [asked.request for asked in batch])
-        done = await self._connection.run(op)
+        try:
+            done = await connection.run(op)
+        except BaseException:
+            self._inbox.extendleft(reversed(batch))
+            raise
         found: dict[int, list[Stored]] = {}
         for step in done.steps:
             found.setdefault(step.place, []).append(step)
@@ -128,7 +155,7 @@ class StepWriter:
             self._queue(asked)
 
     async def _on_fault(self, batch: list[_Asked], error: Exception, failures: int) -> None:
-        """The batch is back in the inbox. It outlasts an outage, but a refusal fails its culprit."""
+        """A batch outlasts an outage, but a refusal fails its culprit."""
         is_refusal = not isinstance(error, DatabaseUnavailable) and not (
             isinstance(error, DatabaseError) and error.sqlstate == _LOCK_TIMEOUT
         )
