@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
-sys.path.remove(str(Path.cwd()))  # Otherwise the checkout would hide the installed release.
+# Otherwise the checkout would hide the installed release.
+sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path.cwd()]
 
 from benchmarks.contestants.conveyor import Adapter  # noqa: F401
