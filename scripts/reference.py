@@ -6,6 +6,7 @@ import inspect
 import itertools
 import re
 import textwrap
+from enum import Enum
 from pathlib import Path
 from typing import get_args
 
@@ -112,7 +113,7 @@ def describe(name, thing):
     is_given = (
         name in ("Task", "Definition", "Events", "Subscription") or "errors" in thing.__module__
     )
-    if inspect.isfunction(thing.__init__) and not is_given:
+    if inspect.isfunction(thing.__init__) and not (is_given or issubclass(thing, Enum)):
         lines += [signature(name, thing.__init__), ""]
     listed = [f"- {code} {note}".rstrip() for code, note in members(thing)]
     return [*lines, prose(thing.__doc__), "", *listed, *([""] if listed else [])]
