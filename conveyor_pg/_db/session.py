@@ -2,6 +2,9 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -73,9 +76,27 @@ def finish_setup(connection: psycopg.BaseConnection[Any], reply: Rows, schema: S
     connection.add_notice_handler(log_notice)
 
 
+_warnings: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """The server's warnings about this block's statements go to the list, and not to the log."""
+    heard: list[str] = []
+    token = _warnings.set(heard)
+    try:
+        yield heard
+    finally:
+        _warnings.reset(token)
+
+
 def log_notice(notice: psycopg.errors.Diagnostic) -> None:
-    if notice.severity_nonlocalized == "WARNING":
+    if notice.severity_nonlocalized != "WARNING":
+        return
+    if (heard := _warnings.get()) is None:
         logger.warning("%s", notice.message_primary)
+    else:
+        heard.append(str(notice.message_primary))
 
 
 def is_alive(connection: psycopg.BaseConnection[Any]) -> bool:

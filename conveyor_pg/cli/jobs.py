@@ -13,13 +13,13 @@ from conveyor_pg._display import span
 from conveyor_pg.cli.app import Command, Exit, json_option, main, with_store
 from conveyor_pg.cli.output import cell, console, print_json, say, table
 from conveyor_pg.cli.steps import describe_steps
-from conveyor_pg.client.job_actions import (
+from conveyor_pg.client.actions import LeftAlone
+from conveyor_pg.client.actions.jobs import (
     CANCEL,
     REMOVE,
     RETRY,
     RETRY_AFRESH,
     JobAction,
-    LeftAlone,
     find_job,
 )
 from conveyor_pg.values.job import FINISHED, STATES, parse_state

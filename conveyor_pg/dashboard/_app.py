@@ -25,11 +25,13 @@ from conveyor_pg import (
     NotFound,
     Store,
 )
+from conveyor_pg.client.actions import Action, LeftAlone, perform
 from conveyor_pg.dashboard import _arguments
 from conveyor_pg.dashboard._access import HEADERS, Authenticate, refuse_other_sites
-from conveyor_pg.dashboard._changes import CHANGES, Done
+from conveyor_pg.dashboard._changes import CHANGES
 from conveyor_pg.dashboard._html import render
-from conveyor_pg.dashboard._pages import PAGES, Context
+from conveyor_pg.dashboard._pages import PAGES
+from conveyor_pg.dashboard._pages.common import Context
 from conveyor_pg.dashboard._reads import READS, as_json
 
 logger = logging.getLogger("conveyor_pg.dashboard")
@@ -118,14 +120,15 @@ class Dashboard:
         query = _arguments.from_query(read, request)
         return await run_in_threadpool(lambda: _json(as_json(read(self._store, **query))))
 
-    async def _change(self, change: Callable[..., Done], request: Request, user: str) -> Response:
+    async def _change(self, change: Action, request: Request, user: str) -> Response:
         if self._read_only:
             raise HTTPException(403, "This dashboard is read-only.")
         refuse_other_sites(request)
         body = await _arguments.from_body(change, request)
-        done = await run_in_threadpool(partial(change, self._store, user, **body))
-        logger.info("%r did %s with %r", user, change.__name__, body)
-        return _json({"message": done.message, "result": as_json(done.result)})
+        reply = await run_in_threadpool(partial(perform, change, self._store, user, **body))
+        if not body.get("dry_run"):
+            logger.info("%r did %s with %r", user, change.__name__, body)
+        return _json(reply._replace(result=as_json(reply.result))._asdict())
 
 
 class _Static(StaticFiles):
@@ -150,6 +153,8 @@ def _refusal(error: ConveyorError | HTTPException, is_api: bool) -> Response:
         status, message, headers = error.status_code, str(error.detail), error.headers
     elif isinstance(error, DatabaseError):
         status, message = 403 if error.sqlstate == "42501" else 503, str(error)
+    elif isinstance(error, LeftAlone):
+        status, message = 409, str(error)
     else:
         status, message = 404 if isinstance(error, NotFound) else 400, str(error)
     if is_api:

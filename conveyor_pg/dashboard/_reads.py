@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from conveyor_pg import Job, JobState, Store
-from conveyor_pg.client.job_actions import find_job
+from conveyor_pg.client.actions.jobs import find_job
 from conveyor_pg.values.pauses import OfGroups
 
 _IDS = ("id", "job_id", "parent_id", "last_job_id")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from conveyor_pg import AsyncQueue, Job, Queue
-from conveyor_pg.client.job_actions import end_waits
+from conveyor_pg.client.actions.jobs import end_waits
 from conveyor_pg.values.steps import StepKind
 
 

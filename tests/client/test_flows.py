@@ -2,7 +2,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from conveyor_pg import ChildFailed, JobFailed, NewJob, Snooze, Unrecoverable
-from conveyor_pg.client.job_actions import CANCEL, REMOVE
+from conveyor_pg.client.actions.jobs import CANCEL, REMOVE
 from conveyor_pg.contrib.prometheus import instrument
 from tests.support import PROMPTLY, Recorder, changed, stays, wait_for, wait_for_state
 

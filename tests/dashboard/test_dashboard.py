@@ -285,7 +285,12 @@ def test_every_operation_and_argument_is_in_the_manual():
     rows = dict(re.findall(r"^\| `(?:GET|POST) ([\w-]+)` \|(.*?)\|", manual(), re.M))
     for function in READS + CHANGES:
         documented = re.findall(r"`(\w+)", rows.pop(paths([function])[0]))
-        assert set(documented) == function.__annotations__.keys() - {"store", "actor", "return"}
+        assert set(documented) == function.__annotations__.keys() - {
+            "store",
+            "actor",
+            "dry_run",
+            "return",
+        }
     assert rows == {}
 
 

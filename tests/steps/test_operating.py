@@ -9,7 +9,8 @@ from prometheus_client import CollectorRegistry
 from conveyor_pg import AsyncSteps, NewJob, Steps, Unrecoverable
 from conveyor_pg._ops import workers
 from conveyor_pg._ops.jobs import manage
-from conveyor_pg.client.job_actions import PROMOTE, LeftAlone
+from conveyor_pg.client.actions import LeftAlone
+from conveyor_pg.client.actions.jobs import PROMOTE
 from conveyor_pg.contrib.prometheus import QueueCollector, instrument
 from tests.support import changed
 

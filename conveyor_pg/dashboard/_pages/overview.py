@@ -1,20 +1,14 @@
-"""What each page shows. A function fills the template of its name; keyword arguments are its query."""
+"""The overview and its charts."""
 
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from conveyor_pg import Backlog, Job, JobState, Pause, Status, Store
-from conveyor_pg.client.job_actions import find_job
+from conveyor_pg import Backlog, Status, Store
 from conveyor_pg.dashboard import _charts
-from conveyor_pg.values.job import FINISHED, STATES
-from conveyor_pg.values.pauses import OfGroups
-from conveyor_pg.values.steps import NO_TIMEOUT
+from conveyor_pg.dashboard._pages.common import Context, Page
 from conveyor_pg.values.target import Target
 
-Context = dict[str, Any]
 Period = Literal["15m", "1h", "6h", "24h"]
 
-_PAGE = 50
 _OVERVIEW_ROWS = 1000  # shared equally between the queues
 _COUNTS = ("runnable", "held", "delayed", "running", "failed", "abandoned", "due_schedules")
 
@@ -84,74 +78,4 @@ def charts(store: Store, *, queue_name: str | None = None, last: Period = "15m")
     }
 
 
-def _pauses_for(store: Store, queue_name: str | None, shown: list[Job[Any]]) -> set[Pause]:
-    """The pauses that may hold these jobs, however many other groups are paused."""
-    groups = {None, *(job.group for job in shown if job.state == "waiting")}
-    return {p for group in groups for p in store.get_pauses(queue_name, group=group, limit=0)}
-
-
-def jobs(
-    store: Store,
-    *,
-    queue_name: str | None = None,
-    state: JobState | None = None,
-    job_name: str | None = None,
-    parent_id: int | None = None,
-    after: int | None = None,
-) -> Context:
-    found = store.get_jobs(
-        queue_name, state, job_name, parent_id=parent_id, after=after, limit=_PAGE + 1, brief=True
-    )
-    return {
-        "jobs": found[:_PAGE],
-        "has_more": len(found) > _PAGE,
-        "states": STATES,
-        "pauses": _pauses_for(store, queue_name, found),
-    }
-
-
-def job(store: Store, *, id: int) -> Context:
-    found = find_job(store, id)
-    children = store.get_jobs(parent_id=id, oldest_first=True, limit=_PAGE + 1, brief=True)
-    return {
-        "job": found,
-        "due_at": None if found.run_at == NO_TIMEOUT else found.run_at,
-        "explanation": None if found.state in FINISHED else store.explain(id),
-        "children": children[:_PAGE],
-        "has_more": len(children) > _PAGE,
-        "pauses": _pauses_for(store, None, [found, *children]),
-    }
-
-
-def workers(store: Store) -> Context:
-    return {"workers": store.get_workers()}
-
-
-def limits(store: Store) -> Context:
-    return {
-        "limits": store.get_limits(),
-        "breakers": store.get_breakers(),
-        "ramps": store.get_ramps(),
-    }
-
-
-def schedules(store: Store) -> Context:
-    return {"schedules": store.get_schedules()}
-
-
-def history(
-    store: Store, *, queue_name: str | None = None, of_groups: OfGroups = "people", limit: int = 200
-) -> Context:
-    return {"changes": store.get_pause_history(queue_name, limit=limit, of_groups=of_groups)[::-1]}
-
-
-PAGES: list[Callable[..., Context]] = [
-    overview,
-    charts,
-    jobs,
-    job,
-    workers,
-    limits,
-    schedules,
-    history,
-]
+PAGES: list[Page] = [overview, charts]

@@ -5,15 +5,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from conveyor_pg._ops.jobs import manage
+from conveyor_pg.client.actions import Action, LeftAlone, Reply
 from conveyor_pg.client.queue import Queue
 from conveyor_pg.client.store import Store
-from conveyor_pg.errors import ConveyorError, NotFound
+from conveyor_pg.errors import NotFound
 from conveyor_pg.values.job import FINISHED, STATES, Job, JobState
 from conveyor_pg.values.steps import StepKind
-
-
-class LeftAlone(ConveyorError):
-    """The job is not in a state that the action applies to."""
 
 
 def find_job(store: Store, job_id: int) -> Job[Any]:
@@ -68,3 +65,29 @@ RETRY = JobAction("Retry", Queue.retry, "will run again")
 RETRY_AFRESH = JobAction("Retry", partial(Queue.retry, afresh=True), "will start afresh")
 _RETRIES = (RETRY, RETRY_AFRESH)
 PROMOTE = JobAction("Promote", Queue.promote, "is due now")
+
+
+def retry(store: Store, actor: str | None, *, id: int, dry_run: bool = False) -> Reply:
+    job = find_job(store, id)
+    if dry_run:
+        return Reply("It gets all of its attempts again.")
+    return Reply(RETRY.apply(store, job))
+
+
+def cancel(store: Store, actor: str | None, *, id: int, dry_run: bool = False) -> Reply:
+    job = find_job(store, id)
+    if dry_run:
+        return Reply(
+            "The jobs below it in a flow are cancelled too. A running job is asked to stop."
+        )
+    return Reply(CANCEL.apply(store, job))
+
+
+def promote(store: Store, actor: str | None, *, id: int, dry_run: bool = False) -> Reply:
+    job = find_job(store, id)
+    if dry_run:
+        return Reply("Its delay or sleep ends. Pauses and limits still apply.")
+    return Reply(PROMOTE.apply(store, job))
+
+
+ACTIONS: list[Action] = [retry, cancel, promote]

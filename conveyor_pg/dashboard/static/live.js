@@ -1,0 +1,115 @@
+// Keeps a page current.
+
+export const $ = (selector, within = document) => within.querySelector(selector);
+const keyOf = (node) => `${node.nodeName} ${node.id || node.dataset?.key || ""}`;
+// A refresh skips filters that are being typed, regions that refresh themselves, and a list that
+// someone is about to click.
+const IN_USE = matchMedia("(hover)").matches ? ":hover, :focus-within" : ":focus-within";
+const LEFT_ALONE = `[data-keep], [data-source], #listing:is(${IN_USE})`;
+
+// Changes only what differs, so that focus, scrolling, selection and open details survive. A keyed
+// node is never reused for another key: the button under the pointer keeps its meaning.
+function patch(parent, wanted) {
+  const keys = new Set([...wanted.childNodes].map(keyOf));
+  for (const old of [...parent.childNodes]) if (!keys.has(keyOf(old))) old.remove();
+  let place = parent.firstChild;
+  for (const fresh of [...wanted.childNodes]) {
+    let old = place;
+    const mayPass = (node) => fresh.id || fresh.dataset?.key || (fresh.attributes && !node.attributes);
+    while (old && keyOf(old) !== keyOf(fresh)) old = mayPass(old) ? old.nextSibling : null;
+    if (!old) {
+      parent.insertBefore(fresh, place);
+      continue;
+    }
+    while (place !== old) {
+      place = place.nextSibling;
+      place.previousSibling.remove();
+    }
+    place = old.nextSibling;
+    if (!old.attributes) {
+      if (old.data !== fresh.data) old.data = fresh.data;
+    } else if (!old.matches(LEFT_ALONE) && !old.isEqualNode(fresh)) {
+      for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+        if (name === "open" || old.getAttribute(name) === fresh.getAttribute(name)) continue;
+        if (fresh.hasAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
+        else old.removeAttribute(name);
+      }
+      patch(old, fresh);
+    }
+  }
+  while (place?.nextSibling) place.nextSibling.remove();
+  place?.remove();
+}
+
+let updatedAt = new Date();
+
+// Old figures must never look current.
+function showStale(why) {
+  $("#stale").hidden = !why;
+  $("#stale").textContent = why && `This page is as of ${updatedAt.toLocaleTimeString()}: ${why}`;
+  document.body.classList.toggle("is-stale", Boolean(why));
+}
+
+async function refresh(region) {
+  const isMain = region.id === "main";
+  const turn = (region.turn = Symbol());
+  const late = setTimeout(() => isMain && showStale("the server is slow to answer."), 5000);
+  try {
+    const source = region.dataset.source || location.href;
+    const response = await fetch(source, { signal: AbortSignal.timeout(60_000) });
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    if (region.turn !== turn) return; // a later request has overtaken this one
+    const fresh = page.getElementById(region.id);
+    if (!response.ok || response.redirected || !fresh) {
+      throw new Error($("#problem", page)?.textContent ?? "reload it, or sign in again.");
+    }
+    if (isMain && $("#problem")) return location.reload(); // an error page has no dialogs
+    patch(region, fresh);
+    region.classList.remove("is-stale");
+    if (isMain) {
+      document.title = page.title;
+      updatedAt = new Date();
+      showStale(isLive() ? "" : "updates are off.");
+      const lists = document.querySelectorAll("dialog:not([open]) select, #job-names");
+      for (const list of lists) {
+        const dialog = list.closest("dialog");
+        patch(list, dialog ? $(`#${dialog.id} select`, page) : $("#job-names", page));
+      }
+    }
+  } catch (error) {
+    if (region.turn !== turn) return;
+    const why = error.name === "Error" ? error.message : "the server does not answer.";
+    if (!isMain) region.classList.add("is-stale");
+    else if (!$("#problem")) showStale(why);
+  } finally {
+    clearTimeout(late);
+  }
+}
+
+const isLive = () => $("#live")?.getAttribute("aria-pressed") !== "false";
+const regions = () => [...document.querySelectorAll("[data-source]")];
+export const refreshAll = () => Promise.all(regions().map(refresh));
+
+// The wait is at least four times as long as the last request took, so that an open page cannot
+// overload a busy database.
+async function keepCurrent(region) {
+  for (let isDue = !region.firstElementChild; ; isDue = isLive() && !document.hidden) {
+    const began = performance.now();
+    if (isDue) await refresh(region);
+    const rest = Math.max(1000 * region.dataset.every, 4 * (performance.now() - began));
+    await new Promise((resolve) => setTimeout(resolve, Math.min(rest, 30_000)));
+  }
+}
+
+document.addEventListener("click", ({ target }) => {
+  if (target.id !== "live") return;
+  target.setAttribute("aria-pressed", !isLive());
+  if (isLive()) refreshAll();
+  else showStale("updates are off.");
+});
+
+document.addEventListener("visibilitychange", () => {
+  if (!document.hidden && isLive()) refreshAll();
+});
+
+regions().forEach(keepCurrent);

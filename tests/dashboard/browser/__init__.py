@@ -1,0 +1,1 @@
+"""The dashboard in Chromium, mounted under a path, beside live workers."""

@@ -1,0 +1,15 @@
+import pytest
+
+# Each file of tests takes these marks. They share one process, so that only one browser is started.
+IN_BROWSER = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
+
+
+def act(page, button, **fields):
+    """Presses a button, fills in its dialog by field name, and confirms."""
+    page.get_by_role("button", name=button, exact=True).click()
+    dialog = page.get_by_role("dialog")
+    for name, value in fields.items():
+        field = dialog.locator(f"[name={name}]")
+        field.select_option(value) if name == "queue_name" else field.fill(value)
+    dialog.get_by_role("button").last.click()
+    return dialog

@@ -1,0 +1,73 @@
+"""What every page shares: staying current, keeping text inert, and who may change things."""
+
+from playwright.sync_api import expect
+from starlette.applications import Starlette
+from starlette.responses import HTMLResponse
+from starlette.routing import Mount
+
+from conveyor_pg import Unrecoverable
+from tests.dashboard.browser.support import IN_BROWSER, act
+from tests.support import stays, wait_for_state
+from tests.web import serving
+
+pytestmark = IN_BROWSER
+
+MARKUP = """<img src=x onerror=alert(1)></pre></title>"'><script>alert(2)</script>{{7*7}}"""
+
+
+def test_old_figures_never_look_current(visit, sql):
+    page = visit()
+    sql("alter view conveyor.pause_status rename to hidden")
+    expect(page.locator("#stale")).to_contain_text("conveyor-pg migrate")
+    sql("alter view conveyor.hidden rename to pause_status")
+    expect(page.locator("#stale")).to_be_hidden()
+    page.get_by_role("button", name="Live").click()
+    act(page, "Pause…", queue_name="__all__")
+    expect(page.locator("h1")).to_contain_text("1 pause")
+    expect(page.locator("#stale")).to_contain_text("updates are off")
+
+
+def test_markup_is_inert_and_every_page_fits_a_dark_phone(visit, sync_app):
+    def handler(job):
+        job.log(MARKUP)
+        job.update_progress(MARKUP)
+        raise Unrecoverable(MARKUP)
+
+    name = f"{MARKUP}\r\n\N{RIGHT-TO-LEFT OVERRIDE}x"
+    queue = sync_app.queue(MARKUP)
+    sync_app.worker({name: handler}, MARKUP)
+    job = queue.add(name, {MARKUP: MARKUP}, dedup_key=MARKUP, meta={MARKUP: MARKUP})
+    wait_for_state(queue, job, "failed")
+    queue.every("1h", name)
+    queue.set_limit(name, rate="1/s")
+    queue.set_breaker(name)
+    queue.pause(name, reason=MARKUP, hold=MARKUP, actor=MARKUP)
+    held = queue.add(name)
+
+    page = visit(viewport={"width": 360, "height": 740}, color_scheme="dark", is_mobile=True)
+    expect(page.locator("figure")).to_have_count(2)
+    paths = ["jobs", "workers", "limits", "schedules", "history", f"job?id={job.id}"]
+    for path in [*paths, f"job?id={held.id}", ""]:
+        page.goto(page.home + path)
+        expect(page.locator("main")).to_contain_text("<script>alert(2)</script>{{7*7}}")
+        assert "\N{RIGHT-TO-LEFT OVERRIDE}" not in page.content()
+        assert page.locator("main img, body script").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(15, 18, 24)"
+    page.get_by_role("button", name="Resume").click()
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("status")).to_contain_text(f"Resumed '{MARKUP[:20]}")
+    assert not queue.is_paused(name)
+
+
+def test_a_page_on_another_port_cannot_use_the_signed_in_cookie(visit, sync_app):
+    page = visit()
+    with serving(Starlette(routes=[Mount("/", HTMLResponse("another site"))])) as other:
+        page.goto(other)
+        with page.expect_request(f"{page.home}api/pause"):
+            page.evaluate(
+                """url => fetch(url, {method: "POST", mode: "no-cors", credentials: "include",
+                                      body: '{"queue_name": "q"}'}).catch(() => null)""",
+                f"{page.home}api/pause",
+            )
+    stays(lambda: sync_app.store.get_pauses() == [])
