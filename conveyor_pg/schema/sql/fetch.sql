@@ -7,11 +7,13 @@
 -- `runs_groups` gets the reply's last four elements.
 
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon". `filled` is how many slots those
--- jobs fill.
+-- jobs fill. It may complete jobs too, if it is given any. Only then is `all_recorded` not null.
 create function conveyor.claim_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint, skips_last_stalls boolean,
   inout ticket_cursor float8[] default null, reach bigint default null,
-  out claimed text, out throttled_for float8, out may_leave_room boolean, out has_pauses boolean, out has_tickets boolean, out filled integer
+  completed_ids bigint[] default null, completed_claims bigint[] default null, results jsonb default null,
+  out claimed text, out throttled_for float8, out may_leave_room boolean, out has_pauses boolean, out has_tickets boolean,
+  out filled integer, out all_recorded boolean
 ) language plpgsql as $$
 declare
   who conveyor.claimant;
@@ -20,6 +22,7 @@ declare
   is_gated boolean;
   taken tid[];
   started timestamptz;
+  written text[];
 begin
   -- An open TRUNCATE owns the table and will want the barrier, so the table comes first.
   begin
@@ -60,10 +63,26 @@ begin
     end if;
   end if;
 
+  if not (worker_is_paused or is_gated or has_tickets or who.batches is not null or '__all__' = any (who.held)) then
+    taken := conveyor.lock_next_jobs(who, '{}', slots, last_priority, last_id, reach);
+    filled := cardinality(taken);
+    may_leave_room := false;
+    if filled = 0 then
+      claimed := '[]';
+    else
+      written := conveyor.write_jobs(worker, taken, clock_timestamp(), who.job_options, completed_ids, completed_claims, results);
+      claimed := '[' || conveyor.started_jobs(written) || ']';
+      all_recorded := cardinality(written) = filled + cardinality(completed_ids);
+    end if;
+    return;
+  end if;
+
+  if completed_ids is not null then  -- Limits count the jobs that are active.
+    all_recorded := conveyor.complete_jobs(worker, completed_ids, completed_claims, results);
+  end if;
   if is_gated and not has_tickets and who.revision > 1 then  -- A paused group's canary may be waiting for room.
     has_tickets := exists (select from conveyor.canaries where queue_name = queue and group_name is not null);
   end if;
-
   if worker_is_paused then
     taken := '{}';
   elsif has_tickets or who.batches is not null then
@@ -80,11 +99,8 @@ begin
   elsif is_gated then
     select * into taken, started, throttled_for
     from conveyor.admit_jobs(who, slots, last_priority, last_id, 2147483647);
-  elsif '__all__' = any (who.held) then
-    taken := '{}';
   else
-    taken := conveyor.lock_next_jobs(who, '{}', slots, last_priority, last_id, reach);
-    started := clock_timestamp();
+    taken := '{}';
   end if;
   filled := cardinality(taken);
   may_leave_room := (is_gated or has_tickets) and (worker_is_paused or who.handled is not null or filled = slots);
@@ -153,37 +169,50 @@ declare
   has_issued boolean;
   must_not_claim boolean;
   is_tripping boolean;
+  has_claimed boolean;
   claim record;
 begin
   perform set_config('conveyor_pg.unwatched', 'on', true) where not exists (
     select from conveyor.watchers where queue_name = queue and expires_at > statement_timestamp());
-  if completed_ids is not null then
-    all_recorded := conveyor.complete_jobs(worker, completed_ids, completed_claims, results);
+  -- Nothing has to come between a busy worker's completions and its claim, so one statement can write both.
+  -- Watchers would hear of them out of order.
+  if found and returned is null and last_id is not null and slots > 0 and runs_groups is not true then
+    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls, ticket_cursor, reach,
+                                 completed_ids, completed_claims, results);
+    all_recorded := claim.all_recorded;
+    has_claimed := true;
   end if;
-  if returned is not null then
-    all_recorded := conveyor.return_jobs(worker, returned) and all_recorded is not false;
-    select conveyor.count_failures(queue, worker, returned) into is_tripping
-    where exists (select from conveyor.breakers where queue_name = queue);
+  if all_recorded is not true then
+    if all_recorded is null and completed_ids is not null then
+      all_recorded := conveyor.complete_jobs(worker, completed_ids, completed_claims, results);
+    end if;
+    if returned is not null then
+      all_recorded := conveyor.return_jobs(worker, returned) and all_recorded is not false;
+      select conveyor.count_failures(queue, worker, returned) into is_tripping
+      where exists (select from conveyor.breakers where queue_name = queue);
+    end if;
+    if not all_recorded then
+      unrecorded := conveyor.unrecorded_outcomes(worker, completed_ids, completed_claims, returned);
+    end if;
   end if;
-  if not all_recorded then
-    unrecorded := conveyor.unrecorded_outcomes(worker, completed_ids, completed_claims, returned);
-  end if;
-  -- A worker sends no cursor when something is due, and at least every 100 ms.
-  if last_id is null or returned is not null then
-    set constraints conveyor.changed immediate;  -- The claim must see what follows from each change.
-    select * into next_due, chores_due from conveyor.find_due_work(worker, queue);
-    must_not_claim := current_setting('conveyor_pg.has_resumed', true) = 'on';
-    check_due := conveyor.next_group_check(queue);
-    has_issued := case when check_due = 0 then conveyor.run_group_checks(queue) end;
-  end if;
-  if runs_groups and completed_ids is not null then
-    has_issued := conveyor.release_groups(queue, completed_ids, must_not_claim) or has_issued;
-  end if;
-  if slots > 0 and must_not_claim is not true then
-    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls, ticket_cursor, reach);
-  else
-    select null::float8[] ticket_cursor, case when slots = 0 then '[]' end claimed, null::float8 throttled_for,
-           true may_leave_room, true has_pauses, false has_tickets into claim;
+  if has_claimed is null then
+    -- A worker sends no cursor when something is due, and at least every 100 ms.
+    if last_id is null or returned is not null then
+      set constraints conveyor.changed immediate;  -- The claim must see what follows from each change.
+      select * into next_due, chores_due from conveyor.find_due_work(worker, queue);
+      must_not_claim := current_setting('conveyor_pg.has_resumed', true) = 'on';
+      check_due := conveyor.next_group_check(queue);
+      has_issued := case when check_due = 0 then conveyor.run_group_checks(queue) end;
+    end if;
+    if runs_groups and completed_ids is not null then
+      has_issued := conveyor.release_groups(queue, completed_ids, must_not_claim) or has_issued;
+    end if;
+    if slots > 0 and must_not_claim is not true then
+      claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls, ticket_cursor, reach);
+    else
+      select null::float8[] ticket_cursor, case when slots = 0 then '[]' end claimed, null::float8 throttled_for,
+             true may_leave_room, true has_pauses, false has_tickets into claim;
+    end if;
   end if;
   -- The usual call of a busy worker has nothing more to do or to say.
   if unrecorded is null and next_due is null and not (runs_groups or claim.has_pauses or claim.has_tickets or claim.may_leave_room) then

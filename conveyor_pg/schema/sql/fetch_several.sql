@@ -117,7 +117,7 @@ begin
     else
       -- The columns are those of claim_jobs, as one variable's fields must not change their types.
       select null::float8[] ticket_cursor, case when offered = 0 then '[]' end claimed, null::float8 throttled_for,
-             true may_leave_room, true has_pauses, false has_tickets, 0 filled into claim;
+             true may_leave_room, true has_pauses, false has_tickets, 0 filled, null::boolean all_recorded into claim;
     end if;
 
     if is_guarded and ask ? 'has_outcomes' then
