@@ -5,7 +5,6 @@ from contextvars import ContextVar
 from datetime import datetime
 from typing import (
     TYPE_CHECKING,
-    Annotated,
     Any,
     Generic,
     Literal,
@@ -19,6 +18,8 @@ import msgspec
 
 from conveyor_pg import _payloads
 from conveyor_pg.errors import InvalidValue
+from conveyor_pg.values.attempts import JobAttempt, list_attempts
+from conveyor_pg.values.attempts import JobError as JobError
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -41,16 +42,6 @@ def parse_state(text: object) -> object:
     """The state that someone means by "FAILED" or "canceled". Anything else is returned as it is."""
     spelt = isinstance(text, str) and text.strip().lower().replace("_", "-").replace(" ", "-")
     return "cancelled" if spelt == "canceled" else spelt if spelt in STATES else text
-
-
-class JobError(msgspec.Struct, frozen=True):
-    """Why one attempt failed."""
-
-    type: str
-    message: str
-    at: Annotated[datetime, msgspec.Meta(tz=True)]
-    attempt: int | None = None
-    traceback: str | None = None
 
 
 class WorkerChannel(Protocol):
@@ -143,6 +134,19 @@ class Job(msgspec.Struct, Generic[Data]):
     """It takes its place in its group's order."""
     expires_at: datetime | None = None
     """From then on it never starts, and is cancelled with the error `Expired` unless it is active."""
+    worker_id: str | None = None
+    """The worker that claimed it last. It is None after a rescue, and in a handler."""
+    cancel_requested: bool = False
+    """It was cancelled while it ran. If it is still active, it has been asked to stop."""
+
+    @property
+    def attempts(self) -> list[JobAttempt]:
+        """Each of `errors`, and the latest attempt if that has not failed, with their log lines."""
+        is_spent = self.state in ("active", "completed") or self.cancel_requested
+        number = max(1, self.attempt + (not is_spent))
+        ended = self.finished_at if is_spent else None
+        latest = JobAttempt(number, self.started_at, ended, self.worker_id, None, [])
+        return list_attempts(self.errors, self.logs, latest)
 
     @property
     def should_stop(self) -> bool:

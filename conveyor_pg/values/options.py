@@ -53,6 +53,26 @@ class JobOptions(TypedDict, total=False):
     """The same as a time, with a time zone. Give this or `expires`."""
 
 
+class JobChanges(TypedDict, total=False):
+    """What `Queue.update_job` can change. One that is left out stays, and None restores a default."""
+
+    data: Any
+    """The whole new payload. For a task, `task.new(...)` checks the arguments and encodes them."""
+    priority: int | None
+    delay: Duration | None
+    """It counts from now, as `expires` does."""
+    run_at: datetime | None
+    max_attempts: int | None
+    backoff: Duration | None
+    max_backoff: Duration | None
+    timeout: Duration | None
+    max_stalls: int | None
+    meta: Mapping[str, str] | None
+    """It replaces all of the job's meta, with what middleware had added."""
+    expires: Duration | None
+    expires_at: datetime | None
+
+
 class ScheduleOptions(JobOptions, total=False):
     """The keyword options of a task's or a definition's schedule: these, and any job option."""
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
 from itertools import chain
+from typing import Any
 
 from conveyor_pg._ops import Op
 from conveyor_pg._ops.claim import Outcome, pause_from_handlers
@@ -136,7 +137,8 @@ class Completer:
                 self.mark_lost(attempt)
             elif attempt.error is not None:
                 job.state = outcome.state
-                job.errors = [*job.errors[-49:], JobError(at=now, **outcome.error or {})]
+                ran: dict[str, Any] = {"started_at": job.started_at, "worker_id": self._worker_id}
+                job.errors = [*job.errors[-49:], JobError(at=now, **ran, **outcome.error or {})]
                 job.finished_at = now if job.state == "failed" else None
                 self._events._emit_job("failed", job, attempt.error)
                 _log_failure(attempt)  # By now, a listener may have marked the error as reported.

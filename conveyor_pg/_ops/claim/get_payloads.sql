@@ -16,5 +16,5 @@ with own as materialized (
   where child_ids is not null)
 select owner, child_ids, job_id, p.data, p.result, p.errors, p.progress, p.logs, left_out, {job_columns}
 from parts p left join lateral (
-  select f.*, j.group_name, j.ordered, j.expires_at
+  select f.*, j.group_name, j.ordered, j.expires_at, j.worker_id, j.cancel_requested
   from conveyor.jobs j, conveyor.job_fields(j, true) f where j.id = job_id and job_id <> owner offset 0) f on true

@@ -24,6 +24,8 @@ _FROM_TABLE = {
     "group": "group_name",
     "ordered": "ordered",
     "expires_at": "case when isfinite(expires_at) then to_json(expires_at at time zone 'UTC') #>> '{}' end",
+    "worker_id": "worker_id",
+    "cancel_requested": "cancel_requested",
 }
 _ALL_DETAILS = (*_DETAILS, *_FROM_TABLE)
 _TIMES = {column: at for at, column in enumerate(_CORE + _ALL_DETAILS) if column.endswith("_at")}
@@ -39,7 +41,7 @@ _JSON_DETAILS = {
 def select_jobs(name: str, /, **params: object) -> Statement:
     """A statement whose `{job_columns}` are the columns for `job_from_row`.
 
-    It must call job_fields `f`, and have the table's `group_name`, `ordered` and `expires_at` in scope.
+    It must call job_fields `f`, and have the columns of `_FROM_TABLE` in scope.
     """
     return Statement(_with_columns(name), params)
 

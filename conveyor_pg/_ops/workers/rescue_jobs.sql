@@ -13,7 +13,7 @@ set state = case when cancel_requested then 'cancelled' when gives_up then 'fail
     attempt = greatest(attempt, 1) - (not gives_up)::integer,
     stalls = least(stalls, 1000000000) + 1,
     worker_id = null,
-    errors = conveyor.with_error(errors, jsonb_build_object(
+    errors = conveyor.with_error(errors, conveyor.attempt_record(started_at, worker_id, logs) || jsonb_build_object(
       'type', 'Stalled', 'attempt', attempt,
       'message', concat('worker ', worker_id, ' died or was cut off while running this job',
                         case when gives_up then concat('; max_stalls is ', max_stalls) end)))

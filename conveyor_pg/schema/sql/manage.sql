@@ -85,10 +85,28 @@ begin
   return conveyor.count_common(ids, changed);
 end $$;
 
+-- Whether a parent is running, or has steps that would read its children's results in a replay.
+create function conveyor.may_read_results(parent bigint) returns boolean language plpgsql stable as $$
+begin
+  return parent is not null and exists (
+    select from conveyor.jobs
+    where id = parent and (state = 'active' or state <> 'completed' and on_child_failure = 'steps') is true);
+end $$;
+
+create function conveyor.may_restart(job conveyor.jobs, with_completed boolean) returns boolean language sql stable as $$
+  select job.superseded_by is null and (job.state in ('failed', 'cancelled') or with_completed and job.state = 'completed'
+    and not conveyor.may_read_results(job.parent_id))
+$$;
+
+-- A retry keeps a time that is still to come, unless that was a backoff, a snooze or a step's wait.
+create function conveyor.keeps_its_time(job conveyor.jobs) returns boolean language sql immutable as $$
+  select job.claim = 0 or job.state <> 'cancelled'
+$$;
+
 -- Failed or cancelled jobs start again with all of their attempts, unless they have been superseded. So
 -- do the descendants that would stop a parent, and those that were cancelled with it. An expiry that
--- has passed is dropped. Returns every job that it has changed.
-create function conveyor.restart_with_flows(ids bigint[]) returns bigint[] language plpgsql
+-- has passed is dropped. A completed job loses its result, progress and steps. Returns every job that it has changed.
+create function conveyor.restart_with_flows(ids bigint[], with_completed boolean default false) returns bigint[] language plpgsql
 set lock_timeout = '5s' set enable_seqscan = off set enable_bitmapscan = off
 set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
@@ -97,10 +115,11 @@ declare
   parents bigint[];
   held_back bigint[];
   to_check bigint[];
+  stepped bigint[];
 begin
   with recursive stopped as (
-    select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null as has_key from conveyor.jobs
-    where id = any (ids) and (state in ('failed', 'cancelled') and superseded_by is null) is true
+    select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null as has_key from conveyor.jobs j
+    where id = any (ids) and conveyor.may_restart(j, with_completed) is true
     union
     select child.* from stopped, lateral (
       select each.* from unnest('{failed,cancelled}'::text[]) ending, lateral (
@@ -122,17 +141,27 @@ begin
   into chosen, keyed, parents from stopped;
   -- A parent that is running is locked too, so that it sees this change if its attempt gives it back.
   perform conveyor.lock_jobs(chosen || parents, keyed);
+  if with_completed then
+    stepped := array(select id from conveyor.jobs j
+                     where id = any (chosen) and (has_steps and state = 'completed' and conveyor.may_restart(j, true)) is true);
+  end if;
 
   with restarted as (
-    update conveyor.jobs
+    update conveyor.jobs j
     set state = case when dedup_key is null and (on_child_failure is null or on_child_failure = 'steps' and failure_cause is distinct from 'child')
                      then 'waiting' else 'waiting-children' end,
         attempt = 0, stalls = 0, finished_at = null, failure_cause = null, cancel_requested = null,
-        run_at = statement_timestamp(), is_key_shared = case when dedup_key is not null then true end,
+        result = case when state <> 'completed' then result end, progress = case when state <> 'completed' then progress end,
+        logs = case state when 'completed' then logs || '"(It completed here, and was then retried.)"' else logs end,
+        run_at = greatest(statement_timestamp(), case when conveyor.keeps_its_time(j) then run_at end),
+        is_key_shared = case when dedup_key is not null then true end,
         expires_at = case when expires_at > statement_timestamp() then expires_at end
-    where id = any (chosen) and (state in ('failed', 'cancelled') and superseded_by is null) is true
+    where id = any (chosen) and conveyor.may_restart(j, with_completed) is true
     returning id, state)
   select array_agg(id), array_agg(id) filter (where state = 'waiting-children') into chosen, to_check from restarted;
+  if stepped <> '{}' then
+    perform conveyor.forget_steps(stepped);
+  end if;
   with held as (  -- in this commit, so that no caller sees the old failure after its retry
     update conveyor.jobs j set state = 'waiting-children', finished_at = null, failure_cause = null,
       expires_at = case when state <> 'failed' or expires_at > statement_timestamp() then expires_at end

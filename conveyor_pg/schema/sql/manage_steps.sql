@@ -91,9 +91,9 @@ end $$;
 
 -- As restart_with_flows. The jobs, and the descendants that start again with them, lose their steps. Their parents do not.
 -- It also returns the children that they have disowned, so that a later batch does not restart those.
-create function conveyor.restart_afresh(ids bigint[]) returns bigint[] language plpgsql as $$
+create function conveyor.restart_afresh(ids bigint[], with_completed boolean default false) returns bigint[] language plpgsql as $$
 declare
-  changed constant bigint[] := conveyor.restart_with_flows(ids);
+  changed constant bigint[] := conveyor.restart_with_flows(ids, with_completed);
   below constant bigint[] := conveyor.with_descendants(ids);
 begin
   perform conveyor.forget_steps(array(select unnest(changed) intersect select unnest(below)));

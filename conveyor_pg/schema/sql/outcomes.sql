@@ -3,12 +3,6 @@
 -- Nothing here waits for a row: one that a console has locked is left for the next call. The
 -- `(...) is true` around a condition hides it from the planner, which must then use the primary key.
 
--- Keeps the last 50 errors.
-create function conveyor.with_error(errors jsonb, error jsonb) returns jsonb language sql stable
-  return case when error is null then errors else jsonb_path_query_array(
-    coalesce(errors, '[]') || (error || jsonb_build_object('at', statement_timestamp())),
-    '$[last - 49 to last]') end;
-
 -- Doubles with each attempt, with 20% jitter, and stays between `first` and `longest`.
 create function conveyor.retry_delay(attempt integer, first interval, longest interval) returns interval
 language plpgsql as $$
@@ -59,7 +53,8 @@ begin
                          then statement_timestamp() end,
       failure_cause = case when o.state = 'failed' and j.cancel_requested is not true
                            then case when o.error ? 'steps' then 'child' else 'error' end end,
-      errors = conveyor.with_error(j.errors, o.error)
+      errors = conveyor.with_error(j.errors, case when o.error is not null
+                                             then o.error || conveyor.attempt_record(j.started_at, worker, j.logs) end)
   from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb, is_suspended boolean),
   lateral (select ctid from conveyor.jobs
            where id = o.id and (state = 'active' and claim = o.claim and worker_id = worker) is true
