@@ -284,7 +284,11 @@ drop function conveyor.delete_unlocked(tid[]);
 
 drop function conveyor.prune_jobs(text,text,interval,timestamp with time zone,interval,text,timestamp with time zone);
 
-drop function conveyor.restart_afresh(bigint[]);
+drop function conveyor.update_job(text,bigint,jsonb,boolean);
+
+drop function conveyor.objection_to_edit(conveyor.jobs,conveyor.jobs,text[]);
+
+drop function conveyor.restart_afresh(bigint[],boolean);
 
 drop function conveyor.forget_steps(bigint[]);
 
@@ -304,7 +308,13 @@ drop function conveyor.remove_with_flows(bigint[],text[],text);
 
 drop function conveyor.removable_jobs(bigint[],text[],text);
 
-drop function conveyor.restart_with_flows(bigint[]);
+drop function conveyor.restart_with_flows(bigint[],boolean);
+
+drop function conveyor.keeps_its_time(conveyor.jobs);
+
+drop function conveyor.may_restart(conveyor.jobs,boolean);
+
+drop function conveyor.may_read_results(bigint);
 
 drop function conveyor.unfinished_among(bigint[]);
 
@@ -409,6 +419,12 @@ drop function conveyor.follow_expiry_change(conveyor.jobs,conveyor.jobs);
 drop function conveyor.is_expired(text,timestamp with time zone);
 
 drop function conveyor.due_by_name(text,text[],integer);
+
+drop function conveyor.without_first_lines(jsonb,integer);
+
+drop function conveyor.attempt_record(timestamp with time zone,text,jsonb);
+
+drop function conveyor.count_lines(jsonb);
 
 drop function conveyor.signal(bigint,text,jsonb,text);
 

@@ -1262,6 +1262,25 @@ end $$;
 revoke execute on function conveyor.signal(bigint,text,jsonb,text) from public;
 comment on function conveyor.signal(bigint,text,jsonb,text) is 'conveyor-pg: private';
 
+create function conveyor.count_lines(logs jsonb) returns integer language sql immutable
+  return case jsonb_typeof(logs) when 'array' then jsonb_array_length(logs) else 0 end;
+
+create function conveyor.attempt_record(started_at timestamptz, worker text, logs jsonb) returns jsonb language sql stable
+  return jsonb_build_object('started_at', case when isfinite(started_at) then started_at end, 'worker_id', worker,
+                            'logs_end', conveyor.count_lines(logs));
+
+-- The errors of a job whose first `dropped` log lines have gone, or null if they need not be written again.
+create function conveyor.without_first_lines(errors jsonb, dropped integer) returns jsonb language plpgsql immutable as $$
+begin
+  if (errors @? 'strict $[*] ? (@.logs_end > 0)') is not true then
+    return null;
+  end if;
+  return (select jsonb_agg(case jsonb_typeof(error -> 'logs_end') when 'number'
+                           then error || jsonb_build_object('logs_end', greatest((error -> 'logs_end')::numeric - dropped, 0))
+                           else error end order by place)
+          from jsonb_array_elements(errors) with ordinality each (error, place));
+end $$;
+
 -- Returns whether every outcome was recorded. The arrays are in order of id, so width_bucket() finds
 -- a job's place in them by bisection. `results` is null when no job returned anything.
 create or replace function conveyor.complete_jobs(worker text, ids bigint[], claims bigint[], results jsonb)
@@ -1301,7 +1320,8 @@ begin
                          then statement_timestamp() end,
       failure_cause = case when o.state = 'failed' and j.cancel_requested is not true
                            then case when o.error ? 'steps' then 'child' else 'error' end end,
-      errors = conveyor.with_error(j.errors, o.error)
+      errors = conveyor.with_error(j.errors, case when o.error is not null
+                                             then o.error || conveyor.attempt_record(j.started_at, worker, j.logs) end)
   from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb, is_suspended boolean),
   lateral (select ctid from conveyor.jobs
            where id = o.id and (state = 'active' and claim = o.claim and worker_id = worker) is true
@@ -2433,10 +2453,28 @@ begin
   return conveyor.count_common(ids, changed);
 end $$;
 
+-- Whether a parent is running, or has steps that would read its children's results in a replay.
+create function conveyor.may_read_results(parent bigint) returns boolean language plpgsql stable as $$
+begin
+  return parent is not null and exists (
+    select from conveyor.jobs
+    where id = parent and (state = 'active' or state <> 'completed' and on_child_failure = 'steps') is true);
+end $$;
+
+create function conveyor.may_restart(job conveyor.jobs, with_completed boolean) returns boolean language sql stable as $$
+  select job.superseded_by is null and (job.state in ('failed', 'cancelled') or with_completed and job.state = 'completed'
+    and not conveyor.may_read_results(job.parent_id))
+$$;
+
+-- A retry keeps a time that is still to come, unless that was a backoff, a snooze or a step's wait.
+create function conveyor.keeps_its_time(job conveyor.jobs) returns boolean language sql immutable as $$
+  select job.claim = 0 or job.state <> 'cancelled'
+$$;
+
 -- Failed or cancelled jobs start again with all of their attempts, unless they have been superseded. So
 -- do the descendants that would stop a parent, and those that were cancelled with it. An expiry that
--- has passed is dropped. Returns every job that it has changed.
-create function conveyor.restart_with_flows(ids bigint[]) returns bigint[] language plpgsql
+-- has passed is dropped. A completed job loses its result, progress and steps. Returns every job that it has changed.
+create function conveyor.restart_with_flows(ids bigint[], with_completed boolean default false) returns bigint[] language plpgsql
 set lock_timeout = '5s' set enable_seqscan = off set enable_bitmapscan = off
 set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
@@ -2445,10 +2483,11 @@ declare
   parents bigint[];
   held_back bigint[];
   to_check bigint[];
+  stepped bigint[];
 begin
   with recursive stopped as (
-    select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null as has_key from conveyor.jobs
-    where id = any (ids) and (state in ('failed', 'cancelled') and superseded_by is null) is true
+    select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null as has_key from conveyor.jobs j
+    where id = any (ids) and conveyor.may_restart(j, with_completed) is true
     union
     select child.* from stopped, lateral (
       select each.* from unnest('{failed,cancelled}'::text[]) ending, lateral (
@@ -2470,17 +2509,27 @@ begin
   into chosen, keyed, parents from stopped;
   -- A parent that is running is locked too, so that it sees this change if its attempt gives it back.
   perform conveyor.lock_jobs(chosen || parents, keyed);
+  if with_completed then
+    stepped := array(select id from conveyor.jobs j
+                     where id = any (chosen) and (has_steps and state = 'completed' and conveyor.may_restart(j, true)) is true);
+  end if;
 
   with restarted as (
-    update conveyor.jobs
+    update conveyor.jobs j
     set state = case when dedup_key is null and (on_child_failure is null or on_child_failure = 'steps' and failure_cause is distinct from 'child')
                      then 'waiting' else 'waiting-children' end,
         attempt = 0, stalls = 0, finished_at = null, failure_cause = null, cancel_requested = null,
-        run_at = statement_timestamp(), is_key_shared = case when dedup_key is not null then true end,
+        result = case when state <> 'completed' then result end, progress = case when state <> 'completed' then progress end,
+        logs = case state when 'completed' then logs || '"(It completed here, and was then retried.)"' else logs end,
+        run_at = greatest(statement_timestamp(), case when conveyor.keeps_its_time(j) then run_at end),
+        is_key_shared = case when dedup_key is not null then true end,
         expires_at = case when expires_at > statement_timestamp() then expires_at end
-    where id = any (chosen) and (state in ('failed', 'cancelled') and superseded_by is null) is true
+    where id = any (chosen) and conveyor.may_restart(j, with_completed) is true
     returning id, state)
   select array_agg(id), array_agg(id) filter (where state = 'waiting-children') into chosen, to_check from restarted;
+  if stepped <> '{}' then
+    perform conveyor.forget_steps(stepped);
+  end if;
   with held as (  -- in this commit, so that no caller sees the old failure after its retry
     update conveyor.jobs j set state = 'waiting-children', finished_at = null, failure_cause = null,
       expires_at = case when state <> 'failed' or expires_at > statement_timestamp() then expires_at end
@@ -2660,13 +2709,100 @@ comment on function conveyor.forget_steps(bigint[]) is 'conveyor-pg: private';
 
 -- As restart_with_flows. The jobs, and the descendants that start again with them, lose their steps. Their parents do not.
 -- It also returns the children that they have disowned, so that a later batch does not restart those.
-create function conveyor.restart_afresh(ids bigint[]) returns bigint[] language plpgsql as $$
+create function conveyor.restart_afresh(ids bigint[], with_completed boolean default false) returns bigint[] language plpgsql as $$
 declare
-  changed constant bigint[] := conveyor.restart_with_flows(ids);
+  changed constant bigint[] := conveyor.restart_with_flows(ids, with_completed);
   below constant bigint[] := conveyor.with_descendants(ids);
 begin
   perform conveyor.forget_steps(array(select unnest(changed) intersect select unnest(below)));
   return changed || array(select unnest(below) except select unnest(conveyor.with_descendants(ids)));
+end $$;
+
+-- Why a job cannot take these changes, if it cannot. `keys` are those of the changes.
+create function conveyor.objection_to_edit(old conveyor.jobs, new conveyor.jobs, keys text[]) returns text
+language plpgsql stable as $$
+declare
+  passed constant text := case when old.on_child_failure ^@ 'pass ' then substr(old.on_child_failure, length('pass ') + 1) end;
+  is_retimed constant boolean := keys && '{delay,run_at}';
+  is_suspended constant boolean := old.has_steps is true and exists (select from conveyor.awaited_steps(old.id));
+begin
+  return case
+    when old.superseded_by is not null
+      then format('job %s has superseded it with newer data, so it never runs again', old.superseded_by)
+    when new.name <> old.name
+      then format('it is a %s job, and the new data is for %s', to_json(old.name), to_json(new.name))
+    when passed = '' and new.data <> old.data
+      then 'it is a link of a chain, so its data is the result of the link before it'
+    when passed <> '' and new.data <> old.data
+         and (jsonb_typeof(new.data) <> 'object' or new.data -> passed is distinct from old.data -> passed)
+      then format('it is a link of a chain, so %s comes from the link before it. Give an object that leaves that key as it is',
+                  to_json(passed))
+    when is_retimed and is_suspended
+      then 'it is suspended in a step, which decides when it wakes. Promote it, or send its signal'
+    when is_retimed and not conveyor.keeps_its_time(old) and old.state = 'cancelled'
+      then 'it had started before it was cancelled, so a retry runs it at once. Retry it first, and then set its time'
+    when 'max_attempts' = any (keys) and old.finished_at is null and new.max_attempts <= old.attempt
+      then format('it has used %s attempts, so max_attempts must be more. To stop it, cancel it', old.attempt)
+    when keys && '{delay,run_at,expires,expires_at}' and not is_suspended and new.run_at > statement_timestamp()
+         and new.expires_at <= new.run_at and (old.finished_at is null or new.expires_at > statement_timestamp())
+      then format('it could never start, as it would be due at %s but expire at %s',
+                  date_trunc('second', new.run_at), date_trunc('second', new.expires_at))
+  end;
+end $$;
+
+-- `changes` has the options of an add, with durations in seconds, and null for a default. A `name` is only
+-- compared. Returns false if the job is running or is not in the queue.
+create function conveyor.update_job(queue text, job bigint, changes jsonb, is_dry_run boolean default false)
+returns boolean language plpgsql set enable_seqscan = off set jit = off as $$
+declare
+  old conveyor.jobs;
+  new conveyor.jobs;
+  objection text;
+begin
+  perform conveyor.lock_jobs(array[job]) where not is_dry_run;
+  select * into old from conveyor.jobs where id = job and (queue_name = queue and state <> 'active') is true;
+  if not found then
+    return false;
+  end if;
+  new := jsonb_populate_record(old, changes - '{data,delay,expires,run_at,max_attempts,max_stalls}'::text[]);
+  new.data := coalesce(changes -> 'data', old.data);
+  new.priority := coalesce(new.priority, 0);
+  if changes ?| '{delay,run_at}' then
+    new.run_at := coalesce((changes ->> 'run_at')::timestamptz,
+                           statement_timestamp() + make_interval(secs => coalesce((changes ->> 'delay')::float8, 0)));
+    if old.state in ('waiting', 'delayed') then
+      new.state := case when new.run_at > statement_timestamp() then 'delayed' else 'waiting' end;
+    end if;
+  end if;
+  if changes ? 'expires' and changes ->> 'expires_at' is null then
+    new.expires_at := statement_timestamp() + make_interval(secs => (changes ->> 'expires')::float8);
+  end if;
+  if changes ? 'max_attempts' then
+    new.has_default_attempts := changes ->> 'max_attempts' is null;
+    new.max_attempts := coalesce((changes ->> 'max_attempts')::integer, conveyor.default_max_attempts());
+  end if;
+  if changes ? 'max_stalls' then
+    new.has_default_stalls := changes ->> 'max_stalls' is null;
+    new.max_stalls := coalesce((changes ->> 'max_stalls')::integer, conveyor.default_max_stalls());
+  end if;
+
+  objection := conveyor.objection_to_edit(old, new, array(select jsonb_object_keys(changes)));
+  if objection is not null then
+    raise check_violation using message = format('job %s cannot be changed in that way: %s', job, objection);
+  elsif is_dry_run then
+    return true;
+  end if;
+  update conveyor.jobs
+  set (data, meta, state, priority, run_at, expires_at, timeout, backoff, max_backoff,
+       max_attempts, has_default_attempts, max_stalls, has_default_stalls) = (
+    new.data, new.meta, new.state, new.priority, new.run_at, new.expires_at, new.timeout, new.backoff, new.max_backoff,
+    new.max_attempts, new.has_default_attempts, new.max_stalls, new.has_default_stalls)
+  where id = job;
+  -- A check that came while it stood expired was used up, and left it where it was.
+  if old.state = 'waiting-children' and new.expires_at is distinct from old.expires_at then
+    perform conveyor.recheck_parent(job);
+  end if;
+  return true;
 end $$;
 
 -- Deletes jobs that ended in one state, after `since` and longer than `retention` ago. It works for
