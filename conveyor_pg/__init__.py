@@ -35,6 +35,7 @@ from conveyor_pg.errors import (
     Stalled,
     WaitTimeout,
 )
+from conveyor_pg.values.attempts import JobAttempt, JobError
 from conveyor_pg.values.batch import Batch
 from conveyor_pg.values.directives import PauseGroup, PauseJobName, Snooze, Unrecoverable
 from conveyor_pg.values.events import (
@@ -45,10 +46,17 @@ from conveyor_pg.values.events import (
     PauseEvent,
     WorkerEvent,
 )
-from conveyor_pg.values.job import Job, JobError, JobState, get_current_job
+from conveyor_pg.values.job import Job, JobState, get_current_job
 from conveyor_pg.values.log_fields import JobLogFilter
 from conveyor_pg.values.middleware import Middleware
-from conveyor_pg.values.options import Duration, JobOptions, NewJob, NewSchedule, ScheduleOptions
+from conveyor_pg.values.options import (
+    Duration,
+    JobChanges,
+    JobOptions,
+    NewJob,
+    NewSchedule,
+    ScheduleOptions,
+)
 from conveyor_pg.values.pauses import GroupPauseStatus, Pause, PauseChange, PauseStatus, Resumed
 from conveyor_pg.values.status import (
     Activity,
@@ -97,8 +105,10 @@ __all__ = [
     "InvalidType",
     "InvalidValue",
     "Job",
+    "JobAttempt",
     "JobCancelled",
     "JobChange",
+    "JobChanges",
     "JobError",
     "JobEvent",
     "JobFailed",

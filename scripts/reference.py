@@ -25,8 +25,8 @@ entered with `async with`. An async store, queue or task also has `.sync`, its t
 """
 SECTIONS = {
     "Stores and queues": "conveyor_pg: migrate Store Queue Task Definition",
-    "Jobs": "conveyor_pg: Job JobError NewJob JobOptions NewSchedule ScheduleOptions chain "
-    "get_current_job",
+    "Jobs": "conveyor_pg: Job JobError JobAttempt NewJob JobOptions JobChanges NewSchedule "
+    "ScheduleOptions chain get_current_job",
     "Workers": "conveyor_pg: Worker WorkerGroup Batch Middleware Snooze Unrecoverable PauseJobName "
     "PauseGroup",
     "Steps": "conveyor_pg: Steps Step SignalResult SignalTimeout Suspended",

@@ -10,7 +10,7 @@ from msgspec import UNSET, UnsetType
 
 from conveyor_pg._notify.subscription import Subscription
 from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules, steps
-from conveyor_pg._ops.jobs import manage
+from conveyor_pg._ops.jobs import editing, manage
 from conveyor_pg._ops.pauses import idle
 from conveyor_pg.client.async_store import AsyncStore
 from conveyor_pg.client.base_queue import BaseQueue
@@ -19,7 +19,7 @@ from conveyor_pg.client.queue import Queue
 from conveyor_pg.client.tasks import AsyncTask, P, R
 from conveyor_pg.values.events import JobChange
 from conveyor_pg.values.job import Job, JobState
-from conveyor_pg.values.options import Duration, JobOptions, NewJob, NewSchedule
+from conveyor_pg.values.options import Duration, JobChanges, JobOptions, NewJob, NewSchedule
 from conveyor_pg.values.pauses import OfGroups, Pause, PauseChange, Resumed
 from conveyor_pg.values.status import (
     Backlog,
@@ -211,9 +211,9 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         return await self._database.run_async(manage.cancel(self.name, job_id))
 
     async def retry(self, job_id: int, *, afresh: bool = False) -> bool:
-        """Run a failed or cancelled job again, with all of its attempts.
+        """Run a failed, cancelled or completed job again, with all of its attempts.
 
-        It keeps its steps and signals, unless it starts `afresh`.
+        It keeps its steps and signals, unless it had completed or starts `afresh`.
         """
         return await self._database.run_async(manage.retry(self.name, job_id, afresh))
 
@@ -232,9 +232,16 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         """Make a delayed job waiting now. It ends a step's sleep, but not a wait for a signal."""
         return await self._database.run_async(manage.promote(self.name, job_id))
 
+    async def update_job(self, job_id: int, **changes: Unpack[JobChanges]) -> bool:
+        """Edit a job: `update_job(job.id, data=fixed, delay="1h")`. False if it is running or gone.
+
+        A finished job stays so until `retry`. A change that could not hold raises, with the reason.
+        """
+        return await self._database.run_async(editing.update_job(self.name, job_id, changes))
+
     async def change_priority(self, job_id: int, priority: int) -> bool:
         """Change the priority of a job that is neither running nor finished."""
-        return await self._database.run_async(manage.change_priority(self.name, job_id, priority))
+        return await self._database.run_async(editing.change_priority(self.name, job_id, priority))
 
     async def remove(self, job_id: int) -> bool:
         """Delete a job and its descendants. It refuses one that runs, or that a parent needs."""

@@ -10,7 +10,7 @@ from msgspec import UNSET, UnsetType
 
 from conveyor_pg._notify.subscription import Subscription
 from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules, steps
-from conveyor_pg._ops.jobs import manage
+from conveyor_pg._ops.jobs import editing, manage
 from conveyor_pg._ops.pauses import idle
 from conveyor_pg.client.base_queue import BaseQueue
 from conveyor_pg.client.definitions import Backoff, Definition, ErrorTypes, Policy, T
@@ -18,7 +18,7 @@ from conveyor_pg.client.store import Store
 from conveyor_pg.client.tasks import P, R, Task
 from conveyor_pg.values.events import JobChange
 from conveyor_pg.values.job import Job, JobState
-from conveyor_pg.values.options import Duration, JobOptions, NewJob, NewSchedule
+from conveyor_pg.values.options import Duration, JobChanges, JobOptions, NewJob, NewSchedule
 from conveyor_pg.values.pauses import OfGroups, Pause, PauseChange, Resumed
 from conveyor_pg.values.status import (
     Backlog,
@@ -216,9 +216,9 @@ class Queue(BaseQueue[Store]):
         return self._database.run(manage.cancel(self.name, job_id))
 
     def retry(self, job_id: int, *, afresh: bool = False) -> bool:
-        """Run a failed or cancelled job again, with all of its attempts.
+        """Run a failed, cancelled or completed job again, with all of its attempts.
 
-        It keeps its steps and signals, unless it starts `afresh`.
+        It keeps its steps and signals, unless it had completed or starts `afresh`.
         """
         return self._database.run(manage.retry(self.name, job_id, afresh))
 
@@ -237,9 +237,16 @@ class Queue(BaseQueue[Store]):
         """Make a delayed job waiting now. It ends a step's sleep, but not a wait for a signal."""
         return self._database.run(manage.promote(self.name, job_id))
 
+    def update_job(self, job_id: int, **changes: Unpack[JobChanges]) -> bool:
+        """Edit a job: `update_job(job.id, data=fixed, delay="1h")`. False if it is running or gone.
+
+        A finished job stays so until `retry`. A change that could not hold raises, with the reason.
+        """
+        return self._database.run(editing.update_job(self.name, job_id, changes))
+
     def change_priority(self, job_id: int, priority: int) -> bool:
         """Change the priority of a job that is neither running nor finished."""
-        return self._database.run(manage.change_priority(self.name, job_id, priority))
+        return self._database.run(editing.change_priority(self.name, job_id, priority))
 
     def remove(self, job_id: int) -> bool:
         """Delete a job and its descendants. It refuses one that runs, or that a parent needs."""

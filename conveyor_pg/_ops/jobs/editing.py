@@ -7,9 +7,10 @@ import msgspec
 
 from conveyor_pg import _checks, _payloads
 from conveyor_pg._ops import Op, statement
-from conveyor_pg._ops.enqueue.encoding import check_options
+from conveyor_pg._ops.enqueue.encoding import check_options, check_priority
 from conveyor_pg._payloads.round_trip import write_instance
 from conveyor_pg.errors import InvalidType, InvalidValue
+from conveyor_pg.values.job import FINISHED
 from conveyor_pg.values.options import JobChanges, JobOptions, NewJob
 
 _INTERVALS = ("timeout", "backoff", "max_backoff")
@@ -21,6 +22,14 @@ def update_job(
     params = {"id": _checks.job_id(job_id), "changes": _encode(changes), "dry_run": dry_run}
     [(is_changed,)] = yield statement("jobs/update_job", queue=queue_name, **params)
     return bool(is_changed)
+
+
+def change_priority(queue_name: str, job_id: int, priority: int) -> Op[bool]:
+    changes = {"priority": check_priority("priority", priority)}
+    rows = yield statement("jobs/locate_job", queue=queue_name, id=_checks.job_id(job_id))
+    if not rows or rows[0][0] in FINISHED:
+        return False
+    return (yield from update_job(queue_name, job_id, changes))
 
 
 def _encode(changes: Mapping[str, Any]) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, statement
-from conveyor_pg._ops.enqueue.encoding import check_priority
 from conveyor_pg._ops.jobs import check_state
 from conveyor_pg.errors import InvalidValue
 from conveyor_pg.values.job import FINISHED, STATES, JobState
@@ -53,16 +52,17 @@ def cancel(queue_name: str, job_id: int) -> Op[bool]:
     return bool(count)
 
 
-def _restart(ids: list[int], afresh: bool) -> Op[int]:
-    if _checks.flag("afresh", afresh):
-        return _change("jobs/restart_afresh", ids, _AFRESH_BATCH)
-    return _change("jobs/restart_jobs", ids)
+def _restart(ids: list[int], afresh: bool, completed: bool = False) -> Op[int]:
+    """Unless `completed`, a job that has completed since it was chosen is left alone."""
+    operation = "jobs/restart_afresh" if _checks.flag("afresh", afresh) else "jobs/restart_jobs"
+    size = _AFRESH_BATCH if afresh or completed else _BATCH
+    return _change(operation, ids, size, completed=completed)
 
 
-def retry(queue_name: str, job_id: int, afresh: bool = False) -> Op[bool]:
+def retry(queue_name: str, job_id: int, afresh: bool = False, completed: bool = True) -> Op[bool]:
     if not (yield from _is_in_queue(queue_name, job_id)):
         return False
-    return bool((yield from _restart([job_id], afresh)))
+    return bool((yield from _restart([job_id], afresh, completed)))
 
 
 def count_descendants(ids: list[int], states: Sequence[JobState]) -> Op[int]:
@@ -94,11 +94,6 @@ def promote(queue_name: str, job_id: int) -> Op[bool]:
 def end_waits(queue_name: str, job_id: int, kind: StepKind, name: str | None) -> Op[bool]:
     params = {"queue": queue_name, "id": _checks.job_id(job_id), "kind": kind, "name": name}
     return (yield statement("steps/end_waits", **params)) == [(True,)]
-
-
-def change_priority(queue_name: str, job_id: int, priority: int) -> Op[bool]:
-    params = {"id": _checks.job_id(job_id), "priority": check_priority("priority", priority)}
-    return bool((yield statement("jobs/change_priority", queue=queue_name, **params)))
 
 
 def _find(

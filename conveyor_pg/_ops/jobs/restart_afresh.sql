@@ -1,1 +1,1 @@
-select conveyor.restart_afresh(%(ids)s::bigint[])
+select conveyor.restart_afresh(%(ids)s::bigint[], %(completed)s::boolean)

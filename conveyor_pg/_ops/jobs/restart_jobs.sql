@@ -1,1 +1,1 @@
-select conveyor.restart_with_flows(%(ids)s::bigint[])
+select conveyor.restart_with_flows(%(ids)s::bigint[], %(completed)s::boolean)
