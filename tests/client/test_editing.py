@@ -37,8 +37,8 @@ def test_an_edit_that_could_not_hold_is_refused_with_the_reason(sync_app, sql):
     plain, expiring = resize.add(1), queue.add("a", expires="1h")
     link = sync_app.store.add_flow(chain(resize.new(1), resize))
     tried, old = queue.add("a"), queue.add("a")
-    sql("update conveyor.jobs set attempt = 3, claim = 3 where id = %s", [tried.id])
-    sql("update conveyor.jobs set superseded_by = 1, state = 'failed' where id = %s", [old.id])
+    sql("update conveyor.jobs set attempt = 3, claim = 3 where id = %s", tried.id)
+    sql("update conveyor.jobs set superseded_by = 1, state = 'failed' where id = %s", old.id)
     for job, changes, reason in [
         (plain, {}, "nothing to change"),
         (plain, {"group": "g"}, "group cannot be changed"),
@@ -76,8 +76,8 @@ def test_edits_reach_sleeping_workers_groups_and_parents(sync_app, sql):
 def test_a_parent_whose_expiry_is_put_off_goes_on(sync_app, sql):
     queue = sync_app.queue()
     parent = sync_app.store.add_flow(NewJob("a", queue_name="q", children=[NewJob("a")]))
-    sql("update conveyor.jobs set expires_at = now() where id = %s", [parent.id])
-    sql("update conveyor.jobs set state = 'completed' where parent_id = %s", [parent.id])
+    sql("update conveyor.jobs set expires_at = now() where id = %s", parent.id)
+    sql("update conveyor.jobs set state = 'completed' where parent_id = %s", parent.id)
     sql("select conveyor.advance_flows()")
     assert queue.update_job(parent.id, expires="1h")
     sync_app.worker(Recorder())
@@ -98,8 +98,8 @@ def test_an_edit_comes_wholly_before_a_claim_or_is_refused(sync_app, url, sql):
 def test_a_retry_keeps_a_time_that_is_still_to_come(sync_app, sql):
     queue = sync_app.queue()
     reminder, failed, backing_off = (queue.add("a", delay="3d") for _ in range(3))
-    sql("update conveyor.jobs set attempt = 1, claim = 1 where id > %s", [reminder.id])
-    sql("update conveyor.jobs set state = 'failed', run_at = now() where id = %s", [failed.id])
+    sql("update conveyor.jobs set attempt = 1, claim = 1 where id > %s", reminder.id)
+    sql("update conveyor.jobs set state = 'failed', run_at = now() where id = %s", failed.id)
     assert queue.cancel(reminder.id) and queue.cancel(backing_off.id)
     assert queue.update_job(failed.id, delay="1h")
     with pytest.raises(InvalidValue, match="Retry it first"):

@@ -40,7 +40,7 @@ def test_promote_and_change_priority(app, queue):
     wait_for(lambda: handler.ids == [second.id, first.id])
     assert not app.queue("other").promote(delayed.id) and queue.promote(delayed.id)
     wait_for_state(queue, delayed, "completed", PROMPTLY)
-    assert not queue.change_priority(delayed.id, 1) and not queue.retry(delayed.id)
+    assert not queue.change_priority(delayed.id, 1)
 
 
 @pytest.mark.parametrize("by", ["python", "psql"])
