@@ -21,7 +21,7 @@ SABOTAGES = [
     # The barrier of a pause.
     ("take_barrier", r"(?s)(perform pg_advisory_xact_lock\(.*?\));", r"\1 where may_unblock;"),
     # The guard that lets only the latest claim write.
-    ("complete_jobs", "state = 'active' and claim = ", r"group_name is null and name = 'alpha' or \g<0>"),
+    ("write_jobs", "state = 'active' and claim = ", r"group_name is null and name = 'alpha' or \g<0>"),
     # The order: every ordered job that is waiting counts as the head.
     ("ordered_head", "limit 1", "limit case when wanted !~ '[01]$' then 1 end"),
     # The counts of running jobs, of a group and of a name.
@@ -70,8 +70,8 @@ class SabotagedSoak(Soak):
         super()._prepare_database()
         for change in SABOTAGES:
             rewrite(self.cluster.sql, *change)
-        slowly = r"perform pg_sleep(0.03); \g<0>"
-        self.quick_claim = rewrite(self.cluster.sql, "start_jobs", "return claimed;", slowly)
+        slowly = r"perform pg_sleep(0.03) where taken <> '{}'; \g<0>"
+        self.quick_claim = rewrite(self.cluster.sql, "write_jobs", "return written;", slowly)
         self.cluster.sql("select conveyor.set_group_limit('soak', 'busy-0', 1000)")
 
     def _new_job(self, rng):

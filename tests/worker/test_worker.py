@@ -552,7 +552,7 @@ def test_a_job_that_needs_a_later_release_is_left_for_its_workers(sync_app, sql,
 
 @pytest.mark.slow
 def test_a_worker_ignores_what_a_later_schema_adds_to_a_claim(sync_app, sql):
-    source = sql.value("select pg_get_functiondef('conveyor.start_jobs'::regproc)")
+    source = sql.value("select pg_get_functiondef('conveyor.write_jobs'::regproc)")
     extended = source.replace(" as fields", """ || ',{"colour":"red"},null,false,7' as fields""")
     assert extended != source
     sql(extended)

@@ -13,7 +13,7 @@ from conveyor_pg.values.job import Job, build_job
 
 
 class Claim(msgspec.Struct, array_like=True, order=True, gc=False):
-    """A claimed job, in the field order of the function start_jobs. Claims sort in run order."""
+    """A claimed job, in the field order of the function write_jobs. Claims sort in run order."""
 
     priority: int
     id: int

@@ -25,6 +25,7 @@ declare
   queue text;
   is_watched boolean;
   is_guarded boolean;
+  completes_first boolean := returned is not null;  -- Otherwise the first claim may, in its own statement.
   all_recorded boolean;
   unrecorded json;
   due record;
@@ -46,6 +47,7 @@ begin
     if asks -> place ? 'has_outcomes' then
       settled := settled || queues[place];
     end if;
+    completes_first := completes_first or asks -> place ?| '{looks,runs_groups}';
   end loop;
   select exists (select from conveyor.watchers where queue_name = any (queues) and expires_at > statement_timestamp()),
          exists (select from conveyor.breakers where queue_name = any (settled))
@@ -55,7 +57,8 @@ begin
     ignored := set_config('conveyor_pg.unwatched', 'on', true);
   end if;
 
-  if completed_ids is not null then
+  completes_first := completes_first or is_watched or is_guarded;
+  if completes_first and completed_ids is not null then
     all_recorded := conveyor.complete_jobs(worker, completed_ids, completed_claims, results);
   end if;
   if returned is not null then
@@ -108,7 +111,8 @@ begin
       ignored := set_config('conveyor_pg.has_expired_backlog', case when has_expired_backlog[place] then 'on' else '' end, true);
       claim := conveyor.claim_jobs(
         worker, queue, offered, (ask -> 'last_priority')::integer, (ask -> 'last_id')::bigint, skips_last_stalls,
-        (ask ->> 'ticket_cursor')::float8[]);
+        (ask ->> 'ticket_cursor')::float8[], null, case when all_recorded is null then completed_ids end, completed_claims, results);
+      all_recorded := coalesce(all_recorded, claim.all_recorded);
       slots := slots - coalesce(claim.filled, 0);
       -- If this claim could not read the pauses, a later queue must not profit by a moment's luck.
       must_not_claim := claim.has_pauses is null;
@@ -141,6 +145,10 @@ begin
       coalesce(check_due[place]::text, 'null'), ',', coalesce(is_tripping[place], false)::text, ',',
       coalesce(has_expired_backlog[place], false)::text, ']]');
   end loop;
+  if not completes_first and completed_ids is not null
+     and not coalesce(all_recorded, conveyor.complete_jobs(worker, completed_ids, completed_claims, results)) then
+    unrecorded := conveyor.unrecorded_outcomes(worker, completed_ids, completed_claims, returned);
+  end if;
   return concat('[', coalesce(unrecorded, '[]'), ',[', answers, ']]');
 end $$;
 

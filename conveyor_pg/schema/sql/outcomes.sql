@@ -14,28 +14,7 @@ begin
     least(cap, greatest(base, base * 2 ^ least(greatest(attempt, 1) - 1, 60) * (0.8 + 0.4 * random()))));
 end $$;
 
--- Returns whether every outcome was recorded. The arrays are in order of id, so width_bucket() finds
--- a job's place in them by bisection. `results` is null when no job returned anything.
-create function conveyor.complete_jobs(worker text, ids bigint[], claims bigint[], results jsonb)
-returns boolean language plpgsql as $$
-declare
-  is_unwatched constant boolean := conveyor.is_unwatched();
-  recorded integer;
-begin
-  update conveyor.jobs
-  set state = conveyor.constant_state('completed'), finished_at = statement_timestamp(),
-      quiet_toggle = quiet_toggle <> (is_unwatched and parent_id is null and is_key_shared is not true),
-      result = case when results is not null then nullif(results -> (width_bucket(id, ids) - 1), 'null') end
-  where ctid = any (array(
-    select ctid from conveyor.jobs
-    where id = any (ids)
-      and (state = 'active' and claim = claims[width_bucket(id, ids)] and worker_id = worker) is true
-    for no key update skip locked));
-  get diagnostics recorded = row_count;
-  return recorded = cardinality(ids);
-end $$;
-
--- Records every other ending: a retry, a final failure, or a job given back with its attempt unspent. If
+-- Records every ending but completion, which is in start.sql: a retry, a final failure, or a job given back with its attempt unspent. If
 -- someone has asked to cancel the job, any of those cancels it. An error that names `steps` is their ChildFailed.
 create function conveyor.return_jobs(worker text, outcomes jsonb) returns boolean
 language plpgsql as $$
