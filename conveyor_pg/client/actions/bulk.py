@@ -1,8 +1,181 @@
-"""Changes to every job that a filter matches."""
+"""Changes to every job that a filter matches.
 
+A call stops after `timeout`, so that no proxy gives up on it. Its result's `next` then says how far
+it got, and the same call with that `next` goes on. Each reply counts the earlier calls' work too.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, Unpack
+
+import msgspec
+
+from conveyor_pg import _checks
+from conveyor_pg._ops.search.bulk import STATES_FOR
 from conveyor_pg.client.actions import Action, Reply, counted
-from conveyor_pg.client.queue import Queue
+from conveyor_pg.client.filters import FilterFields, Selection
+from conveyor_pg.client.listing import newest_id
 from conveyor_pg.client.store import Store
+from conveyor_pg.errors import InvalidValue, SearchTimeout
+from conveyor_pg.values.search import BulkCount
+
+
+class Tally(msgspec.Struct, frozen=True):
+    count: int
+    descendants: int
+    running: int
+    skipped: int
+    is_complete: bool
+    share_done: float
+    next: str | None
+    """Goes on from here. A dry run's starts the change, and spares the jobs that are added later."""
+
+
+class _Position(NamedTuple):
+    """How far a change has got through the ids, and what it has done on the way."""
+
+    after: int
+    through: int
+    changed: int = 0
+    descendants: int = 0
+    running: int = 0
+    skipped: int = 0
+    millionths_done: int = 0
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not re.fullmatch(r"[0-9]{1,19}(-[0-9]{1,19}){6}", text):
+            raise InvalidValue(f"next must come from an earlier reply, not be {text!r:.60}")
+        return cls(*map(int, text.split("-")))
+
+    def __str__(self) -> str:
+        return "-".join(map(str, self))
+
+    def plus(self, more: BulkCount, after: int, share_of_rest: float) -> "_Position":
+        return _Position(
+            after,
+            self.through,
+            self.changed + more,
+            self.descendants + more.descendants,
+            self.running + more.running,
+            self.skipped + more.skipped,
+            self.millionths_done + int((10**6 - self.millionths_done) * share_of_rest),
+        )
+
+
+class BulkAction(NamedTuple):
+    verb: str
+    does: str
+    did: str
+    effect: str
+    why_skipped: str
+
+    @property
+    def states(self) -> tuple[Any, ...]:
+        return tuple(STATES_FOR[self.verb])
+
+    def as_action(self) -> Action:
+        def action(
+            store: Store,
+            actor: str | None,
+            *,
+            timeout: str | float = "10s",
+            next: str | None = None,
+            dry_run: bool = False,
+            **fields: Unpack[FilterFields],
+        ) -> Reply:
+            if fields.get("queue_name") is None:
+                raise InvalidValue(f"give a queue_name, or {_checks.ALL!r} for every queue")
+            return self._run(store, Selection.parse(fields), timeout, next, dry_run)
+
+        action.__name__ = f"{self.verb}_jobs"
+        return action
+
+    def _run(
+        self, store: Store, chosen: Selection, timeout: Any, next: str | None, dry_run: bool
+    ) -> Reply:
+        start = _Position(0, newest_id(store)) if next is None else _Position.parse(next)
+        if self.verb == "retry" and chosen.states is None:
+            # Only a job that is chosen by its id is retried after someone has cancelled it.
+            chosen = chosen._replace(states=self.states if "ids" in chosen.where else ("failed",))
+        change: Callable[..., BulkCount] = getattr(store, f"{self.verb}_jobs")
+        arguments = chosen.arguments | {"queue_name": chosen.queue_name or _checks.ALL}
+        bounds = {"after": start.after, "through": start.through, "timeout": timeout}
+        try:
+            end = start.plus(change(**arguments, **bounds, dry_run=dry_run), start.through, 1)
+        except SearchTimeout as stop:
+            end = start.plus(stop.found, stop.after, stop.share_done)
+        is_complete = end.after >= end.through
+        following = str(start) if dry_run else None if is_complete else str(end)
+        tally = Tally(*end[2:6], is_complete, end.millionths_done / 10**6, following)
+        chosen = chosen._replace(states=chosen.states or self.states)
+        return self.describe(chosen, tally, dry_run)
+
+    def describe(self, chosen: Selection, tally: Tally, dry_run: bool) -> Reply:
+        jobs = counted(tally.count)
+        if tally.descendants:
+            jobs += f" and {counted(tally.descendants, 'descendant')}"
+            jobs += f", {tally.count + tally.descendants:,} in all"
+        percent = f"{int(100 * tally.share_done)}%"
+        if not dry_run:
+            so_far = "" if tally.is_complete else f" so far, with {percent} of the search done"
+            message = f"{self.did} {jobs}{so_far}."
+        elif not tally.is_complete:
+            message = f"This {self.does} at least {jobs}: the {chosen}. {self.effect}"
+        elif tally.count:
+            message = f"This {self.does} {jobs}: the {chosen}. {self.effect}"
+        else:
+            message = f"There is nothing to {self.verb} among the {chosen}."
+
+        warnings = []
+        if dry_run and not tally.is_complete:
+            warnings.append(
+                f"The count stopped after {percent} of the search. The change goes on to the end, "
+                "so it may reach many more."
+            )
+        if tally.running:
+            warnings.append(
+                f"Running, so only asked to stop: {counted(tally.running)}. "
+                "A handler that does not check may still finish."
+            )
+        if tally.skipped:
+            warnings.append(f"Left alone: {counted(tally.skipped)}, {self.why_skipped}.")
+        others = len(set(chosen.where.get("ids") or ())) - tally.count - tally.skipped
+        if tally.is_complete and others > 0:
+            warnings.append(f"Gone, or not in a state to {self.verb}: {others:,} of those chosen.")
+        return Reply(message, tally, tuple(warnings))
+
+
+BULK_ACTIONS = [
+    BulkAction(
+        "retry",
+        "retries",
+        "Retried",
+        "Each is due at once, with all of its attempts. Pauses and limits still apply.",
+        "superseded by newer data",
+    ),
+    BulkAction(
+        "promote",
+        "promotes",
+        "Promoted",
+        "Each is due at once. Pauses and limits still apply.",
+        "waiting for a signal or for children",
+    ),
+    BulkAction(
+        "cancel",
+        "cancels",
+        "Cancelled",
+        "They can be retried for as long as they are kept.",
+        "finished in the meantime",
+    ),
+    BulkAction(
+        "remove",
+        "removes",
+        "Removed",
+        "They are deleted for good.",
+        "in a flow that is still under way",
+    ),
+]
 
 
 def retry_failed(
@@ -13,10 +186,11 @@ def retry_failed(
     job_name: str | None = None,
     dry_run: bool = False,
 ) -> Reply:
-    count = Queue(queue_name, store=store).retry_jobs(job_name, dry_run=dry_run)
-    if dry_run:
-        return Reply(f"This retries {counted(count)}, each with all of its attempts.", count)
-    return Reply(f"Retried {count:,}.", count)
+    """Retries in one call, however long that takes. Its result is only the count."""
+    count = store.retry_jobs(_checks.name("queue_name", queue_name), job_name, dry_run=dry_run)
+    tally = Tally(count, count.descendants, count.running, count.skipped, True, 1, None)
+    chosen = Selection(queue_name, ("failed",), job_name, {})
+    return BULK_ACTIONS[0].describe(chosen, tally, dry_run)._replace(result=int(count))
 
 
-ACTIONS: list[Action] = [retry_failed]
+ACTIONS: list[Action] = [*(each.as_action() for each in BULK_ACTIONS), retry_failed]
