@@ -48,11 +48,12 @@ def upgrade(install: Install) -> None:
         ),
         CreateIndex(
             "create index jobs_ungrouped on conveyor.jobs (queue_name, priority, id) "
-            "where state = 'waiting' and group_name is null"
+            "with (deduplicate_items = off) where state = 'waiting' and group_name is null"
         ),
         CreateIndex(
             "create index jobs_by_name on conveyor.jobs "
-            "(queue_name, name, num_nonnulls(group_name), priority, id) where state = 'waiting'"
+            "(queue_name, name, num_nonnulls(group_name), priority, id) "
+            "with (deduplicate_items = off) where state = 'waiting'"
         ),
         CreateIndex(
             "create index jobs_by_group on conveyor.jobs (queue_name, "

@@ -118,12 +118,13 @@ exception when feature_not_supported then
   null;  -- a server built without lz4
 end $$;
 
--- The order of work, for jobs that have no group.
-create index jobs_ungrouped on conveyor.jobs (queue_name, priority, id) where state = 'waiting' and group_name is null;
+-- The order of work, for jobs that have no group. Keys that end in the id have no duplicates to look for.
+create index jobs_ungrouped on conveyor.jobs (queue_name, priority, id) with (deduplicate_items = off)
+  where state = 'waiting' and group_name is null;
 -- The same within one name, followed by that name's grouped jobs. It lets a claim step over a paused
 -- name in one probe.
 create index jobs_by_name on conveyor.jobs (queue_name, name, num_nonnulls(group_name), priority, id)
-  where state = 'waiting';
+  with (deduplicate_items = off) where state = 'waiting';
 create index jobs_due on conveyor.jobs (queue_name, run_at) where state = 'delayed';
 create index jobs_due_by_name on conveyor.jobs (queue_name, name, run_at) where state = 'delayed';
 -- Rescue, retention, counts and waiting until idle.

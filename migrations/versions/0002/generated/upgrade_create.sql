@@ -2214,7 +2214,7 @@ end $$;
 -- What it appends for other adds' rows does no harm.
 create function conveyor.on_jobs_inserted() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp
-set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+set enable_seqscan = off set enable_sort = off set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
   is_alone constant boolean := current_setting('conveyor_pg.lowest_id') like '-%';
   forgotten constant text := set_config('conveyor_pg.lowest_id', '', true);
