@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from conveyor_pg import InvalidValue, NewJob, _checks
+from conveyor_pg._payloads.text import decoder
 
 _NOT_OPTIONS = {"queue_name", "children", "on_child_failure"}
 _MAX_JOB_CHARS = 32 * 1024 * 1024  # a payload's limit, and as much again for spaces and escapes
@@ -13,25 +14,6 @@ _BLOCK_CHARS = 1024 * 1024
 _LONGEST_TOKEN = 10
 
 _spaces = re.compile(r"\s*")
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in fields:
-            raise ValueError(f"the key {key!r:.40} is given twice")
-        fields[key] = value
-    return fields
-
-
-_decoder = json.JSONDecoder(object_pairs_hook=_object)
-
-
-def parse_json(what: str, text: str) -> Any:
-    try:
-        return _decoder.decode(text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidValue(f"{what} is not JSON: {error}") from None
 
 
 class JobFile:
@@ -69,7 +51,7 @@ class JobFile:
     def _value(self) -> Any:
         while True:
             try:
-                value, end = _decoder.raw_decode(self._text, self._at)
+                value, end = decoder.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 near_end = error.pos + _LONGEST_TOKEN >= len(self._text)
                 if not ((near_end or error.msg.startswith("Unterminated")) and self._read_more()):

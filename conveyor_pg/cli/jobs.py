@@ -9,23 +9,16 @@ from typing import Any
 import click
 
 from conveyor_pg import JobState, NotFound, Queue, Store
-from conveyor_pg._display import span
+from conveyor_pg._display import printable, span
 from conveyor_pg.cli.app import Command, Exit, json_option, main, with_store
 from conveyor_pg.cli.output import cell, console, print_json, say, table
 from conveyor_pg.cli.steps import describe_steps
 from conveyor_pg.client.actions import LeftAlone
-from conveyor_pg.client.actions.jobs import (
-    CANCEL,
-    REMOVE,
-    RETRY,
-    RETRY_AFRESH,
-    JobAction,
-    find_job,
-)
+from conveyor_pg.client.actions import Action, LeftAlone, perform
+from conveyor_pg.client.actions import jobs as one_job
+from conveyor_pg.client.actions.jobs import find_job
 from conveyor_pg.values.job import FINISHED, STATES, parse_state
 from conveyor_pg.values.steps import NO_TIMEOUT
-
-_IF_SET = ("meta", "ordered")
 
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 name_option = click.option("--job-name", metavar="NAME", help="Only jobs of this name.")
@@ -38,7 +31,7 @@ class StateChoice(click.Choice[str]):
 
 @main.group()
 def jobs() -> None:
-    """List, show, retry, cancel and remove jobs."""
+    """List, show, edit, retry, cancel and remove jobs."""
 
 
 @jobs.command("list")
@@ -72,34 +65,6 @@ def list_jobs(
     )
 
 
-@jobs.command()
-@click.argument("job_id", type=int)
-@json_option
-@with_store
-def show(store: Store, job_id: int, as_json: bool) -> None:
-    """Show one job in full, and its steps in brief."""
-    job = find_job(store, job_id)
-    fields, steps = job.as_dict(), Queue(job.queue_name, store=store).get_steps(job_id)
-    if as_json:
-        return print_json(fields | ({"steps": steps} if steps else {}))
-    if job.run_at == NO_TIMEOUT:
-        fields["run_at"] = "when a signal comes" if job.state == "delayed" else None
-    for key, value in fields.items():
-        if key not in ("errors", "logs") and value is not None and (value or key not in _IF_SET):
-            is_json = key in ("data", "result", "progress", "meta") or isinstance(value, int)
-            say(f"{key:14}{json.dumps(value, ensure_ascii=False) if is_json else cell(value)}")
-    for line in describe_steps(steps):
-        say(f"{'step':14}{line}")
-    for line in job.logs:
-        say(f"{'log':14}{line}")
-    for error in job.errors:
-        attempt = "" if error.attempt is None else f"attempt {error.attempt} "
-        say(f"{'error':14}{attempt}at {cell(error.at)}: {error.type}: {error.message}")
-        for line in (error.traceback or "").splitlines() if error is job.errors[-1] else ():
-            say(f"{'':14}{line}")
-    return None
-
-
 def _selection(command: Command) -> Command:
     ids = click.argument("job_ids", type=int, nargs=-1)
     queue = click.option("--queue", help="In place of ids: the matching jobs of this queue.")
@@ -122,24 +87,33 @@ def _confirm_and_act(
 
 
 def _act_on_ids(
-    action: JobAction, store: Store, job_ids: tuple[int, ...], yes: bool, as_json: bool
+    action: Action, store: Store, job_ids: tuple[int, ...], yes: bool, as_json: bool
 ) -> None:
-    found = [find_job(store, job_id) for job_id in dict.fromkeys(job_ids)]
-    below = action.count_descendants(store, found)
-    skipped = []
+    """Says what it would do to each job, asks once, and says what happened to each."""
+    chosen = {job_id: find_job(store, job_id).state for job_id in job_ids}
 
-    def act() -> int:
-        for job in found:
-            try:
-                action.apply(store, job)
-            except LeftAlone as refusal:
-                skipped.append(job)
-                click.echo(refusal, err=True)
-        return len(found) - len(skipped)
+    def apply(job_id: int, dry_run: bool) -> bool:
+        # A job that completes while the question is open must not be run again unasked.
+        is_again = getattr(action, "func", None) is one_job.retry and chosen[job_id] == "completed"
+        extra = {"completed": True} if is_again else {}
+        try:
+            reply = perform(action, store, id=job_id, dry_run=dry_run, **extra)
+        except LeftAlone as refusal:
+            click.echo(printable(str(refusal)), err=True)
+            return False
+        if dry_run or not as_json:
+            click.echo(printable(reply.message), err=dry_run)
+        for warning in reply.warnings:
+            click.echo(printable(f"Warning: {warning}"), err=True)
+        return True
 
-    detail = f" and {below:,} below in the flow" if below else ""
-    _confirm_and_act(action.verb, len(found), detail, yes, as_json, act)
-    if skipped:
+    able = [job_id for job_id in chosen if yes or apply(job_id, dry_run=True)]
+    if able and not yes:
+        click.confirm("Go ahead?", abort=True, err=True)
+    changed = sum(apply(job_id, dry_run=False) for job_id in able)
+    if as_json:
+        print_json({"changed": changed})
+    if changed < len(chosen):
         sys.exit(Exit.FAILED)
 
 
@@ -161,12 +135,12 @@ def retry(
     yes: bool,
     as_json: bool,
 ) -> None:
-    """Run failed or cancelled jobs again: by id, or every failed job of --queue."""
+    """Run finished jobs again: by id, or every failed job of --queue."""
     if (queue := _by_queue(job_ids, queue, job_name)) is None:
-        return _act_on_ids(RETRY_AFRESH if afresh else RETRY, store, job_ids, yes, as_json)
+        return _act_on_ids(partial(one_job.retry, afresh=afresh), store, job_ids, yes, as_json)
     retry_all = partial(Queue(queue, store=store).retry_jobs, job_name, afresh=afresh)
     count = retry_all(dry_run=True)
-    return _confirm_and_act(RETRY.verb, count, " that failed", yes, as_json, retry_all)
+    return _confirm_and_act("Retry", count, " that failed", yes, as_json, retry_all)
 
 
 @jobs.command()
@@ -176,7 +150,7 @@ def retry(
 @with_store
 def cancel(store: Store, job_ids: tuple[int, ...], yes: bool, as_json: bool) -> None:
     """Cancel waiting or running jobs."""
-    _act_on_ids(CANCEL, store, job_ids, yes, as_json)
+    _act_on_ids(one_job.cancel, store, job_ids, yes, as_json)
 
 
 @jobs.command()
@@ -197,7 +171,7 @@ def remove(
 ) -> None:
     """Delete jobs: by id, or those of --queue in one --state."""
     if (queue := _by_queue(job_ids, queue, job_name, state, older_than)) is None:
-        return _act_on_ids(REMOVE, store, job_ids, yes, as_json)
+        return _act_on_ids(one_job.remove, store, job_ids, yes, as_json)
     if state is None or (state == "unstarted" and older_than):
         raise click.UsageError("--queue needs a --state, and --older-than a finished one")
     chosen = Queue(queue, store=store)
@@ -208,7 +182,7 @@ def remove(
         return chosen.clean(state, job_name, older_than=older_than or 0, dry_run=dry_run)
 
     return _confirm_and_act(
-        REMOVE.verb,
+        "Remove",
         run(dry_run=True),
         f" ({state}), and any below them in a flow",
         yes,

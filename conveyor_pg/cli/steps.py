@@ -8,27 +8,19 @@ import click
 
 from conveyor_pg import Queue, SignalResult, Step, Store
 from conveyor_pg.cli.app import Exit, json_option, main, with_store
-from conveyor_pg.cli.job_file import parse_json
+from conveyor_pg._payloads.text import parse_json
+from conveyor_pg.client.actions.jobs import SIGNAL_VERDICTS, quoted
 from conveyor_pg.cli.output import cell, print_json, say
 
 _FIRST, _LAST = 5, 15
 _RESULT_CHARS = 100
 
-_VERDICTS = {
-    SignalResult.SENT: (0, "Sent the signal {name} to job {id}."),
-    SignalResult.DUPLICATE: (
-        Exit.DUPLICATE,
-        "Not sent: job {id} already has a signal {name}, and keeps that one.",
-    ),
-    SignalResult.TIMED_OUT: (
-        Exit.TIMED_OUT,
-        "Not sent: job {id} has given up waiting for the signal {name}.",
-    ),
-    SignalResult.FINISHED: (Exit.FAILED, "Not sent: job {id} has finished."),
-    SignalResult.MISSING: (
-        Exit.NOT_FOUND,
-        "Not sent: there is no job {id}; a finished job may have been pruned.",
-    ),
+_EXIT_FOR = {
+    SignalResult.SENT: 0,
+    SignalResult.DUPLICATE: Exit.DUPLICATE,
+    SignalResult.TIMED_OUT: Exit.TIMED_OUT,
+    SignalResult.FINISHED: Exit.FAILED,
+    SignalResult.MISSING: Exit.NOT_FOUND,
 }
 
 
@@ -49,12 +41,11 @@ def signal(store: Store, job_id: int, name: str, data: str, as_json: bool) -> No
     result = SignalResult.MISSING
     if job is not None:
         result = Queue(job.queue_name, store=store).signal(job_id, name, value)
-    code, words = _VERDICTS[result]
     if as_json:
         print_json({"result": result})
     else:
-        say(words.format(id=job_id, name=json.dumps(name, ensure_ascii=False)))
-    sys.exit(code)
+        say(SIGNAL_VERDICTS[result].format(id=job_id, name=quoted(name)))
+    sys.exit(_EXIT_FOR[result])
 
 
 def describe_steps(steps: list[Step]) -> Iterator[str]:

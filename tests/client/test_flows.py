@@ -2,7 +2,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from conveyor_pg import ChildFailed, JobFailed, NewJob, Snooze, Unrecoverable
-from conveyor_pg.client.actions.jobs import CANCEL, REMOVE
+from conveyor_pg.client.actions.jobs import cancel, remove
 from conveyor_pg.contrib.prometheus import instrument
 from tests.support import PROMPTLY, Recorder, changed, stays, wait_for, wait_for_state
 
@@ -320,8 +320,9 @@ def test_counts_are_right_for_flows_that_span_batches(sync_app, sql):
     sql(
         "update conveyor.jobs set state = 'completed', claim = 1 where parent_id = %s", begun.id + 1
     )
-    assert CANCEL.count_descendants(store, [wide, wide.children[0], begun]) == 1201
-    assert REMOVE.count_descendants(store, [begun]) == 2
+    assert "with 1,200 jobs below" in cancel(store, None, id=wide.id, dry_run=True).message
+    assert "with 1 job below" in cancel(store, None, id=begun.id, dry_run=True).message
+    assert "with 2 jobs below" in remove(store, None, id=begun.id, dry_run=True).message
     queue.cancel(wide.id)
     assert queue.retry_jobs(state="cancelled", dry_run=True) == 1202
     assert queue.retry_jobs(state="cancelled") == 1202

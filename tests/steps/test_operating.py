@@ -10,7 +10,7 @@ from conveyor_pg import AsyncSteps, NewJob, Steps, Unrecoverable
 from conveyor_pg._ops import workers
 from conveyor_pg._ops.jobs import manage
 from conveyor_pg.client.actions import LeftAlone
-from conveyor_pg.client.actions.jobs import PROMOTE
+from conveyor_pg.client.actions.jobs import promote
 from conveyor_pg.contrib.prometheus import QueueCollector, instrument
 from tests.support import changed
 
@@ -77,7 +77,7 @@ def test_promote_ends_a_sleep_and_leaves_a_wait_for_a_signal(new_role, sync_app,
     job = queue.add("n", "3d")
     worker.drain()
     with pytest.raises(LeftAlone, match="waiting for a signal"):
-        PROMOTE.apply(store, job)
+        promote(store, None, id=job.id)
     assert queue.cancel(job.id) and queue.retry(job.id, afresh=True)
     queue.signal(job.id, "approval", "yes")
     worker.drain()

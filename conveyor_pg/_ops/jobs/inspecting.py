@@ -32,6 +32,11 @@ def get_standing(job_id: int) -> Op[Standing]:
     return Standing(*rows[0]) if rows else Standing()
 
 
+def count_retried_below(job_id: int) -> Op[int]:
+    [(count,)] = yield statement("jobs/count_retried_below", id=job_id)
+    return int(count)
+
+
 def get_data_text(job_id: int, most_bytes: int) -> Op[str | None]:
     rows = yield statement("jobs/get_data_text", id=job_id, most=most_bytes)
     return rows[0][0] if rows else None
