@@ -280,6 +280,8 @@ drop function conveyor.set_schedules(text,text,bigint,jsonb);
 
 drop function conveyor.save_schedule(text,jsonb,text,boolean,boolean);
 
+drop function conveyor.children_by_state(bigint[],text[],integer,integer);
+
 drop function conveyor.child_ids(bigint);
 
 drop function conveyor.read_payloads(bigint[],text[],integer,boolean);
@@ -313,6 +315,8 @@ drop function conveyor.remove_with_flows(bigint[],text[],text);
 drop function conveyor.removable_jobs(bigint[],text[],text);
 
 drop function conveyor.restart_with_flows(bigint[],boolean);
+
+drop function conveyor.jobs_to_restart(bigint[],boolean);
 
 drop function conveyor.keeps_its_time(conveyor.jobs);
 

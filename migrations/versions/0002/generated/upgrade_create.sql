@@ -2450,19 +2450,11 @@ create function conveyor.keeps_its_time(job conveyor.jobs) returns boolean langu
   select job.claim = 0 or job.state <> 'cancelled'
 $$;
 
--- Failed or cancelled jobs start again with all of their attempts, unless they have been superseded. So
--- do the descendants that would stop a parent, and those that were cancelled with it. An expiry that
--- has passed is dropped. A completed job loses its result, progress and steps. Returns every job that it has changed.
-create function conveyor.restart_with_flows(ids bigint[], with_completed boolean default false) returns bigint[] language plpgsql
-set lock_timeout = '5s' set enable_seqscan = off set enable_bitmapscan = off
+-- The jobs that a retry of `ids` reaches, those of them that have a dedup_key, and the parents that it may hold back.
+create function conveyor.jobs_to_restart(
+  ids bigint[], with_completed boolean default false, out chosen bigint[], out keyed bigint[], out parents bigint[]
+) language plpgsql stable set enable_seqscan = off set enable_bitmapscan = off
 set plan_cache_mode = force_generic_plan set jit = off as $$
-declare
-  chosen bigint[];
-  keyed bigint[];
-  parents bigint[];
-  held_back bigint[];
-  to_check bigint[];
-  stepped bigint[];
 begin
   with recursive stopped as (
     select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null as has_key from conveyor.jobs j
@@ -2486,6 +2478,23 @@ begin
     from above where id is not null)
   select array_agg(id), array_agg(id) filter (where has_key), array(select id from above where id is not null)
   into chosen, keyed, parents from stopped;
+end $$;
+
+-- Failed or cancelled jobs start again with all of their attempts, unless they have been superseded. So
+-- do the descendants that would stop a parent, and those that were cancelled with it. An expiry that
+-- has passed is dropped. A completed job loses its result, progress and steps. Returns every job that it has changed.
+create function conveyor.restart_with_flows(ids bigint[], with_completed boolean default false) returns bigint[] language plpgsql
+set lock_timeout = '5s' set enable_seqscan = off set enable_bitmapscan = off
+set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  chosen bigint[];
+  keyed bigint[];
+  parents bigint[];
+  held_back bigint[];
+  to_check bigint[];
+  stepped bigint[];
+begin
+  select * into chosen, keyed, parents from conveyor.jobs_to_restart(ids, with_completed);
   -- A parent that is running is locked too, so that it sees this change if its attempt gives it back.
   perform conveyor.lock_jobs(chosen || parents, keyed);
   if with_completed then
@@ -2912,6 +2921,21 @@ create function conveyor.child_ids(parent bigint) returns bigint[] language plpg
 set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 begin
   return array(select id from (select id from conveyor.jobs where parent_id = parent offset 0) children order by id);
+end $$;
+
+-- For each parent and state that has any: how many children, up to `most`, and the first few of them.
+create function conveyor.children_by_state(parents bigint[], states text[], shown integer, most integer)
+returns table (parent bigint, its_state text, total bigint, ids bigint[]) language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+begin
+  return query
+    select above, wanted, counted.children, array(
+      select id from (select id from conveyor.jobs where parent_id = above and state = wanted limit 500) any_few
+      order by id limit shown)
+    from unnest(parents) above, unnest(states) wanted, lateral (
+      select count(*) from (select from conveyor.jobs where parent_id = above and state = wanted limit most) each
+    ) counted (children)
+    where counted.children > 0;
 end $$;
 
 -- `given` has a schedule's columns, and `upcoming`, its first tick after now. Saving the same timing again
