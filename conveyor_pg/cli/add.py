@@ -6,8 +6,8 @@ from typing import Any, TextIO
 import click
 
 from conveyor_pg import InvalidType, InvalidValue, Queue, Store, _checks
-from conveyor_pg.cli.app import json_option, main, with_store
 from conveyor_pg._payloads.text import parse_json
+from conveyor_pg.cli.app import json_option, main, with_store
 from conveyor_pg.cli.job_file import JobFile
 from conveyor_pg.cli.output import console, print_json, say
 

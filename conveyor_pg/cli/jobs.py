@@ -1,6 +1,5 @@
 """Looking at jobs and changing them, and schedules."""
 
-import json
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -11,14 +10,11 @@ import click
 from conveyor_pg import JobState, NotFound, Queue, Store
 from conveyor_pg._display import printable, span
 from conveyor_pg.cli.app import Command, Exit, json_option, main, with_store
-from conveyor_pg.cli.output import cell, console, print_json, say, table
-from conveyor_pg.cli.steps import describe_steps
-from conveyor_pg.client.actions import LeftAlone
+from conveyor_pg.cli.output import console, print_json, say, table
 from conveyor_pg.client.actions import Action, LeftAlone, perform
 from conveyor_pg.client.actions import jobs as one_job
 from conveyor_pg.client.actions.jobs import find_job
 from conveyor_pg.values.job import FINISHED, STATES, parse_state
-from conveyor_pg.values.steps import NO_TIMEOUT
 
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 name_option = click.option("--job-name", metavar="NAME", help="Only jobs of this name.")

@@ -127,6 +127,7 @@ class Dashboard:
         body = await _arguments.from_body(change, request)
         reply = await run_in_threadpool(partial(perform, change, self._store, user, **body))
         if not body.get("dry_run"):
+            body.pop("data_json", None)  # A payload stays out of the log.
             logger.info("%r did %s with %r", user, change.__name__, body)
         return _json(reply._replace(result=as_json(reply.result))._asdict())
 

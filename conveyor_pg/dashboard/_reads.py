@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from conveyor_pg import Job, JobState, Store
+from conveyor_pg import Job, JobState, Queue, Store
 from conveyor_pg.client.actions.jobs import find_job
 from conveyor_pg.values.pauses import OfGroups
 
@@ -87,6 +87,14 @@ def job(store: Store, *, id: int) -> Job[Any]:
     return find_job(store, id)
 
 
+def attempts(store: Store, *, id: int) -> object:
+    return find_job(store, id).attempts
+
+
+def steps(store: Store, *, id: int) -> object:
+    return Queue(find_job(store, id).queue_name, store=store).get_steps(id)
+
+
 def explain(store: Store, *, id: int) -> object:
     return store.explain(id)
 
@@ -99,5 +107,7 @@ READS: list[Callable[..., object]] = [
     schedules,
     jobs,
     job,
+    attempts,
+    steps,
     explain,
 ]

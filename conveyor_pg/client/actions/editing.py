@@ -111,7 +111,10 @@ def _surprises(store: Store, job: Job[Any], changes: dict[str, Any]) -> tuple[st
     elif job.ordered and "delay" in changes and _checks.seconds("delay", changes["delay"]):
         warnings.append("The later ordered jobs of its group wait for it.")
     if "data" in changes:
-        if job.state != "completed" and store._database.run(inspecting.get_standing(job.id)).has_steps:
+        if (
+            job.state != "completed"
+            and store._database.run(inspecting.get_standing(job.id)).has_steps
+        ):
             warnings.append("Its stored steps keep the results that they got from the old payload.")
         if job.dedup_key is not None:
             warnings.append("It keeps its dedup_key, even if that was made from the old payload.")
@@ -134,7 +137,9 @@ def add(
     options = {"group": group, "priority": priority, "max_attempts": max_attempts, "delay": delay}
     queue, checked = Queue(queue_name, store=store), check_options(options)
     new = _as_typed(_checks.name("the job's name", job_name), data_json or "null", **checked)
-    where = f"to the queue {quoted(queue_name)}" + (f", in the group {quoted(group)}" if group else "")
+    where = f"to the queue {quoted(queue_name)}" + (
+        f", in the group {quoted(group)}" if group else ""
+    )
     what = f"{where}, {_describe_change('delay', delay or 0)}"
     if dry_run:
         is_known = job_name in store.get_job_names().get(queue_name, ())

@@ -65,7 +65,9 @@ def obstacles(store: Store, job_id: int) -> tuple[str, ...]:
 
 
 def _when(moment: datetime) -> str:
-    return f"in {span(moment - datetime.now(UTC))}, at {moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+    return (
+        f"in {span(moment - datetime.now(UTC))}, at {moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+    )
 
 
 def _left_alone(store: Store, job_id: int, reason: str | None = None) -> LeftAlone:
@@ -121,11 +123,15 @@ def retry(
     if is_later and not standing.keeps_its_time and not standing.has_steps:
         warnings.append(f"Before it was cancelled, it was due {_when(job.run_at)}.")
     if job.state == "completed":
-        warnings.append("It has completed already, so its work is done twice. Its result is deleted.")
+        warnings.append(
+            "It has completed already, so its work is done twice. Its result is deleted."
+        )
         if standing.is_parent and not standing.has_steps:
             warnings.append("Its children do not run again, and it sees only those still stored.")
     if standing.has_steps and (afresh or job.state == "completed"):
-        warnings.append("Its steps and signals are forgotten, and the children of its steps let go.")
+        warnings.append(
+            "Its steps and signals are forgotten, and the children of its steps let go."
+        )
     elif standing.has_steps:
         message += " Its finished steps do not run again."
     if job.expires_at is not None and job.expires_at <= datetime.now(UTC):
@@ -211,7 +217,9 @@ def signal(
     )
     warnings = () if is_awaited else ("It is not waiting for a signal of that name just now.",)
     if dry_run and job.state not in FINISHED:
-        message = f"This sends the signal {quoted(name)} to {describe(job)}. It cannot be taken back."
+        message = (
+            f"This sends the signal {quoted(name)} to {describe(job)}. It cannot be taken back."
+        )
         return Reply(message, None, warnings)
     queue = Queue(job.queue_name, store=store)
     result = SignalResult.FINISHED if dry_run else queue.signal(id, name, data)

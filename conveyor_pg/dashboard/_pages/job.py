@@ -21,7 +21,9 @@ def job(store: Store, *, id: int) -> Context:
     return {
         "job": found,
         "due_at": None if found.run_at == NO_TIMEOUT else found.run_at,
-        "explanation": store.explain(id) if found.state not in FINISHED or has_cause_below else None,
+        "explanation": store.explain(id)
+        if found.state not in FINISHED or has_cause_below
+        else None,
         "is_abandoned": is_running and all(w.id != found.worker_id for w in store.get_workers()),
         "editable": None if is_running else get_editable(store, id),
         "attempts": attempts,
