@@ -93,7 +93,7 @@ def _act_on_ids(
         is_again = getattr(action, "func", None) is one_job.retry and chosen[job_id] == "completed"
         extra = {"completed": True} if is_again else {}
         try:
-            reply = perform(action, store, id=job_id, dry_run=dry_run, **extra)
+            reply = perform(action, store, None, id=job_id, dry_run=dry_run, **extra)
         except LeftAlone as refusal:
             click.echo(printable(str(refusal)), err=True)
             return False

@@ -1,11 +1,12 @@
 """A closer look at one job, for a person. Each read is bounded, however large the job or its flow."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from conveyor_pg._ops import Op, statement
 from conveyor_pg._ops.jobs.rows import job_from_row, select_jobs
 from conveyor_pg.values.job import Job, JobState
-from conveyor_pg.values.steps import Step
+from conveyor_pg.values.steps import Step, StepKind
 
 _WORST_FIRST = (
     "failed", "cancelled", "waiting-children", "active", "delayed", "waiting", "completed"
@@ -25,6 +26,7 @@ class Standing(NamedTuple):
     has_steps: bool = False
     is_needed_by_parent: bool = False
     is_parent: bool = False
+    awaited_kinds: Sequence[StepKind] = ()
 
 
 def get_standing(job_id: int) -> Op[Standing]:

@@ -11,7 +11,7 @@ from conveyor_pg._payloads.text import parse_json
 from conveyor_pg.client.actions import Action, LeftAlone, Reply, counted
 from conveyor_pg.client.queue import Queue
 from conveyor_pg.client.store import Store
-from conveyor_pg.errors import NotFound
+from conveyor_pg.errors import DatabaseError, NotFound
 from conveyor_pg.values.job import FINISHED, STATES, Job, JobState
 from conveyor_pg.values.steps import SignalResult, Step, StepKind
 
@@ -59,7 +59,7 @@ def obstacles(store: Store, job_id: int) -> tuple[str, ...]:
     """Why a job that someone has just sent on its way will not start, as warnings."""
     try:
         why = store.explain(job_id)
-    except NotFound:
+    except (NotFound, DatabaseError):  # The change is made, even if this role may not ask why.
         return ()
     return tuple(why.text.split("\n")[1:]) if _UNEXPECTED.intersection(why.obstacles) else ()
 
@@ -83,11 +83,6 @@ def _count_below(store: Store, job_id: int, states: tuple[JobState, ...]) -> int
 
 def _with_those_below(count: int) -> str:
     return f", with {counted(count)} below it in its flow" if count else ""
-
-
-def _awaited(store: Store, job: Job[Any], kind: StepKind) -> list[Step]:
-    steps, _ = get_latest_steps(store, job.id, 1000, 0)
-    return [step for step in steps if step.kind == kind and step.finished_at is None]
 
 
 def retry(
@@ -168,11 +163,11 @@ def promote(store: Store, actor: str | None, *, id: int, dry_run: bool = False) 
     job = find_job(store, id)
     if job.state != "delayed":
         raise _left_alone(store, id)
-    sleeps = _awaited(store, job, "sleep")
-    if not sleeps and "signal" in store.explain(id).obstacles:
+    awaited = store._database.run(inspecting.get_standing(id)).awaited_kinds
+    if awaited and "sleep" not in awaited:
         raise _left_alone(store, id, "it is waiting for a signal")
     if dry_run:
-        ends = f"ends the sleep {quoted(sleeps[0].name)} of" if sleeps else "ends the delay of"
+        ends = "ends the sleep of" if awaited else "ends the delay of"
         message = f"This {ends} {describe(job)}, which is due {_when(job.run_at)}."
         return Reply(f"{message} Pauses and limits still apply.")
     if not Queue(job.queue_name, store=store).promote(id):
@@ -212,8 +207,9 @@ def signal(
 ) -> Reply:
     job, data = find_job(store, id), parse_json("the signal's data", data_json or "null")
     _payloads.encode("the signal's data", data)
-    is_awaited = _checks.name("the signal's name", name) in (
-        step.name for step in _awaited(store, job, "signal")
+    waits = [step for step in get_latest_steps(store, id, 1000, 0)[0] if step.finished_at is None]
+    is_awaited = ("signal", _checks.name("the signal's name", name)) in (
+        (step.kind, step.name) for step in waits
     )
     warnings = () if is_awaited else ("It is not waiting for a signal of that name just now.",)
     if dry_run and job.state not in FINISHED:
