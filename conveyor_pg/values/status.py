@@ -26,6 +26,8 @@ class Backlog(msgspec.Struct, frozen=True):
     """Of the runnable or held: active jobs whose worker has died, which another must put back."""
     due_schedules: int = 0
     """Of the runnable or held: schedules that are due, which a worker must turn into jobs."""
+    estimated: list[str] = []
+    """The fields that come from a sample. Only `get_status(exact=False)` has any."""
 
 
 class GroupStatus(msgspec.Struct, frozen=True):
@@ -61,16 +63,6 @@ class GroupTotals(msgspec.Struct, frozen=True):
     pauses: int
     limits: int
     ramps: int
-
-
-class Activity(msgspec.Struct, frozen=True):
-    """One stretch of time: the jobs that finished in it, and those that were waiting at its end."""
-
-    start: datetime
-    length: timedelta
-    completed: int
-    failed: int
-    waiting: int
 
 
 class WorkerInfo(msgspec.Struct, frozen=True):

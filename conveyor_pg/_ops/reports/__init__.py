@@ -1,14 +1,16 @@
 """What an operator asks: what is there, who is working, and why is this job not running."""
 
+from typing import Any
+
+import msgspec
+
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, statement
 from conveyor_pg._ops.limits import get_breakers, get_group_limits, get_limits, get_ramps
 from conveyor_pg._ops.pauses import get_pauses, who_and_why
 from conveyor_pg.errors import NotFound
-from conveyor_pg.values.options import Duration
 from conveyor_pg.values.pauses import GroupPauseStatus, PauseStatus
 from conveyor_pg.values.status import (
-    Activity,
     Backlog,
     Explanation,
     GroupStatus,
@@ -28,15 +30,6 @@ def get_queue_names() -> Op[list[str]]:
 
 def get_job_names() -> Op[dict[str, list[str]]]:
     return dict((yield statement("reports/get_job_names")))
-
-
-def get_activity(target: Target, last: Duration, points: int) -> Op[list[Activity]]:
-    points = _checks.integer("points", points, 1, 1000)
-    step = round(1000 * _checks.seconds("last", last, at_least=1) / points)
-    rows = yield statement(
-        "reports/get_activity", **target.params, points=points, milliseconds=step
-    )
-    return [Activity(*row) for row in rows]
 
 
 def get_workers(target: Target) -> Op[list[WorkerInfo]]:
@@ -75,26 +68,52 @@ def get_groups(target: Target, limit: int) -> Op[list[GroupStatus]]:
     return [GroupStatus(*row) for row in rows]
 
 
-def _get_group_pauses(target: Target, limit: int) -> Op[list[GroupPauseStatus]]:
-    rows = yield statement("reports/get_group_pauses", **target.params, limit=limit)
+def _get_group_pauses(target: Target, limit: int, crowds: str | None) -> Op[list[GroupPauseStatus]]:
+    rows = yield statement("reports/get_group_pauses", **target.params, limit=limit, crowds=crowds)
     return [from_row(GroupPauseStatus, row) for row in rows]
 
 
-def get_status(target: Target, groups: int = 0) -> Op[Status]:
+def _estimate_backlog(target: Target, crowds: str, kinds: list[list[Any]]) -> Op[list[Backlog]]:
+    estimated: dict[tuple[str, str], list[str]] = {}
+    for queue_name, name, state, _ in kinds:
+        estimated.setdefault((queue_name, name), []).append(state)
+    grouped = {(queue_name, name) for queue_name, name, _, has_groups in kinds if has_groups}
+    backlog = []
+    for row in (yield statement("reports/estimate_backlog", **target.params, crowds=crowds)):
+        counted = Backlog(*row)
+        fields = set(estimated.get(row[:2], ()))
+        if "waiting" in fields:
+            fields.remove("waiting")
+            fields |= {"held"} if counted.paused else {"runnable", "oldest_runnable_age"}
+            if row[:2] in grouped:  # A group's pause can hold its jobs, and its order can delay them.
+                fields |= {"held", "delayed"}
+        backlog.append(msgspec.structs.replace(counted, estimated=sorted(fields)))
+    return backlog
+
+
+def get_status(target: Target, groups: int = 0, exact: bool = True) -> Op[Status]:
     groups = _checks.integer("groups", groups, 0, _MOST_GROUPS)
-    rows = yield statement("reports/get_pause_status", **target.params)
+    crowds = kinds = None
+    if not _checks.flag("exact", exact):
+        [(crowds, kinds)] = yield statement("reports/estimate_crowds")
+    if crowds is None:
+        rows = yield statement("reports/get_pause_status", **target.params)
+        backlog = yield from get_backlog(target)
+    else:
+        rows = yield statement("reports/estimate_pause_status", **target.params, crowds=crowds)
+        backlog = yield from _estimate_backlog(target, crowds, kinds or [])
     pauses = [from_row(PauseStatus, row) for row in rows]
     rows = yield statement("reports/get_group_totals", **target.params)
     totals = [GroupTotals(*row) for row in rows]
     return Status(
         pauses,
-        backlog=(yield from get_backlog(target)),
+        backlog,
         workers=(yield from get_workers(target)),
         limits=(yield from get_limits(target)),
         ramps=(yield from get_ramps(target)),
         breakers=(yield from get_breakers(target)),
-        groups=(yield from get_groups(target, groups)) if groups else [],
-        group_pauses=(yield from _get_group_pauses(target, groups)) if groups and totals else [],
+        groups=(yield from get_groups(target, groups)) if groups and exact else [],
+        group_pauses=(yield from _get_group_pauses(target, groups, crowds)) if groups and totals else [],
         group_limits=(yield from get_group_limits(target, groups)) if groups and totals else [],
         group_totals=totals,
     )

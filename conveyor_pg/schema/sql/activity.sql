@@ -3,7 +3,7 @@
 -- The queues of a target, each with the time from which its finished jobs are not yet counted.
 create function conveyor.uncounted_from(queue text, since timestamptz) returns table (queue_name text, start timestamptz)
 language sql stable as $$
-  select q, greatest(since, (select counted_until from conveyor.statistics_marks where queue_name = q))
+  select q, greatest(since, conveyor.counted_until(q))
   from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) q
 $$;
 
@@ -127,4 +127,39 @@ begin
            conveyor.percentile(waited, 0.5), conveyor.percentile(waited, 0.95), is_sampled, total_names
     from busiest, conveyor.add_histograms(run_times) ran, conveyor.add_histograms(waits) waited
     order by completed + failed desc, 1, 2;
+end $$;
+
+-- Works out activity from the jobs that are still stored, for steps that are finer than the statistics.
+-- A row counts the jobs that began to wait in one step after `since`, stopped waiting in another, and finished
+-- in a third. Only a job's latest wait is known.
+create function conveyor.count_activity(queue text, job_name text, since timestamptz, step interval)
+returns table (came timestamptz, went timestamptz, finished timestamptz, outcome text, jobs bigint)
+language plpgsql stable set enable_seqscan = off set jit = off set plan_cache_mode = force_custom_plan as $$
+declare
+  queues constant text[] := case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end;
+begin
+  return query
+    select date_bin(step, greatest(created_at, run_at, since), since), null::timestamptz, null::timestamptz,
+           null::text, count(*)
+    from conveyor.jobs
+    where queue_name = any (queues) and (job_name = '__all__' or name = job_name)
+      and (state = 'waiting' or state = 'delayed' and run_at <= statement_timestamp())
+    group by 1
+    union all
+    select date_bin(step, greatest(created_at, run_at, since), since),
+           date_bin(step, greatest(started_at, since), since), null, null, count(*)
+    from conveyor.jobs
+    where state = 'active' and queue_name = any (queues) and (job_name = '__all__' or name = job_name)
+    group by 1, 2
+    union all
+    select counted.*
+    from unnest(queues) q, unnest('{completed,failed,cancelled}'::text[]) ending,
+         conveyor.names_in_state(q, ending) known (name), lateral (
+      select date_bin(step, greatest(created_at, run_at, since), since),
+             date_bin(step, greatest(case when started_at >= run_at then started_at else finished_at end, since), since),
+             date_bin(step, finished_at, since), ending, count(*)
+      from conveyor.jobs j
+      where state = ending and state <> 'waiting' and queue_name = q and j.name = known.name and finished_at >= since
+      group by 1, 2, 3) counted
+    where job_name in (known.name, '__all__');
 end $$;

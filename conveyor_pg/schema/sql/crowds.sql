@@ -53,6 +53,14 @@ language sql immutable rows 1 as $$
   select * from unnest(crowds) where queue_name = queue and group_name is null
 $$;
 
+-- The ranges of names that lie between the crowds of one state. Neither end belongs to its range.
+create function conveyor.names_around(crowds conveyor.crowd[], queue text, wanted text)
+returns table (above text, below text) language sql immutable as $$
+  select coalesce(lag(name) over (order by name), ''), name
+  from (select name from conveyor.crowds_in(crowds, queue) where state = wanted
+        union all select repeat(E'\xf4\x8f\xbf\xbf', 64)) ends
+$$;
+
 -- count_grouped(), with the estimates of the crowds in place of their jobs.
 create function conveyor.count_grouped_around(queue text, crowds conveyor.crowd[])
 returns table (job_name text, held bigint, behind bigint, since timestamptz) language plpgsql stable rows 1
@@ -70,7 +78,7 @@ begin
     union all
     select name, count(*) filter (where standing = 'held'), count(*) filter (where standing = 'delayed'),
            min(due_at::timestamptz) filter (where standing = 'waiting')
-    from (select j.* from conveyor.names_around(array(select name from conveyor.crowds_in(crowds, queue) where state = 'waiting')),
+    from (select j.* from conveyor.names_around(crowds, queue, 'waiting'),
             lateral (select * from conveyor.job_times
                      where state = 'waiting' and queue_name = queue and name > above and name < below offset 0) j
           union all

@@ -36,6 +36,10 @@ returns bigint language sql stable
 create function conveyor.alias_lock_key() returns bigint language sql immutable
   return hashtextextended('conveyor', 11);
 
+-- Held by whoever moves a queue's mark, and shared by retention while it deletes jobs past the mark.
+create function conveyor.statistics_lock_key(queue text) returns bigint language sql immutable
+  return hashtextextended('conveyor' || queue, 12);
+
 -- A queue's sleep lock has two keys: this, and the hash of the queue's name. See wakeups.sql.
 create function conveyor.sleep_lock_class() returns integer language sql immutable
   return hashtext('conveyor');

@@ -35,10 +35,3 @@ create function conveyor.least_crowd() returns bigint language sql immutable ret
 -- Whether a sample has seen enough of some jobs to estimate their number.
 create function conveyor.is_evidence(jobs bigint, pages bigint) returns boolean language sql immutable
   return jobs >= 50 and pages >= 10;
-
--- The ranges of names that remain when some are left out. Neither end belongs to its range.
-create function conveyor.names_around(skipped text[]) returns table (above text, below text)
-language sql immutable rows 1 as $$
-  select coalesce(lag(name) over (order by name collate "C"), ''), name
-  from unnest(skipped || repeat(E'\xf4\x8f\xbf\xbf', 64)) name
-$$;

@@ -117,7 +117,7 @@ begin
                   where location = locations[place] offset 0) j;
 end $$;
 
--- The caller holds the queue's mark. Every queue writes the totals of all, so rows are locked in order.
+-- The caller holds the queue's statistics lock. Every queue writes the totals of all, so rows are locked in order.
 create function conveyor.record_statistics(queue text, jobs conveyor.sampled_job[]) returns void language plpgsql strict
 set jit = off set plan_cache_mode = force_generic_plan as $$
 begin
@@ -132,7 +132,7 @@ begin
     having (has_names or t.name is null) and (sum(sampled) > 0 or sum(waiting_change) <> 0))
   insert into conveyor.job_statistics as s
   select owner, summed.* from summed, unnest(array[queue, '__all__']) owner where owner = queue or name = '__all__'
-  order by owner = '__all__', length, start
+  order by owner = '__all__', name, length, start
   on conflict (queue_name, name, length, start) do update
   set completed = s.completed + excluded.completed, failed = s.failed + excluded.failed,
       cancelled = s.cancelled + excluded.cancelled, sampled = s.sampled + excluded.sampled,
@@ -141,13 +141,23 @@ begin
       waits = conveyor.add_histograms(array[s.waits, excluded.waits]);
 end $$;
 
--- Locks a queue's mark and returns it, or returns null if someone else has it.
-create function conveyor.take_mark(queue text) returns timestamptz language plpgsql set enable_seqscan = off set jit = off as $$
+create function conveyor.counted_until(queue text) returns timestamptz language plpgsql stable
+set enable_seqscan = off set jit = off as $$
 begin
-  if not pg_try_advisory_xact_lock(conveyor.statistics_lock_key(queue)) then
-    return null;
-  end if;
   return coalesce((select counted_until from conveyor.statistics_marks where queue_name = queue), '-infinity');
+end $$;
+
+-- Of some jobs that retention has locked, a sample of those that are not yet counted.
+create function conveyor.sample_doomed(locations tid[], counted_until timestamptz, most integer)
+returns conveyor.sampled_job[] language plpgsql as $$
+begin
+  return array(
+    select (j.name, j.state, j.due_at, j.started_at, j.finished_at, weight)::conveyor.sampled_job
+    from (select array_agg(location) from conveyor.job_times
+          where location = any (locations) and (finished_at >= counted_until) is true
+          group by name, date_bin('15 s', finished_at, 'epoch')) steps (found),
+         conveyor.pick_places(cardinality(found), most),
+         lateral (select * from conveyor.job_times where location = found[place] offset 0) j);
 end $$;
 
 -- The chore. It stays `margin` behind the clock, since a job's end commits a little after its `finished_at`.
@@ -165,8 +175,11 @@ begin
              where queue_name = queue and (counted_until >= horizon or due_at > statement_timestamp())) then
     return false;
   end if;
-  since := conveyor.take_mark(queue);
-  if since is null or since >= horizon then
+  if not pg_try_advisory_xact_lock(conveyor.statistics_lock_key(queue)) then
+    return false;
+  end if;
+  since := conveyor.counted_until(queue);
+  if since >= horizon then
     return false;
   end if;
   since := greatest(since, (select min(kept_from) from conveyor.resolutions()));
