@@ -58,8 +58,8 @@ from conveyor_pg.values.options import (
     ScheduleOptions,
 )
 from conveyor_pg.values.pauses import GroupPauseStatus, Pause, PauseChange, PauseStatus, Resumed
+from conveyor_pg.values.statistics import Activity, RunTimes
 from conveyor_pg.values.status import (
-    Activity,
     Backlog,
     Breaker,
     Explanation,
@@ -133,6 +133,7 @@ __all__ = [
     "Queue",
     "Ramp",
     "Resumed",
+    "RunTimes",
     "RunningJob",
     "Schedule",
     "ScheduleOptions",

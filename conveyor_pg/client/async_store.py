@@ -7,14 +7,14 @@ from functools import cached_property
 from typing import Any, Self
 
 from conveyor_pg._checks import ALL
-from conveyor_pg._ops import access, enqueue, jobs, limits, pauses, reports, schedules
+from conveyor_pg._ops import access, enqueue, jobs, limits, pauses, reports, schedules, statistics
 from conveyor_pg._ops.pauses import idle
 from conveyor_pg.client.store import BaseStore, Store
 from conveyor_pg.values.job import Job, JobState
 from conveyor_pg.values.options import Duration, NewJob
 from conveyor_pg.values.pauses import OfGroups, Pause, PauseChange, Resumed
+from conveyor_pg.values.statistics import Activity, RunTimes
 from conveyor_pg.values.status import (
-    Activity,
     Breaker,
     Explanation,
     GroupLimit,
@@ -232,15 +232,33 @@ class AsyncStore(BaseStore):
         *,
         last: Duration = "1h",
         points: int = 60,
+        exact: bool = True,
     ) -> list[Activity]:
-        """Throughput and backlog over time, oldest first. The last point is still under way."""
+        """Throughput, backlog and run times over time, oldest first. The last point is still under way."""
         return await self._database.run_async(
-            reports.get_activity(Target.parse(queue_name, job_name), last, points)
+            statistics.get_activity(Target.parse(queue_name, job_name), last, points, exact)
         )
 
-    async def get_status(self, queue_name: str | None = None, *, groups: int = 10) -> Status:
+    async def get_run_times(
+        self,
+        queue_name: str | None = None,
+        job_name: str | None = None,
+        *,
+        last: Duration = "24h",
+        limit: int = 100,
+    ) -> list[RunTimes]:
+        """The median and p95 of each name's run time and wait, busiest first, over up to 30 days."""
+        return await self._database.run_async(
+            statistics.get_run_times(Target.parse(queue_name, job_name), last, limit)
+        )
+
+    async def get_status(
+        self, queue_name: str | None = None, *, groups: int = 10, exact: bool = True
+    ) -> Status:
         """The pauses with what they hold, the backlog of each job name, and the live workers."""
-        return await self._database.run_async(reports.get_status(Target.parse(queue_name), groups))
+        return await self._database.run_async(
+            reports.get_status(Target.parse(queue_name), groups, exact)
+        )
 
     async def get_limits(self) -> list[Limit]:
         """The limits of every queue."""

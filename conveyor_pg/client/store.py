@@ -9,7 +9,7 @@ from conveyor_pg._checks import ALL
 from conveyor_pg._database import Database
 from conveyor_pg._event_loop import running_loop
 from conveyor_pg._notify.subscription import Subscription
-from conveyor_pg._ops import access, enqueue, jobs, limits, pauses, reports, schedules
+from conveyor_pg._ops import access, enqueue, jobs, limits, pauses, reports, schedules, statistics
 from conveyor_pg._ops.pauses import idle
 from conveyor_pg.errors import InvalidType
 from conveyor_pg.values.events import PauseEvent
@@ -17,8 +17,8 @@ from conveyor_pg.values.job import Job, JobState
 from conveyor_pg.values.middleware import Middleware, check_middleware
 from conveyor_pg.values.options import Duration, NewJob
 from conveyor_pg.values.pauses import OfGroups, Pause, PauseChange, Resumed
+from conveyor_pg.values.statistics import Activity, RunTimes
 from conveyor_pg.values.status import (
-    Activity,
     Breaker,
     Explanation,
     GroupLimit,
@@ -285,21 +285,40 @@ class Store(BaseStore):
         *,
         last: Duration = "1h",
         points: int = 60,
+        exact: bool = True,
     ) -> list[Activity]:
-        """Throughput and backlog over time, oldest first. The last point is still under way.
+        """Throughput, backlog and run times over time, oldest first. The last point is still under way.
 
-        It is worked out from the jobs that are still stored, so it reaches back as far as retention.
+        It reaches back 30 days, whatever the retention. A point of over a minute is rounded up to whole
+        minutes, or to whole hours if `last` is over two days. Finer points may reach back only as far as
+        retention. With `exact=False` it is quick at any size, as it samples what is too much to read.
         """
         return self._database.run(
-            reports.get_activity(Target.parse(queue_name, job_name), last, points)
+            statistics.get_activity(Target.parse(queue_name, job_name), last, points, exact)
         )
 
-    def get_status(self, queue_name: str | None = None, *, groups: int = 10) -> Status:
+    def get_run_times(
+        self,
+        queue_name: str | None = None,
+        job_name: str | None = None,
+        *,
+        last: Duration = "24h",
+        limit: int = 100,
+    ) -> list[RunTimes]:
+        """The median and p95 of each name's run time and wait, busiest first, over up to 30 days."""
+        return self._database.run(
+            statistics.get_run_times(Target.parse(queue_name, job_name), last, limit)
+        )
+
+    def get_status(
+        self, queue_name: str | None = None, *, groups: int = 10, exact: bool = True
+    ) -> Status:
         """The pauses with what they hold, the backlog of each job name, and the live workers.
 
-        `groups` bounds each list about groups. With 0 they are empty, and are not worked out.
+        `groups` bounds each list about groups. With 0 they are empty, and are not worked out. With
+        `exact=False`, very large counts are estimated and marked so, and the busiest groups are left out.
         """
-        return self._database.run(reports.get_status(Target.parse(queue_name), groups))
+        return self._database.run(reports.get_status(Target.parse(queue_name), groups, exact))
 
     def get_limits(self) -> list[Limit]:
         """The limits of every queue."""

@@ -14,7 +14,7 @@ class Activity(msgspec.Struct, frozen=True):
     failed: int
     waiting: int
     run_median: timedelta | None = None
-    """With `run_p95`, as in `RunTimes`. None if no job ran, or if the stretch is finer than what is stored."""
+    """With `run_p95`, as in `RunTimes`. None if no job ran, or the stretch is too short to store."""
     run_p95: timedelta | None = None
     estimated: list[str] = []
     """Which of "completed", "failed" and "waiting" come from a sample."""

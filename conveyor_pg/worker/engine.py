@@ -21,6 +21,7 @@ from conveyor_pg._notify.pause_events import WorkerFollower
 from conveyor_pg._notify.sleep_locks import Sleeper
 from conveyor_pg._ops import Op, Wait
 from conveyor_pg._ops.limits import tend_breakers
+from conveyor_pg._ops.statistics import count_finished_jobs
 from conveyor_pg._ops.workers import Lease, ServedQueue, retire_worker
 from conveyor_pg.errors import ConveyorError
 from conveyor_pg.values.events import Events, WorkerEvent
@@ -264,6 +265,7 @@ class Engine:
         return Chores(
             periodic=[
                 Rescuer(queue_name, self._events, self._seconds_connected),
+                partial(count_finished_jobs, queue_name),
                 Pruner(queue_name, settings.retention, settings.heartbeat_interval),
                 *([HistoryPruner()] if queue_name == self.lease.queue_name else []),
                 GroupSweeper(queue_name),

@@ -85,7 +85,9 @@ def _estimate_backlog(target: Target, crowds: str, kinds: list[list[Any]]) -> Op
         if "waiting" in fields:
             fields.remove("waiting")
             fields |= {"held"} if counted.paused else {"runnable", "oldest_runnable_age"}
-            if row[:2] in grouped:  # A group's pause can hold its jobs, and its order can delay them.
+            if (
+                row[:2] in grouped
+            ):  # A group's pause can hold its jobs, and its order can delay them.
                 fields |= {"held", "delayed"}
         backlog.append(msgspec.structs.replace(counted, estimated=sorted(fields)))
     return backlog
@@ -113,7 +115,9 @@ def get_status(target: Target, groups: int = 0, exact: bool = True) -> Op[Status
         ramps=(yield from get_ramps(target)),
         breakers=(yield from get_breakers(target)),
         groups=(yield from get_groups(target, groups)) if groups and exact else [],
-        group_pauses=(yield from _get_group_pauses(target, groups, crowds)) if groups and totals else [],
+        group_pauses=(yield from _get_group_pauses(target, groups, crowds))
+        if groups and totals
+        else [],
         group_limits=(yield from get_group_limits(target, groups)) if groups and totals else [],
         group_totals=totals,
     )

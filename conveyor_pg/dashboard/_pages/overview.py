@@ -23,7 +23,7 @@ class QueueRows(NamedTuple):
 def _total(queue_name: str, is_paused: bool, rows: list[Backlog]) -> Backlog:
     counts = {field: sum(getattr(row, field) for row in rows) for field in _COUNTS}
     oldest = max(filter(None, (row.oldest_runnable_age for row in rows)), default=None)
-    return Backlog(queue_name, "", is_paused, **counts, oldest_runnable_age=oldest)
+    return Backlog(queue_name, "", is_paused, **counts, oldest_runnable_age=oldest, estimated=[])
 
 
 def _queues(status: Status, names: dict[str, list[str]]) -> list[QueueRows]:

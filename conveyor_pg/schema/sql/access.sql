@@ -108,6 +108,7 @@ begin
       'select, insert, update on conveyor.dedup_keys',
       'select, delete on conveyor.worker_pauses',
       'select on conveyor.tickets, conveyor.group_checks',
+      'insert, update, delete on conveyor.job_statistics, conveyor.statistics_marks',
       'execute on function conveyor.take_turns, conveyor.release_groups, conveyor.run_group_checks, conveyor.sweep_groups',
       'execute on function conveyor.end_waits, conveyor.forget_steps',
       'execute on function conveyor.claim_batches, conveyor.exchange_steps',
@@ -132,6 +133,7 @@ begin
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
     'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits, conveyor.job_aliases',
     'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries',
+    'select on conveyor.job_times, conveyor.job_statistics, conveyor.statistics_marks',
     'select on conveyor.group_breaker_status, conveyor.expiries']
   loop
     execute format('grant %s to %I', privilege, grantee);

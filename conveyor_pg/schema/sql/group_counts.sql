@@ -105,11 +105,14 @@ create function conveyor.count_covered(queue text, job_name text, wanted text, i
 language plpgsql stable set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
 begin
   return (
-    select sum((
+    select sum(case when is_active and each_stage = 'ordered' then (
+      select count(*) from conveyor.ordered_head(each_queue, wanted)
+      where state = 'active' and conveyor.name_covers(job_name, each_queue, name)
+    ) else (
       select count(*) from conveyor.grouped_jobs
       where (queue_name, stage, group_name) = (each_queue, each_stage, wanted)
-        and (conveyor.name_covers(job_name, each_queue, name) and not conveyor.is_expired(state, expires_at) and case when is_active then state = 'active' else
-             state = 'waiting' or state = 'delayed' and run_at <= statement_timestamp() end) is true))
+        and (conveyor.name_covers(job_name, each_queue, name) and not conveyor.is_expired(state, expires_at)
+             and (is_active or state = 'waiting' or state = 'delayed' and run_at <= statement_timestamp())) is true) end)
     from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) each_queue,
          unnest(case when is_active then '{active,ordered}' else '{waiting,delayed,ordered}' end::text[]) each_stage);
 end $$;

@@ -155,9 +155,9 @@ begin
     select (j.name, j.state, j.due_at, j.started_at, j.finished_at, weight)::conveyor.sampled_job
     from (select array_agg(location) from conveyor.job_times
           where location = any (locations) and (finished_at >= counted_until) is true
-          group by name, date_bin('15 s', finished_at, 'epoch')) steps (found),
-         conveyor.pick_places(cardinality(found), most),
-         lateral (select * from conveyor.job_times where location = found[place] offset 0) j);
+          group by name, date_bin('15 s', finished_at, 'epoch')) steps (in_step),
+         conveyor.pick_places(cardinality(in_step), most),
+         lateral (select * from conveyor.job_times where location = in_step[place] offset 0) j);
 end $$;
 
 -- The chore. It stays `margin` behind the clock, since a job's end commits a little after its `finished_at`.

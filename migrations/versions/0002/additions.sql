@@ -222,3 +222,37 @@ create type conveyor.step_request as (
   place integer, id bigint, claim bigint, kind text collate "C", name text collate "C", result json, seconds float8,
   writes boolean, loads boolean, pausable boolean
 );
+
+create table conveyor.statistics_marks (
+  queue_name    text collate "C" primary key,
+  counted_until timestamptz not null default '-infinity',
+  due_at        timestamptz not null default '-infinity'
+) with (fillfactor = 50);
+comment on table conveyor.statistics_marks is 'conveyor-pg: private; how far the jobs of each queue have been counted';
+
+create table conveyor.job_statistics (
+  queue_name     text collate "C",
+  name           text collate "C",
+  length         interval,
+  start          timestamptz,
+  completed      bigint not null,
+  failed         bigint not null,
+  cancelled      bigint not null,
+  sampled        bigint not null,
+  waiting_change bigint not null,
+  run_times      jsonb,
+  waits          jsonb,
+  primary key (queue_name, name, length, start)
+) with (fillfactor = 80, vacuum_truncate = off);
+create index statistics_by_time on conveyor.job_statistics (length, start);
+comment on table conveyor.job_statistics is 'conveyor-pg: private; counts and run times by minute and by hour';
+
+create type conveyor.sampled_job as (
+  name text collate "C", state text collate "C", due_at timestamptz, started_at timestamptz, finished_at timestamptz,
+  weight bigint
+);
+
+create type conveyor.crowd as (
+  queue_name text collate "C", name text collate "C", group_name text collate "C", state text collate "C",
+  jobs bigint, held bigint, behind bigint, since timestamptz, has_groups boolean
+);

@@ -46,6 +46,9 @@ alter type conveyor.gate drop attribute group_name, drop attribute capacity, dro
 drop table conveyor.steps, conveyor.spent_canaries;
 drop type conveyor.step_request;
 
+drop table conveyor.statistics_marks, conveyor.job_statistics;
+drop type conveyor.sampled_job, conveyor.crowd;
+
 drop table conveyor.other_queues;
 alter table conveyor.worker_leases drop column revision, drop column job_options, drop column batches, drop column is_lifo;
 

@@ -18,6 +18,7 @@ LINEAR = {
     "claim_from_the_head": "behind a large held backlog, it probes each name once",
     "workers/set_worker_paused": "it returns the worker's load, for which it counts the active jobs",
     "workers/prune_jobs": "a whole sweep reads what it must keep, and then rests in proportion",
+    "statistics/count_finished_jobs": "it probes each name, and then rests in proportion",
     "workers/forget_dead_workers": "an index on the time of a lease would slow every heartbeat",
 }
 

@@ -10,6 +10,7 @@ from conveyor_pg._ops import claim, jobs, limits, pauses, schedules, statement, 
 from conveyor_pg._ops.claim.payloads import Children, Load, load_payloads
 from conveyor_pg._ops.enqueue import encode_children, encoding
 from conveyor_pg._ops.jobs import manage
+from conveyor_pg._ops.statistics import count_finished_jobs
 from conveyor_pg.values.job import STATES
 from conveyor_pg.worker.maintenance.expirer import Expirer
 from conveyor_pg.worker.maintenance.group_sweeper import GroupSweeper
@@ -388,11 +389,22 @@ class Tour:
         self._run(workers.forget_dead_workers())
         self._run(GroupSweeper("q")())
 
+    def count_what_has_finished(self):
+        self._sql(
+            "update conveyor.statistics_marks set due_at = now(), counted_until = now() - interval '30 s'"
+        )
+        self._run(count_finished_jobs("q", margin=0))
+
     def report_on_everything(self):
         self._store.get_status()
         self._store.get_queue_names()
         self._store.get_job_names()
         self._store.get_activity()
+        self._store.get_activity(last="1m")
+        self._store.get_run_times()
+        self._store.get_status(exact=False)
+        for name in ("reports/estimate_backlog", "reports/estimate_pause_status"):
+            self._run(step for step in [statement(name, queue="q", crowds="{}")])
         self._store.get_schedules()
         self._queue.get_job_counts()
         self._queue.get_demand()

@@ -1495,7 +1495,7 @@ $$;
 
 -- From the indexes, whatever the planner believes: most of the table is finished jobs. A job that is
 -- due counts as waiting even if no worker is there to promote it.
-create or replace function conveyor.count_backlog(queue text) returns table (name text, state text, jobs bigint)
+create function conveyor.count_backlog(queue text) returns table (name text, state text, jobs bigint)
 language plpgsql stable rows 10 set enable_seqscan = off set jit = off as $$
 begin
   return query
@@ -1512,7 +1512,7 @@ begin
 end $$;
 
 -- When the job of this name that has waited longest became due. It reads each waiting one.
-create or replace function conveyor.waiting_since(queue text, wanted text) returns timestamptz
+create function conveyor.waiting_since(queue text, wanted text) returns timestamptz
 language plpgsql stable set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
 begin
   return least(

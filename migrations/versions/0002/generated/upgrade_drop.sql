@@ -1,5 +1,13 @@
 -- Written by `make revision`. To change it, or to settle a merge conflict, run that again.
 
+drop view conveyor.pause_status;
+
+drop view conveyor.backlog;
+
+drop function conveyor.waiting_since(text,text);
+
+drop function conveyor.count_backlog(text);
+
 drop procedure conveyor.fetch_next_jobs(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb,text);
 
 drop function conveyor.settle_and_claim(text,text,integer,integer,bigint,bigint[],bigint[],jsonb,jsonb);
