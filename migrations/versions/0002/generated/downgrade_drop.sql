@@ -158,7 +158,7 @@ drop function conveyor.next_group_check(text);
 
 drop function conveyor.find_due_work(text,text);
 
-drop function conveyor.claim_jobs(text,text,integer,integer,bigint,boolean,double precision[],bigint);
+drop function conveyor.claim_jobs(text,text,integer,integer,bigint,boolean,double precision[],bigint,bigint[],bigint[],jsonb);
 
 drop function conveyor.sweep_groups(text,text,text);
 
@@ -197,6 +197,10 @@ drop function conveyor.redeem_tickets(conveyor.claimant,text[],integer,double pr
 drop function conveyor.next_tickets(conveyor.claimant,text[],integer,double precision,bigint,integer,boolean);
 
 drop function conveyor.start_jobs(conveyor.claimant,tid[],timestamp with time zone);
+
+drop function conveyor.started_jobs(text[]);
+
+drop function conveyor.write_jobs(text,tid[],timestamp with time zone,jsonb,bigint[],bigint[],jsonb);
 
 drop function conveyor.claim_details(jsonb,text,timestamp with time zone);
 

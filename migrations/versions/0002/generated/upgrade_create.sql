@@ -1285,28 +1285,7 @@ begin
           from jsonb_array_elements(errors) with ordinality each (error, place));
 end $$;
 
--- Returns whether every outcome was recorded. The arrays are in order of id, so width_bucket() finds
--- a job's place in them by bisection. `results` is null when no job returned anything.
-create or replace function conveyor.complete_jobs(worker text, ids bigint[], claims bigint[], results jsonb)
-returns boolean language plpgsql as $$
-declare
-  is_unwatched constant boolean := conveyor.is_unwatched();
-  recorded integer;
-begin
-  update conveyor.jobs
-  set state = conveyor.constant_state('completed'), finished_at = statement_timestamp(),
-      quiet_toggle = quiet_toggle <> (is_unwatched and parent_id is null and is_key_shared is not true),
-      result = case when results is not null then nullif(results -> (width_bucket(id, ids) - 1), 'null') end
-  where ctid = any (array(
-    select ctid from conveyor.jobs
-    where id = any (ids)
-      and (state = 'active' and claim = claims[width_bucket(id, ids)] and worker_id = worker) is true
-    for no key update skip locked));
-  get diagnostics recorded = row_count;
-  return recorded = cardinality(ids);
-end $$;
-
--- Records every other ending: a retry, a final failure, or a job given back with its attempt unspent. If
+-- Records every ending but completion, which is in start.sql: a retry, a final failure, or a job given back with its attempt unspent. If
 -- someone has asked to cancel the job, any of those cancels it. An error that names `steps` is their ChildFailed.
 create or replace function conveyor.return_jobs(worker text, outcomes jsonb) returns boolean
 language plpgsql as $$
@@ -4445,26 +4424,39 @@ begin
     case when expires_at < '9001-01-01T00:00Z' then extract(epoch from expires_at) end))::text;
 end $$;
 
--- Returns the jobs as JSON arrays, with commas between them.
-create function conveyor.start_jobs(who conveyor.claimant, taken tid[], started timestamptz) returns text
-language plpgsql as $$
+-- Starts the jobs that a claim has locked, and completes those of `ids` that this worker still owns and nobody
+-- else has locked. Returns the fields of each that it started, and a null for each that it completed.
+--
+-- `ids` are in order, so width_bucket() finds a job's place by bisection. `results` is null when no job returned anything.
+create function conveyor.write_jobs(
+  worker text, taken tid[], started timestamptz, job_options jsonb,
+  ids bigint[] default null, claims bigint[] default null, results jsonb default null
+) returns text[] language plpgsql as $$
 declare
-  worker constant text := who.worker;
   started_epoch constant text := date_part('epoch', started);
   is_unwatched constant boolean := conveyor.is_unwatched();
-  claimed text;
+  written text[];
 begin
-  if who.job_options is not null then
-    taken := taken || conveyor.apply_definitions(who.job_options, taken);
+  if job_options is not null then
+    taken := taken || conveyor.apply_definitions(job_options, taken);
   end if;
   -- A reply is one value, so it carries small payloads only. Each travels as a string, which
   -- lets one that Python cannot decode fail alone. concat() is faster than json_build_array().
-  with activated as (
+  with updated as (
     update conveyor.jobs
-    set state = conveyor.constant_state('active'), worker_id = worker, claim = claim + 1, started_at = started,
-        attempt = least(attempt, 1000000000) + 1, quiet_toggle = quiet_toggle <> is_unwatched
-    where ctid = any (taken)
-    returning concat_ws(',', priority, id, claim, to_json(name::text), attempt, max_attempts,
+    set state = case when state = 'active' then conveyor.constant_state('completed') else conveyor.constant_state('active') end,
+        worker_id = worker,
+        claim = case when state = 'active' then claim else claim + 1 end,
+        attempt = case when state = 'active' then attempt else least(attempt, 1000000000) + 1 end,
+        started_at = case when state = 'active' then started_at else started end,
+        finished_at = case when state = 'active' then statement_timestamp() end,
+        result = case when results is not null and state = 'active' then nullif(results -> (width_bucket(id, ids) - 1), 'null') end,
+        quiet_toggle = quiet_toggle <> (is_unwatched and (parent_id is null and is_key_shared is not true or state <> 'active'))
+    where ctid = any (taken || array(
+      select ctid from conveyor.jobs
+      where id = any (ids) and (state = 'active' and claim = claims[width_bucket(id, ids)] and worker_id = worker) is true
+      for no key update skip locked))
+    returning case when finished_at is null then concat_ws(',', priority, id, claim, to_json(name::text), attempt, max_attempts,
       stalls, max_stalls, date_part('epoch', created_at), date_part('epoch', run_at),
       started_epoch, coalesce(date_part('epoch', timeout)::text, '0'), coalesce(parent_id::text, '0'),
       case when errors is null and progress is null and on_child_failure is null
@@ -4473,9 +4465,22 @@ begin
       case when dedup_key is not null or expires_at is not null then conveyor.claim_details(meta, dedup_key, expires_at)
            when meta is not null then '{"meta":' || meta::text || '}'
            when group_name is not null then 'null' end,
-      to_json(group_name), case when ordered then 'true' end) as fields)
-  select concat('[', array_to_string(array(select fields from activated), '],['), ']') into claimed;
-  return claimed;
+      to_json(group_name), case when ordered then 'true' end) end as fields)
+  select array(select fields from updated) into written;
+  return written;
+end $$;
+
+-- The started jobs as JSON arrays, with commas between them.
+create function conveyor.started_jobs(written text[]) returns text language sql stable
+  return '[' || array_to_string(written, '],[') || ']';
+
+create function conveyor.start_jobs(who conveyor.claimant, taken tid[], started timestamptz) returns text language sql
+  return conveyor.started_jobs(conveyor.write_jobs(who.worker, taken, started, who.job_options));
+
+-- Returns whether every one was recorded.
+create or replace function conveyor.complete_jobs(worker text, ids bigint[], claims bigint[], results jsonb) returns boolean language plpgsql as $$
+begin
+  return cardinality(conveyor.write_jobs(worker, '{}', null, null, ids, claims, results)) = cardinality(ids);
 end $$;
 
 -- The first tickets that a worker may take, from a place in the line and up to the priority `worst`.
@@ -5290,11 +5295,13 @@ revoke execute on function conveyor.sweep_groups(text,text,text) from public;
 comment on function conveyor.sweep_groups(text,text,text) is 'conveyor-pg: private';
 
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon". `filled` is how many slots those
--- jobs fill.
+-- jobs fill. It may complete jobs too, if it is given any. Only then is `all_recorded` not null.
 create function conveyor.claim_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint, skips_last_stalls boolean,
   inout ticket_cursor float8[] default null, reach bigint default null,
-  out claimed text, out throttled_for float8, out may_leave_room boolean, out has_pauses boolean, out has_tickets boolean, out filled integer
+  completed_ids bigint[] default null, completed_claims bigint[] default null, results jsonb default null,
+  out claimed text, out throttled_for float8, out may_leave_room boolean, out has_pauses boolean, out has_tickets boolean,
+  out filled integer, out all_recorded boolean
 ) language plpgsql as $$
 declare
   who conveyor.claimant;
@@ -5303,6 +5310,7 @@ declare
   is_gated boolean;
   taken tid[];
   started timestamptz;
+  written text[];
 begin
   -- An open TRUNCATE owns the table and will want the barrier, so the table comes first.
   begin
@@ -5343,10 +5351,26 @@ begin
     end if;
   end if;
 
+  if not (worker_is_paused or is_gated or has_tickets or who.batches is not null or '__all__' = any (who.held)) then
+    taken := conveyor.lock_next_jobs(who, '{}', slots, last_priority, last_id, reach);
+    filled := cardinality(taken);
+    may_leave_room := false;
+    if filled = 0 then
+      claimed := '[]';
+    else
+      written := conveyor.write_jobs(worker, taken, clock_timestamp(), who.job_options, completed_ids, completed_claims, results);
+      claimed := '[' || conveyor.started_jobs(written) || ']';
+      all_recorded := cardinality(written) = filled + cardinality(completed_ids);
+    end if;
+    return;
+  end if;
+
+  if completed_ids is not null then  -- Limits count the jobs that are active.
+    all_recorded := conveyor.complete_jobs(worker, completed_ids, completed_claims, results);
+  end if;
   if is_gated and not has_tickets and who.revision > 1 then  -- A paused group's canary may be waiting for room.
     has_tickets := exists (select from conveyor.canaries where queue_name = queue and group_name is not null);
   end if;
-
   if worker_is_paused then
     taken := '{}';
   elsif has_tickets or who.batches is not null then
@@ -5363,11 +5387,8 @@ begin
   elsif is_gated then
     select * into taken, started, throttled_for
     from conveyor.admit_jobs(who, slots, last_priority, last_id, 2147483647);
-  elsif '__all__' = any (who.held) then
-    taken := '{}';
   else
-    taken := conveyor.lock_next_jobs(who, '{}', slots, last_priority, last_id, reach);
-    started := clock_timestamp();
+    taken := '{}';
   end if;
   filled := cardinality(taken);
   may_leave_room := (is_gated or has_tickets) and (worker_is_paused or who.handled is not null or filled = slots);
@@ -5436,37 +5457,50 @@ declare
   has_issued boolean;
   must_not_claim boolean;
   is_tripping boolean;
+  has_claimed boolean;
   claim record;
 begin
   perform set_config('conveyor_pg.unwatched', 'on', true) where not exists (
     select from conveyor.watchers where queue_name = queue and expires_at > statement_timestamp());
-  if completed_ids is not null then
-    all_recorded := conveyor.complete_jobs(worker, completed_ids, completed_claims, results);
+  -- Nothing has to come between a busy worker's completions and its claim, so one statement can write both.
+  -- Watchers would hear of them out of order.
+  if found and returned is null and last_id is not null and slots > 0 and runs_groups is not true then
+    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls, ticket_cursor, reach,
+                                 completed_ids, completed_claims, results);
+    all_recorded := claim.all_recorded;
+    has_claimed := true;
   end if;
-  if returned is not null then
-    all_recorded := conveyor.return_jobs(worker, returned) and all_recorded is not false;
-    select conveyor.count_failures(queue, worker, returned) into is_tripping
-    where exists (select from conveyor.breakers where queue_name = queue);
+  if all_recorded is not true then
+    if all_recorded is null and completed_ids is not null then
+      all_recorded := conveyor.complete_jobs(worker, completed_ids, completed_claims, results);
+    end if;
+    if returned is not null then
+      all_recorded := conveyor.return_jobs(worker, returned) and all_recorded is not false;
+      select conveyor.count_failures(queue, worker, returned) into is_tripping
+      where exists (select from conveyor.breakers where queue_name = queue);
+    end if;
+    if not all_recorded then
+      unrecorded := conveyor.unrecorded_outcomes(worker, completed_ids, completed_claims, returned);
+    end if;
   end if;
-  if not all_recorded then
-    unrecorded := conveyor.unrecorded_outcomes(worker, completed_ids, completed_claims, returned);
-  end if;
-  -- A worker sends no cursor when something is due, and at least every 100 ms.
-  if last_id is null or returned is not null then
-    set constraints conveyor.changed immediate;  -- The claim must see what follows from each change.
-    select * into next_due, chores_due from conveyor.find_due_work(worker, queue);
-    must_not_claim := current_setting('conveyor_pg.has_resumed', true) = 'on';
-    check_due := conveyor.next_group_check(queue);
-    has_issued := case when check_due = 0 then conveyor.run_group_checks(queue) end;
-  end if;
-  if runs_groups and completed_ids is not null then
-    has_issued := conveyor.release_groups(queue, completed_ids, must_not_claim) or has_issued;
-  end if;
-  if slots > 0 and must_not_claim is not true then
-    claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls, ticket_cursor, reach);
-  else
-    select null::float8[] ticket_cursor, case when slots = 0 then '[]' end claimed, null::float8 throttled_for,
-           true may_leave_room, true has_pauses, false has_tickets into claim;
+  if has_claimed is null then
+    -- A worker sends no cursor when something is due, and at least every 100 ms.
+    if last_id is null or returned is not null then
+      set constraints conveyor.changed immediate;  -- The claim must see what follows from each change.
+      select * into next_due, chores_due from conveyor.find_due_work(worker, queue);
+      must_not_claim := current_setting('conveyor_pg.has_resumed', true) = 'on';
+      check_due := conveyor.next_group_check(queue);
+      has_issued := case when check_due = 0 then conveyor.run_group_checks(queue) end;
+    end if;
+    if runs_groups and completed_ids is not null then
+      has_issued := conveyor.release_groups(queue, completed_ids, must_not_claim) or has_issued;
+    end if;
+    if slots > 0 and must_not_claim is not true then
+      claim := conveyor.claim_jobs(worker, queue, slots, last_priority, last_id, skips_last_stalls, ticket_cursor, reach);
+    else
+      select null::float8[] ticket_cursor, case when slots = 0 then '[]' end claimed, null::float8 throttled_for,
+             true may_leave_room, true has_pauses, false has_tickets into claim;
+    end if;
   end if;
   -- The usual call of a busy worker has nothing more to do or to say.
   if unrecorded is null and next_due is null and not (runs_groups or claim.has_pauses or claim.has_tickets or claim.may_leave_room) then
@@ -5538,6 +5572,7 @@ declare
   queue text;
   is_watched boolean;
   is_guarded boolean;
+  completes_first boolean := returned is not null;  -- Otherwise the first claim may, in its own statement.
   all_recorded boolean;
   unrecorded json;
   due record;
@@ -5559,6 +5594,7 @@ begin
     if asks -> place ? 'has_outcomes' then
       settled := settled || queues[place];
     end if;
+    completes_first := completes_first or asks -> place ?| '{looks,runs_groups}';
   end loop;
   select exists (select from conveyor.watchers where queue_name = any (queues) and expires_at > statement_timestamp()),
          exists (select from conveyor.breakers where queue_name = any (settled))
@@ -5568,7 +5604,8 @@ begin
     ignored := set_config('conveyor_pg.unwatched', 'on', true);
   end if;
 
-  if completed_ids is not null then
+  completes_first := completes_first or is_watched or is_guarded;
+  if completes_first and completed_ids is not null then
     all_recorded := conveyor.complete_jobs(worker, completed_ids, completed_claims, results);
   end if;
   if returned is not null then
@@ -5621,7 +5658,8 @@ begin
       ignored := set_config('conveyor_pg.has_expired_backlog', case when has_expired_backlog[place] then 'on' else '' end, true);
       claim := conveyor.claim_jobs(
         worker, queue, offered, (ask -> 'last_priority')::integer, (ask -> 'last_id')::bigint, skips_last_stalls,
-        (ask ->> 'ticket_cursor')::float8[]);
+        (ask ->> 'ticket_cursor')::float8[], null, case when all_recorded is null then completed_ids end, completed_claims, results);
+      all_recorded := coalesce(all_recorded, claim.all_recorded);
       slots := slots - coalesce(claim.filled, 0);
       -- If this claim could not read the pauses, a later queue must not profit by a moment's luck.
       must_not_claim := claim.has_pauses is null;
@@ -5630,7 +5668,7 @@ begin
     else
       -- The columns are those of claim_jobs, as one variable's fields must not change their types.
       select null::float8[] ticket_cursor, case when offered = 0 then '[]' end claimed, null::float8 throttled_for,
-             true may_leave_room, true has_pauses, false has_tickets, 0 filled into claim;
+             true may_leave_room, true has_pauses, false has_tickets, 0 filled, null::boolean all_recorded into claim;
     end if;
 
     if is_guarded and ask ? 'has_outcomes' then
@@ -5654,6 +5692,10 @@ begin
       coalesce(check_due[place]::text, 'null'), ',', coalesce(is_tripping[place], false)::text, ',',
       coalesce(has_expired_backlog[place], false)::text, ']]');
   end loop;
+  if not completes_first and completed_ids is not null
+     and not coalesce(all_recorded, conveyor.complete_jobs(worker, completed_ids, completed_claims, results)) then
+    unrecorded := conveyor.unrecorded_outcomes(worker, completed_ids, completed_claims, returned);
+  end if;
   return concat('[', coalesce(unrecorded, '[]'), ',[', answers, ']]');
 end $$;
 
