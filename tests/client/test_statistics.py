@@ -70,7 +70,7 @@ def test_counts_times_and_the_backlog_are_the_same_once_the_jobs_are_gone(app, s
 def test_a_drain_that_keeps_nothing_counts_what_it_deletes(sync_app, sql):
     sync_app.queue().add_bulk([NewJob("a")] * 500)
     sync_app.worker(Recorder(), start=False, retention=0, concurrency=50).drain()
-    assert sql("select from conveyor.jobs") == []
+    assert sql("select id from conveyor.jobs") == []
     assert [totals(sync_app.store, last=last) for last in ("15m", "1h", "30d")] == [(500, 0)] * 3
     [report] = sync_app.store.get_run_times()
     assert report.completed == 500 and report.run_median <= report.run_p95
@@ -84,7 +84,7 @@ def test_workers_count_in_turn_and_forget_what_is_old(sync_app, sql, console):
     console.execute(step.sql, step.params)
     count(sync_app)  # It neither waits for the other nor counts the same jobs.
     console.rollback()
-    assert sql("select from conveyor.statistics_marks") == []
+    assert sql("select 1 from conveyor.statistics_marks") == []
     sync_app.worker(Recorder(), start=False).drain()
     assert sql("select queue_name, sum(completed) from conveyor.job_statistics "
                "where name = 'a' and length = '1 min' group by 1") == [("q", 4)]  # fmt: skip

@@ -49,6 +49,10 @@ def measure(server_url, template, monkeypatch, size, statistics):
 
 
 def allowance(key, small):
+    if (
+        "reports/estimate_crowds" in key
+    ):  # It reads nothing of a small table, and a sample of a large one.
+        return Cost(30_000, 200_000, 0)
     if LINEAR.keys() & {*key, key}:  # With more rows, an index scan may visit a page for each.
         pages, rows = 14 * (small.pages + small.rows_read / 4), 14 * small.rows_read
     else:

@@ -390,10 +390,10 @@ class Tour:
         self._run(GroupSweeper("q")())
 
     def count_what_has_finished(self):
-        self._sql(
-            "update conveyor.statistics_marks set due_at = now(), counted_until = now() - interval '30 s'"
-        )
-        self._run(count_finished_jobs("q", margin=0))
+        self._sql("""delete from conveyor.statistics_marks; insert into conveyor.statistics_marks values ('q', now());
+                     insert into conveyor.jobs (queue_name, name, state, finished_at)
+                     values ('q', 'broken', 'completed', now())""")
+        self._run(count_finished_jobs("q", margin=-15))
 
     def report_on_everything(self):
         self._store.get_status()
@@ -402,9 +402,13 @@ class Tour:
         self._store.get_activity()
         self._store.get_activity(last="1m")
         self._store.get_run_times()
-        self._store.get_status(exact=False)
-        for name in ("reports/estimate_backlog", "reports/estimate_pause_status"):
-            self._run(step for step in [statement(name, queue="q", crowds="{}")])
+        for name in (
+            "crowds",
+            "backlog",
+            "pause_status",
+        ):  # A small table would need only the first.
+            step = statement(f"reports/estimate_{name}", queue="q", crowds="{}")
+            self._run(each for each in [step])
         self._store.get_schedules()
         self._queue.get_job_counts()
         self._queue.get_demand()
