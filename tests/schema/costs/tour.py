@@ -390,7 +390,8 @@ class Tour:
         self._run(GroupSweeper("q")())
 
     def count_what_has_finished(self):
-        self._sql("""delete from conveyor.statistics_marks; insert into conveyor.statistics_marks values ('q', now());
+        self._sql("""delete from conveyor.statistics_marks;
+                     insert into conveyor.statistics_marks values ('q', now());
                      insert into conveyor.jobs (queue_name, name, state, finished_at)
                      values ('q', 'broken', 'completed', now())""")
         self._run(count_finished_jobs("q", margin=-15))
