@@ -54,11 +54,39 @@ drop function conveyor.headroom(text,text,text);
 
 drop function conveyor.most_passed_over();
 
+drop function conveyor.get_run_times(text,text,interval,timestamp with time zone,integer);
+
+drop function conveyor.get_activity(text,text,interval,interval,integer,boolean);
+
+drop function conveyor.sample_uncounted(text,text,timestamp with time zone,interval,boolean);
+
+drop function conveyor.uncounted_from(text,timestamp with time zone);
+
 drop view conveyor.pause_status;
+
+drop function conveyor.sum_paused(conveyor.crowd[]);
 
 drop view conveyor.backlog;
 
+drop function conveyor.sum_backlog(conveyor.crowd[]);
+
+drop function conveyor.find_due_schedules();
+
 drop function conveyor.count_unblocked();
+
+drop function conveyor.waiting_since(text,text,integer);
+
+drop function conveyor.count_backlog(text,conveyor.crowd[]);
+
+drop function conveyor.count_grouped_around(text,conveyor.crowd[]);
+
+drop function conveyor.names_around(conveyor.crowd[],text,text);
+
+drop function conveyor.crowds_in(conveyor.crowd[],text);
+
+drop function conveyor.estimate_crowds();
+
+drop function conveyor.standing_of(text,text,text,boolean);
 
 drop function conveyor.count_group_totals();
 
@@ -77,6 +105,42 @@ drop function conveyor.has_groups(text);
 drop function conveyor.is_group_held(text,text,text);
 
 drop function conveyor.failed_job_of(text,text);
+
+drop function conveyor.delete_unlocked(tid[],timestamp with time zone,conveyor.sampled_job[]);
+
+drop function conveyor.prune_jobs(text,text,interval,timestamp with time zone,interval,text,timestamp with time zone);
+
+drop function conveyor.count_finished_jobs(text,interval);
+
+drop function conveyor.sample_doomed(tid[],timestamp with time zone,integer);
+
+drop function conveyor.counted_until(text);
+
+drop function conveyor.record_statistics(text,conveyor.sampled_job[]);
+
+drop function conveyor.sample_finished(text,text,text,timestamp with time zone,timestamp with time zone,interval);
+
+drop function conveyor.finished_between(text,text,text,timestamp with time zone,timestamp with time zone);
+
+drop function conveyor.tally(conveyor.sampled_job[],interval);
+
+drop function conveyor.percentile(jsonb,numeric);
+
+drop function conveyor.add_histograms(jsonb[]);
+
+drop function conveyor.bin_of(interval);
+
+drop function conveyor.resolutions();
+
+drop function conveyor.is_evidence(bigint,bigint);
+
+drop function conveyor.least_crowd();
+
+drop function conveyor.sample_pages();
+
+drop function conveyor.pick_places(integer,integer);
+
+drop view conveyor.job_times;
 
 drop function conveyor.warn_if_unknown_group(text,text,text,text);
 
@@ -285,10 +349,6 @@ drop function conveyor.children_by_state(bigint[],text[],integer,integer);
 drop function conveyor.child_ids(bigint);
 
 drop function conveyor.read_payloads(bigint[],text[],integer,boolean);
-
-drop function conveyor.delete_unlocked(tid[]);
-
-drop function conveyor.prune_jobs(text,text,interval,timestamp with time zone,interval,text,timestamp with time zone);
 
 drop function conveyor.update_job(text,bigint,jsonb,boolean);
 
@@ -599,6 +659,8 @@ drop trigger wake_on_insert on conveyor.jobs;
 drop function conveyor.remember_queue(text);
 
 drop function conveyor.sleep_lock_class();
+
+drop function conveyor.statistics_lock_key(text);
 
 drop function conveyor.alias_lock_key();
 
