@@ -70,6 +70,10 @@ returns bigint language sql stable
 create function conveyor.alias_lock_key() returns bigint language sql immutable
   return hashtextextended('conveyor', 11);
 
+-- Held by whoever moves a queue's mark, and shared by retention while it deletes jobs past the mark.
+create function conveyor.statistics_lock_key(queue text) returns bigint language sql immutable
+  return hashtextextended('conveyor' || queue, 12);
+
 -- A queue's sleep lock has two keys: this, and the hash of the queue's name. See wakeups.sql.
 create function conveyor.sleep_lock_class() returns integer language sql immutable
   return hashtext('conveyor');
@@ -2450,19 +2454,11 @@ create function conveyor.keeps_its_time(job conveyor.jobs) returns boolean langu
   select job.claim = 0 or job.state <> 'cancelled'
 $$;
 
--- Failed or cancelled jobs start again with all of their attempts, unless they have been superseded. So
--- do the descendants that would stop a parent, and those that were cancelled with it. An expiry that
--- has passed is dropped. A completed job loses its result, progress and steps. Returns every job that it has changed.
-create function conveyor.restart_with_flows(ids bigint[], with_completed boolean default false) returns bigint[] language plpgsql
-set lock_timeout = '5s' set enable_seqscan = off set enable_bitmapscan = off
+-- The jobs that a retry of `ids` reaches, those of them that have a dedup_key, and the parents that it may hold back.
+create function conveyor.jobs_to_restart(
+  ids bigint[], with_completed boolean default false, out chosen bigint[], out keyed bigint[], out parents bigint[]
+) language plpgsql stable set enable_seqscan = off set enable_bitmapscan = off
 set plan_cache_mode = force_generic_plan set jit = off as $$
-declare
-  chosen bigint[];
-  keyed bigint[];
-  parents bigint[];
-  held_back bigint[];
-  to_check bigint[];
-  stepped bigint[];
 begin
   with recursive stopped as (
     select id, claim, finished_at, on_child_failure, parent_id, dedup_key is not null as has_key from conveyor.jobs j
@@ -2486,6 +2482,23 @@ begin
     from above where id is not null)
   select array_agg(id), array_agg(id) filter (where has_key), array(select id from above where id is not null)
   into chosen, keyed, parents from stopped;
+end $$;
+
+-- Failed or cancelled jobs start again with all of their attempts, unless they have been superseded. So
+-- do the descendants that would stop a parent, and those that were cancelled with it. An expiry that
+-- has passed is dropped. A completed job loses its result, progress and steps. Returns every job that it has changed.
+create function conveyor.restart_with_flows(ids bigint[], with_completed boolean default false) returns bigint[] language plpgsql
+set lock_timeout = '5s' set enable_seqscan = off set enable_bitmapscan = off
+set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  chosen bigint[];
+  keyed bigint[];
+  parents bigint[];
+  held_back bigint[];
+  to_check bigint[];
+  stepped bigint[];
+begin
+  select * into chosen, keyed, parents from conveyor.jobs_to_restart(ids, with_completed);
   -- A parent that is running is locked too, so that it sees this change if its attempt gives it back.
   perform conveyor.lock_jobs(chosen || parents, keyed);
   if with_completed then
@@ -2784,98 +2797,6 @@ begin
   return true;
 end $$;
 
--- Deletes jobs that ended in one state, after `since` and longer than `retention` ago. It works for
--- about `patience`, and returns where the next call must go on, or a null name once the sweep is done.
--- It also counts the names that it has looked at, and the jobs that are due but must be kept.
-create function conveyor.prune_jobs(
-  queue text, ending text, retention interval, since timestamptz, patience interval,
-  inout at_name text, inout at_time timestamptz, out cutoff timestamptz, out names integer, out kept integer
-) language plpgsql
-set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off
-set plan_cache_mode = force_generic_plan set jit = off as $$
-declare
-  stop_at timestamptz := clock_timestamp() + patience;
-  -- A call cannot stop among the kept jobs of the instant that it began at, as it would gain nothing.
-  has_advanced boolean := at_time is null;
-  job record;
-  parent bigint;
-  is_needed boolean := false;
-  chunk tid[] := '{}';
-  chunk_bytes bigint := 0;
-  chunk_size integer := 1;
-begin
-  cutoff := statement_timestamp() - retention;
-  names := 0;
-  kept := 0;
-  set constraints all immediate;  -- so that the clock also counts an application's deferred triggers
-  <<sweep>> loop
-    if at_time is null then
-      exit when clock_timestamp() > stop_at and at_name is not null;
-      select name, finished_at into at_name, at_time from conveyor.jobs
-      where state = ending and state <> 'waiting' and queue_name = queue and name > coalesce(at_name, '')
-      order by name, finished_at limit 1;
-      exit when not found;
-      names := names + 1;
-      at_time := case when at_time < cutoff then greatest(at_time, since) end;
-      continue when at_time is null;
-    end if;
-
-    for job in
-      select ctid, id, has_steps, finished_at, parent_id, dedup_until,
-             ordered and ending = 'failed' and exists (
-               select from conveyor.group_pauses_covering(queue, '__all__', j.group_name)
-               where hold = conveyor.hold_of_job(j.id) offset 0) as holds_group,
-             pg_column_size(data)::bigint + coalesce(pg_column_size(result), 0) + coalesce(pg_column_size(errors), 0)
-               + coalesce(pg_column_size(logs), 0) + coalesce(pg_column_size(progress), 0) as bytes
-      from conveyor.jobs j
-      where state = ending and state <> 'waiting' and queue_name = queue and name = at_name
-        and finished_at >= at_time and finished_at < cutoff
-      order by finished_at
-    loop
-      if job.finished_at > at_time then
-        at_time := job.finished_at;
-        has_advanced := true;
-        exit sweep when clock_timestamp() > stop_at;
-      end if;
-      if job.parent_id is distinct from parent then
-        parent := job.parent_id;
-        is_needed := conveyor.is_needed_by(parent);
-      end if;
-      if is_needed or job.holds_group or job.dedup_until > statement_timestamp() then
-        kept := kept + 1;
-        continue;
-      elsif not has_advanced then
-        has_advanced := true;
-        stop_at := clock_timestamp() + patience;
-      end if;
-      chunk := chunk || job.ctid;
-      chunk_bytes := chunk_bytes + job.bytes;
-      if job.has_steps then  -- They go with it, and each counts as 500 bytes of a payload.
-        chunk_bytes := chunk_bytes + (select coalesce(sum(500 + coalesce(pg_column_size(result), 0)), 0)
-                                      from conveyor.steps where job_id = job.id);
-      end if;
-      -- Chunks start small, as nothing tells beforehand how long a trigger takes.
-      if cardinality(chunk) >= chunk_size or chunk_bytes > 1000000 then
-        perform conveyor.delete_unlocked(chunk);
-        chunk := '{}';
-        chunk_bytes := 0;
-        chunk_size := least(2 * chunk_size, 64);
-        exit sweep when clock_timestamp() > stop_at;
-      end if;
-    end loop;
-    at_time := null;
-    has_advanced := true;
-  end loop;
-  perform conveyor.delete_unlocked(chunk) where chunk <> '{}';
-end $$;
-
--- A row that has changed since it was read is no longer at that location, and so is left.
-create function conveyor.delete_unlocked(locations tid[]) returns void language plpgsql as $$
-begin
-  delete from conveyor.jobs where ctid = any (array(
-    select ctid from conveyor.jobs where ctid = any (locations) for update skip locked));
-end $$;
-
 -- The fields `wanted` of the first jobs in `ids`, as many as fit in `max_bytes`, and always the first job
 -- if `at_least_one`. Any other field comes along if it is tiny, and is otherwise named in `left_out`.
 -- A stored size says little of a compressed value, so the text itself is counted.
@@ -2912,6 +2833,21 @@ create function conveyor.child_ids(parent bigint) returns bigint[] language plpg
 set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 begin
   return array(select id from (select id from conveyor.jobs where parent_id = parent offset 0) children order by id);
+end $$;
+
+-- For each parent and state that has any: how many children, up to `most`, and the first few of them.
+create function conveyor.children_by_state(parents bigint[], states text[], shown integer, most integer)
+returns table (parent bigint, its_state text, total bigint, ids bigint[]) language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+begin
+  return query
+    select above, wanted, counted.children, array(
+      select id from (select id from conveyor.jobs where parent_id = above and state = wanted limit 500) any_few
+      order by id limit shown)
+    from unnest(parents) above, unnest(states) wanted, lateral (
+      select count(*) from (select from conveyor.jobs where parent_id = above and state = wanted limit most) each
+    ) counted (children)
+    where counted.children > 0;
 end $$;
 
 -- `given` has a schedule's columns, and `upcoming`, its first tick after now. Saving the same timing again
@@ -5886,6 +5822,321 @@ begin
   perform conveyor.warn_if_unknown(what, queue, job_name), conveyor.count_in_transaction('unknown_groups');
 end $$;
 
+-- What reports may read of a job, with its place in the table. `started_at` is null unless the job has
+-- started since it last fell due.
+create view conveyor.job_times as
+  select ctid as location, queue_name, name, state, group_name, ordered, run_at, expires_at,
+         greatest(created_at, run_at) as due_at,
+         case when started_at between run_at and coalesce(finished_at, statement_timestamp()) then started_at end as started_at,
+         finished_at
+  from conveyor.jobs;
+
+-- Cuts the places from 1 to `total` into at most `most` equal parts, and picks one place in each at random.
+create function conveyor.pick_places(total integer, most integer) returns table (place integer, weight bigint)
+language sql rows 10 as $$
+  select (low + 1 + floor(random() * (high - low)))::integer, high - low
+  from (select total::bigint * (n - 1) / least(total, most), total::bigint * n / least(total, most)
+        from generate_series(1, least(total, most)) n) parts (low, high)
+$$;
+
+-- The jobs on at most 1,500 evenly spaced pages of the table. Each stands for `weight` jobs.
+create function conveyor.sample_pages() returns table (page bigint, weight bigint, job conveyor.job_times)
+language sql stable as $$
+  select n, stride, j
+  from (select pg_relation_size(format('%I.jobs', 'conveyor')) / current_setting('block_size')::bigint offset 0) size (pages),
+       lateral (select pages / 1500 + 1) spacing (stride), generate_series(0, pages / stride) n,
+       lateral (select j from conveyor.job_times j
+                where location >= format('(%s,0)', n * stride + stride / 2)::tid
+                  and location < format('(%s,0)', n * stride + stride / 2 + 1)::tid offset 0) found
+  where stride > 1
+$$;
+
+-- Fewer jobs than this are quick to count, so they are never estimated.
+create function conveyor.least_crowd() returns bigint language sql immutable return 30000;
+
+-- Whether a sample has seen enough of some jobs to estimate their number.
+create function conveyor.is_evidence(jobs bigint, pages bigint) returns boolean language sql immutable
+  return jobs >= 50 and pages >= 10;
+
+-- The lengths that are stored, how far back each is kept, and whether names have it as well as totals.
+create function conveyor.resolutions() returns table (length interval, kept_from timestamptz, has_names boolean)
+language sql stable as $$
+  select length, date_bin(length, statement_timestamp() - kept, 'epoch'), has_names
+  from (values (interval '15 s', interval '1 h', false), ('1 min', '48 h', true), ('1 h', '720 h', true)) r (length, kept, has_names)
+$$;
+
+-- A histogram is an object that gives the number of jobs in each bin. Bin 0 is a millisecond or less, and each
+-- bin is a tenth longer than the one before, so any time is within 5% of its bin's.
+create function conveyor.bin_of(length interval) returns integer language sql immutable
+  return round(ln(greatest(1000 * date_part('epoch', length), 1)) / ln(1.1::float8));
+
+create function conveyor.add_histograms(histograms jsonb[]) returns jsonb language plpgsql immutable as $$
+begin
+  histograms := array_remove(histograms, null);
+  if cardinality(histograms) < 2 then
+    return histograms[1];
+  end if;
+  return (select jsonb_object_agg(bin, jobs) from (
+    select key collate "C", sum(value::bigint) from unnest(histograms) h, jsonb_each_text(h) group by 1) bins (bin, jobs));
+end $$;
+
+-- The time that this share of a histogram's jobs did not exceed.
+create function conveyor.percentile(histogram jsonb, share numeric) returns interval language sql immutable strict as $$
+  select interval '1 ms' * 1.1::float8 ^ min(bin)
+  from (select key::integer, sum(value::bigint) over (order by key::integer), sum(value::bigint) over ()
+        from jsonb_each_text(histogram)) bins (bin, so_far, total)
+  where so_far >= share * total
+$$;
+
+-- Sums a sample into steps of time, as rows of job_statistics. A job's wait may lie in earlier steps than its end.
+create function conveyor.tally(jobs conveyor.sampled_job[], step interval) returns table (
+  name text, start timestamptz, completed bigint, failed bigint, cancelled bigint, sampled bigint, waiting_change bigint,
+  run_times jsonb, waits jsonb
+) language sql stable as $$
+  with placed as materialized (
+    select name, state, weight, date_bin(step, due_at, 'epoch') as came,
+           date_bin(step, coalesce(started_at, finished_at), 'epoch') as went, date_bin(step, finished_at, 'epoch') as ended,
+           case when state <> 'cancelled' then finished_at - started_at end as run_time, started_at - due_at as wait
+    from unnest(jobs)
+  ), entries (name, start, kind, bin, jobs, sampled) as (
+    select name, ended, state, null::integer, sum(weight), count(*) from placed where ended is not null group by 1, 2, 3
+    union all
+    select name, ended, 'run', conveyor.bin_of(run_time), sum(weight), 0 from placed where run_time is not null group by 1, 2, 4
+    union all
+    select name, ended, 'wait', conveyor.bin_of(wait), sum(weight), 0 from placed where run_time is not null group by 1, 2, 4
+    union all
+    select name, came, 'change', null, sum(weight), 0 from placed where came < went is not false group by 1, 2
+    union all
+    select name, went, 'change', null, -sum(weight), 0 from placed where came < went group by 1, 2)
+  select name, start, coalesce(sum(jobs) filter (where kind = 'completed'), 0)::bigint,
+         coalesce(sum(jobs) filter (where kind = 'failed'), 0)::bigint,
+         coalesce(sum(jobs) filter (where kind = 'cancelled'), 0)::bigint, sum(sampled)::bigint,
+         coalesce(sum(jobs) filter (where kind = 'change'), 0)::bigint,
+         jsonb_object_agg(bin, jobs) filter (where kind = 'run'), jsonb_object_agg(bin, jobs) filter (where kind = 'wait')
+  from entries group by name, start
+$$;
+
+-- The jobs that ended in one state in a period, in no order. The name may be '__all__'.
+create function conveyor.finished_between(queue text, wanted text, ending text, since timestamptz, until timestamptz)
+returns table (name text, finished_at timestamptz, location tid) language sql stable as $$
+  select known.name, found.*
+  from (select conveyor.names_in_state(queue, ending) where wanted = '__all__'
+        union all select wanted where wanted <> '__all__') known (name),
+       lateral (select finished_at, location from conveyor.job_times j
+                where state = ending and state <> 'waiting' and queue_name = queue and j.name = known.name
+                  and finished_at >= since and finished_at < until offset 0) found
+$$;
+
+-- At most 100 of those jobs for each name and step. Their weights add up to the exact count.
+create function conveyor.sample_finished(
+  queue text, wanted text, ending text, since timestamptz, until timestamptz, step interval
+) returns setof conveyor.sampled_job language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return query
+    select j.*, picked.weight
+    from (select array_agg(location) from conveyor.finished_between(queue, wanted, ending, since, until)
+          group by name collate "C", date_bin(step, finished_at, 'epoch')) steps (locations),
+         conveyor.pick_places(cardinality(locations), 100) picked,
+         lateral (select name::text, state::text, due_at::timestamptz, started_at, finished_at from conveyor.job_times
+                  where location = locations[place] offset 0) j;
+end $$;
+
+-- The caller holds the queue's statistics lock. Every queue writes the totals of all, so rows are locked in order.
+create function conveyor.record_statistics(queue text, jobs conveyor.sampled_job[]) returns void language plpgsql strict
+set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  with tallied as materialized (select * from conveyor.tally(jobs, '15 s')),
+  summed as (
+    select coalesce(t.name, '__all__') as name, length, date_bin(length, t.start, 'epoch') as start,
+           sum(completed) as completed, sum(failed) as failed, sum(cancelled) as cancelled, sum(sampled) as sampled,
+           sum(waiting_change) as waiting_change, conveyor.add_histograms(array_agg(run_times)) as run_times,
+           conveyor.add_histograms(array_agg(waits)) as waits
+    from tallied t, conveyor.resolutions() where t.start >= kept_from
+    group by length, has_names, 3, rollup (t.name)
+    having (has_names or t.name is null) and (sum(sampled) > 0 or sum(waiting_change) <> 0))
+  insert into conveyor.job_statistics as s
+  select owner, summed.* from summed, unnest(array[queue, '__all__']) owner where owner = queue or name = '__all__'
+  order by owner = '__all__', name, length, start
+  on conflict (queue_name, name, length, start) do update
+  set completed = s.completed + excluded.completed, failed = s.failed + excluded.failed,
+      cancelled = s.cancelled + excluded.cancelled, sampled = s.sampled + excluded.sampled,
+      waiting_change = s.waiting_change + excluded.waiting_change,
+      run_times = conveyor.add_histograms(array[s.run_times, excluded.run_times]),
+      waits = conveyor.add_histograms(array[s.waits, excluded.waits]);
+end $$;
+
+create function conveyor.counted_until(queue text) returns timestamptz language plpgsql stable
+set enable_seqscan = off set jit = off as $$
+begin
+  return coalesce((select counted_until from conveyor.statistics_marks where queue_name = queue), '-infinity');
+end $$;
+
+-- Of some jobs that retention has locked, a sample of those that are not yet counted.
+create function conveyor.sample_doomed(locations tid[], counted_until timestamptz, most integer)
+returns conveyor.sampled_job[] language plpgsql as $$
+begin
+  return array(
+    select (j.name, j.state, j.due_at, j.started_at, j.finished_at, weight)::conveyor.sampled_job
+    from (select array_agg(location) from conveyor.job_times
+          where location = any (locations) and (finished_at >= counted_until) is true
+          group by name, date_bin('15 s', finished_at, 'epoch')) steps (in_step),
+         conveyor.pick_places(cardinality(in_step), most),
+         lateral (select * from conveyor.job_times where location = in_step[place] offset 0) j);
+end $$;
+
+-- The chore. It stays `margin` behind the clock, since a job's end commits a little after its `finished_at`.
+-- Returns whether there is more to do at once.
+create function conveyor.count_finished_jobs(queue text, margin interval) returns boolean language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+declare
+  endings constant text[] := '{completed,failed,cancelled}';
+  horizon constant timestamptz := date_bin('15 s', statement_timestamp() - margin, 'epoch');
+  until timestamptz := horizon;
+  since timestamptz;
+  forgotten integer;
+begin
+  if exists (select from conveyor.statistics_marks
+             where queue_name = queue and (counted_until >= horizon or due_at > statement_timestamp())) then
+    return false;
+  end if;
+  if not pg_try_advisory_xact_lock(conveyor.statistics_lock_key(queue)) then
+    return false;
+  end if;
+  since := conveyor.counted_until(queue);
+  if since >= horizon then
+    return false;
+  end if;
+  since := greatest(since, (select min(kept_from) from conveyor.resolutions()));
+  -- After an upgrade there may be millions to count, so a call takes a stretch of time that has few enough.
+  while until - since > '1 min' and exists (
+    select from unnest(endings) ending, conveyor.finished_between(queue, '__all__', ending, since, until) offset 50000)
+  loop
+    until := since + make_interval(secs => date_part('epoch', until - since) / 8);
+  end loop;
+  perform conveyor.record_statistics(queue, nullif(array(
+    select job from unnest(endings) ending, conveyor.sample_finished(queue, '__all__', ending, since, until, (
+      select coalesce(min(length), '1 h') from conveyor.resolutions() where kept_from < until)) job), '{}'));
+
+  delete from conveyor.job_statistics where ctid = any (array(
+    select old.ctid from conveyor.resolutions() r, lateral (
+      select ctid from conveyor.job_statistics where length = r.length and start < kept_from
+      order by start limit 5000 for update skip locked) old));
+  get diagnostics forgotten = row_count;
+
+  -- Once it has caught up it rests for 200 times as long as it took, so that thousands of names cost little.
+  insert into conveyor.statistics_marks values (queue, until, case when until < horizon or forgotten >= 5000 then '-infinity'
+    else statement_timestamp() + least(200 * (clock_timestamp() - statement_timestamp()), '5 min') end)
+  on conflict (queue_name) do update set counted_until = excluded.counted_until, due_at = excluded.due_at;
+  return until < horizon;
+end $$;
+
+-- Deletes jobs that ended in one state, after `since` and longer than `retention` ago. It works for
+-- about `patience`, and returns where the next call must go on, or a null name once the sweep is done.
+-- It also counts the names that it has looked at, and the jobs that are due but must be kept.
+create function conveyor.prune_jobs(
+  queue text, ending text, retention interval, since timestamptz, patience interval,
+  inout at_name text, inout at_time timestamptz, out cutoff timestamptz, out names integer, out kept integer
+) language plpgsql
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off
+set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  stop_at timestamptz := clock_timestamp() + patience;
+  -- A call cannot stop among the kept jobs of the instant that it began at, as it would gain nothing.
+  has_advanced boolean := at_time is null;
+  job record;
+  parent bigint;
+  is_needed boolean := false;
+  chunk tid[] := '{}';
+  chunk_bytes bigint := 0;
+  chunk_size integer := 1;
+  counted_until timestamptz;  -- null if all that is due has been counted: see statistics.sql
+  uncounted conveyor.sampled_job[];
+begin
+  cutoff := statement_timestamp() - retention;
+  names := 0;
+  kept := 0;
+  if cutoff > conveyor.counted_until(queue) then
+    perform pg_advisory_xact_lock_shared(conveyor.statistics_lock_key(queue));
+    counted_until := conveyor.counted_until(queue);
+  end if;
+  set constraints all immediate;  -- so that the clock also counts an application's deferred triggers
+  <<sweep>> loop
+    if at_time is null then
+      exit when clock_timestamp() > stop_at and at_name is not null;
+      select name, finished_at into at_name, at_time from conveyor.jobs
+      where state = ending and state <> 'waiting' and queue_name = queue and name > coalesce(at_name, '')
+      order by name, finished_at limit 1;
+      exit when not found;
+      names := names + 1;
+      at_time := case when at_time < cutoff then greatest(at_time, since) end;
+      continue when at_time is null;
+    end if;
+
+    for job in
+      select ctid, id, has_steps, finished_at, parent_id, dedup_until,
+             ordered and ending = 'failed' and exists (
+               select from conveyor.group_pauses_covering(queue, '__all__', j.group_name)
+               where hold = conveyor.hold_of_job(j.id) offset 0) as holds_group,
+             pg_column_size(data)::bigint + coalesce(pg_column_size(result), 0) + coalesce(pg_column_size(errors), 0)
+               + coalesce(pg_column_size(logs), 0) + coalesce(pg_column_size(progress), 0) as bytes
+      from conveyor.jobs j
+      where state = ending and state <> 'waiting' and queue_name = queue and name = at_name
+        and finished_at >= at_time and finished_at < cutoff
+      order by finished_at
+    loop
+      if job.finished_at > at_time then
+        at_time := job.finished_at;
+        has_advanced := true;
+        exit sweep when clock_timestamp() > stop_at;
+      end if;
+      if job.parent_id is distinct from parent then
+        parent := job.parent_id;
+        is_needed := conveyor.is_needed_by(parent);
+      end if;
+      if is_needed or job.holds_group or job.dedup_until > statement_timestamp() then
+        kept := kept + 1;
+        continue;
+      elsif not has_advanced then
+        has_advanced := true;
+        stop_at := clock_timestamp() + patience;
+      end if;
+      chunk := chunk || job.ctid;
+      chunk_bytes := chunk_bytes + job.bytes;
+      if job.has_steps then  -- They go with it, and each counts as 500 bytes of a payload.
+        chunk_bytes := chunk_bytes + (select coalesce(sum(500 + coalesce(pg_column_size(result), 0)), 0)
+                                      from conveyor.steps where job_id = job.id);
+      end if;
+      -- Chunks start small, as nothing tells beforehand how long a trigger takes.
+      if cardinality(chunk) >= chunk_size or chunk_bytes > 1000000 then
+        uncounted := conveyor.delete_unlocked(chunk, counted_until, uncounted);
+        chunk := '{}';
+        chunk_bytes := 0;
+        chunk_size := least(2 * chunk_size, 64);
+        exit sweep when clock_timestamp() > stop_at;
+      end if;
+    end loop;
+    at_time := null;
+    has_advanced := true;
+  end loop;
+  if chunk <> '{}' then
+    uncounted := conveyor.delete_unlocked(chunk, counted_until, uncounted);
+  end if;
+  perform conveyor.record_statistics(queue, nullif(uncounted, '{}'));
+end $$;
+
+-- A row that has changed since it was read is no longer at that location, and so is left. It adds the jobs that
+-- were not yet counted to a sample, which takes few from each chunk once it is large.
+create function conveyor.delete_unlocked(locations tid[], counted_until timestamptz, inout sample conveyor.sampled_job[])
+language plpgsql as $$
+begin
+  locations := array(select ctid from conveyor.jobs where ctid = any (locations) for update skip locked);
+  if counted_until is not null then
+    sample := sample || conveyor.sample_doomed(locations, counted_until, case when cardinality(sample) > 200 then 1 else 64 end);
+  end if;
+  delete from conveyor.jobs where ctid = any (locations);
+end $$;
+
 -- The failed ordered job that a pause of a group stands for, if it is such a pause.
 create function conveyor.failed_job_of(hold text, paused_by text) returns bigint language sql immutable
   return case when conveyor.is_order_hold(paused_by, hold) and length(hold) <= 22 then substr(hold, 5)::bigint end;
@@ -5991,11 +6242,14 @@ create function conveyor.count_covered(queue text, job_name text, wanted text, i
 language plpgsql stable set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
 begin
   return (
-    select sum((
+    select sum(case when is_active and each_stage = 'ordered' then (
+      select count(*) from conveyor.ordered_head(each_queue, wanted)
+      where state = 'active' and conveyor.name_covers(job_name, each_queue, name)
+    ) else (
       select count(*) from conveyor.grouped_jobs
       where (queue_name, stage, group_name) = (each_queue, each_stage, wanted)
-        and (conveyor.name_covers(job_name, each_queue, name) and not conveyor.is_expired(state, expires_at) and case when is_active then state = 'active' else
-             state = 'waiting' or state = 'delayed' and run_at <= statement_timestamp() end) is true))
+        and (conveyor.name_covers(job_name, each_queue, name) and not conveyor.is_expired(state, expires_at)
+             and (is_active or state = 'waiting' or state = 'delayed' and run_at <= statement_timestamp())) is true) end)
     from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) each_queue,
          unnest(case when is_active then '{active,ordered}' else '{waiting,delayed,ordered}' end::text[]) each_stage);
 end $$;
@@ -6029,18 +6283,105 @@ begin
     ) c (queue_name, paused, failed, pauses, limits, ramps) group by 1;
 end $$;
 
+-- What group_standings() says of one job that is due, for callers that cannot read the whole queue.
+create function conveyor.standing_of(queue text, job_name text, wanted text, is_ordered boolean)
+returns table (standing text) language sql stable as $$
+  select case
+    when wanted is null then 'waiting'
+    when exists (select from conveyor.group_pauses_covering(queue, job_name, wanted)) then 'held'
+    when not is_ordered then 'waiting'
+    else (select case when state = 'active' then 'waiting'
+                      when name <> job_name and (conveyor.is_held(queue, name) or conveyor.is_group_held(queue, name, wanted))
+                        then 'held'
+                      when state = 'waiting' or state = 'delayed' and run_at <= statement_timestamp() then 'waiting'
+                      else 'delayed' end
+          from conveyor.ordered_head(queue, wanted)) end
+  offset 0
+$$;
+
+-- A sample with many jobs is thinned to about 8,000 before each one's group is looked up.
+create function conveyor.estimate_crowds() returns setof conveyor.crowd language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  return query
+    with seen as materialized (
+      select page, weight, (job).queue_name, (job).name, (job).state, (job).group_name, (job).ordered, (job).due_at
+      from conveyor.sample_pages() where (job).state in ('waiting', 'delayed', 'failed')
+    ), sample as materialized (
+      select page, weight * thinning as weight, queue_name::text, name::text, state::text, group_name, due_at, standing
+      from (select count(*) / 8000 + 1 from seen having sum(weight) >= conveyor.least_crowd()) t (thinning), seen,
+           conveyor.standing_of(queue_name, name, case when state = 'waiting' then group_name end, ordered)
+      where page % thinning = 0)
+    select queue_name, name, null, state, sum(weight)::bigint,
+           coalesce(sum(weight) filter (where standing = 'held'), 0)::bigint,
+           coalesce(sum(weight) filter (where standing = 'delayed'), 0)::bigint,
+           min(due_at::timestamptz) filter (where state = 'waiting' and standing = 'waiting'), count(group_name) > 0
+    from sample group by queue_name, name, state having conveyor.is_evidence(count(*), count(distinct page))
+    union all
+    select queue_name, coalesce(name, '__all__'), group_name, 'waiting', sum(weight)::bigint, 0, 0, null, true
+    from sample
+    where state = 'waiting' and group_name in (select group_name from sample group by 1 having conveyor.is_evidence(count(*), count(*)))
+    group by queue_name, group_name, rollup (name) having conveyor.is_evidence(count(*), count(distinct page));
+end $$;
+
+create function conveyor.crowds_in(crowds conveyor.crowd[], queue text) returns setof conveyor.crowd
+language sql immutable rows 1 as $$
+  select * from unnest(crowds) where queue_name = queue and group_name is null
+$$;
+
+-- The ranges of names that lie between the crowds of one state. Neither end belongs to its range.
+create function conveyor.names_around(crowds conveyor.crowd[], queue text, wanted text)
+returns table (above text, below text) language sql immutable as $$
+  select coalesce(lag(name) over (order by name), ''), name
+  from (select name from conveyor.crowds_in(crowds, queue) where state = wanted
+        union all select repeat(E'\xf4\x8f\xbf\xbf', 64)) ends
+$$;
+
+-- count_grouped(), with the estimates of the crowds in place of their jobs.
+create function conveyor.count_grouped_around(queue text, crowds conveyor.crowd[])
+returns table (job_name text, held bigint, behind bigint, since timestamptz) language plpgsql stable rows 1
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+begin
+  if not exists (select from conveyor.crowds_in(crowds, queue) where has_groups) then
+    return query
+      select * from conveyor.count_grouped(queue)
+      union all
+      select name, 0, 0, c.since from conveyor.crowds_in(crowds, queue) c;
+    return;
+  end if;
+  return query
+    select name, c.held, c.behind, c.since from conveyor.crowds_in(crowds, queue) c
+    union all
+    select name, count(*) filter (where standing = 'held'), count(*) filter (where standing = 'delayed'),
+           min(due_at::timestamptz) filter (where standing = 'waiting')
+    from (select j.* from conveyor.names_around(crowds, queue, 'waiting'),
+            lateral (select * from conveyor.job_times
+                     where state = 'waiting' and queue_name = queue and name > above and name < below offset 0) j
+          union all
+          (select * from conveyor.job_times where state = 'delayed' and queue_name = queue and run_at <= statement_timestamp())
+          offset 0) due,
+         conveyor.standing_of(queue, name, group_name, ordered)
+    where group_name is not null and not conveyor.is_expired(state, expires_at) group by name;
+end $$;
+
 -- It counts from the indexes, whatever the planner believes, as most rows are finished jobs. A job
 -- that is due counts as waiting even if no worker is there to promote it. An active job whose
 -- worker has gone silent is counted once more, as 'abandoned'. One that has expired is not counted.
-create or replace function conveyor.count_backlog(queue text) returns table (name text, state text, jobs bigint)
-language plpgsql stable rows 10 set enable_seqscan = off set jit = off as $$
+-- The estimates in `crowds` stand in for their jobs, which are not read.
+create function conveyor.count_backlog(queue text, crowds conveyor.crowd[]) returns table (name text, state text, jobs bigint)
+language plpgsql stable rows 10 set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
 begin
   return query
-    select j.name::text, 'waiting', count(*) from conveyor.jobs j
-    where j.state = 'waiting' and queue_name = queue group by j.name
+    select c.name, c.state, c.jobs from conveyor.crowds_in(crowds, queue) c
     union all
-    select j.name::text, j.state::text, count(*) from conveyor.jobs j
-    where j.state in ('delayed', 'active', 'failed') and queue_name = queue group by j.state, j.name
+    select counted.* from conveyor.names_around(crowds, queue, 'waiting'), lateral (
+      select j.name::text, 'waiting', count(*) from conveyor.jobs j
+      where j.state = 'waiting' and queue_name = queue and j.name > above and j.name < below group by j.name) counted
+    union all
+    select counted.* from unnest('{delayed,active,failed}'::text[]) wanted, conveyor.names_around(crowds, queue, wanted), lateral (
+      select j.name::text, wanted, count(*) from conveyor.jobs j
+      where j.state = wanted and j.state <> 'waiting' and queue_name = queue and j.name > above and j.name < below
+      group by j.name) counted
     union all
     select due.name::text, moved.state, moved.sign * due.jobs
     from (select j.name, count(*) as jobs from conveyor.jobs j
@@ -6059,16 +6400,16 @@ begin
     where conveyor.is_silent(worker_id);
 end $$;
 
--- When the ungrouped job of this name that has waited longest became due. It reads each waiting one. The
--- name of a delayed one is written as a range and sorted on, so that only the index by name fits.
-create or replace function conveyor.waiting_since(queue text, wanted text) returns timestamptz language plpgsql stable
+-- When the ungrouped job of this name that has waited longest became due. It reads each waiting one, or the
+-- first `most`. The name of a delayed one is written as a range and sorted on, so that only the index by name fits.
+create function conveyor.waiting_since(queue text, wanted text, most integer) returns timestamptz language plpgsql stable
 set enable_seqscan = off set enable_sort = off set jit = off set plan_cache_mode = force_generic_plan as $$
 begin
   return (
     select min(greatest(created_at, run_at)) from (
       (select created_at, run_at, expires_at from conveyor.jobs
        where queue_name = queue and state = 'waiting' and name = wanted and num_nonnulls(group_name) = 0
-       order by priority, id offset 0)
+       order by priority, id limit most)
       union all
       (select created_at, run_at, expires_at from conveyor.jobs
        where queue_name = queue and state = 'delayed' and name >= wanted and name <= wanted
@@ -6101,27 +6442,39 @@ begin
 end $$;
 comment on function conveyor.count_unblocked() is 'conveyor-pg: anyone may run it';
 
+-- The schedules that are due to add a job. It runs as its owner, since an operator may not read schedules.
+create function conveyor.find_due_schedules() returns table (queue text, job_name text, is_group_held boolean, due_at timestamptz)
+language plpgsql stable rows 1 security definer set search_path = pg_catalog, pg_temp set jit = off as $$
+begin
+  return query
+    select queue_name::text, job ->> 'name', conveyor.is_group_held(queue_name, job ->> 'name', job -> 'groups' ->> 0),
+           next_run_at::timestamptz
+    from conveyor.schedules s where next_run_at <= statement_timestamp() and conveyor.tick_adds_job(s);
+end $$;
+comment on function conveyor.find_due_schedules() is 'conveyor-pg: anyone may run it';
+
 -- The work of each name. `runnable` is all that a worker would start, limits
 -- apart, if there were one. So it includes what only a worker can make waiting: the jobs of a worker
 -- that has died, those that have just been unblocked, and the schedules that are due. Under a pause,
 -- of its name or of its group, all of that is `held` instead. An ordered job is held or delayed while
 -- the head of its group is.
-create or replace view conveyor.backlog as
+create function conveyor.sum_backlog(crowds conveyor.crowd[]) returns table (
+  queue_name text, name text, paused boolean, runnable bigint, held bigint, delayed bigint, running bigint, failed bigint,
+  oldest_runnable_age interval, abandoned bigint, due_schedules bigint
+) language sql stable as $$
   with counted as (
     select queue_name collate "C", c.name collate "C", c.state, c.jobs, c.held, c.behind, c.since
     from conveyor.known_queues() q (queue_name), lateral (
-      select *, 0 as held, 0 as behind, null::timestamptz as since from conveyor.count_backlog(queue_name)
+      select *, 0 as held, 0 as behind, null::timestamptz as since from conveyor.count_backlog(queue_name, crowds)
       union all
-      select job_name, null::text as state, 0, held, behind, since from conveyor.count_grouped(queue_name)) c
+      select job_name, null::text as state, 0, held, behind, since from conveyor.count_grouped_around(queue_name, crowds)) c
     union all
     select queue, job_name, case when is_due then 'waiting' else 'delayed' end, jobs,
            case when is_due and is_group_held then jobs end, 0, null::timestamptz as since
     from conveyor.count_unblocked()
     union all
-    select queue_name, (job ->> 'name') collate "C", 'scheduled' as state, 1, is_group_held::integer, 0,
-           case when is_group_held is not true then next_run_at end
-    from conveyor.schedules s, conveyor.is_group_held(queue_name, job ->> 'name', job -> 'groups' ->> 0)
-    where next_run_at <= statement_timestamp() and conveyor.tick_adds_job(s)
+    select queue, job_name, 'scheduled' as state, 1, is_group_held::integer, 0, case when is_group_held is not true then due_at end
+    from conveyor.find_due_schedules()
   ), summed as (
     select queue_name, name, conveyor.is_held(queue_name, name) as paused,
            (coalesce(sum(jobs) filter (where state in ('waiting', 'abandoned', 'scheduled')), 0) - sum(behind))::bigint as ready,
@@ -6132,29 +6485,170 @@ create or replace view conveyor.backlog as
            coalesce(sum(jobs) filter (where state = 'abandoned'), 0)::bigint as abandoned,
            count(*) filter (where state = 'scheduled') as due_schedules, min(since) as since
     from counted group by queue_name, name)
-  select queue_name, name, paused, case when paused then 0 else ready - held_by_group end as runnable,
-         case when paused then ready else held_by_group end as held, delayed, active - abandoned as running, failed,
+  select queue_name, name, paused, case when paused then 0 else greatest(ready - held_by_group, 0) end as runnable,
+         case when paused then ready else held_by_group end as held, greatest(delayed, 0), active - abandoned as running, failed,
          case when ready > held_by_group and not paused then
-           greatest(statement_timestamp() - least(since, conveyor.waiting_since(queue_name, name)), '0')
+           greatest(statement_timestamp() - least(since, conveyor.waiting_since(queue_name, name, (
+             select 1000 from conveyor.crowds_in(crowds, summed.queue_name) c where (c.name, c.state) = (summed.name, 'waiting')))), '0')
          end as oldest_runnable_age,
          abandoned, due_schedules
-  from summed;
+  from summed
+$$;
 
-create or replace view conveyor.pause_status as
+create view conveyor.backlog as
+  select queue_name collate "C", name collate "C", paused, runnable, held, delayed, running, failed, oldest_runnable_age,
+         abandoned, due_schedules
+  from conveyor.sum_backlog('{}');
+
+-- The waiting and the active jobs of each target that may be paused.
+create function conveyor.sum_paused(crowds conveyor.crowd[])
+returns table (queue_name text, job_name text, held bigint, running bigint, is_estimate boolean) language sql stable as $$
   with paused_queues as materialized (
     select queue_name from conveyor.known_queues() q (queue_name)
-    where exists (select from conveyor.held_names(q.queue_name))),
-  totals as materialized (
-    select coalesce(queue_name, '__all__') as queue_name, job_name,
-           (sum(jobs) filter (where state = 'waiting'))::bigint as held,
-           (sum(jobs) filter (where state = 'active'))::bigint as running
-    from paused_queues, conveyor.count_backlog(queue_name),
-         unnest(conveyor.pausable_names(queue_name, name) || '__all__'::text) job_name
-    group by job_name, rollup (queue_name))
+    where exists (select from conveyor.held_names(q.queue_name)))
+  select coalesce(queue_name, '__all__'), job_name, (sum(jobs) filter (where state = 'waiting'))::bigint,
+         (sum(jobs) filter (where state = 'active'))::bigint,
+         bool_or((queue_name, name, 'waiting') in (select c.queue_name, c.name, c.state from unnest(crowds) c where group_name is null))
+  from paused_queues, conveyor.count_backlog(queue_name, crowds),
+       unnest(conveyor.pausable_names(queue_name, name) || '__all__'::text) job_name
+  group by job_name, rollup (queue_name)
+$$;
+
+create view conveyor.pause_status as
+  with totals as materialized (select * from conveyor.sum_paused('{}'))
   select queue_name, job_name, p.hold, p.reason, p.paused_by, p.paused_at, p.expires_at,
          date_trunc('second', statement_timestamp() - p.paused_at) as age,
          coalesce(t.held, 0) as held, coalesce(t.running, 0) as running
   from conveyor.active_pauses p left join totals t using (queue_name, job_name);
+
+-- The queues of a target, each with the time from which its finished jobs are not yet counted.
+create function conveyor.uncounted_from(queue text, since timestamptz) returns table (queue_name text, start timestamptz)
+language sql stable as $$
+  select q, greatest(since, conveyor.counted_until(q))
+  from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) q
+$$;
+
+-- A target's jobs that are due or running, or that have finished since `since` and are not yet counted. Those
+-- that are due or running are merged by step. Unless `is_exact`, a state with very many is sampled by page.
+create function conveyor.sample_uncounted(queue text, wanted text, since timestamptz, step interval, is_exact boolean)
+returns table (job conveyor.sampled_job, is_estimate boolean) language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_custom_plan as $$
+declare
+  starts constant jsonb := (select jsonb_object_agg(queue_name, start) from conveyor.uncounted_from(queue, since));
+  queues constant text[] := array(select jsonb_object_keys(starts));
+  until constant timestamptz := date_bin(step, statement_timestamp(), 'epoch') + step;
+  crowded text[] := '{}';
+  crowd record;
+begin
+  for crowd in
+    select j.state, min(s.weight) as weight, array_agg(j.location) as locations
+    from conveyor.sample_pages() s, lateral (select (s.job).*) j
+    where not is_exact and queue in (j.queue_name, '__all__') and wanted in (j.name, '__all__')
+      and (j.state = 'waiting' or j.finished_at >= since and j.finished_at < until
+                                  and j.finished_at >= (starts ->> j.queue_name)::timestamptz)
+    group by 1 having sum(s.weight) >= conveyor.least_crowd() and conveyor.is_evidence(count(*), count(distinct page))
+  loop
+    crowded := crowded || crowd.state::text;
+    return query
+      select ('', j.state, j.due_at, j.started_at, j.finished_at, crowd.weight * picked.weight)::conveyor.sampled_job, true
+      from conveyor.pick_places(cardinality(crowd.locations), 4000) picked,
+           lateral (select state, due_at, case when state <> 'waiting' then started_at end as started_at, finished_at
+                    from conveyor.job_times where location = crowd.locations[place] offset 0) j;
+  end loop;
+  return query
+    select ('', 'waiting', came, went, null, count(*))::conveyor.sampled_job, false
+    from (select due_at, null::timestamptz as started_at, name from conveyor.job_times
+          where state = 'waiting' and queue_name = any (queues) and 'waiting' <> all (crowded)
+          union all
+          select due_at, null, name from conveyor.job_times
+          where state = 'delayed' and queue_name = any (queues) and run_at <= statement_timestamp()
+          union all
+          select due_at, coalesce(started_at, due_at), name from conveyor.job_times
+          where state = 'active' and queue_name = any (queues)) unfinished,
+         lateral (select date_bin(step, greatest(due_at, since), 'epoch'), date_bin(step, started_at, 'epoch')) steps (came, went)
+    where wanted = '__all__' or name = wanted group by came, went
+    union all
+    select ('', j.state, j.due_at, j.started_at, j.finished_at, j.weight)::conveyor.sampled_job, false
+    from unnest('{completed,failed,cancelled}'::text[]) ending, unnest(queues) q,
+         conveyor.sample_finished(q, wanted, ending, (starts ->> q)::timestamptz, until, step) j
+    where ending <> all (crowded);
+end $$;
+
+-- The last `points` steps, on a fixed grid. `step` is a multiple of `resolution`. How many jobs waited at the
+-- end of a step is the number that wait now, less every change since.
+create function conveyor.get_activity(
+  queue text, wanted text, resolution interval, step interval, points integer, is_exact boolean
+) returns table (
+  start timestamptz, completed bigint, failed bigint, waiting bigint, run_median interval, run_p95 interval, estimated text[]
+) language plpgsql stable set enable_seqscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+#variable_conflict use_column
+declare
+  since constant timestamptz := date_bin(step, statement_timestamp(), 'epoch') - (points - 1) * step;
+begin
+  return query
+    with uncounted as materialized (
+      select (job).*, job, is_estimate from conveyor.sample_uncounted(queue, wanted, since, step, is_exact)
+    ), owners (queue_name) as (
+      select queue where queue <> '__all__' or wanted = '__all__'
+      union all
+      select distinct queue_name from conveyor.job_statistics
+      where queue = '__all__' and wanted <> '__all__' and (name, length) = (wanted, resolution) and start >= since
+    ), parts as (
+      select start, completed, failed, cancelled, sampled, waiting_change, run_times
+      from conveyor.tally(array(select job from uncounted), step) where start >= since
+      union all
+      select stored.* from owners, lateral (
+        select date_bin(step, start, 'epoch'), completed, failed, cancelled, sampled, waiting_change, run_times
+        from conveyor.job_statistics
+        where (queue_name, name, length) = (owners.queue_name, wanted, resolution) and start >= since offset 0) stored
+      union all
+      select since + n * step, 0, 0, 0, 0, 0, null from generate_series(0, points - 1) n
+    ), steps as materialized (
+      select start, sum(completed)::bigint as completed, sum(failed)::bigint as failed,
+             sum(sum(waiting_change)) over later as later_change,
+             bool_or(sum(sampled) < sum(completed + failed + cancelled)) over later as is_later_sampled,
+             conveyor.add_histograms(array_agg(run_times)) as run_times
+      from parts group by start window later as (order by start desc rows between unbounded preceding and 1 preceding)
+    ), guesses as materialized (
+      select distinct state, date_bin(step, finished_at, 'epoch') as start from uncounted where is_estimate)
+    select start, completed, failed,
+           greatest(0, (select coalesce(sum(weight), 0) from uncounted where coalesce(started_at, finished_at) is null)
+                       - coalesce(later_change, 0))::bigint,
+           conveyor.percentile(run_times, 0.5), conveyor.percentile(run_times, 0.95),
+           array(select state from guesses g where g.start = steps.start and state <> 'cancelled'
+                 union select 'waiting' where is_later_sampled or 'waiting' in (select state from guesses) order by 1)
+    from steps order by start limit points;
+end $$;
+
+-- Run times and waits since a time on the grid of `resolution`, for the `most` names that finished most jobs.
+create function conveyor.get_run_times(queue text, wanted text, resolution interval, since timestamptz, most integer)
+returns table (
+  queue_name text, name text, completed bigint, failed bigint, run_median interval, run_p95 interval,
+  wait_median interval, wait_p95 interval, is_sampled boolean, total_names bigint
+) language plpgsql stable set enable_seqscan = off set jit = off set plan_cache_mode = force_custom_plan
+set work_mem = '64MB' as $$
+#variable_conflict use_column
+begin
+  return query
+    with parts as (
+      select queue_name, name, completed, failed, cancelled, sampled, run_times, waits from conveyor.job_statistics
+      where length = resolution and start >= since and name <> '__all__'
+        and (queue = '__all__' or queue_name = queue) and (wanted = '__all__' or name = wanted)
+      union all
+      select u.queue_name, name, completed, failed, cancelled, sampled, run_times, waits
+      from conveyor.uncounted_from(queue, since) u, conveyor.tally(array(
+        select job from unnest('{completed,failed}'::text[]) ending,
+          conveyor.sample_finished(u.queue_name, wanted, ending, u.start, statement_timestamp(), resolution) job), resolution)
+    ), busiest as (
+      select queue_name, name, sum(completed)::bigint as completed, sum(failed)::bigint as failed,
+             array_agg(run_times) as run_times, array_agg(waits) as waits,
+             sum(sampled) < sum(completed + failed + cancelled) as is_sampled, count(*) over () as total_names
+      from parts group by 1, 2 having sum(completed + failed) > 0 order by sum(completed + failed) desc, 1, 2 limit most)
+    select queue_name, name, completed, failed, conveyor.percentile(ran, 0.5), conveyor.percentile(ran, 0.95),
+           conveyor.percentile(waited, 0.5), conveyor.percentile(waited, 0.95), is_sampled, total_names
+    from busiest, conveyor.add_histograms(run_times) ran, conveyor.add_histograms(waits) waited
+    order by completed + failed desc, 1, 2;
+end $$;
 
 create function conveyor.most_passed_over() returns integer language sql immutable return 1000;
 
@@ -6920,6 +7414,7 @@ begin
       'select, insert, update on conveyor.dedup_keys',
       'select, delete on conveyor.worker_pauses',
       'select on conveyor.tickets, conveyor.group_checks',
+      'insert, update, delete on conveyor.job_statistics, conveyor.statistics_marks',
       'execute on function conveyor.take_turns, conveyor.release_groups, conveyor.run_group_checks, conveyor.sweep_groups',
       'execute on function conveyor.end_waits, conveyor.forget_steps',
       'execute on function conveyor.claim_batches, conveyor.exchange_steps',
@@ -6944,6 +7439,7 @@ begin
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
     'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits, conveyor.job_aliases',
     'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries',
+    'select on conveyor.job_times, conveyor.job_statistics, conveyor.statistics_marks',
     'select on conveyor.group_breaker_status, conveyor.expiries']
   loop
     execute format('grant %s to %I', privilege, grantee);
