@@ -1,0 +1,146 @@
+"""Changing the jobs that match a filter. It goes in batches, so that no lock is held for long."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from conveyor_pg import _checks
+from conveyor_pg._ops import Op, statement
+from conveyor_pg._ops.jobs.manage import advance_flows
+from conveyor_pg._ops.search.scan import Scan, as_array
+from conveyor_pg.errors import InvalidValue, SearchTimeout
+from conveyor_pg.values.job import FINISHED, STATES
+from conveyor_pg.values.options import Duration
+from conveyor_pg.values.search import BulkCount, JobFilter, check_states
+
+BATCH = 1000
+_AFRESH_BATCH = 50  # Each job may have 10,000 steps to delete.
+
+_UNSTARTED = ("waiting", "delayed", "waiting-children")
+# The states that each action of `change_jobs` applies to.
+STATES_FOR: dict[str, Sequence[str]] = {
+    "retry": ("failed", "cancelled"),
+    "retry afresh": ("failed", "cancelled"),
+    "cancel": (*_UNSTARTED, "active"),
+    "promote": ("delayed",),
+    "remove": tuple(state for state in STATES if state != "active"),
+    "clean": FINISHED,
+    "purge": _UNSTARTED,
+}
+
+
+def retry(
+    queue_name: str,
+    state: object,
+    job_name: str | None,
+    dry_run: bool,
+    afresh: bool,
+    options: Mapping[str, Any],
+) -> Op[BulkCount]:
+    action = "retry afresh" if _checks.flag("afresh", afresh) else "retry"
+    states = check_states(state, STATES_FOR[action])
+    return change(action, queue_name, states, job_name, dry_run, options)
+
+
+def clean(
+    queue_name: str,
+    state: object,
+    job_name: str | None,
+    older_than: Duration,
+    dry_run: bool,
+    options: Mapping[str, Any],
+) -> Op[BulkCount]:
+    if (age := _checks.seconds("older_than", older_than)) and "until" in options:
+        raise InvalidValue("give older_than or until, not both")
+    states = check_states(state, FINISHED)
+    return change("clean", queue_name, states, job_name, dry_run, {"until": age, **options})
+
+
+def change(
+    action: str,
+    queue_name: str,
+    state: object,
+    job_name: str | None,
+    dry_run: bool,
+    options: Mapping[str, Any],
+) -> Op[BulkCount]:
+    where = dict(options)
+    on_progress, timeout = where.pop("on_progress", None), where.pop("timeout", None)
+    if on_progress is not None and not callable(on_progress):
+        raise _checks.wrong_type("on_progress", "a function", on_progress)
+    chosen = _check_filter(action, queue_name, state, job_name, where)
+    dry_run = _checks.flag("dry_run", dry_run)
+
+    # Oldest first, so that a parent comes before its children.
+    scan, tally = Scan(chosen, None, True, timeout), _Tally(chosen)
+    stop: SearchTimeout | None = None
+    while not scan.is_done:
+        try:
+            scan.check_time(tally.count)
+        except SearchTimeout as error:
+            stop = error
+            break
+        found = yield from scan.take(_AFRESH_BATCH if action == "retry afresh" else BATCH)
+        if batch := tally.not_yet_reached(found):
+            [reply] = yield statement(
+                "search/change_jobs",
+                action=action,
+                ids=as_array(batch),
+                filter=scan.filter,
+                dry_run=dry_run,
+            )
+            tally.add(batch, *reply)
+        if on_progress is not None:
+            on_progress(int(tally.count), scan.share_done)
+    if tally.count and not dry_run:
+        yield from advance_flows()
+    if stop is not None:
+        raise stop
+    return tally.count
+
+
+def _check_filter(
+    action: str, queue_name: str, state: object, job_name: str | None, where: dict[str, Any]
+) -> JobFilter:
+    """A slip, such as a variable that is None, must not make a change reach every job."""
+    if queue_name is None:
+        raise InvalidValue(f"queue_name is None: for every queue, write {_checks.ALL!r}")
+    chosen = JobFilter.parse(queue_name, None, job_name, where)
+    for key, value in where.items():
+        if value is None:
+            raise InvalidValue(f"{key} is None: leave it out to {action} jobs whatever their {key}")
+    if action == "remove" and state is None and chosen == JobFilter(chosen.queue_name):
+        raise InvalidValue("say which jobs to remove, with state= or another filter")
+    allowed = STATES_FOR[action]
+    return chosen._replace(states=check_states(allowed if state is None else state, allowed))
+
+
+class _Tally:
+    """Counts each job once, though a batch also reaches the jobs of later ones through their flows."""
+
+    def __init__(self, chosen: JobFilter) -> None:
+        self._ids = chosen.ids
+        self._ahead: set[int] = set()  # what has been reached, and the scan has yet to pass
+        self.count = BulkCount()
+
+    def not_yet_reached(self, found: list[int]) -> list[int]:
+        if found:
+            self._ahead = {job_id for job_id in self._ahead if job_id >= found[0]}
+        return [job_id for job_id in found if job_id not in self._ahead]
+
+    def add(
+        self,
+        batch: list[int],
+        reached: list[int],
+        matching: list[int],
+        running: list[int],
+        disowned: list[int],
+    ) -> None:
+        new = set(reached) - self._ahead
+        matches = new.intersection(matching)
+        if self._ids is not None:
+            matches &= self._ids
+        before, self.count = self.count, BulkCount(self.count + len(matches))
+        self.count.descendants = before.descendants + len(new - matches)
+        self.count.running = before.running + len(new.intersection(running))
+        self.count.skipped = before.skipped + len(set(batch) - new)
+        self._ahead.update(new, disowned)
