@@ -3,12 +3,6 @@
 -- Nothing here waits for a row: one that a console has locked is left for the next call. The
 -- `(...) is true` around a condition hides it from the planner, which must then use the primary key.
 
--- Keeps the last 50 errors.
-create function conveyor.with_error(errors jsonb, error jsonb) returns jsonb language sql stable
-  return case when error is null then errors else jsonb_path_query_array(
-    coalesce(errors, '[]') || (error || jsonb_build_object('at', statement_timestamp())),
-    '$[last - 49 to last]') end;
-
 -- Doubles with each attempt, with 20% jitter, and stays between `first` and `longest`.
 create function conveyor.retry_delay(attempt integer, first interval, longest interval) returns interval
 language plpgsql as $$
@@ -20,28 +14,7 @@ begin
     least(cap, greatest(base, base * 2 ^ least(greatest(attempt, 1) - 1, 60) * (0.8 + 0.4 * random()))));
 end $$;
 
--- Returns whether every outcome was recorded. The arrays are in order of id, so width_bucket() finds
--- a job's place in them by bisection. `results` is null when no job returned anything.
-create function conveyor.complete_jobs(worker text, ids bigint[], claims bigint[], results jsonb)
-returns boolean language plpgsql as $$
-declare
-  is_unwatched constant boolean := conveyor.is_unwatched();
-  recorded integer;
-begin
-  update conveyor.jobs
-  set state = conveyor.constant_state('completed'), finished_at = statement_timestamp(),
-      quiet_toggle = quiet_toggle <> (is_unwatched and parent_id is null and is_key_shared is not true),
-      result = case when results is not null then nullif(results -> (width_bucket(id, ids) - 1), 'null') end
-  where ctid = any (array(
-    select ctid from conveyor.jobs
-    where id = any (ids)
-      and (state = 'active' and claim = claims[width_bucket(id, ids)] and worker_id = worker) is true
-    for no key update skip locked));
-  get diagnostics recorded = row_count;
-  return recorded = cardinality(ids);
-end $$;
-
--- Records every other ending: a retry, a final failure, or a job given back with its attempt unspent. If
+-- Records every ending but completion, which is in start.sql: a retry, a final failure, or a job given back with its attempt unspent. If
 -- someone has asked to cancel the job, any of those cancels it. An error that names `steps` is their ChildFailed.
 create function conveyor.return_jobs(worker text, outcomes jsonb) returns boolean
 language plpgsql as $$
@@ -59,7 +32,8 @@ begin
                          then statement_timestamp() end,
       failure_cause = case when o.state = 'failed' and j.cancel_requested is not true
                            then case when o.error ? 'steps' then 'child' else 'error' end end,
-      errors = conveyor.with_error(j.errors, o.error)
+      errors = conveyor.with_error(j.errors, case when o.error is not null
+                                             then o.error || conveyor.attempt_record(j.started_at, worker, j.logs) end)
   from jsonb_to_recordset(outcomes) o (id bigint, claim bigint, state text, delay float8, error jsonb, is_suspended boolean),
   lateral (select ctid from conveyor.jobs
            where id = o.id and (state = 'active' and claim = o.claim and worker_id = worker) is true

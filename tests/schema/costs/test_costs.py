@@ -18,6 +18,7 @@ LINEAR = {
     "claim_from_the_head": "behind a large held backlog, it probes each name once",
     "workers/set_worker_paused": "it returns the worker's load, for which it counts the active jobs",
     "workers/prune_jobs": "a whole sweep reads what it must keep, and then rests in proportion",
+    "statistics/count_finished_jobs": "it probes each name, and then rests in proportion",
     "workers/forget_dead_workers": "an index on the time of a lease would slow every heartbeat",
 }
 
@@ -48,6 +49,10 @@ def measure(server_url, template, monkeypatch, size, statistics):
 
 
 def allowance(key, small):
+    if (
+        "reports/estimate_crowds" in key
+    ):  # It reads nothing of a small table, and a sample of a large one.
+        return Cost(30_000, 200_000, 0)
     if LINEAR.keys() & {*key, key}:  # With more rows, an index scan may visit a page for each.
         pages, rows = 14 * (small.pages + small.rows_read / 4), 14 * small.rows_read
     else:

@@ -54,11 +54,39 @@ drop function conveyor.headroom(text,text,text);
 
 drop function conveyor.most_passed_over();
 
+drop function conveyor.get_run_times(text,text,interval,timestamp with time zone,integer);
+
+drop function conveyor.get_activity(text,text,interval,interval,integer,boolean);
+
+drop function conveyor.sample_uncounted(text,text,timestamp with time zone,interval,boolean);
+
+drop function conveyor.uncounted_from(text,timestamp with time zone);
+
 drop view conveyor.pause_status;
+
+drop function conveyor.sum_paused(conveyor.crowd[]);
 
 drop view conveyor.backlog;
 
+drop function conveyor.sum_backlog(conveyor.crowd[]);
+
+drop function conveyor.find_due_schedules();
+
 drop function conveyor.count_unblocked();
+
+drop function conveyor.waiting_since(text,text,integer);
+
+drop function conveyor.count_backlog(text,conveyor.crowd[]);
+
+drop function conveyor.count_grouped_around(text,conveyor.crowd[]);
+
+drop function conveyor.names_around(conveyor.crowd[],text,text);
+
+drop function conveyor.crowds_in(conveyor.crowd[],text);
+
+drop function conveyor.estimate_crowds();
+
+drop function conveyor.standing_of(text,text,text,boolean);
 
 drop function conveyor.count_group_totals();
 
@@ -78,6 +106,42 @@ drop function conveyor.is_group_held(text,text,text);
 
 drop function conveyor.failed_job_of(text,text);
 
+drop function conveyor.delete_unlocked(tid[],timestamp with time zone,conveyor.sampled_job[]);
+
+drop function conveyor.prune_jobs(text,text,interval,timestamp with time zone,interval,text,timestamp with time zone);
+
+drop function conveyor.count_finished_jobs(text,interval);
+
+drop function conveyor.sample_doomed(tid[],timestamp with time zone,integer);
+
+drop function conveyor.counted_until(text);
+
+drop function conveyor.record_statistics(text,conveyor.sampled_job[]);
+
+drop function conveyor.sample_finished(text,text,text,timestamp with time zone,timestamp with time zone,interval);
+
+drop function conveyor.finished_between(text,text,text,timestamp with time zone,timestamp with time zone);
+
+drop function conveyor.tally(conveyor.sampled_job[],interval);
+
+drop function conveyor.percentile(jsonb,numeric);
+
+drop function conveyor.add_histograms(jsonb[]);
+
+drop function conveyor.bin_of(interval);
+
+drop function conveyor.resolutions();
+
+drop function conveyor.is_evidence(bigint,bigint);
+
+drop function conveyor.least_crowd();
+
+drop function conveyor.sample_pages();
+
+drop function conveyor.pick_places(integer,integer);
+
+drop view conveyor.job_times;
+
 drop function conveyor.warn_if_unknown_group(text,text,text,text);
 
 drop function conveyor.groups_near(text,text,integer);
@@ -94,7 +158,7 @@ drop function conveyor.next_group_check(text);
 
 drop function conveyor.find_due_work(text,text);
 
-drop function conveyor.claim_jobs(text,text,integer,integer,bigint,boolean,double precision[],bigint);
+drop function conveyor.claim_jobs(text,text,integer,integer,bigint,boolean,double precision[],bigint,bigint[],bigint[],jsonb);
 
 drop function conveyor.sweep_groups(text,text,text);
 
@@ -133,6 +197,10 @@ drop function conveyor.redeem_tickets(conveyor.claimant,text[],integer,double pr
 drop function conveyor.next_tickets(conveyor.claimant,text[],integer,double precision,bigint,integer,boolean);
 
 drop function conveyor.start_jobs(conveyor.claimant,tid[],timestamp with time zone);
+
+drop function conveyor.started_jobs(text[]);
+
+drop function conveyor.write_jobs(text,tid[],timestamp with time zone,jsonb,bigint[],bigint[],jsonb);
 
 drop function conveyor.claim_details(jsonb,text,timestamp with time zone);
 
@@ -280,11 +348,11 @@ drop function conveyor.child_ids(bigint);
 
 drop function conveyor.read_payloads(bigint[],text[],integer,boolean);
 
-drop function conveyor.delete_unlocked(tid[]);
+drop function conveyor.update_job(text,bigint,jsonb,boolean);
 
-drop function conveyor.prune_jobs(text,text,interval,timestamp with time zone,interval,text,timestamp with time zone);
+drop function conveyor.objection_to_edit(conveyor.jobs,conveyor.jobs,text[]);
 
-drop function conveyor.restart_afresh(bigint[]);
+drop function conveyor.restart_afresh(bigint[],boolean);
 
 drop function conveyor.forget_steps(bigint[]);
 
@@ -304,7 +372,13 @@ drop function conveyor.remove_with_flows(bigint[],text[],text);
 
 drop function conveyor.removable_jobs(bigint[],text[],text);
 
-drop function conveyor.restart_with_flows(bigint[]);
+drop function conveyor.restart_with_flows(bigint[],boolean);
+
+drop function conveyor.keeps_its_time(conveyor.jobs);
+
+drop function conveyor.may_restart(conveyor.jobs,boolean);
+
+drop function conveyor.may_read_results(bigint);
 
 drop function conveyor.unfinished_among(bigint[]);
 
@@ -409,6 +483,12 @@ drop function conveyor.follow_expiry_change(conveyor.jobs,conveyor.jobs);
 drop function conveyor.is_expired(text,timestamp with time zone);
 
 drop function conveyor.due_by_name(text,text[],integer);
+
+drop function conveyor.without_first_lines(jsonb,integer);
+
+drop function conveyor.attempt_record(timestamp with time zone,text,jsonb);
+
+drop function conveyor.count_lines(jsonb);
 
 drop function conveyor.signal(bigint,text,jsonb,text);
 
@@ -575,6 +655,8 @@ drop trigger wake_on_insert on conveyor.jobs;
 drop function conveyor.remember_queue(text);
 
 drop function conveyor.sleep_lock_class();
+
+drop function conveyor.statistics_lock_key(text);
 
 drop function conveyor.alias_lock_key();
 
