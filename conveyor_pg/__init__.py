@@ -31,6 +31,7 @@ from conveyor_pg.errors import (
     PayloadError,
     ProcessCrashed,
     SchemaError,
+    SearchTimeout,
     SignalTimeout,
     Stalled,
     WaitTimeout,
@@ -58,6 +59,7 @@ from conveyor_pg.values.options import (
     ScheduleOptions,
 )
 from conveyor_pg.values.pauses import GroupPauseStatus, Pause, PauseChange, PauseStatus, Resumed
+from conveyor_pg.values.search import BulkCount, BulkOptions, Failure, Where
 from conveyor_pg.values.statistics import Activity, RunTimes
 from conveyor_pg.values.status import (
     Backlog,
@@ -88,6 +90,8 @@ __all__ = [
     "Backlog",
     "Batch",
     "Breaker",
+    "BulkCount",
+    "BulkOptions",
     "ChildFailed",
     "ConveyorError",
     "DatabaseError",
@@ -98,6 +102,7 @@ __all__ = [
     "Events",
     "Expired",
     "Explanation",
+    "Failure",
     "GroupLimit",
     "GroupPauseStatus",
     "GroupStatus",
@@ -138,6 +143,7 @@ __all__ = [
     "Schedule",
     "ScheduleOptions",
     "SchemaError",
+    "SearchTimeout",
     "SignalResult",
     "SignalTimeout",
     "Snooze",
@@ -151,6 +157,7 @@ __all__ = [
     "Task",
     "Unrecoverable",
     "WaitTimeout",
+    "Where",
     "Worker",
     "WorkerEvent",
     "WorkerGroup",

@@ -48,6 +48,20 @@ class WaitTimeout(ConveyorError, TimeoutError):
         self.job_ids = job_ids
 
 
+class SearchTimeout(ConveyorError, TimeoutError):
+    """A search ran out of time before it had looked at every job. See [the guide](finding.md#long-searches).
+
+    `found` is what the call would have returned, for the jobs that it covered. `share_done` is how
+    much that was, from 0 to 1. A list or a count goes on when it is given this `after`.
+    """
+
+    def __init__(
+        self, message: str, found: Any = None, after: int = 0, share_done: float = 0
+    ) -> None:
+        super().__init__(message)
+        self.found, self.after, self.share_done = found, after, share_done
+
+
 class JobFailed(ConveyorError):
     """The job that was waited for has failed for good. `job.errors` says how."""
 

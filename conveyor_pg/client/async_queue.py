@@ -9,9 +9,10 @@ from typing import Any, Unpack, overload
 from msgspec import UNSET, UnsetType
 
 from conveyor_pg._notify.subscription import Subscription
-from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules, steps
+from conveyor_pg._ops import enqueue, jobs, limits, pauses, reports, schedules, search, steps
 from conveyor_pg._ops.jobs import editing, manage
 from conveyor_pg._ops.pauses import idle
+from conveyor_pg._ops.search import bulk
 from conveyor_pg.client.async_store import AsyncStore
 from conveyor_pg.client.base_queue import BaseQueue
 from conveyor_pg.client.definitions import AsyncDefinition, Backoff, ErrorTypes, Policy, T
@@ -21,6 +22,15 @@ from conveyor_pg.values.events import JobChange
 from conveyor_pg.values.job import Job, JobState
 from conveyor_pg.values.options import Duration, JobChanges, JobOptions, NewJob, NewSchedule
 from conveyor_pg.values.pauses import OfGroups, Pause, PauseChange, Resumed
+from conveyor_pg.values.search import (
+    SEARCH_TIMEOUT,
+    BulkCount,
+    BulkOptions,
+    Failure,
+    JobFilter,
+    States,
+    Where,
+)
 from conveyor_pg.values.status import (
     Backlog,
     Breaker,
@@ -182,17 +192,51 @@ class AsyncQueue(BaseQueue[AsyncStore]):
 
     async def get_jobs(
         self,
-        state: JobState | None = None,
+        state: States | None = None,
         job_name: str | None = None,
         *,
         limit: int = 100,
         after: int | None = None,
         oldest_first: bool = False,
+        brief: bool = False,
+        timeout: Duration | None = SEARCH_TIMEOUT,
         connection: Any = None,
+        **where: Unpack[Where],
     ) -> list[Job[Any]]:
-        """A page of jobs, newest first. For the next page, pass the last job's id as `after`."""
-        op = jobs.list_jobs(self.name, state, job_name, limit, after, oldest_first)
+        """A page of the jobs that [match](finding.md), newest first: `get_jobs("failed", text="cus_7")`.
+
+        For the next page, pass the last job's id as `after`. With `brief`, the jobs come without data,
+        result, progress or logs, and with only their last error, less its traceback.
+        """
+        chosen = JobFilter.parse(self.name, state, job_name, where)
+        op = search.list_jobs(chosen, limit, after, oldest_first, brief, timeout)
         return await self._database.run_async(op, connection)
+
+    async def count_jobs(
+        self,
+        state: States | None = None,
+        job_name: str | None = None,
+        *,
+        after: int | None = None,
+        timeout: Duration | None = SEARCH_TIMEOUT,
+        connection: Any = None,
+        **where: Unpack[Where],
+    ) -> int:
+        """How many jobs match. Like every search, it raises `SearchTimeout` if it cannot finish."""
+        chosen = JobFilter.parse(self.name, state, job_name, where)
+        return await self._database.run_async(search.count_jobs(chosen, after, timeout), connection)
+
+    async def get_failures(
+        self,
+        job_name: str | None = None,
+        *,
+        after: int | None = None,
+        timeout: Duration | None = SEARCH_TIMEOUT,
+        **where: Unpack[Where],
+    ) -> list[Failure]:
+        """The failed jobs that match, by name and type of error, with the commonest first."""
+        chosen = JobFilter.parse(self.name, "failed", job_name, where)
+        return await self._database.run_async(search.get_failures(chosen, after, timeout))
 
     async def wait_until_finished(self, job_id: int, timeout: Duration | None = None) -> Any:
         """Return the job's result, or raise `JobFailed`, `JobCancelled` or `WaitTimeout`."""
@@ -251,31 +295,70 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         self,
         job_name: str | None = None,
         *,
-        state: JobState = "failed",
+        state: States = "failed",
         dry_run: bool = False,
         afresh: bool = False,
-    ) -> int:
-        """`retry` every failed, or cancelled, job of one name or all. Returns how many."""
-        return await self._database.run_async(
-            manage.retry_jobs(self._target(job_name), state, dry_run, afresh)
-        )
+        **options: Unpack[BulkOptions],
+    ) -> BulkCount:
+        """`retry` the failed jobs that match, or those in another finished `state`. Returns how many."""
+        op = bulk.retry(self.name, state, job_name, dry_run, afresh, options)
+        return await self._database.run_async(op)
+
+    async def cancel_jobs(
+        self,
+        job_name: str | None = None,
+        *,
+        state: States | None = None,
+        dry_run: bool = False,
+        **options: Unpack[BulkOptions],
+    ) -> BulkCount:
+        """`cancel` the unfinished jobs that match. Returns how many."""
+        op = bulk.change("cancel", self.name, state, job_name, dry_run, options)
+        return await self._database.run_async(op)
+
+    async def promote_jobs(
+        self,
+        job_name: str | None = None,
+        *,
+        state: States | None = None,
+        dry_run: bool = False,
+        **options: Unpack[BulkOptions],
+    ) -> BulkCount:
+        """`promote` the delayed jobs that match. Returns how many."""
+        op = bulk.change("promote", self.name, state, job_name, dry_run, options)
+        return await self._database.run_async(op)
+
+    async def remove_jobs(
+        self,
+        job_name: str | None = None,
+        *,
+        state: States | None = None,
+        dry_run: bool = False,
+        **options: Unpack[BulkOptions],
+    ) -> BulkCount:
+        """`remove` the jobs that match, unless they are running. It refuses to go without a filter."""
+        op = bulk.change("remove", self.name, state, job_name, dry_run, options)
+        return await self._database.run_async(op)
 
     async def clean(
         self,
-        state: JobState,
+        state: States,
         job_name: str | None = None,
         *,
         older_than: Duration = 0,
         dry_run: bool = False,
-    ) -> int:
+        **options: Unpack[BulkOptions],
+    ) -> BulkCount:
         """Delete the jobs that finished in `state` at least `older_than` ago. Returns how many."""
-        return await self._database.run_async(
-            manage.clean(self._target(job_name), state, older_than, dry_run)
-        )
+        op = bulk.clean(self.name, state, job_name, older_than, dry_run, options)
+        return await self._database.run_async(op)
 
-    async def purge(self, job_name: str | None = None, *, dry_run: bool = False) -> int:
+    async def purge(
+        self, job_name: str | None = None, *, dry_run: bool = False, **options: Unpack[BulkOptions]
+    ) -> BulkCount:
         """Delete the jobs that have never started. Returns how many."""
-        return await self._database.run_async(manage.purge(self._target(job_name), dry_run))
+        op = bulk.change("purge", self.name, None, job_name, dry_run, options)
+        return await self._database.run_async(op)
 
     async def get_job_counts(self) -> dict[JobState, int]:
         """How many jobs are in each state. Held jobs are "waiting"; `get_backlog` tells them apart."""

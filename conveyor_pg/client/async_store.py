@@ -4,15 +4,35 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from datetime import datetime
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from conveyor_pg._checks import ALL
-from conveyor_pg._ops import access, enqueue, jobs, limits, pauses, reports, schedules, statistics
+from conveyor_pg._ops import (
+    access,
+    enqueue,
+    jobs,
+    limits,
+    pauses,
+    reports,
+    schedules,
+    search,
+    statistics,
+)
 from conveyor_pg._ops.pauses import idle
+from conveyor_pg._ops.search import bulk
 from conveyor_pg.client.store import BaseStore, Store
-from conveyor_pg.values.job import Job, JobState
+from conveyor_pg.values.job import Job
 from conveyor_pg.values.options import Duration, NewJob
 from conveyor_pg.values.pauses import OfGroups, Pause, PauseChange, Resumed
+from conveyor_pg.values.search import (
+    SEARCH_TIMEOUT,
+    BulkCount,
+    BulkOptions,
+    Failure,
+    JobFilter,
+    States,
+    Where,
+)
 from conveyor_pg.values.statistics import Activity, RunTimes
 from conveyor_pg.values.status import (
     Breaker,
@@ -50,21 +70,102 @@ class AsyncStore(BaseStore):
     async def get_jobs(
         self,
         queue_name: str | None = None,
-        state: JobState | None = None,
+        state: States | None = None,
         job_name: str | None = None,
         *,
-        parent_id: int | None = None,
         limit: int = 100,
         after: int | None = None,
         oldest_first: bool = False,
         brief: bool = False,
+        timeout: Duration | None = SEARCH_TIMEOUT,
         connection: Any = None,
+        **where: Unpack[Where],
     ) -> list[Job[Any]]:
-        """`AsyncQueue.get_jobs`, for any queue or all of them, or for one parent's children."""
-        op = jobs.list_jobs(
-            queue_name, state, job_name, limit, after, oldest_first, parent_id, brief
-        )
+        """`AsyncQueue.get_jobs`, for any queue or all of them."""
+        chosen = JobFilter.parse(queue_name, state, job_name, where)
+        op = search.list_jobs(chosen, limit, after, oldest_first, brief, timeout)
         return await self._database.run_async(op, connection)
+
+    async def count_jobs(
+        self,
+        queue_name: str | None = None,
+        state: States | None = None,
+        job_name: str | None = None,
+        *,
+        after: int | None = None,
+        timeout: Duration | None = SEARCH_TIMEOUT,
+        connection: Any = None,
+        **where: Unpack[Where],
+    ) -> int:
+        """`AsyncQueue.count_jobs`, for any queue or all of them."""
+        chosen = JobFilter.parse(queue_name, state, job_name, where)
+        return await self._database.run_async(search.count_jobs(chosen, after, timeout), connection)
+
+    async def get_failures(
+        self,
+        queue_name: str | None = None,
+        job_name: str | None = None,
+        *,
+        after: int | None = None,
+        timeout: Duration | None = SEARCH_TIMEOUT,
+        **where: Unpack[Where],
+    ) -> list[Failure]:
+        """`AsyncQueue.get_failures`, for any queue or all of them."""
+        chosen = JobFilter.parse(queue_name, "failed", job_name, where)
+        return await self._database.run_async(search.get_failures(chosen, after, timeout))
+
+    async def retry_jobs(
+        self,
+        queue_name: str,
+        job_name: str | None = None,
+        *,
+        state: States = "failed",
+        dry_run: bool = False,
+        afresh: bool = False,
+        **options: Unpack[BulkOptions],
+    ) -> BulkCount:
+        """`AsyncQueue.retry_jobs`, for any queue or, with "__all__", for every one."""
+        op = bulk.retry(queue_name, state, job_name, dry_run, afresh, options)
+        return await self._database.run_async(op)
+
+    async def cancel_jobs(
+        self,
+        queue_name: str,
+        job_name: str | None = None,
+        *,
+        state: States | None = None,
+        dry_run: bool = False,
+        **options: Unpack[BulkOptions],
+    ) -> BulkCount:
+        """`AsyncQueue.cancel_jobs`, for any queue or, with "__all__", for every one."""
+        op = bulk.change("cancel", queue_name, state, job_name, dry_run, options)
+        return await self._database.run_async(op)
+
+    async def promote_jobs(
+        self,
+        queue_name: str,
+        job_name: str | None = None,
+        *,
+        state: States | None = None,
+        dry_run: bool = False,
+        **options: Unpack[BulkOptions],
+    ) -> BulkCount:
+        """`AsyncQueue.promote_jobs`, for any queue or, with "__all__", for every one."""
+        op = bulk.change("promote", queue_name, state, job_name, dry_run, options)
+        return await self._database.run_async(op)
+
+    async def remove_jobs(
+        self,
+        queue_name: str,
+        job_name: str | None = None,
+        *,
+        state: States | None = None,
+        dry_run: bool = False,
+        **options: Unpack[BulkOptions],
+    ) -> BulkCount:
+        """`AsyncQueue.remove_jobs`, for any queue or, with "__all__", for every one."""
+        op = bulk.change("remove", queue_name, state, job_name, dry_run, options)
+        return await self._database.run_async(op)
 
     async def get_children(self, job_id: int) -> list[Job[Any]]:
         """A parent's children as they are now, in the order added."""

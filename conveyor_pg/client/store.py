@@ -3,20 +3,40 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from conveyor_pg._checks import ALL
 from conveyor_pg._database import Database
 from conveyor_pg._event_loop import running_loop
 from conveyor_pg._notify.subscription import Subscription
-from conveyor_pg._ops import access, enqueue, jobs, limits, pauses, reports, schedules, statistics
+from conveyor_pg._ops import (
+    access,
+    enqueue,
+    jobs,
+    limits,
+    pauses,
+    reports,
+    schedules,
+    search,
+    statistics,
+)
 from conveyor_pg._ops.pauses import idle
+from conveyor_pg._ops.search import bulk
 from conveyor_pg.errors import InvalidType
 from conveyor_pg.values.events import PauseEvent
-from conveyor_pg.values.job import Job, JobState
+from conveyor_pg.values.job import Job
 from conveyor_pg.values.middleware import Middleware, check_middleware
 from conveyor_pg.values.options import Duration, NewJob
 from conveyor_pg.values.pauses import OfGroups, Pause, PauseChange, Resumed
+from conveyor_pg.values.search import (
+    SEARCH_TIMEOUT,
+    BulkCount,
+    BulkOptions,
+    Failure,
+    JobFilter,
+    States,
+    Where,
+)
 from conveyor_pg.values.statistics import Activity, RunTimes
 from conveyor_pg.values.status import (
     Breaker,
@@ -101,25 +121,102 @@ class Store(BaseStore):
     def get_jobs(
         self,
         queue_name: str | None = None,
-        state: JobState | None = None,
+        state: States | None = None,
         job_name: str | None = None,
         *,
-        parent_id: int | None = None,
         limit: int = 100,
         after: int | None = None,
         oldest_first: bool = False,
         brief: bool = False,
+        timeout: Duration | None = SEARCH_TIMEOUT,
         connection: Any = None,
+        **where: Unpack[Where],
     ) -> list[Job[Any]]:
-        """`Queue.get_jobs`, for any queue or all of them, or for one parent's children.
-
-        With `brief`, the jobs come without data, result, progress or logs, and with only their last
-        error, less its traceback.
-        """
-        op = jobs.list_jobs(
-            queue_name, state, job_name, limit, after, oldest_first, parent_id, brief
-        )
+        """`Queue.get_jobs`, for any queue or all of them."""
+        chosen = JobFilter.parse(queue_name, state, job_name, where)
+        op = search.list_jobs(chosen, limit, after, oldest_first, brief, timeout)
         return self._database.run(op, connection)
+
+    def count_jobs(
+        self,
+        queue_name: str | None = None,
+        state: States | None = None,
+        job_name: str | None = None,
+        *,
+        after: int | None = None,
+        timeout: Duration | None = SEARCH_TIMEOUT,
+        connection: Any = None,
+        **where: Unpack[Where],
+    ) -> int:
+        """`Queue.count_jobs`, for any queue or all of them."""
+        chosen = JobFilter.parse(queue_name, state, job_name, where)
+        return self._database.run(search.count_jobs(chosen, after, timeout), connection)
+
+    def get_failures(
+        self,
+        queue_name: str | None = None,
+        job_name: str | None = None,
+        *,
+        after: int | None = None,
+        timeout: Duration | None = SEARCH_TIMEOUT,
+        **where: Unpack[Where],
+    ) -> list[Failure]:
+        """`Queue.get_failures`, for any queue or all of them."""
+        chosen = JobFilter.parse(queue_name, "failed", job_name, where)
+        return self._database.run(search.get_failures(chosen, after, timeout))
+
+    def retry_jobs(
+        self,
+        queue_name: str,
+        job_name: str | None = None,
+        *,
+        state: States = "failed",
+        dry_run: bool = False,
+        afresh: bool = False,
+        **options: Unpack[BulkOptions],
+    ) -> BulkCount:
+        """`Queue.retry_jobs`, for any queue or, with "__all__", for every one."""
+        op = bulk.retry(queue_name, state, job_name, dry_run, afresh, options)
+        return self._database.run(op)
+
+    def cancel_jobs(
+        self,
+        queue_name: str,
+        job_name: str | None = None,
+        *,
+        state: States | None = None,
+        dry_run: bool = False,
+        **options: Unpack[BulkOptions],
+    ) -> BulkCount:
+        """`Queue.cancel_jobs`, for any queue or, with "__all__", for every one."""
+        op = bulk.change("cancel", queue_name, state, job_name, dry_run, options)
+        return self._database.run(op)
+
+    def promote_jobs(
+        self,
+        queue_name: str,
+        job_name: str | None = None,
+        *,
+        state: States | None = None,
+        dry_run: bool = False,
+        **options: Unpack[BulkOptions],
+    ) -> BulkCount:
+        """`Queue.promote_jobs`, for any queue or, with "__all__", for every one."""
+        op = bulk.change("promote", queue_name, state, job_name, dry_run, options)
+        return self._database.run(op)
+
+    def remove_jobs(
+        self,
+        queue_name: str,
+        job_name: str | None = None,
+        *,
+        state: States | None = None,
+        dry_run: bool = False,
+        **options: Unpack[BulkOptions],
+    ) -> BulkCount:
+        """`Queue.remove_jobs`, for any queue or, with "__all__", for every one."""
+        op = bulk.change("remove", queue_name, state, job_name, dry_run, options)
+        return self._database.run(op)
 
     def get_children(self, job_id: int) -> list[Job[Any]]:
         """A parent's children as they are now, in the order added."""

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
@@ -12,21 +12,14 @@ import msgspec
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, Wait, statement
 from conveyor_pg._ops.jobs.rows import job_from_row, select_jobs
-from conveyor_pg.errors import InvalidValue, JobCancelled, JobFailed, NotFound, WaitTimeout
-from conveyor_pg.values.job import FINISHED, STATES, Job, JobState, parse_state
+from conveyor_pg.errors import JobCancelled, JobFailed, NotFound, WaitTimeout
+from conveyor_pg.values.job import FINISHED, STATES, Job, JobState
 from conveyor_pg.values.options import Duration
 from conveyor_pg.values.steps import Step
 
 PAYLOADS_AT_ONCE = 32  # so that a reply is at most 512 MiB
 
 Watch = Callable[[str, Callable[[Any], object], int], AbstractContextManager[object]]
-
-
-def check_state(state: object, allowed: Sequence[str] = STATES) -> JobState:
-    for known in STATES:
-        if parse_state(state) == known and known in allowed:
-            return known
-    raise InvalidValue(f"state must be one of {list(allowed)}, not {state!r}")
 
 
 def get_jobs_by_id(queue_name: str, ids: list[int]) -> Op[list[Job[Any]]]:
@@ -50,30 +43,6 @@ def take_failed_parents(queue_name: str, brief: bool) -> Op[tuple[list[Job[Any]]
         "jobs/take_failed_parents", queue=queue_name, brief=brief, batch=PAYLOADS_AT_ONCE
     )
     return [job_from_row(row) for row in rows if row[0] is not None], len(rows) == PAYLOADS_AT_ONCE
-
-
-def list_jobs(
-    queue_name: str | None,
-    state: JobState | None,
-    job_name: str | None,
-    limit: int,
-    after: int | None,
-    oldest_first: bool,
-    parent_id: int | None = None,
-    brief: bool = False,
-) -> Op[list[Job[Any]]]:
-    rows = yield select_jobs(
-        "jobs/list_jobs",
-        queue=_checks.target("queue_name", queue_name),
-        parent=None if parent_id is None else _checks.job_id(parent_id),
-        brief=_checks.flag("brief", brief),
-        state=None if state is None else check_state(state),
-        name=_checks.target("job_name", job_name),
-        limit=_checks.integer("limit", limit, 1, 10_000),
-        after=None if after is None else _checks.integer("after", after, 0, 2**63 - 1),
-        oldest_first=_checks.flag("oldest_first", oldest_first),
-    )
-    return [job_from_row(row) for row in rows]
 
 
 def count_jobs(queue_name: str) -> Op[dict[JobState, int]]:

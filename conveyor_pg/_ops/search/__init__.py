@@ -54,7 +54,9 @@ def get_failures(
     while not scan.is_done:
         scan.check_time(found)
         if ids := (yield from scan.take(5000)):
-            for row in (yield statement("search/sum_failures", ids=as_array(ids), filter=scan.filter)):
+            for row in (
+                yield statement("search/sum_failures", ids=as_array(ids), filter=scan.filter)
+            ):
                 more, known = Failure(*row), causes.get(row[:3])
                 causes[row[:3]] = more if known is None else _combine(known, more)
             found = sorted(causes.values(), key=_commonest_first)

@@ -18,8 +18,8 @@ _AFRESH_BATCH = 50  # Each job may have 10,000 steps to delete.
 _UNSTARTED = ("waiting", "delayed", "waiting-children")
 # The states that each action of `change_jobs` applies to.
 STATES_FOR: dict[str, Sequence[str]] = {
-    "retry": ("failed", "cancelled"),
-    "retry afresh": ("failed", "cancelled"),
+    "retry": FINISHED,
+    "retry afresh": FINISHED,
     "cancel": (*_UNSTARTED, "active"),
     "promote": ("delayed",),
     "remove": tuple(state for state in STATES if state != "active"),
@@ -69,6 +69,8 @@ def change(
         raise _checks.wrong_type("on_progress", "a function", on_progress)
     chosen = _check_filter(action, queue_name, state, job_name, where)
     dry_run = _checks.flag("dry_run", dry_run)
+    reruns = action == "retry" and "completed" in (chosen.states or ())
+    forgets_steps = reruns or action == "retry afresh"
 
     # Oldest first, so that a parent comes before its children.
     scan, tally = Scan(chosen, None, True, timeout), _Tally(chosen)
@@ -79,7 +81,7 @@ def change(
         except SearchTimeout as error:
             stop = error
             break
-        found = yield from scan.take(_AFRESH_BATCH if action == "retry afresh" else BATCH)
+        found = yield from scan.take(_AFRESH_BATCH if forgets_steps else BATCH)
         if batch := tally.not_yet_reached(found):
             [reply] = yield statement(
                 "search/change_jobs",

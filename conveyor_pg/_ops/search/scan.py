@@ -136,7 +136,9 @@ class Scan:
             self._walk_to = ids[-1]
         elif self._effort < LAST_EFFORT:
             self._effort *= 10
-            self._walk_to = self._next + self._step * min(self._effort, abs(self._last - self._next))
+            self._walk_to = self._next + self._step * min(
+                self._effort, abs(self._last - self._next)
+            )
         else:
             self._walk_to = self._last
 

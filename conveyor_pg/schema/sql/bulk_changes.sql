@@ -15,7 +15,7 @@ create function conveyor.reach_of(
 ) language plpgsql stable set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 begin
   if action ^@ 'retry' then
-    select * into reached, keyed, above from conveyor.jobs_to_restart(ids);
+    select * into reached, keyed, above from conveyor.jobs_to_restart(ids, 'completed' = any (states));
   elsif action = 'cancel' then
     reached := conveyor.unfinished_among(conveyor.with_descendants(conveyor.unfinished_among(ids)));
   elsif action = 'promote' then  -- A job that waits only for signals or children stays as it is.
@@ -58,9 +58,9 @@ begin
   end if;
 
   if action = 'retry' then
-    changed := conveyor.restart_with_flows(ids);
+    changed := conveyor.restart_with_flows(ids, 'completed' = any (states));
   elsif action = 'retry afresh' then
-    changed := conveyor.restart_afresh(ids);
+    changed := conveyor.restart_afresh(ids, 'completed' = any (states));
     disowned := array(select unnest(changed) except select unnest(reached));
   elsif action = 'cancel' then
     perform conveyor.cancel_jobs(ids);

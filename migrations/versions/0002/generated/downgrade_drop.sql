@@ -110,6 +110,28 @@ drop function conveyor.delete_unlocked(tid[],timestamp with time zone,conveyor.s
 
 drop function conveyor.prune_jobs(text,text,interval,timestamp with time zone,interval,text,timestamp with time zone);
 
+drop function conveyor.change_jobs(text,bigint[],jsonb,boolean);
+
+drop function conveyor.reach_of(text,bigint[],text[]);
+
+drop function conveyor.common_ids(bigint[],bigint[]);
+
+drop function conveyor.matching_among(bigint[],jsonb);
+
+drop function conveyor.scan_jobs(jsonb,bigint[],bigint,bigint,integer,double precision);
+
+drop function conveyor.find_candidates(jsonb,bigint,bigint,integer,integer,integer);
+
+drop function conveyor.read_an_index(jsonb,integer);
+
+drop function conveyor.has_index_on_data();
+
+drop function conveyor.job_matches(conveyor.jobs,jsonb);
+
+drop function conveyor.job_time(conveyor.jobs);
+
+drop function conveyor.error_type(conveyor.jobs);
+
 drop function conveyor.count_finished_jobs(text,interval);
 
 drop function conveyor.sample_doomed(tid[],timestamp with time zone,integer);
