@@ -320,7 +320,7 @@ def test_counts_are_right_for_flows_that_span_batches(sync_app, sql):
     sql(
         "update conveyor.jobs set state = 'completed', claim = 1 where parent_id = %s", begun.id + 1
     )
-    assert "with 1,200 jobs below" in cancel(store, None, id=wide.id, dry_run=True).message
+    assert "with 1,201 jobs below" in cancel(store, None, id=wide.id, dry_run=True).message
     assert "with 1 job below" in cancel(store, None, id=begun.id, dry_run=True).message
     assert "with 2 jobs below" in remove(store, None, id=begun.id, dry_run=True).message
     queue.cancel(wide.id)
