@@ -102,8 +102,8 @@ def test_a_job_is_added_edited_signalled_run_again_and_removed(visit, sync_app, 
     queue, stored = sync_app.queue(), "select data::text from conveyor.jobs"
     exact = '{"n": 123456789012345678901234567890, "s": "</textarea>\u202e", "x": 0.10000000000000000001}'
     page = visit()
-    page.goto(f"{page.home}jobs")
-    act(page, "Add: a job", queue_name="q", job_name="a", data_json=exact, delay="1h")
+    page.goto(f"{page.home}jobs?queue_name=q")
+    act(page, "Add a job…", job_name="a", data_json=exact, delay="1h")
     expect(page.locator(".toast")).to_contain_text("Added job 1")
     assert sql.value(stored) == exact
 
