@@ -119,6 +119,27 @@ def test_the_last_release_keeps_its_queue_wide_keys_and_runs_their_jobs_in_turn(
     assert done.stdout.split() == ["old", "new"], done.stderr
 
 
+READ_AND_RETRY = """
+from conveyor_pg import Queue, Store
+
+queue = Queue("q", store=Store())
+job = queue.get_job(1)
+print(job.logs, [(error.type, error.attempt) for error in job.errors], queue.retry(1))
+"""
+
+
+def test_the_last_release_reads_attempts_and_leaves_a_completed_job_alone(release_tree, url, sql):
+    def handle(job):
+        job.log(f"try {job.attempt}")
+        assert job.attempt == 2
+
+    sql("insert into conveyor.jobs (queue_name, name, backoff) values ('q', 'a', '0')")
+    with Store(url) as store, Worker("q", handle, store=store):
+        Queue("q", store=store).wait_until_finished(1, 20)
+    done = run([sys.executable, "-c", READ_AND_RETRY], url, cwd=release_tree)
+    assert done.stdout.strip() == "['try 1', 'try 2'] [('AssertionError', 1)] False", done.stderr
+
+
 def rewrite(url, routine, *replacements):
     with Sql.connect(url) as sql:
         source = sql.value("select pg_get_functiondef(%s::regproc)", routine)

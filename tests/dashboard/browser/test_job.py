@@ -84,7 +84,9 @@ def test_a_wide_flow_shows_its_failures_first_and_each_can_be_read_whole(visit, 
             raise (KeyError if job.attempt == 1 else Unrecoverable)("long " * 200 + "the end")
 
     children = [NewJob("good")] * 198 + [NewJob("middle", children=[NewJob("bad", backoff=0)])]
-    root = sync_app.store.add_flow(NewJob("root", queue_name="q", children=[*children, children[0]]))
+    root = sync_app.store.add_flow(
+        NewJob("root", queue_name="q", children=[*children, children[0]])
+    )
     sync_app.worker(handle, concurrency=20)
     wait_for_state(sync_app.queue(), root, "failed")
     page = show(visit(), root)
