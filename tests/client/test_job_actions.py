@@ -71,6 +71,6 @@ def test_the_command_line_edits_a_job_runs_it_again_and_shows_its_attempts(sync_
     lines = cli("jobs", "show", str(job.id)).stdout.splitlines()
     told = [line for line in lines if line.startswith(("attempt 1", "log", "error"))]
     assert [line.split()[0] for line in told] == ["attempt", "log", "error", "attempt", "log"]
-    assert worker.id in told[0] and told[-1].endswith("trying 4")
+    assert worker.id in told[3] and told[-1].endswith("trying 4")
     assert "done twice" in cli("jobs", "retry", str(job.id), stdin="y\n").stderr
     assert queue.get_job(job.id).state == "waiting"

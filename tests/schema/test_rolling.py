@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from conveyor_pg import Store, Worker, migrate
+from conveyor_pg import Queue, Store, Worker, migrate
 from tests.conftest import Sql
 from tests.releases.rolling import Fleet, migrate_with, open_reader
 from tests.support import dump, run
