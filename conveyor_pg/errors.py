@@ -52,7 +52,7 @@ class SearchTimeout(ConveyorError, TimeoutError):
     """A search ran out of time before it had looked at every job. See [the guide](finding.md#long-searches).
 
     `found` is what the call would have returned, for the jobs that it covered. `share_done` is how
-    much that was, from 0 to 1. A list or a count goes on when it is given this `after`.
+    much that was, from 0 to 1. The same call goes on when it is given this `after`.
     """
 
     def __init__(

@@ -47,6 +47,10 @@ class BulkOptions(Where, total=False):
     """After each batch, it gets the count so far, and the share of the search that is done."""
     timeout: Duration | None
     """After this long, it stops between two batches and raises `SearchTimeout`."""
+    after: int
+    """Only jobs with a higher id. It goes on from a `SearchTimeout`."""
+    through: int
+    """Only jobs with this id or a lower one. It spares those that were added after a dry run."""
 
 
 class BulkCount(int):
@@ -160,14 +164,14 @@ def _check_time(what: str, value: object) -> datetime | timedelta:
     return timedelta(seconds=_checks.seconds(what, value))
 
 
-def _check_id(what: str, value: object) -> int:
+def check_id(what: str, value: object) -> int:
     return _checks.integer(what, value, 0, 2**63 - 1)
 
 
 def _check_ids(what: str, value: object) -> frozenset[int]:
     if not isinstance(value, Iterable) or isinstance(value, str | bytes):
         raise _checks.wrong_type(what, "a list of job ids", value)
-    return frozenset(_check_id(f"each of {what}", each) for each in value)
+    return frozenset(check_id(f"each of {what}", each) for each in value)
 
 
 _CHECKS: dict[str, Callable[[str, object], Any]] = {
@@ -178,6 +182,6 @@ _CHECKS: dict[str, Callable[[str, object], Any]] = {
     "error": lambda what, value: _check_text(what, value, 100_000),
     "since": _check_time,
     "until": _check_time,
-    "parent_id": _check_id,
+    "parent_id": check_id,
     "ids": _check_ids,
 }

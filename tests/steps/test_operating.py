@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry
 
 from conveyor_pg import AsyncSteps, NewJob, Steps, Unrecoverable
 from conveyor_pg._ops import workers
-from conveyor_pg._ops.jobs import manage
+from conveyor_pg._ops.search import bulk
 from conveyor_pg.client.actions import LeftAlone
 from conveyor_pg.client.actions.jobs import promote
 from conveyor_pg.contrib.prometheus import QueueCollector, instrument
@@ -115,7 +115,7 @@ def test_a_later_batch_does_not_restart_the_children_of_a_fresh_start(sync_app, 
             Steps().children("all", [NewJob("child")], on_child_failure="ignore")
         raise Unrecoverable("no")
 
-    monkeypatch.setattr(manage, "_AFRESH_BATCH", 1)
+    monkeypatch.setattr(bulk, "_AFRESH_BATCH", 1)
     queue = sync_app.queue()
     job = queue.add("parent")
     sync_app.worker(handle, start=False).drain()

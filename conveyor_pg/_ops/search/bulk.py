@@ -67,13 +67,14 @@ def change(
     on_progress, timeout = where.pop("on_progress", None), where.pop("timeout", None)
     if on_progress is not None and not callable(on_progress):
         raise _checks.wrong_type("on_progress", "a function", on_progress)
+    after, through = where.pop("after", None), where.pop("through", None)
     chosen = _check_filter(action, queue_name, state, job_name, where)
     dry_run = _checks.flag("dry_run", dry_run)
     reruns = action == "retry" and "completed" in (chosen.states or ())
     forgets_steps = reruns or action == "retry afresh"
 
     # Oldest first, so that a parent comes before its children.
-    scan, tally = Scan(chosen, None, True, timeout), _Tally(chosen)
+    scan, tally = Scan(chosen, after, True, timeout, through), _Tally(chosen)
     stop: SearchTimeout | None = None
     while not scan.is_done:
         try:

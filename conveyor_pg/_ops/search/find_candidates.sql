@@ -1,2 +1,2 @@
 select lowest, highest, ids from conveyor.find_candidates(
-  %(filter)s::text::jsonb, %(after)s::bigint, %(until)s::bigint, %(step)s::integer, %(effort)s::integer, %(most)s::integer)
+  %(filter)s::text::jsonb, %(after)s::bigint, %(through)s::bigint, %(step)s::integer, %(effort)s::integer, %(most)s::integer)

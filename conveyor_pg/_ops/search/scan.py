@@ -16,7 +16,7 @@ from conveyor_pg._ops import Op, statement
 from conveyor_pg._ops.search.patterns import pattern_for
 from conveyor_pg.errors import SearchTimeout
 from conveyor_pg.values.options import Duration
-from conveyor_pg.values.search import JobFilter
+from conveyor_pg.values.search import JobFilter, check_id
 
 PATIENCE = 0.1  # seconds for one statement
 FIRST_EFFORT, LAST_EFFORT = 500, 500_000  # entries of an index
@@ -27,10 +27,16 @@ class Scan:
     """It covers the jobs that exist when it begins, so it ends however fast others are added."""
 
     def __init__(
-        self, chosen: JobFilter, after: int | None, oldest_first: bool, timeout: Duration | None
+        self,
+        chosen: JobFilter,
+        after: int | None,
+        oldest_first: bool,
+        timeout: Duration | None,
+        through: int | None = None,
     ) -> None:
         self._chosen = chosen
-        self._after = None if after is None else _checks.integer("after", after, 0, 2**63 - 1)
+        self._after = None if after is None else check_id("after", after)
+        self._through = None if through is None else check_id("through", through)
         self._step = 1 if _checks.flag("oldest_first", oldest_first) else -1
         self._timeout = _checks.optional_seconds("timeout", timeout)
         self._began_at = time.monotonic()
@@ -110,7 +116,10 @@ class Scan:
             yield from self._ask_an_index(is_first=True)
             return
         ids = sorted(self._chosen.ids, reverse=self._step < 0)
-        ids = [each for each in ids if self._after is None or (each - self._after) * self._step > 0]
+        if self._after is not None:
+            ids = [each for each in ids if (each - self._after) * self._step > 0]
+        if self._through is not None:
+            ids = [each for each in ids if (self._through - each) * self._step >= 0]
         self._candidates, self._has_every_candidate, self.is_done = ids, True, not ids
         if ids:
             self._first, self._next, self._last = ids[0], ids[0], ids[-1]
@@ -120,12 +129,12 @@ class Scan:
             "search/find_candidates",
             filter=self.filter,
             after=self._after if is_first else self._next - self._step,
-            until=None if is_first else self._last,
+            through=self._through if is_first else self._last,
             step=self._step,
             effort=self._effort,
             most=MOST_CANDIDATES,
         )
-        if ids == [] or lowest is None:
+        if ids == [] or lowest is None or lowest > highest:
             self.is_done = True
             return
         if is_first:

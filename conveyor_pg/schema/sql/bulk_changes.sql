@@ -46,6 +46,9 @@ begin
     perform conveyor.lock_jobs(reached || above, coalesce(keyed, '{}'));
   end if;
   matching := conveyor.matching_among(reached, filter);
+  if action = 'clean' and matching <> ids then  -- A child that could not go alone counts as a descendant.
+    matching := conveyor.removable_jobs(matching, states, action);
+  end if;
   ids := conveyor.common_ids(ids, matching);
   if matching <> reached then  -- One that no longer matches is spared, and so are its descendants.
     reached := (conveyor.reach_of(action, ids, states)).reached;

@@ -87,10 +87,10 @@ begin
   return ids;
 end $$;
 
--- The range of ids that lies past `after`, as far as `until`, going up for a `step` of 1 and down for -1. If an
+-- The range of ids that lies past `after`, as far as `through`, going up for a `step` of 1 and down for -1. If an
 -- index can narrow that range, `ids` are the first `most` candidates in it, in order.
 create function conveyor.find_candidates(
-  filter jsonb, after bigint, until bigint, step integer, effort integer, most integer,
+  filter jsonb, after bigint, through bigint, step integer, effort integer, most integer,
   out lowest bigint, out highest bigint, out ids bigint[]
 ) language plpgsql stable set enable_seqscan = off set jit = off as $$
 begin
@@ -100,9 +100,9 @@ begin
     return;
   elsif step = 1 then
     lowest := greatest(lowest, after + 1);
-    highest := least(highest, until);
+    highest := least(highest, through);
   else
-    lowest := greatest(lowest, until);
+    lowest := greatest(lowest, through);
     highest := least(highest, after - 1);
   end if;
   ids := conveyor.read_an_index(filter, effort);
