@@ -6117,10 +6117,10 @@ begin
   return ids;
 end $$;
 
--- The range of ids that lies past `after`, as far as `until`, going up for a `step` of 1 and down for -1. If an
+-- The range of ids that lies past `after`, as far as `through`, going up for a `step` of 1 and down for -1. If an
 -- index can narrow that range, `ids` are the first `most` candidates in it, in order.
 create function conveyor.find_candidates(
-  filter jsonb, after bigint, until bigint, step integer, effort integer, most integer,
+  filter jsonb, after bigint, through bigint, step integer, effort integer, most integer,
   out lowest bigint, out highest bigint, out ids bigint[]
 ) language plpgsql stable set enable_seqscan = off set jit = off as $$
 begin
@@ -6130,9 +6130,9 @@ begin
     return;
   elsif step = 1 then
     lowest := greatest(lowest, after + 1);
-    highest := least(highest, until);
+    highest := least(highest, through);
   else
-    lowest := greatest(lowest, until);
+    lowest := greatest(lowest, through);
     highest := least(highest, after - 1);
   end if;
   ids := conveyor.read_an_index(filter, effort);
@@ -6216,6 +6216,9 @@ begin
     perform conveyor.lock_jobs(reached || above, coalesce(keyed, '{}'));
   end if;
   matching := conveyor.matching_among(reached, filter);
+  if action = 'clean' and matching <> ids then  -- A child that could not go alone counts as a descendant.
+    matching := conveyor.removable_jobs(matching, states, action);
+  end if;
   ids := conveyor.common_ids(ids, matching);
   if matching <> reached then  -- One that no longer matches is spared, and so are its descendants.
     reached := (conveyor.reach_of(action, ids, states)).reached;
