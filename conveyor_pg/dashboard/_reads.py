@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, Unpack
 
 import msgspec
 
-from conveyor_pg import Job, JobState, Queue, Store
+from conveyor_pg.client.filters import FilterFields, Selection
+from conveyor_pg.dashboard._export import export
+from conveyor_pg import InvalidValue, Job, JobState, Queue, Store
 from conveyor_pg.client.actions.jobs import find_job
 from conveyor_pg.values.pauses import OfGroups
 
-_IDS = ("id", "job_id", "parent_id", "last_job_id")
+_IDS = ("id", "example_id", "job_id", "parent_id", "last_job_id")
 _USERS_OWN = ("data", "result", "progress", "meta")
 
 
@@ -71,16 +73,28 @@ def schedules(store: Store, *, queue_name: str | None = None) -> object:
 def jobs(
     store: Store,
     *,
-    queue_name: str | None = None,
-    state: JobState | None = None,
-    job_name: str | None = None,
-    parent_id: int | None = None,
     after: int | None = None,
     limit: int = 50,
+    timeout: str = "10s",
+    **fields: Unpack[FilterFields],
 ) -> object:
-    return store.get_jobs(
-        queue_name, state, job_name, parent_id=parent_id, after=after, limit=limit, brief=True
-    )
+    chosen = Selection.parse(fields).arguments
+    return store.get_jobs(**chosen, after=after, limit=limit, timeout=timeout, brief=True)
+
+
+def count(
+    store: Store, *, after: int | None = None, timeout: str = "10s", **fields: Unpack[FilterFields]
+) -> object:
+    return store.count_jobs(**Selection.parse(fields).arguments, after=after, timeout=timeout)
+
+
+def failures(
+    store: Store, *, after: int | None = None, timeout: str = "10s", **fields: Unpack[FilterFields]
+) -> object:
+    queue_name, states, job_name, where = Selection.parse(fields)
+    if states not in (None, ("failed",)):
+        raise InvalidValue("failures are of failed jobs, so leave state out")
+    return store.get_failures(queue_name, job_name, **where, after=after, timeout=timeout)
 
 
 def job(store: Store, *, id: int) -> Job[Any]:
@@ -106,6 +120,9 @@ READS: list[Callable[..., object]] = [
     history,
     schedules,
     jobs,
+    count,
+    failures,
+    export,
     job,
     attempts,
     steps,

@@ -97,7 +97,8 @@ class BulkAction(NamedTuple):
         start = _Position(0, newest_id(store)) if next is None else _Position.parse(next)
         if self.verb == "retry" and chosen.states is None:
             # Only a job that is chosen by its id is retried after someone has cancelled it.
-            chosen = chosen._replace(states=self.states if "ids" in chosen.where else ("failed",))
+            by_id = "ids" in chosen.where
+            chosen = chosen._replace(states=("failed", "cancelled") if by_id else ("failed",))
         change: Callable[..., BulkCount] = getattr(store, f"{self.verb}_jobs")
         arguments = chosen.arguments | {"queue_name": chosen.queue_name or _checks.ALL}
         bounds = {"after": start.after, "through": start.through, "timeout": timeout}
@@ -133,6 +134,8 @@ class BulkAction(NamedTuple):
                 f"The count stopped after {percent} of the search. The change goes on to the end, "
                 "so it may reach many more."
             )
+        if dry_run and tally.count and self.verb == "retry" and "completed" in (chosen.states or ()):
+            warnings.append("A completed job runs again from the start, so its work is done twice.")
         if tally.running:
             warnings.append(
                 f"Running, so only asked to stop: {counted(tally.running)}. "
@@ -142,7 +145,7 @@ class BulkAction(NamedTuple):
             warnings.append(f"Left alone: {counted(tally.skipped)}, {self.why_skipped}.")
         others = len(set(chosen.where.get("ids") or ())) - tally.count - tally.skipped
         if tally.is_complete and others > 0:
-            warnings.append(f"Gone, or not in a state to {self.verb}: {others:,} of those chosen.")
+            warnings.append(f"Left alone: {counted(others)} of those chosen, gone or in another state.")
         return Reply(message, tally, tuple(warnings))
 
 
