@@ -14,6 +14,7 @@ _WORST_FIRST = (
 _LEVELS = 6
 _JOBS_IN_A_TREE = 150
 _FIRST_LEVEL, _LOWER_LEVEL = 25, 8  # how many children are shown for each parent
+_SAMPLES = 3  # of completed children that are too many to show
 _MOST_COUNTED = 100_000  # in each state, shared among the parents of a level
 
 
@@ -92,6 +93,8 @@ def get_flow(job_id: int) -> Op[tuple[Branch, list[Job[Any]]]]:
             parent.tallies.append(Tally(state, total, total == most))
             # A level takes at most half of what is left, so that a wide one hides no deeper cause.
             room = (_JOBS_IN_A_TREE - len(branches) - len(level)) // 2
+            if state == "completed" and total > shown:
+                ids = ids[:_SAMPLES]
             for child_id in ids[: max(0, min(room, shown - len(parent.children)))]:
                 if child_id not in branches:
                     branches[child_id] = Branch(child_id)

@@ -9,7 +9,7 @@ from conveyor_pg._db.session import begin_setup
 from conveyor_pg._ops import claim, jobs, limits, pauses, schedules, statement, steps, workers
 from conveyor_pg._ops.claim.payloads import Children, Load, load_payloads
 from conveyor_pg._ops.enqueue import encode_children, encoding
-from conveyor_pg._ops.jobs import manage
+from conveyor_pg._ops.jobs import inspecting, manage
 from conveyor_pg._ops.statistics import count_finished_jobs
 from conveyor_pg.values.job import STATES
 from conveyor_pg.worker.maintenance.expirer import Expirer
@@ -207,6 +207,11 @@ class Tour:
         self._queue.get_job(job.id)
         for change in (self._queue.promote, self._queue.cancel, self._queue.retry):
             assert change(job.id)
+        assert self._queue.update_job(job.id, data=1, delay="1h", expires="2h")
+        assert self._run(inspecting.get_data_text(job.id, 100)) == "1"
+        self._run(inspecting.get_latest_steps(job.id, 50, 100))
+        self._sql(f"update conveyor.jobs set state = 'completed' where id = {job.id}")
+        assert self._run(inspecting.get_standing(job.id)).may_restart and self._queue.retry(job.id)
         assert self._queue.change_priority(job.id, 1) and self._queue.remove(job.id)
 
     def change_a_flow(self):
@@ -215,6 +220,8 @@ class Tour:
         leaf = root.children[0].children[0]
         self._store.get_children(root.id)
         self._store.get_jobs(parent_id=root.id)
+        assert len(self._run(inspecting.get_flow(root.id))[1]) == 12
+        self._run(inspecting.count_retried_below(root.id))
         assert self._queue.cancel(leaf.id) and self._queue.retry(leaf.id)
         self._queue.explain(root.id)
         assert self._run(manage.count_descendants([root.id], STATES)) == 12
