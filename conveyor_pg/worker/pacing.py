@@ -10,8 +10,8 @@ from conveyor_pg._ops.claim import Claim, Fetched, Turns
 
 # An older job that comes back lies behind the cursor, and is passed over for at most this long.
 CURSOR_LIFETIME = 0.1
-# Where a fetch from the head is slow, the cursor lasts longer, so that those take a tenth of the time.
-_LIFETIME_PER_COST, _LONGEST_LIFETIME = 9, 1.0
+# Where a fetch from the head is slow, the cursor lasts longer, so that those take a twentieth of the time.
+_LIFETIME_PER_COST, _LONGEST_LIFETIME = 19, 1.0
 # After a claim of several jobs, more are likely. Polling for this long spares producers a NOTIFY.
 BUSY_PERIOD = 0.02
 CHORE_RECHECK = 0.25
@@ -38,7 +38,7 @@ class Pacing:
         self._busy_until = 0.0
         self._last_poll = 0.0
         self._began_at = 0.0
-        self._cost_with_cursor = math.inf
+        self._cost_with_cursor, self._cost_from_head = math.inf, 0.0
 
     def drop_cursor(self) -> None:
         """Something has changed, so the next fetch starts at the head of the queue."""
@@ -62,11 +62,7 @@ class Pacing:
         return self._cursor
 
     def after_fetch(self, now: float, slots: int, fetched: Fetched) -> Rest:
-        cost = now - self._began_at
-        if self._cursor is not None:
-            self._cost_with_cursor = cost
-        lifetime = min(_LIFETIME_PER_COST * (cost - self._cost_with_cursor), _LONGEST_LIFETIME)
-        self._cursor_expires_at = min(self._cursor_expires_at, now + max(CURSOR_LIFETIME, lifetime))
+        self._time_the_cursor(now, now - self._began_at)
         if fetched.next_due is not None:
             self._next_due = now + fetched.next_due
         if fetched.check_due is not None:
@@ -80,6 +76,16 @@ class Pacing:
             self._next_due = min(self._next_due, now + CHORE_RECHECK)
         until, wants_notify = self._choose_rest(now, slots, fetched)
         return Rest(min(until, self._next_due), wants_notify)
+
+    def _time_the_cursor(self, now: float, cost: float) -> None:
+        if self._cursor is not None:
+            self._cost_with_cursor = cost
+            return
+        # One slow fetch may be chance, so it takes two.
+        extra = min(cost, self._cost_from_head) - self._cost_with_cursor
+        self._cost_from_head = cost
+        lifetime = max(CURSOR_LIFETIME, min(_LIFETIME_PER_COST * extra, _LONGEST_LIFETIME))
+        self._cursor_expires_at = min(self._cursor_expires_at, now + lifetime)
 
     def _choose_rest(self, now: float, slots: int, fetched: Fetched) -> tuple[float, bool | None]:
         claims = fetched.claims

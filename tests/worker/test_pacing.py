@@ -71,12 +71,15 @@ def test_it_asks_again_soon_when_the_database_cannot_tell(pacing):
     assert fetch(pacing, 1, 10, None) == (1.001, None)
 
 
-def test_where_a_fetch_from_the_head_is_slow_the_cursor_lasts_longer(pacing):
+def test_where_fetches_from_the_head_are_slow_the_cursor_lasts_longer(pacing):
     fetch(pacing, 1, 1, [A])
     fetch(pacing, 1.01, 1, [B])
-    assert pacing.before_fetch(2) is None
-    pacing.after_fetch(2.05, 1, Fetched([C], [], None, False, None))
-    assert pacing.before_fetch(2.45) == C and pacing.before_fetch(2.55) is None
+    for began, lifetime in ((2, CURSOR_LIFETIME), (3, 19 * 0.03)):
+        assert pacing.before_fetch(began) is None
+        pacing.after_fetch(ended := began + 0.03, 1, Fetched([B], [], None, False, None))
+        fetch(pacing, ended, 1, [C])
+        assert pacing.before_fetch(ended + lifetime - 0.01) == C
+        assert pacing.before_fetch(ended + lifetime + 0.01) is None
 
 
 def test_the_stride_follows_a_wider_gap_between_ids_at_once_and_a_narrower_one_slowly(pacing):
