@@ -23,6 +23,7 @@ from conveyor_pg import (
     InvalidType,
     InvalidValue,
     NotFound,
+    SearchTimeout,
     Store,
 )
 from conveyor_pg.client.actions import Action, LeftAlone, perform
@@ -118,7 +119,12 @@ class Dashboard:
 
     async def _read(self, read: Callable[..., object], request: Request, user: str) -> Response:
         query = _arguments.from_query(read, request)
-        return await run_in_threadpool(lambda: _json(as_json(read(self._store, **query))))
+
+        def reply() -> Response:
+            found = read(self._store, **query)
+            return found if isinstance(found, Response) else _json(as_json(found))
+
+        return await run_in_threadpool(reply)
 
     async def _change(self, change: Action, request: Request, user: str) -> Response:
         if self._read_only:
@@ -127,7 +133,8 @@ class Dashboard:
         body = await _arguments.from_body(change, request)
         reply = await run_in_threadpool(partial(perform, change, self._store, user, **body))
         if not body.get("dry_run"):
-            body.pop("data_json", None)  # A payload stays out of the log.
+            # A payload stays out of the log, and so does a filter's piece of one.
+            body |= {key: "…" for key in ("data_json", "data", "text") if body.get(key)}
             logger.info("%r did %s with %r", user, change.__name__, body)
         return _json(reply._replace(result=as_json(reply.result))._asdict())
 
@@ -150,6 +157,9 @@ def _json(value: object, status: int = 200) -> Response:
 
 def _refusal(error: ConveyorError | HTTPException, is_api: bool) -> Response:
     headers = None
+    if isinstance(error, SearchTimeout) and is_api:
+        so_far = {"found": as_json(error.found), "after": str(error.after)}
+        return _json({"error": str(error), **so_far, "share_done": error.share_done}, 503)
     if isinstance(error, HTTPException):
         status, message, headers = error.status_code, str(error.detail), error.headers
     elif isinstance(error, DatabaseError):

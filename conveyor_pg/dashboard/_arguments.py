@@ -3,14 +3,13 @@
 import inspect
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from conveyor_pg import InvalidValue
-from conveyor_pg.values.job import parse_state
 
 _MAX_BODY_BYTES = 64 * 1024
 
@@ -22,21 +21,32 @@ def _arguments_type(function: Callable[..., object]) -> type[msgspec.Struct]:
         for p in inspect.signature(function).parameters.values()
         if p.kind is p.KEYWORD_ONLY
     ]
+    # `**fields: Unpack[FilterFields]` gets only the keys that were given.
+    for p in inspect.signature(function).parameters.values():
+        if p.kind is p.VAR_KEYWORD:
+            keys = get_type_hints(get_args(p.annotation)[0])
+            fields += [(key, kind, msgspec.UNSET) for key, kind in keys.items()]
     # A misspelt job_name must not turn into a pause of the whole queue.
     return msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
+
+
+def _given(arguments: msgspec.Struct) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in msgspec.structs.asdict(arguments).items()
+        if value is not msgspec.UNSET
+    }
 
 
 def from_query(function: Callable[..., object], request: Request) -> dict[str, Any]:
     """A filter that is blank or "__all__" counts as left out."""
     given = {
-        key: parse_state(value) if key == "state" else value
+        key: value.strip()
         for key, value in request.query_params.items()
-        if value not in ("", "__all__")
+        if value.strip() not in ("", "__all__")
     }
     try:
-        return msgspec.structs.asdict(
-            msgspec.convert(given, _arguments_type(function), strict=False)
-        )
+        return _given(msgspec.convert(given, _arguments_type(function), strict=False))
     except msgspec.ValidationError as error:
         raise InvalidValue(f"the query does not fit: {error}") from None
 
@@ -49,8 +59,6 @@ async def from_body(function: Callable[..., object], request: Request) -> dict[s
         if len(body := body + chunk) > _MAX_BODY_BYTES:
             raise HTTPException(413, "The body is larger than the limit of 64 KiB.")
     try:
-        return msgspec.structs.asdict(
-            msgspec.json.decode(body, type=_arguments_type(function), strict=False)
-        )
+        return _given(msgspec.json.decode(body, type=_arguments_type(function), strict=False))
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise InvalidValue(f"the body does not fit: {error}") from None

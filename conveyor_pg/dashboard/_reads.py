@@ -6,10 +6,10 @@ from typing import Any, Unpack
 
 import msgspec
 
+from conveyor_pg import InvalidValue, Job, Queue, Store
+from conveyor_pg.client.actions.jobs import find_job
 from conveyor_pg.client.filters import FilterFields, Selection
 from conveyor_pg.dashboard._export import export
-from conveyor_pg import InvalidValue, Job, JobState, Queue, Store
-from conveyor_pg.client.actions.jobs import find_job
 from conveyor_pg.values.pauses import OfGroups
 
 _IDS = ("id", "example_id", "job_id", "parent_id", "last_job_id")

@@ -134,7 +134,12 @@ class BulkAction(NamedTuple):
                 f"The count stopped after {percent} of the search. The change goes on to the end, "
                 "so it may reach many more."
             )
-        if dry_run and tally.count and self.verb == "retry" and "completed" in (chosen.states or ()):
+        if (
+            dry_run
+            and tally.count
+            and self.verb == "retry"
+            and "completed" in (chosen.states or ())
+        ):
             warnings.append("A completed job runs again from the start, so its work is done twice.")
         if tally.running:
             warnings.append(
@@ -145,7 +150,9 @@ class BulkAction(NamedTuple):
             warnings.append(f"Left alone: {counted(tally.skipped)}, {self.why_skipped}.")
         others = len(set(chosen.where.get("ids") or ())) - tally.count - tally.skipped
         if tally.is_complete and others > 0:
-            warnings.append(f"Left alone: {counted(others)} of those chosen, gone or in another state.")
+            warnings.append(
+                f"Left alone: {counted(others)} of those chosen, gone or in another state."
+            )
         return Reply(message, tally, tuple(warnings))
 
 

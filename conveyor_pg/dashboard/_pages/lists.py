@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
 from typing import Any, NamedTuple, Unpack
 
 from conveyor_pg import InvalidType, InvalidValue, Job, SearchTimeout, Store
@@ -14,7 +15,7 @@ from conveyor_pg.values.job import STATES
 
 # In seconds: how long a page searches at first, how long once it is asked to go on, and how long a
 # search may take and still be repeated by each poll.
-FIRST_TRY, LONGER_TRY, QUICK = 2.0, 10.0, 0.75
+FIRST_TRY, LONGER_TRY, QUICK = 2.0, 10.0, 1.0
 PREVIEW_LENGTH = 160
 MOST_CAUSES = 200
 
@@ -39,7 +40,13 @@ def _parse(fields: Mapping[str, Any]) -> tuple[Selection | None, Context]:
     """A slip in the filter is shown beside the form, so that what was typed is not lost."""
     states = parse_states(fields["state"]) if "state" in fields else ()
     filters = {**fields, "state": ",".join(states)} if states else dict(fields)
-    context = {"filters": filters, "chosen_states": states, "states": STATES, "mistake": None}
+    context: Context = {
+        "searched_at": datetime.now(UTC),
+        "filters": filters,
+        "chosen_states": states,
+        "states": STATES,
+        "mistake": None,
+    }
     try:
         return Selection.parse(fields), context
     except (InvalidType, InvalidValue) as error:
@@ -59,6 +66,8 @@ def jobs(
     if chosen is None:
         return context
     search = _search(store.get_jobs, chosen, longer, after=after, limit=PAGE_SIZE + 1, brief=True)
+    if not (chosen.where or search.stop):  # These are read from an index, so the server was busy.
+        search = search._replace(is_slow=False)
     shown = search.found[:PAGE_SIZE]
     by_id = _job_with_id(store, fields.get("text") or "") if after is None else []
     return context | {

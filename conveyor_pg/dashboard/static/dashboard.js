@@ -2,3 +2,5 @@
 
 import "./live.js";
 import "./dialogs.js";
+import "./selection.js";
+import "./bulk.js";

@@ -57,7 +57,7 @@ async function preview(form) {
   const turn = (form.previewTurn = Symbol());
   const shown = $(".preview", form);
   if ($(":invalid", form)) return shown.replaceChildren();
-  const reply = await post(form.dataset.api, { ...bodyOf(form), dry_run: true });
+  const reply = await (form.send ?? post)(form.dataset.api, { ...bodyOf(form), dry_run: true });
   if (form.previewTurn !== turn) return;
   const problem = reply.unknown ? "The server does not say what this would do." : reply.error;
   shown.replaceChildren(...(problem ? [element("p", "bad", problem)] : paragraphs(reply)));
@@ -90,7 +90,7 @@ function openDialog(button) {
 async function submit(form) {
   const [dialog, opening, title] = [form.closest("dialog"), form.opening, $("h2", form).textContent];
   form.setAttribute("aria-busy", "true");
-  const reply = await post(form.dataset.api, bodyOf(form));
+  const reply = await (form.send ?? post)(form.dataset.api, bodyOf(form));
   const isShowing = dialog.open && form.opening === opening;
   if (isShowing) form.removeAttribute("aria-busy");
   if (!reply.error) {
@@ -105,7 +105,7 @@ async function submit(form) {
     toast({ error: `${title.trim()}: ${reply.error}` });
   }
   form.dispatchEvent(new CustomEvent("answered", { bubbles: true, detail: reply }));
-  await refreshAll();
+  await refreshAll({ isAsked: true });
 }
 
 document.addEventListener("click", ({ target }) => {

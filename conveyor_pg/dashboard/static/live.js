@@ -5,11 +5,12 @@ const keyOf = (node) => `${node.nodeName} ${node.id || node.dataset?.key || ""}`
 // A refresh skips filters that are being typed, regions that refresh themselves, and a list that
 // someone is about to click.
 const IN_USE = matchMedia("(hover)").matches ? ":hover, :focus-within" : ":focus-within";
-const LEFT_ALONE = `[data-keep], [data-source], #listing:is(${IN_USE})`;
+const KEPT = "[data-keep], [data-source]";
+const LEFT_ALONE = `${KEPT}, #listing:is(${IN_USE})`;
 
 // Changes only what differs, so that focus, scrolling, selection and open details survive. A keyed
 // node is never reused for another key: the button under the pointer keeps its meaning.
-function patch(parent, wanted) {
+function patch(parent, wanted, leftAlone = LEFT_ALONE) {
   const keys = new Set([...wanted.childNodes].map(keyOf));
   for (const old of [...parent.childNodes]) if (!keys.has(keyOf(old))) old.remove();
   let place = parent.firstChild;
@@ -28,13 +29,13 @@ function patch(parent, wanted) {
     place = old.nextSibling;
     if (!old.attributes) {
       if (old.data !== fresh.data) old.data = fresh.data;
-    } else if (!old.matches(LEFT_ALONE) && !old.isEqualNode(fresh)) {
+    } else if (!old.matches(leftAlone) && !old.isEqualNode(fresh)) {
       for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
         if (name === "open" || old.getAttribute(name) === fresh.getAttribute(name)) continue;
         if (fresh.hasAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
         else old.removeAttribute(name);
       }
-      patch(old, fresh);
+      patch(old, fresh, leftAlone);
     }
   }
   while (place?.nextSibling) place.nextSibling.remove();
@@ -50,12 +51,18 @@ function showStale(why) {
   document.body.classList.toggle("is-stale", Boolean(why));
 }
 
-async function refresh(region) {
+// A region whose answer says `data-still` is too costly to poll, and is refreshed only when asked.
+const isStill = (region) =>
+  [...region.querySelectorAll("[data-still]")].some((mark) => mark.closest("[data-source]") === region);
+
+async function refresh(region, { isAsked = false, from } = {}) {
+  if (!isAsked && (isStill(region) || region.asked)) return;
+  region.asked = isAsked;
   const isMain = region.id === "main";
   const turn = (region.turn = Symbol());
   const late = setTimeout(() => isMain && showStale("the server is slow to answer."), 5000);
   try {
-    const source = region.dataset.source || location.href;
+    const source = from || region.dataset.source || location.href;
     const response = await fetch(source, { signal: AbortSignal.timeout(60_000) });
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
     if (region.turn !== turn) return; // a later request has overtaken this one
@@ -64,7 +71,7 @@ async function refresh(region) {
       throw new Error($("#problem", page)?.textContent ?? "reload it, or sign in again.");
     }
     if (isMain && $("#problem")) return location.reload(); // an error page has no dialogs
-    patch(region, fresh);
+    patch(region, fresh, isAsked ? KEPT : LEFT_ALONE);
     region.classList.remove("is-stale");
     if (isMain) {
       document.title = page.title;
@@ -83,12 +90,13 @@ async function refresh(region) {
     else if (!$("#problem")) showStale(why);
   } finally {
     clearTimeout(late);
+    if (region.turn === turn) region.asked = false;
   }
 }
 
 const isLive = () => $("#live")?.getAttribute("aria-pressed") !== "false";
 const regions = () => [...document.querySelectorAll("[data-source]")];
-export const refreshAll = () => Promise.all(regions().map(refresh));
+export const refreshAll = (options) => Promise.all(regions().map((region) => refresh(region, options)));
 
 // The wait is at least four times as long as the last request took, so that an open page cannot
 // overload a busy database.
@@ -106,6 +114,13 @@ document.addEventListener("click", ({ target }) => {
   target.setAttribute("aria-pressed", !isLive());
   if (isLive()) refreshAll();
   else showStale("updates are off.");
+});
+
+document.addEventListener("click", async ({ target }) => {
+  if (!target.matches("[data-refresh]:not([aria-busy])")) return;
+  target.setAttribute("aria-busy", "true");
+  await refresh(target.closest("[data-source]"), { isAsked: true, from: target.dataset.refresh });
+  target.removeAttribute("aria-busy");
 });
 
 document.addEventListener("visibilitychange", () => {

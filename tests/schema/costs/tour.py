@@ -11,6 +11,7 @@ from conveyor_pg._ops.claim.payloads import Children, Load, load_payloads
 from conveyor_pg._ops.enqueue import encode_children, encoding
 from conveyor_pg._ops.jobs import inspecting, manage
 from conveyor_pg._ops.statistics import count_finished_jobs
+from conveyor_pg.client.listing import preview_payloads
 from conveyor_pg.values.job import STATES
 from conveyor_pg.worker.maintenance.expirer import Expirer
 from conveyor_pg.worker.maintenance.group_sweeper import GroupSweeper
@@ -237,7 +238,7 @@ class Tour:
         self._end(self._fetch(slots=3, cursor=self._cursor), "completed")
 
     def list_a_page(self):
-        self._queue.get_jobs(limit=10)
+        preview_payloads(self._store, self._queue.get_jobs(limit=10), 100)
         self._queue.get_jobs("completed", "mine", limit=10)
         self._queue.get_jobs("cancelled", limit=10)
 
