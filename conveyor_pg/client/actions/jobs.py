@@ -132,7 +132,9 @@ def retry(
     if job.expires_at is not None and job.expires_at <= datetime.now(UTC):
         warnings.append("Its expiry has passed, and is dropped.")
     if standing.is_needed_by_parent:
-        message += f" If its parent, job {job.parent_id}, failed for it or is yet to run, that waits."
+        message += (
+            f" If its parent, job {job.parent_id}, failed for it or is yet to run, that waits."
+        )
     if job.ordered:
         message += " It goes ahead of the later ordered jobs of its group."
     return Reply(message, None, tuple(warnings))
