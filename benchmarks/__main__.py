@@ -67,6 +67,12 @@ WIDE = {
         f"wide: dashboard, 1,000,000 {state}": [("dashboard", {"state": state})]
         for state in ("waiting", "completed")
     },
+    "overview: 10,000,000 rows": [("speed", {"rows": 10_000_000})],
+    **{
+        f"overview: {of}": [("size", {"of": of})]
+        for of in ("10,000 names", "500 queues", "100,000 groups")
+    },
+    "overview: the cost of counting": [("cost", {"jobs": 300_000})],
 }
 
 
@@ -164,7 +170,7 @@ class Bench:
             command = [
                 sys.executable,
                 "-m",
-                "benchmarks.wide",
+                f"benchmarks.{title.partition(':')[0]}",
                 self.url,
                 measurement,
                 json.dumps(arguments),

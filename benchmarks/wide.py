@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import closing, contextmanager
 from functools import partial
 
 import sqlalchemy
@@ -234,28 +235,36 @@ def reads(url, rows):
     return {f"{name} ms": timed(call, 3) for name, call in calls.items()}
 
 
+@contextmanager
+def dashboard_at(url):
+    """Runs `conveyor-pg dashboard`, and yields a function from a path to its page."""
+    command = [sys.executable, "-m", "conveyor_pg", "dashboard", "--port", "0", "--url", url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        address, token = server.stdout.readline().strip().removeprefix("http://").split("/?token=")
+
+        def get(path):
+            with closing(http.client.HTTPConnection(address)) as connection:
+                connection.request("GET", f"/{path}", headers={"Authorization": f"Bearer {token}"})
+                response = connection.getresponse()
+                assert response.status == 200, path
+                return response.read()
+
+        try:
+            yield get
+        finally:
+            server.terminate()
+
+
 def dashboard(url, state):
     """A million jobs in one state, all within the charts' reach, through `conveyor-pg dashboard`."""
     fill(url, 20, state="failed")
     fill(url, 1_000_000, "'job-' || n % 10", state)
     settle(url)
     queue_at(url).pause("job-1")
-    command = [sys.executable, "-m", "conveyor_pg", "dashboard", "--port", "0", "--url", url]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        address, token = server.stdout.readline().strip().removeprefix("http://").split("/?token=")
-        connection = http.client.HTTPConnection(address)
-
-        def get(path):
-            connection.request("GET", f"/{path}", headers={"Authorization": f"Bearer {token}"})
-            response = connection.getresponse()
-            assert response.read() and response.status == 200, path
-
-        pages = ["", "charts", "jobs", f"jobs?state={state}&job_name=job-3", "jobs?state=failed"]
-        pages += ["job?id=1000000", "workers", "limits", "schedules", "history"]
-        try:
-            return {f"/{path} ms": timed(partial(get, path), 3) for path in pages}
-        finally:
-            server.terminate()
+    pages = ["", "charts", "jobs", f"jobs?state={state}&job_name=job-3", "jobs?state=failed"]
+    pages += ["job?id=1000000", "workers", "limits", "schedules", "history"]
+    with dashboard_at(url) as get:
+        return {f"/{path} ms": timed(partial(get, path), 3) for path in pages}
 
 
 if __name__ == "__main__":
