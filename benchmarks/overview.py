@@ -72,7 +72,8 @@ def size(url, of):
         add(url, 10_000, **many)
         add(url, 10_000, **many, over="10 min")
     sql(url, f"""set session_replication_role = replica; insert into conveyor.{table}
-                 select {columns}, 'The vendor is down' from conveyor.jobs where state = 'waiting'""")  # fmt: skip
+                 select {columns}, 'The vendor is down'
+                 from conveyor.jobs where state = 'waiting'""")  # fmt: skip
     settle(url)
     pages = [*POLLS, "run-times", "jobs", "workers", "limits", "schedules", "history"]
     with dashboard_at(url) as get:

@@ -21,7 +21,8 @@ def run_times(
     """Show how long each name's jobs ran and waited."""
     found = store.get_run_times(queue, job_name, last=last, limit=limit)
     if as_json:
-        return print_json(found)
+        print_json(found)
+        return
     rows = (
         (r.queue_name, r.name, r.completed, r.failed,
          *(time and short_time(time, r.is_sampled)

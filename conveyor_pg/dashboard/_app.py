@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -111,8 +111,9 @@ class Dashboard:
 
         def html() -> str:
             context = query | page(self._store, **query)
-            if "names" not in context:  # for the dialogs' suggestions
-                context["names"] = self._store.get_job_names()
+            if "names" not in context:  # of the queues, for a page's filter
+                context["names"] = self._store.get_queue_names()
+            context["live_workers"] = cache(self._store.get_workers)
             return render(page.__name__, context | {"user": user, "read_only": self._read_only})
 
         return HTMLResponse(await run_in_threadpool(html))

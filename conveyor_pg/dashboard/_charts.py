@@ -8,15 +8,14 @@ from conveyor_pg import Activity, Pause, PauseChange
 from conveyor_pg._figures import count, short_time
 from conveyor_pg.values.target import Target
 
-
 _RATES = [("a second", 1), ("a minute", 60), ("an hour", 3600)]
 _TIME_UNITS = [
     (timedelta(minutes=1), "minutes"),
     (timedelta(seconds=1), "seconds"),
     (timedelta(milliseconds=1), "ms"),
 ]
-_PAUSES_NAMED = 3  # in one column's label
-_LONGEST_LABEL = 100
+_PAUSES_NAMED = 5  # in one column's label
+_LONGEST_LABEL = 90
 
 
 class Column(NamedTuple):

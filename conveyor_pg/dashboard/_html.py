@@ -9,6 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from conveyor_pg._display import printable, span
+from conveyor_pg._figures import count, short_time
 from conveyor_pg.values.target import Target
 
 _LONGEST_JSON = 20_000
@@ -66,6 +67,8 @@ _environment = jinja2.Environment(
 _environment.globals |= {"page_url": _page_url, "Target": Target}
 _environment.filters |= {
     "number": "{:,}".format,
+    "count": count,
+    "short_time": short_time,
     "compact": _compact,
     "span": span,
     "moment": _moment,

@@ -85,7 +85,7 @@ def _all_rows(status: Status, names: dict[str, list[str]]) -> list[QueueRows]:
     return sorted(queues, key=lambda queue: _urgency(queue.total))
 
 
-def _page(total: int, size: int, number: int) -> range:
+def part_of(total: int, size: int, number: int) -> range:
     start = size * max(0, min(number - 1, (total - 1) // size))
     return range(start, min(start + size, total))
 
@@ -100,9 +100,9 @@ def build(status: Status, names: dict[str, list[str]], is_one_queue: bool, page:
     untaken = [row.counts for queue in queues for row in queue.rows if row.untaken]
     if is_one_queue:
         total = len(queues[0].rows)
-        listed = _page(total, _MOST_ROWS, page)
+        listed = part_of(total, _MOST_ROWS, page)
         return Table([_cut(queues[0], listed)], untaken, listed, total, _MOST_ROWS)
-    listed = _page(len(queues), _MOST_QUEUES, page)
+    listed = part_of(len(queues), _MOST_QUEUES, page)
     # The queues with few names go first, so that the rest can share the rows that those leave.
     chosen = sorted(queues[listed.start : listed.stop], key=lambda queue: len(queue.rows))
     room, shown = _MOST_ROWS - len(chosen), list[QueueRows]()

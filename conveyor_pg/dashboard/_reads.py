@@ -41,6 +41,24 @@ def names(store: Store) -> object:
     return store.get_job_names()
 
 
+def suggestions(store: Store, *, queue_name: str | None = None, text: str = "") -> object:
+    known = store.get_job_names()
+    of_queue = {name for queue in known if queue_name in (None, queue) for name in known[queue]}
+    matches = sorted(name for name in of_queue if text.casefold() in name.casefold())
+    return {"queues": list(known), "job_names": matches[:100]}
+
+
+def run_times(
+    store: Store,
+    *,
+    queue_name: str | None = None,
+    job_name: str | None = None,
+    last: str = "24h",
+    limit: int = 100,
+) -> object:
+    return store.get_run_times(queue_name, job_name, last=last, limit=limit)
+
+
 def activity(
     store: Store,
     *,
@@ -116,6 +134,8 @@ def explain(store: Store, *, id: int) -> object:
 READS: list[Callable[..., object]] = [
     status,
     names,
+    suggestions,
+    run_times,
     activity,
     history,
     schedules,

@@ -4,3 +4,4 @@ import "./live.js";
 import "./dialogs.js";
 import "./selection.js";
 import "./bulk.js";
+import "./suggestions.js";

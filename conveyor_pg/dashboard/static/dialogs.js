@@ -1,6 +1,7 @@
 // Sends dialogs to the API. A dialog shows what the server says it would do, and then what it did.
 
 import { $, refreshAll } from "./live.js";
+import { addQueues } from "./suggestions.js";
 
 const UNKNOWN =
   "No whole answer came, so it is not known whether this happened. Look before you try again.";
@@ -80,6 +81,7 @@ function openDialog(button) {
   form.opening = Symbol();
   form.fixed = JSON.parse(button.dataset.fixed);
   form.filled = JSON.parse(button.dataset.fill);
+  if (form.filled.queue_name) addQueues([form.filled.queue_name]);
   for (const [name, value] of Object.entries(form.filled)) form.elements[name].value = value ?? "";
   $("[data-about]", form).textContent = button.dataset.about;
   previewSoon(form, 0);

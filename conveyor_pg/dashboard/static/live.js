@@ -77,11 +77,6 @@ async function refresh(region, { isAsked = false, from } = {}) {
       document.title = page.title;
       updatedAt = new Date();
       showStale(isLive() ? "" : "updates are off.");
-      const lists = document.querySelectorAll("dialog:not([open]) select, #job-names");
-      for (const list of lists) {
-        const dialog = list.closest("dialog");
-        patch(list, dialog ? $(`#${dialog.id} select`, page) : $("#job-names", page));
-      }
     }
   } catch (error) {
     if (region.turn !== turn) return;

@@ -5,7 +5,7 @@ import { $ } from "./live.js";
 
 let latest;
 
-function addQueues(queues) {
+export function addQueues(queues) {
   for (const select of document.querySelectorAll("dialog select[name=queue_name]")) {
     const known = new Set([...select.options].map((option) => option.value));
     select.append(...queues.filter((name) => !known.has(name)).map((name) => new Option(name, name)));

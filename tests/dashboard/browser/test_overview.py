@@ -27,10 +27,10 @@ def test_a_name_that_no_worker_takes_and_a_dead_workers_job_are_flagged(visit, s
     expect(page.locator("tbody tr")).to_contain_text(["send"])
 
 
-def test_one_queues_view_says_why_a_pause_of_every_queue_holds_more(visit, sync_app):
+def test_one_queues_view_says_why_a_pause_of_every_queue_holds_more(visit, sync_app, sql):
     sync_app.queue().add_bulk([NewJob("send")] * 10)
     sync_app.queue("other").add_bulk([NewJob("resize")] * 150)
-    sync_app.store.pause("__all__")
+    sql("insert into paused_job_names (queue_name) values ('__all__')")
     page = visit()
     page.goto(f"{page.home}?queue_name=q")
     expect(page.locator("#headline")).to_have_text("1 pause is holding 10 jobs in this queue")
