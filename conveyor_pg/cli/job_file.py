@@ -6,9 +6,14 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from conveyor_pg import InvalidValue, NewJob, _checks
+from conveyor_pg.client.export import INCOMPLETE
 from conveyor_pg._payloads.text import decoder
 
 _NOT_OPTIONS = {"queue_name", "children", "on_child_failure"}
+_ONLY_IN_EXPORTS = {"id", "state", "attempt", "created_at"}
+_KEPT_FROM_EXPORTS = {
+    "name", "data", "priority", "max_attempts", "group", "ordered", "dedup_key", "meta", "expires_at"
+}  # fmt: skip
 _MAX_JOB_CHARS = 32 * 1024 * 1024  # a payload's limit, and as much again for spaces and escapes
 _BLOCK_CHARS = 1024 * 1024
 _LONGEST_TOKEN = 10
@@ -87,9 +92,21 @@ class JobFile:
         return bool(more)
 
 
+def _from_export(fields: dict[str, Any]) -> dict[str, Any]:
+    """What a new copy of an exported job is given. Its history and its place in a flow stay behind."""
+    kept = {key: value for key, value in fields.items() if key in _KEPT_FROM_EXPORTS}
+    if fields["state"] == "delayed" and fields.get("started_at") is None:
+        kept["run_at"] = fields.get("run_at")
+    return kept
+
+
 def _new_job(fields: Any) -> NewJob:
+    if isinstance(fields, dict) and str(fields.get("error")).startswith(INCOMPLETE):
+        raise InvalidValue("the export that wrote this file did not finish")
     if not isinstance(fields, dict) or "name" not in fields:
         raise InvalidValue('each job must be an object with a "name"')
+    if fields.keys() >= _ONLY_IN_EXPORTS:
+        fields = _from_export(fields)
     for field in fields.keys() & _NOT_OPTIONS:
         raise InvalidValue(f"a file cannot set {field!r}")
     if type(group := fields.get("group")) in (int, float):

@@ -15,6 +15,7 @@ from conveyor_pg.values.job import Job
 
 Format = Literal["jsonl", "csv"]
 
+INCOMPLETE = "INCOMPLETE"
 COLUMNS = (
     "id", "queue_name", "name", "state", "group", "priority", "attempt", "max_attempts",
     "created_at", "run_at", "started_at", "finished_at", "expires_at", "parent_id", "dedup_key",
@@ -45,7 +46,7 @@ def export_jobs(jobs: Iterable[Job[Any]], format: Format) -> Iterator[bytes]:
                 chunk, has_begun = bytearray(), True
     except ConveyorError as error:
         if has_begun:
-            note = f"INCOMPLETE: this export stopped after {count:,} of its jobs: {error}"
+            note = f"{INCOMPLETE}: this export stopped after {count:,} of its jobs: {error}"
             last = _csv_line([_as_text(note)]) if is_csv else _json({"error": note}) + b"\n"
             yield bytes(chunk + last)
         raise
