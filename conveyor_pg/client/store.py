@@ -218,6 +218,32 @@ class Store(BaseStore):
         op = bulk.change("remove", queue_name, state, job_name, dry_run, options)
         return self._database.run(op)
 
+    def clean(
+        self,
+        queue_name: str,
+        state: States,
+        job_name: str | None = None,
+        *,
+        older_than: Duration = 0,
+        dry_run: bool = False,
+        **options: Unpack[BulkOptions],
+    ) -> BulkCount:
+        """`Queue.clean`, for any queue or, with "__all__", for every one."""
+        op = bulk.clean(queue_name, state, job_name, older_than, dry_run, options)
+        return self._database.run(op)
+
+    def purge(
+        self,
+        queue_name: str,
+        job_name: str | None = None,
+        *,
+        dry_run: bool = False,
+        **options: Unpack[BulkOptions],
+    ) -> BulkCount:
+        """`Queue.purge`, for any queue or, with "__all__", for every one."""
+        op = bulk.change("purge", queue_name, None, job_name, dry_run, options)
+        return self._database.run(op)
+
     def get_children(self, job_id: int) -> list[Job[Any]]:
         """A parent's children as they are now, in the order added."""
         return self._database.run(jobs.get_children(job_id))

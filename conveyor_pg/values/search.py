@@ -134,9 +134,15 @@ def _empty(what: str) -> InvalidValue:
 
 def _check_data(what: str, value: object) -> str:
     encoded = _payloads.encode(what, value).decode()
-    if encoded in ("{}", "[]", "null"):
-        raise _empty(what)
+    if _is_hollow(msgspec.json.decode(encoded)):
+        raise _empty(f"{what} {encoded:.60}")
     return encoded
+
+
+def _is_hollow(value: object) -> bool:
+    """Whether it has nothing but lists and objects. Every list contains the empty one."""
+    parts = list(value.values()) if isinstance(value, dict) else value
+    return isinstance(parts, list) and all(map(_is_hollow, parts))
 
 
 def _check_text(what: str, value: object, max_bytes: int = 1000) -> str:
@@ -161,7 +167,12 @@ def _check_time(what: str, value: object) -> datetime | timedelta:
         value = _checks.parse_moment(what, value)
     if isinstance(value, datetime):
         return _checks.moment(what, value)
-    return timedelta(seconds=_checks.seconds(what, value))
+    seconds = _checks.seconds(what, value)
+    if isinstance(value, str) and not re.search("[A-Za-z:]", value):
+        raise InvalidValue(f"{what} {value!r} has no unit: write it like '2h', or as a whole time")
+    if isinstance(value, int | float) and seconds >= 10**9:
+        raise InvalidValue(f"{what} {value} would be that many seconds ago: give a datetime")
+    return timedelta(seconds=seconds)
 
 
 def check_id(what: str, value: object) -> int:

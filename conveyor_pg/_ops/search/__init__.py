@@ -27,22 +27,20 @@ def list_jobs(
     limit, brief = _checks.integer("limit", limit, 1, 10_000), _checks.flag("brief", brief)
     scan = Scan(chosen, after, oldest_first, timeout)
     found: list[Job[Any]] = []
-    while len(found) < limit and not scan.is_done:
-        scan.check_time(found)
+    while len(found) < limit and not scan.is_done and not scan.is_out_of_time:
         if ids := (yield from scan.take(limit - len(found))):
             rows = yield select_jobs(
                 "search/read_jobs", ids=as_array(ids), filter=scan.filter, brief=brief
             )
             found += map(job_from_row, rows if oldest_first else reversed(rows))
-    return found
+    return found if len(found) == limit else scan.whole(found)
 
 
 def count_jobs(chosen: JobFilter, after: int | None, timeout: Duration | None) -> Op[int]:
     scan, count = Scan(chosen, after, False, timeout), 0
-    while not scan.is_done:
-        scan.check_time(count)
+    while not scan.is_done and not scan.is_out_of_time:
         count += len((yield from scan.take(50_000)))
-    return count
+    return scan.whole(count)
 
 
 def get_failures(
@@ -50,17 +48,14 @@ def get_failures(
 ) -> Op[list[Failure]]:
     scan = Scan(chosen._replace(states=("failed",)), after, False, timeout)
     causes: dict[tuple[str, ...], Failure] = {}
-    found: list[Failure] = []
-    while not scan.is_done:
-        scan.check_time(found)
+    while not scan.is_done and not scan.is_out_of_time:
         if ids := (yield from scan.take(5000)):
             for row in (
                 yield statement("search/sum_failures", ids=as_array(ids), filter=scan.filter)
             ):
                 more, known = Failure(*row), causes.get(row[:3])
                 causes[row[:3]] = more if known is None else _combine(known, more)
-            found = sorted(causes.values(), key=_commonest_first)
-    return found
+    return scan.whole(sorted(causes.values(), key=_commonest_first))
 
 
 def _combine(one: Failure, other: Failure) -> Failure:

@@ -1,13 +1,15 @@
 """Changing the jobs that match a filter. It goes in batches, so that no lock is held for long."""
 
+import inspect
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, statement
 from conveyor_pg._ops.jobs.manage import advance_flows
 from conveyor_pg._ops.search.scan import Scan, as_array
-from conveyor_pg.errors import InvalidValue, SearchTimeout
+from conveyor_pg.errors import DatabaseError, InvalidValue
 from conveyor_pg.values.job import FINISHED, STATES
 from conveyor_pg.values.options import Duration
 from conveyor_pg.values.search import BulkCount, JobFilter, check_states
@@ -52,7 +54,8 @@ def clean(
     if (age := _checks.seconds("older_than", older_than)) and "until" in options:
         raise InvalidValue("give older_than or until, not both")
     states = check_states(state, FINISHED)
-    return change("clean", queue_name, states, job_name, dry_run, {"until": age, **options})
+    where = {"until": timedelta(seconds=age), **options}
+    return change("clean", queue_name, states, job_name, dry_run, where)
 
 
 def change(
@@ -65,40 +68,33 @@ def change(
 ) -> Op[BulkCount]:
     where = dict(options)
     on_progress, timeout = where.pop("on_progress", None), where.pop("timeout", None)
-    if on_progress is not None and not callable(on_progress):
-        raise _checks.wrong_type("on_progress", "a function", on_progress)
+    if inspect.iscoroutinefunction(on_progress) or not (
+        on_progress is None or callable(on_progress)
+    ):
+        raise _checks.wrong_type("on_progress", "a plain function", on_progress)
     after, through = where.pop("after", None), where.pop("through", None)
     chosen = _check_filter(action, queue_name, state, job_name, where)
     dry_run = _checks.flag("dry_run", dry_run)
     reruns = action == "retry" and "completed" in (chosen.states or ())
-    forgets_steps = reruns or action == "retry afresh"
+    size = _AFRESH_BATCH if reruns or action == "retry afresh" else BATCH
 
     # Oldest first, so that a parent comes before its children.
     scan, tally = Scan(chosen, after, True, timeout, through), _Tally(chosen)
-    stop: SearchTimeout | None = None
-    while not scan.is_done:
-        try:
-            scan.check_time(tally.count)
-        except SearchTimeout as error:
-            stop = error
-            break
-        found = yield from scan.take(_AFRESH_BATCH if forgets_steps else BATCH)
-        if batch := tally.not_yet_reached(found):
-            [reply] = yield statement(
-                "search/change_jobs",
-                action=action,
-                ids=as_array(batch),
-                filter=scan.filter,
-                dry_run=dry_run,
-            )
-            tally.add(batch, *reply)
-        if on_progress is not None:
-            on_progress(int(tally.count), scan.share_done)
+    try:
+        while not scan.is_done and not scan.is_out_of_time:
+            if batch := tally.not_yet_reached((yield from scan.take(size))):
+                params = {"ids": as_array(batch), "filter": scan.filter, "dry_run": dry_run}
+                [reply] = yield statement("search/change_jobs", action=action, **params)
+                tally.add(batch, *reply)
+            if on_progress is not None:
+                on_progress(int(tally.count), scan.share_done)
+    except DatabaseError as error:
+        if tally.count and not dry_run:
+            error.add_note(f"Earlier batches have changed {tally.count:,} of the jobs.")
+        raise
     if tally.count and not dry_run:
         yield from advance_flows()
-    if stop is not None:
-        raise stop
-    return tally.count
+    return scan.whole(tally.count)
 
 
 def _check_filter(

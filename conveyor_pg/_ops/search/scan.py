@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from conveyor_pg import _checks
-from conveyor_pg._ops import Op, statement
+from conveyor_pg._ops import Op, T, statement
 from conveyor_pg._ops.search.patterns import pattern_for
 from conveyor_pg.errors import SearchTimeout
 from conveyor_pg.values.options import Duration
@@ -40,7 +40,7 @@ class Scan:
         self._step = 1 if _checks.flag("oldest_first", oldest_first) else -1
         self._timeout = _checks.optional_seconds("timeout", timeout)
         self._began_at = time.monotonic()
-        self.filter = ""  # as `job_matches` takes it
+        self.filter = ""
         self._first, self._next, self._last = 0, 0, 0
         self._effort, self._walk_to = FIRST_EFFORT, 0
         self._candidates: list[int] = []
@@ -53,19 +53,28 @@ class Scan:
             return 1.0
         return abs(self._next - self._first) / (abs(self._last - self._first) + 1)
 
-    def check_time(self, found: Any) -> None:
-        """Raises if there is more to search, and no time for it. Every call gets some way first."""
-        if self._timeout is None or self.is_done or self._next == self._first:
-            return
-        if time.monotonic() - self._began_at >= self._timeout:
-            after = self._next - self._step
-            raise SearchTimeout(
-                f"after {self._timeout:g} s, the search had covered {int(100 * self.share_done)}% "
-                f"of the jobs, as far as id {after}: narrow the filter, or give a longer timeout",
-                found,
-                after,
-                self.share_done,
-            )
+    @property
+    def is_out_of_time(self) -> bool:
+        """It is false until the scan has got some way, so that one which goes on must end."""
+        has_advanced = self._next != self._first
+        return (
+            has_advanced
+            and self._timeout is not None
+            and time.monotonic() - self._began_at >= self._timeout
+        )
+
+    def whole(self, found: T) -> T:
+        """Returns what was found if the scan is done. Otherwise that is only a part, so it raises."""
+        if self.is_done:
+            return found
+        after = self._next - self._step
+        raise SearchTimeout(
+            f"after {self._timeout:g} s, the search had covered {int(100 * self.share_done)}% "
+            f"of the jobs, as far as id {after}: narrow the filter, or give a longer timeout",
+            found,
+            after,
+            self.share_done,
+        )
 
     def take(self, wanted: int) -> Op[list[int]]:
         """Up to `wanted` more matches. There may be none, though the scan is not done."""
@@ -98,20 +107,7 @@ class Scan:
         return (self._next - job_id) * self._step > 0
 
     def _begin(self) -> Op[None]:
-        parts: dict[str, Any] = self._chosen._replace(ids=None)._asdict()
-        parts = {key: value for key, value in parts.items() if value is not None}
-        if any(isinstance(value, timedelta) for value in parts.values()):
-            [(now,)] = yield statement("search/get_time")
-        for key, value in parts.items():
-            if isinstance(value, datetime | timedelta):
-                is_age = isinstance(value, timedelta)
-                parts[key] = now - value.total_seconds() if is_age else value.timestamp()  # type: ignore[union-attr]
-        if "data" in parts:
-            parts["data"] = msgspec.Raw(parts["data"])
-        if "text" in parts:
-            parts["text"] = pattern_for(parts["text"])
-        self.filter = msgspec.json.encode(parts).decode()
-
+        self.filter = yield from _encode(self._chosen)
         if self._chosen.ids is None:
             yield from self._ask_an_index(is_first=True)
             return
@@ -150,6 +146,20 @@ class Scan:
             )
         else:
             self._walk_to = self._last
+
+
+def _encode(chosen: JobFilter) -> Op[str]:
+    """The filter as `job_matches` takes it. Its ages are fixed here, so they do not slide during a scan."""
+    parts: dict[str, Any] = chosen._replace(ids=None)._asdict()
+    for key, value in parts.items():
+        if isinstance(value, timedelta):
+            [(now,)] = yield statement("search/get_time")
+            parts[key] = now - value.total_seconds()
+        elif isinstance(value, datetime):
+            parts[key] = value.timestamp()
+    parts["data"] = chosen.data and msgspec.Raw(chosen.data)
+    parts["text"] = chosen.text and pattern_for(chosen.text)
+    return msgspec.json.encode({k: v for k, v in parts.items() if v is not None}).decode()
 
 
 def as_array(ids: list[int]) -> str:

@@ -30,19 +30,25 @@ create function conveyor.job_matches(j conveyor.jobs, filter jsonb) returns bool
           ) collate "C" ~ (filter ->> 'text'))
 $$;
 
--- Whether the application has made the optional index that the manual describes.
-create function conveyor.has_index_on_data() returns boolean language sql stable as $$
-  select exists (
-    select from pg_index i
-    join pg_attribute a on (a.attrelid, a.attnum) = (i.indrelid, i.indkey[0])
-    join pg_opclass c on c.oid = i.indclass[0]
-    where i.indrelid = to_regclass(format('%I.jobs', 'conveyor')) and i.indisvalid and i.indpred is null
-      and a.attname = 'data' and c.opcmethod = (select oid from pg_am where amname = 'gin'))
-$$;
+-- Up to `effort` jobs whose payloads contain `part`, or null without the optional index that the manual describes.
+create function conveyor.read_index_on_data(part jsonb, effort integer) returns bigint[] language plpgsql stable
+set enable_seqscan = off set enable_bitmapscan = on set plan_cache_mode = force_custom_plan set jit = off as $$
+begin
+  perform from pg_index i
+  join pg_attribute a on (a.attrelid, a.attnum) = (i.indrelid, i.indkey[0])
+  join pg_opclass c on c.oid = i.indclass[0]
+  where i.indrelid = to_regclass(format('%I.jobs', 'conveyor')) and i.indisvalid and i.indpred is null
+    and a.attname = 'data' and c.opcname in ('jsonb_path_ops', 'jsonb_ops')
+    and c.opcmethod = (select oid from pg_am where amname = 'gin');
+  if not found then
+    return null;
+  end if;
+  return array(select id from conveyor.jobs where data @> part limit effort);
+end $$;
 
 -- Ids among which every match lies, from the first index that holds fewer than `effort` of them, or else null.
 create function conveyor.read_an_index(filter jsonb, effort integer) returns bigint[] language plpgsql stable
-set enable_seqscan = off set plan_cache_mode = force_custom_plan set jit = off as $$
+set enable_seqscan = off set enable_bitmapscan = off set plan_cache_mode = force_custom_plan set jit = off as $$
 declare
   queue constant text := filter ->> 'queue_name';
   job_name constant text := filter ->> 'job_name';
@@ -58,10 +64,8 @@ begin
     if cardinality(ids) < effort then return ids; end if;
   end if;
   if filter ? 'data' then
-    if conveyor.has_index_on_data() then
-      ids := array(select id from conveyor.jobs where data @> (filter -> 'data') limit effort);
-      if cardinality(ids) < effort then return ids; end if;
-    end if;
+    ids := conveyor.read_index_on_data(filter -> 'data', effort);
+    if cardinality(ids) < effort then return ids; end if;
   end if;
   if filter ? 'group' then
     ids := array(
@@ -78,7 +82,9 @@ begin
   foreach each_state in array states loop
     ids := ids || array(
       select id from conveyor.jobs
-      where state = each_state and (queue is null or queue_name = queue) and (job_name is null or name = job_name)
+      -- The subquery hides a delayed job's state, so that jobs_due, which has no names, is not chosen.
+      where case each_state when 'waiting' then state = 'waiting' else state <> 'waiting' and state = (select each_state) end
+        and (queue is null or queue_name = queue) and (job_name is null or name = job_name)
         and (each_state not in ('completed', 'failed', 'cancelled')
              or (since is null or finished_at >= since) and (until is null or finished_at <= until))
       limit effort - cardinality(ids));

@@ -242,6 +242,18 @@ class Tour:
         self._queue.get_jobs("completed", "mine", limit=10)
         self._queue.get_jobs("cancelled", limit=10)
 
+    def search_and_change_a_few(self):
+        self._end(self._claim(3, data={"customer": "cus_7"}), "failed")
+        added = self._queue.add_bulk([NewJob("soon", delay="1h", group="sought")] * 3)
+        assert self._queue.get_failures("mine", since="1h")[0].count == 3
+        assert self._queue.count_jobs("failed", "mine", text="CUS_7") == 3
+        assert self._queue.retry_jobs("mine", error="E", afresh=True) == 3
+        assert self._queue.promote_jobs(group="sought") == 3
+        assert self._queue.cancel_jobs(ids=[job.id for job in added]) == 3
+        assert self._queue.remove_jobs(group="sought") == self._queue.remove_jobs(
+            "mine", state="waiting"
+        )
+
     def pause(self):
         job = self._queue.add("mine")
         self._queue.pause("mine", duration="1h")

@@ -124,7 +124,7 @@ drop function conveyor.find_candidates(jsonb,bigint,bigint,integer,integer,integ
 
 drop function conveyor.read_an_index(jsonb,integer);
 
-drop function conveyor.has_index_on_data();
+drop function conveyor.read_index_on_data(jsonb,integer);
 
 drop function conveyor.job_matches(conveyor.jobs,jsonb);
 
