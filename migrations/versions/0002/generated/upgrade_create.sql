@@ -2512,6 +2512,7 @@ begin
                      then 'waiting' else 'waiting-children' end,
         attempt = 0, stalls = 0, finished_at = null, failure_cause = null, cancel_requested = null,
         result = case when state <> 'completed' then result end, progress = case when state <> 'completed' then progress end,
+        started_at = case when state <> 'completed' then started_at end,
         logs = case state when 'completed' then logs || '"(It completed here, and was then retried.)"' else logs end,
         run_at = greatest(statement_timestamp(), case when conveyor.keeps_its_time(j) then run_at end),
         is_key_shared = case when dedup_key is not null then true end,
