@@ -12,6 +12,7 @@ from conveyor_pg.client.async_store import AsyncStore
 from conveyor_pg.client.chains import chain
 from conveyor_pg.client.definitions import AsyncDefinition, Definition
 from conveyor_pg.client.queue import Queue
+from conveyor_pg.client.shards import AsyncShards, Shards
 from conveyor_pg.client.steps import AsyncSteps, Steps
 from conveyor_pg.client.store import Store
 from conveyor_pg.client.tasks import AsyncTask, Task
@@ -32,6 +33,8 @@ from conveyor_pg.errors import (
     ProcessCrashed,
     SchemaError,
     SearchTimeout,
+    ShardError,
+    ShardUnavailable,
     SignalTimeout,
     Stalled,
     WaitTimeout,
@@ -82,6 +85,7 @@ __all__ = [
     "Activity",
     "AsyncDefinition",
     "AsyncQueue",
+    "AsyncShards",
     "AsyncSteps",
     "AsyncStore",
     "AsyncTask",
@@ -144,6 +148,9 @@ __all__ = [
     "ScheduleOptions",
     "SchemaError",
     "SearchTimeout",
+    "ShardError",
+    "ShardUnavailable",
+    "Shards",
     "SignalResult",
     "SignalTimeout",
     "Snooze",

@@ -40,6 +40,23 @@ class SchemaError(DatabaseError):
     """The tables are missing or out of date: run `conveyor-pg migrate`."""
 
 
+class ShardError(DatabaseError):
+    """A call failed on some shards. `errors` and the others' `results` are by the shard's name."""
+
+    def __init__(
+        self,
+        message: str,
+        results: dict[str, Any] | None = None,
+        errors: dict[str, BaseException] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.results, self.errors = results or {}, errors or {}
+
+
+class ShardUnavailable(ShardError, DatabaseUnavailable):
+    """A `ShardError` in which every shard that failed was out of reach, or did not reply."""
+
+
 class WaitTimeout(ConveyorError, TimeoutError):
     """A wait ran out of time. `job_ids` are the jobs that it was still waiting for."""
 

@@ -18,13 +18,13 @@ INTRODUCTION = """\
 
 This page is the whole public API; anything else may change. It is made from the source.
 
-`AsyncStore`, `AsyncQueue`, `AsyncTask`, `AsyncDefinition`, `AsyncSteps`, `AsyncWorker` and
+`AsyncStore`, `AsyncQueue`, `AsyncTask`, `AsyncDefinition`, `AsyncSteps`, `AsyncShards`, `AsyncWorker` and
 `AsyncWorkerGroup` have their twins' methods and arguments. Whatever waits on the database is awaited, or
 entered with `async with`. An async store, queue or task also has `.sync`, its twin.
 [Django](django.md) and [monitoring](monitoring.md) have their own pages.
 """
 SECTIONS = {
-    "Stores and queues": "conveyor_pg: migrate Store Queue Task Definition",
+    "Stores and queues": "conveyor_pg: migrate Store Queue Task Definition Shards",
     "Jobs": "conveyor_pg: Job JobError JobAttempt NewJob JobOptions JobChanges NewSchedule "
     "ScheduleOptions chain get_current_job",
     "Workers": "conveyor_pg: Worker WorkerGroup Batch Middleware Snooze Unrecoverable PauseJobName "
@@ -38,7 +38,7 @@ SECTIONS = {
     "Errors": "conveyor_pg: ConveyorError InvalidValue InvalidType NotFound DatabaseError "
     "DatabaseUnavailable SchemaError WaitTimeout JobFailed JobCancelled JobTimeout PayloadError Stalled "
     "ProcessCrashed MemoryExceeded "
-    "ChildFailed Expired",
+    "ChildFailed ShardError ShardUnavailable Expired",
     "`conveyor_pg.schema`": "conveyor_pg.schema: upgrade downgrade include_object",
     "`conveyor_pg.dashboard`": "conveyor_pg.dashboard: Dashboard TokenAuth",
     "`conveyor_pg.testing`": "conveyor_pg.testing: make_job get_step_results running run_due_jobs "

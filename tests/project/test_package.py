@@ -142,7 +142,9 @@ def test_importing_loads_nothing_heavy():
     }
 
 
-@pytest.mark.parametrize("name", ["Store", "Queue", "Task", "Definition", "Worker", "WorkerGroup"])
+@pytest.mark.parametrize(
+    "name", ["Store", "Queue", "Task", "Definition", "Worker", "WorkerGroup", "Shards"]
+)
 def test_the_twins_have_the_same_documented_methods_and_arguments(name):
     def surface(kind):
         methods = inspect.getmembers(kind, inspect.isfunction)

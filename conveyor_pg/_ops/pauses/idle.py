@@ -20,24 +20,52 @@ WithEvents = Callable[[Op[Any]], Op[Any]]
 _JOB_HOLD = "maintenance-by-job-"
 
 
+class RunningOnShard(RunningJob, frozen=True, kw_only=True):
+    shard: str
+
+
 def wait_until_idle(
     target: Target,
     timeout: Duration | None,
     on_progress: Progress | None = None,
     window: Pause | None = None,
 ) -> Op[None]:
-    limit = _checks.optional_seconds("timeout", timeout)
-    caller = current_job.get()
-    started = time.monotonic()
+    def look(waited: float) -> Op[list[RunningJob]]:
+        running = yield from get_running(target, waited)
+        return without((yield from not_waited_for(window)), running)
+
+    yield from wait_until_none(look, _checks.optional_seconds("timeout", timeout), on_progress)
+
+
+def get_running(target: Target, observed: float) -> Op[list[RunningJob]]:
+    rows = yield statement("pauses/get_running_jobs", **target.params, observed=observed)
+    return [RunningJob(*row) for row in rows]
+
+
+def not_waited_for(window: Pause | None) -> Op[set[str]]:
+    """A handler waits neither for itself nor for those that are waiting for it."""
+    if (caller := current_job.get()) is None:
+        return set()
+    waiting = (yield from _jobs_waiting_for(window, caller)) if window else set()
+    return waiting | {_name_of(caller)}
+
+
+def without(names: set[str], running: list[RunningJob]) -> list[RunningJob]:
+    return [job for job in running if f"{job.id}-{job.worker_id}" not in names]
+
+
+def wait_until_none(
+    look: Callable[[float], Op[list[RunningJob]]],
+    limit: float | None,
+    on_progress: Progress | None,
+    started: float | None = None,
+) -> Op[None]:
+    """Calls `look` with the seconds since `started` until it finds no job."""
+    started = time.monotonic() if started is None else started
     interval = 0.005
     while True:
         waited = time.monotonic() - started
-        rows = yield statement("pauses/get_running_jobs", **target.params, observed=waited)
-        running = [RunningJob(*row) for row in rows]
-        if caller is not None:
-            waiting = (yield from _jobs_waiting_for(window, caller)) if window else set()
-            waiting.add(_name_of(caller))
-            running = [job for job in running if f"{job.id}-{job.worker_id}" not in waiting]
+        running = yield from look(waited)
         if on_progress is not None:
             on_progress(running)
         if not running:
@@ -51,6 +79,7 @@ def wait_until_idle(
 def _still_running(running: list[RunningJob], limit: float) -> str:
     named = ", ".join(
         f"job {job.id} {job.name!r} in {job.queue_name!r} on worker {job.worker_id}"
+        + (f" of {job.shard}" if isinstance(job, RunningOnShard) else "")
         for job in running[:10]
     )
     more = f", and {len(running) - 10:,} more" if len(running) > 10 else ""
@@ -75,15 +104,20 @@ def _jobs_waiting_for(window: Pause, caller: Job[Any]) -> Op[set[str]]:
     }
 
 
+def new_hold() -> str:
+    """A hold for one window. It names the job that opens it, if one does."""
+    caller = current_job.get()
+    prefix = "maintenance-" if caller is None else f"{_JOB_HOLD}{_name_of(caller)}-"
+    return prefix + secrets.token_hex(4)
+
+
 class MaintenanceWindow:
     """A pause under a hold of its own, and the wait until its jobs have stopped."""
 
     def __init__(self, target: Target, with_events: WithEvents) -> None:
         self._target = target
         self._with_events = with_events
-        caller = current_job.get()
-        prefix = "maintenance-" if caller is None else f"{_JOB_HOLD}{_name_of(caller)}-"
-        self._hold = prefix + secrets.token_hex(4)
+        self._hold = new_hold()
 
     def open(self, reason: str | None, timeout: Duration | None) -> Op[Pause]:
         _checks.optional_seconds("timeout", timeout)
