@@ -93,7 +93,7 @@ def cost(url, jobs):
     # With its mark in the future the worker counts nothing, so all of the counting is timed below.
     sql(url, "insert into conveyor.statistics_marks values ('q', 'infinity')")
     [began] = sql(url, "select now()")
-    drain = timed(Worker("q", handle, store=store, concurrency=100).drain)
+    drain = timed(partial(Worker("q", handle, store=store, concurrency=100).run, until_empty=True))
     sql(url, "update conveyor.statistics_marks set counted_until = %s", began)
     counting = timed(partial(count, store, margin=-15))
     assert sum(row.completed for row in store.get_run_times()) == jobs

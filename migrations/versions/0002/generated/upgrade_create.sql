@@ -6542,8 +6542,7 @@ begin
     from sample group by queue_name, name, state having conveyor.is_evidence(count(*), count(distinct page))
     union all
     select queue_name, coalesce(name, '__all__'), group_name, 'waiting', sum(weight)::bigint, 0, 0, null, true
-    from sample
-    where state = 'waiting' and group_name in (select group_name from sample group by 1 having conveyor.is_evidence(count(*), count(*)))
+    from sample where state = 'waiting' and group_name is not null
     group by queue_name, group_name, rollup (name) having conveyor.is_evidence(count(*), count(distinct page));
 end $$;
 
