@@ -3,6 +3,7 @@
 from conveyor_pg.cli import (
     add,
     admin,
+    changes,
     dashboard,
     demo,
     jobs,
@@ -20,6 +21,7 @@ from conveyor_pg.cli.app import main
 __all__ = [
     "add",
     "admin",
+    "changes",
     "dashboard",
     "demo",
     "jobs",

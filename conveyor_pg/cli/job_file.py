@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from conveyor_pg import InvalidValue, NewJob, _checks
-from conveyor_pg.client.export import INCOMPLETE
 from conveyor_pg._payloads.text import decoder
+from conveyor_pg.client.export import INCOMPLETE
 
 _NOT_OPTIONS = {"queue_name", "children", "on_child_failure"}
 _ONLY_IN_EXPORTS = {"id", "state", "attempt", "created_at"}

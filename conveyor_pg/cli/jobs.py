@@ -1,4 +1,4 @@
-"""Looking at jobs and changing them, and schedules."""
+"""Finding jobs: lists, counts and failures by cause. Also schedules."""
 
 import sys
 from collections.abc import Callable
@@ -7,184 +7,114 @@ from typing import Any
 
 import click
 
-from conveyor_pg import JobState, NotFound, Queue, Store
-from conveyor_pg._display import printable, span
+from conveyor_pg import Failure, Job, NotFound, Queue, SearchTimeout, Store
+from conveyor_pg._display import span
 from conveyor_pg.cli.app import Command, Exit, json_option, main, with_store
+from conveyor_pg.cli.filters import filter_options
 from conveyor_pg.cli.output import console, print_json, say, table
-from conveyor_pg.client.actions import Action, LeftAlone, perform
-from conveyor_pg.client.actions import jobs as one_job
-from conveyor_pg.client.actions.jobs import find_job
-from conveyor_pg.values.job import FINISHED, STATES, parse_state
+from conveyor_pg.client.filters import Selection
+from conveyor_pg.values.search import SEARCH_TIMEOUT
 
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
-name_option = click.option("--job-name", metavar="NAME", help="Only jobs of this name.")
-
-
-class StateChoice(click.Choice[str]):
-    def normalize_choice(self, choice: object, ctx: click.Context | None) -> str:
-        return str(parse_state(choice)).lower()
 
 
 @main.group()
 def jobs() -> None:
-    """List, show, edit, retry, cancel and remove jobs."""
+    """List, count, show, edit, retry, cancel, promote and remove jobs."""
+
+
+def _search_options(command: Command) -> Command:
+    queue = click.argument("queue", required=False)
+    after = click.option(
+        "--after", type=int, metavar="ID", help="Go on with the jobs below this id."
+    )
+    timeout = click.option(
+        "--timeout", default=SEARCH_TIMEOUT, show_default=True, help="How long to search for."
+    )
+    return queue(after(timeout(json_option(with_store(command)))))
+
+
+def _print_search(
+    search: Callable[[], Any], as_json: bool, show: Callable[[Any, bool], object]
+) -> None:
+    """`show` gets what was found, and whether that is all. As JSON, a part has another shape than a whole."""
+    try:
+        found = search()
+    except SearchTimeout as stop:
+        if as_json:
+            part = _plain(stop.found)
+            print_json({"found": part, "after": stop.after, "share_done": stop.share_done})
+        else:
+            show(stop.found, False)
+        click.echo(f"Incomplete: {stop}. To go on, add --after {stop.after}", err=True)
+        sys.exit(Exit.TIMED_OUT)
+    print_json(_plain(found)) if as_json else show(found, True)
+
+
+def _plain(found: Any) -> Any:
+    if not isinstance(found, list):
+        return found
+    return [each.as_dict() if isinstance(each, Job) else each for each in found]
 
 
 @jobs.command("list")
-@click.argument("queue")
-@click.option("--state", type=StateChoice(STATES))
-@name_option
+@filter_options()
 @click.option("--limit", default=50, show_default=True)
-@click.option("--after", type=int, metavar="ID", help="The last id of the page before.")
-@json_option
-@with_store
+@_search_options
 def list_jobs(
-    store: Store,
-    queue: str,
-    state: JobState | None,
-    job_name: str | None,
-    limit: int,
-    after: int | None,
-    as_json: bool,
+    store: Store, queue: str | None, fields: dict[str, Any], as_json: bool, **paging: Any
 ) -> None:
-    """List a queue's jobs, newest first."""
-    found = store.get_jobs(queue, state, job_name, limit=limit, after=after, brief=not as_json)
-    if as_json:
-        return print_json([job.as_dict() for job in found])
-    rows = (
-        (str(job.id), job.name, job.state, f"{job.attempt}/{job.max_attempts}", job.created_at,
-         f"{job.errors[-1].type}: {job.errors[-1].message:.60}" if job.errors else None)
-        for job in found
-    )  # fmt: skip
-    return console().print(
-        table("", "id, name, state, attempt, created, last error", rows, "No such job.")
-    )
+    """List the matching jobs of QUEUE or of every queue, newest first."""
 
+    def show(found: list[Job[Any]], is_whole: bool) -> None:
+        rows = (
+            (str(job.id), None if queue == job.queue_name else job.queue_name, job.name, job.group,
+             job.state, f"{job.attempt}/{job.max_attempts}", job.created_at,
+             f"{job.errors[-1].type}: {job.errors[-1].message:.60}" if job.errors else None)
+            for job in found
+        )  # fmt: skip
+        headers = "id, queue, name, group, state, attempt, created, last error"
+        console().print(table("", headers, rows, "No such job." if is_whole else "None so far."))
 
-def _selection(command: Command) -> Command:
-    ids = click.argument("job_ids", type=int, nargs=-1)
-    queue = click.option("--queue", help="In place of ids: the matching jobs of this queue.")
-    return ids(queue(name_option(yes_option(json_option(with_store(command))))))
-
-
-def _confirm_and_act(
-    verb: str, count: int, detail: str, yes: bool, as_json: bool, act: Callable[[], int]
-) -> None:
-    """Says how many jobs it will touch, asks, and reports."""
-    if count and not yes:
-        click.confirm(
-            f"{verb} {count:,} {'job' if count == 1 else 'jobs'}{detail}?", abort=True, err=True
-        )
-    changed = act() if count else 0
-    if as_json:
-        print_json({"changed": changed})
-    else:
-        say(f"{verb}: done for {changed:,} of {count:,}.")
-
-
-def _act_on_ids(
-    action: Action, store: Store, job_ids: tuple[int, ...], yes: bool, as_json: bool
-) -> None:
-    """Says what it would do to each job, asks once, and says what happened to each."""
-    chosen = {job_id: find_job(store, job_id).state for job_id in job_ids}
-
-    def apply(job_id: int, dry_run: bool) -> bool:
-        # A job that completes while the question is open must not be run again unasked.
-        is_again = getattr(action, "func", None) is one_job.retry and chosen[job_id] == "completed"
-        extra = {"completed": True} if is_again else {}
-        try:
-            reply = perform(action, store, None, id=job_id, dry_run=dry_run, **extra)
-        except LeftAlone as refusal:
-            click.echo(printable(str(refusal)), err=True)
-            return False
-        if dry_run or not as_json:
-            click.echo(printable(reply.message), err=dry_run)
-        for warning in reply.warnings:
-            click.echo(printable(f"Warning: {warning}"), err=True)
-        return True
-
-    able = [job_id for job_id in chosen if yes or apply(job_id, dry_run=True)]
-    if able and not yes:
-        click.confirm("Go ahead?", abort=True, err=True)
-    changed = sum(apply(job_id, dry_run=False) for job_id in able)
-    if as_json:
-        print_json({"changed": changed})
-    if changed < len(chosen):
-        sys.exit(Exit.FAILED)
-
-
-def _by_queue(job_ids: tuple[int, ...], queue: str | None, *filters: object) -> str | None:
-    if bool(job_ids) == (queue is not None) or (job_ids and any(f is not None for f in filters)):
-        raise click.UsageError("give either job ids, or --queue with its filters")
-    return queue
+    chosen = Selection.parse({"queue_name": queue, **fields}).arguments
+    _print_search(partial(store.get_jobs, **chosen, **paging, brief=not as_json), as_json, show)
 
 
 @jobs.command()
-@click.option("--afresh", is_flag=True, help="Forget their steps and signals first.")
-@_selection
-def retry(
-    store: Store,
-    job_ids: tuple[int, ...],
-    queue: str | None,
-    job_name: str | None,
-    afresh: bool,
-    yes: bool,
-    as_json: bool,
+@filter_options()
+@_search_options
+def count(
+    store: Store, queue: str | None, fields: dict[str, Any], as_json: bool, **paging: Any
 ) -> None:
-    """Run finished jobs again: by id, or every failed job of --queue."""
-    if (queue := _by_queue(job_ids, queue, job_name)) is None:
-        return _act_on_ids(partial(one_job.retry, afresh=afresh), store, job_ids, yes, as_json)
-    retry_all = partial(Queue(queue, store=store).retry_jobs, job_name, afresh=afresh)
-    count = retry_all(dry_run=True)
-    return _confirm_and_act("Retry", count, " that failed", yes, as_json, retry_all)
+    """Count the matching jobs of QUEUE or of every queue."""
+
+    def show(found: int, is_whole: bool) -> None:
+        say(str(found) if is_whole else f"at least {found}")
+
+    chosen = Selection.parse({"queue_name": queue, **fields}).arguments
+    _print_search(partial(store.count_jobs, **chosen, **paging), as_json, show)
 
 
-@jobs.command()
-@click.argument("job_ids", type=int, nargs=-1, required=True)
-@yes_option
-@json_option
-@with_store
-def cancel(store: Store, job_ids: tuple[int, ...], yes: bool, as_json: bool) -> None:
-    """Cancel waiting or running jobs."""
-    _act_on_ids(one_job.cancel, store, job_ids, yes, as_json)
-
-
-@jobs.command()
-@click.option(
-    "--state", type=StateChoice([*FINISHED, "unstarted"]), help="With --queue: which jobs."
-)
-@click.option("--older-than", metavar="7d", help="With a finished --state.")
-@_selection
-def remove(
-    store: Store,
-    job_ids: tuple[int, ...],
-    queue: str | None,
-    job_name: str | None,
-    state: Any,
-    older_than: str | None,
-    yes: bool,
-    as_json: bool,
+@main.command()
+@filter_options(states=())
+@_search_options
+def failures(
+    store: Store, queue: str | None, fields: dict[str, Any], as_json: bool, **paging: Any
 ) -> None:
-    """Delete jobs: by id, or those of --queue in one --state."""
-    if (queue := _by_queue(job_ids, queue, job_name, state, older_than)) is None:
-        return _act_on_ids(one_job.remove, store, job_ids, yes, as_json)
-    if state is None or (state == "unstarted" and older_than):
-        raise click.UsageError("--queue needs a --state, and --older-than a finished one")
-    chosen = Queue(queue, store=store)
+    """Group the failed jobs of QUEUE, or of every queue, by name and type of error."""
 
-    def run(dry_run: bool = False) -> int:
-        if state == "unstarted":
-            return chosen.purge(job_name, dry_run=dry_run)
-        return chosen.clean(state, job_name, older_than=older_than or 0, dry_run=dry_run)
+    def show(found: list[Failure], is_whole: bool) -> None:
+        rows = (
+            (f.count, f.queue_name, f.job_name, f.error, f.first_at, f.last_at,
+             f"job {f.example_id}: {f.example_message:.80}".removesuffix(": "))
+            for f in found
+        )  # fmt: skip
+        headers = f"{'jobs' if is_whole else 'at least'}, queue, name, error, first, last, example"
+        console().print(table("", headers, rows, "No failed jobs." if is_whole else "None so far."))
 
-    return _confirm_and_act(
-        "Remove",
-        run(dry_run=True),
-        f" ({state}), and any below them in a flow",
-        yes,
-        as_json,
-        run,
-    )
+    chosen = Selection.parse({"queue_name": queue, **fields})
+    search = partial(store.get_failures, queue, chosen.job_name, **chosen.where, **paging)
+    _print_search(search, as_json, show)
 
 
 @main.command()

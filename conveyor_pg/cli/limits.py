@@ -6,7 +6,7 @@ import click
 
 from conveyor_pg import NotFound, Queue, Store
 from conveyor_pg.cli.app import json_option, main, with_store
-from conveyor_pg.cli.jobs import name_option
+from conveyor_pg.cli.filters import name_option
 from conveyor_pg.cli.output import console, print_json, say
 from conveyor_pg.cli.status import SHOWN, breakers_table, group_limits_table, limits_table
 

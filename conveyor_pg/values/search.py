@@ -17,6 +17,7 @@ from conveyor_pg.values.target import Target
 States = JobState | Collection[JobState]
 
 SEARCH_TIMEOUT = "10s"
+UNSTARTED = ("waiting", "delayed", "waiting-children")  # the states that `purge` looks in
 
 
 class Where(TypedDict, total=False):

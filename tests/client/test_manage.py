@@ -115,7 +115,7 @@ def test_the_jobs_commands_say_how_many_and_ask_first(cli, sync_app, sql):
             declined = cli("jobs", *arguments, stdin=answer)
             assert declined.returncode == 1 and "3 jobs" in declined.stderr
     assert queue.get_job_counts()["failed"] == 3
-    assert "3 of 3" in cli("jobs", "retry", "--queue", "q", stdin="y\n").stdout
+    assert "Retried 3 jobs." in cli("jobs", "retry", "--queue", "q", stdin="y\n").stdout
     assert cli("jobs", "cancel", 1, 2, "--yes").returncode == 0
     assert cli("jobs", "cancel", 1, "--yes").returncode == 1
     assert cli("jobs", "remove", 1, 99, "--yes").returncode == 6

@@ -12,21 +12,20 @@ from conveyor_pg._ops.search.scan import Scan, as_array
 from conveyor_pg.errors import DatabaseError, InvalidValue
 from conveyor_pg.values.job import FINISHED, STATES
 from conveyor_pg.values.options import Duration
-from conveyor_pg.values.search import BulkCount, JobFilter, check_states
+from conveyor_pg.values.search import UNSTARTED, BulkCount, JobFilter, check_states
 
 BATCH = 1000
 _AFRESH_BATCH = 50  # Each job may have 10,000 steps to delete.
 
-_UNSTARTED = ("waiting", "delayed", "waiting-children")
 # The states that each action of `change_jobs` applies to.
 STATES_FOR: dict[str, Sequence[str]] = {
     "retry": FINISHED,
     "retry afresh": FINISHED,
-    "cancel": (*_UNSTARTED, "active"),
+    "cancel": (*UNSTARTED, "active"),
     "promote": ("delayed",),
     "remove": tuple(state for state in STATES if state != "active"),
     "clean": FINISHED,
-    "purge": _UNSTARTED,
+    "purge": UNSTARTED,
 }
 
 

@@ -19,6 +19,11 @@ from conveyor_pg.client.store import Store
 from conveyor_pg.errors import InvalidValue, SearchTimeout
 from conveyor_pg.values.search import BulkCount
 
+_ON_RETRY = {
+    "completed": "A completed job runs again from the start, so its work is done twice.",
+    "cancelled": "A job that was cancelled before it was due keeps its time.",
+}
+
 
 class Tally(msgspec.Struct, frozen=True):
     count: int
@@ -29,6 +34,10 @@ class Tally(msgspec.Struct, frozen=True):
     share_done: float
     next: str | None
     """Goes on from here. A dry run's starts the change, and spares the jobs that are added later."""
+
+    @classmethod
+    def of_whole(cls, count: BulkCount) -> Self:
+        return cls(int(count), count.descendants, count.running, count.skipped, True, 1, None)
 
 
 class _Position(NamedTuple):
@@ -134,13 +143,10 @@ class BulkAction(NamedTuple):
                 f"The count stopped after {percent} of the search. The change goes on to the end, "
                 "so it may reach many more."
             )
-        if (
-            dry_run
-            and tally.count
-            and self.verb == "retry"
-            and "completed" in (chosen.states or ())
-        ):
-            warnings.append("A completed job runs again from the start, so its work is done twice.")
+        if dry_run and tally.count and self.verb == "retry":
+            warnings += [
+                text for state, text in _ON_RETRY.items() if state in (chosen.states or ())
+            ]
         if tally.running:
             warnings.append(
                 f"Running, so only asked to stop: {counted(tally.running)}. "
@@ -156,36 +162,35 @@ class BulkAction(NamedTuple):
         return Reply(message, tally, tuple(warnings))
 
 
-BULK_ACTIONS = [
-    BulkAction(
-        "retry",
-        "retries",
-        "Retried",
-        "Each is due at once, with all of its attempts. Pauses and limits still apply.",
-        "superseded by newer data",
-    ),
-    BulkAction(
-        "promote",
-        "promotes",
-        "Promoted",
-        "Each is due at once. Pauses and limits still apply.",
-        "waiting for a signal or for children",
-    ),
-    BulkAction(
-        "cancel",
-        "cancels",
-        "Cancelled",
-        "They can be retried for as long as they are kept.",
-        "finished in the meantime",
-    ),
-    BulkAction(
-        "remove",
-        "removes",
-        "Removed",
-        "They are deleted for good.",
-        "in a flow that is still under way",
-    ),
-]
+RETRY = BulkAction(
+    "retry",
+    "retries",
+    "Retried",
+    "Each gets all of its attempts again. Pauses and limits still apply.",
+    "superseded by newer data, or with a result that a parent is using",
+)
+PROMOTE = BulkAction(
+    "promote",
+    "promotes",
+    "Promoted",
+    "Each is due at once. Pauses and limits still apply.",
+    "waiting for a signal or for children",
+)
+CANCEL = BulkAction(
+    "cancel",
+    "cancels",
+    "Cancelled",
+    "They can be retried for as long as they are kept.",
+    "finished in the meantime",
+)
+REMOVE = BulkAction(
+    "remove", "removes", "Removed", "They are deleted for good.", "needed by a parent"
+)
+BULK_ACTIONS = [RETRY, PROMOTE, CANCEL, REMOVE]
+
+RETRY_AFRESH = RETRY._replace(effect=f"{RETRY.effect} Their steps and signals are forgotten.")
+CLEAN = REMOVE._replace(why_skipped="in a flow that still has work, or with an open dedup_window")
+PURGE = REMOVE._replace(why_skipped="already started, or above a job that has")
 
 
 def retry_failed(
@@ -198,9 +203,8 @@ def retry_failed(
 ) -> Reply:
     """Retries in one call, however long that takes. Its result is only the count."""
     count = store.retry_jobs(_checks.name("queue_name", queue_name), job_name, dry_run=dry_run)
-    tally = Tally(count, count.descendants, count.running, count.skipped, True, 1, None)
     chosen = Selection(queue_name, ("failed",), job_name, {})
-    return BULK_ACTIONS[0].describe(chosen, tally, dry_run)._replace(result=int(count))
+    return RETRY.describe(chosen, Tally.of_whole(count), dry_run)._replace(result=int(count))
 
 
 ACTIONS: list[Action] = [*(each.as_action() for each in BULK_ACTIONS), retry_failed]
