@@ -206,6 +206,34 @@ def purge(url, size):
     return queue_at(url).purge
 
 
+def searchable(url, size, state):
+    """Failed jobs have three causes."""
+    fill(url, size, state=state, run_at="now() + '1 day'" if state == "delayed" else "now()")
+    if state == "failed":
+        sql(url, """update conveyor.jobs set errors = conveyor.with_error(
+                      null, jsonb_build_object('type', 'Error' || id % 3, 'message', 'no'))""")  # fmt: skip
+    settle(url)
+    return queue_at(url)
+
+
+def search_case(title, size, state, method, /, **where):
+    def prepare(url, size):
+        return partial(getattr(searchable(url, size, state), method), timeout=None, **where)
+
+    case(title, size)(prepare)
+
+
+search_case("get_jobs, scanning for text", 100_000, "completed", "get_jobs", text="Émile")
+search_case("get_jobs, scanning for data", 100_000, "completed", "get_jobs", data={"n": 7})
+search_case("count_jobs", 100_000, "completed", "count_jobs", since="1h")
+search_case("get_failures", 10_000, "failed", "get_failures")
+search_case("retry_jobs, by text", 10_000, "failed", "retry_jobs", text="error")
+search_case("cancel_jobs", 10_000, "waiting", "cancel_jobs")
+search_case("promote_jobs", 10_000, "delayed", "promote_jobs")
+search_case("remove_jobs", 10_000, "completed", "remove_jobs", state="completed")
+search_case("clean", 10_000, "completed", "clean", state="completed")
+
+
 def scale(url, title, factor):
     function, size = CASES[title]
     return {
@@ -232,7 +260,10 @@ def reads(url, rows):
         "get_jobs, the oldest waiting": lambda: queue.get_jobs("waiting", oldest_first=True),
         "explain": lambda: queue.explain(rows + 20),
     }
-    return {f"{name} ms": timed(call, 3) for name, call in calls.items()}
+    times = {f"{name} ms": timed(call, 3) for name, call in calls.items()}
+    sql(url, "create index on conveyor.jobs using gin (data jsonb_path_ops)")
+    by_data = partial(queue.get_jobs, data={"n": 7})
+    return times | {"get_jobs, by data with its index ms": timed(by_data, 3)}
 
 
 @contextmanager
