@@ -11,8 +11,12 @@ HOW_EXACT = (
 
 
 def count(number: int, is_estimate: bool = False) -> str:
-    """An estimate keeps three digits."""
-    return f"≈{round(number, 3 - len(str(number))):,}" if is_estimate else f"{number:,}"
+    """An estimate keeps three digits: "≈540k"."""
+    if not is_estimate:
+        return f"{number:,}"
+    rounded = float(f"{number:.3g}")
+    size, suffix = (1e6, "M") if rounded >= 1e6 else (1e3, "k") if rounded >= 1e3 else (1, "")
+    return f"≈{rounded / size:g}{suffix}"
 
 
 def short_time(length: timedelta, is_estimate: bool = False) -> str:

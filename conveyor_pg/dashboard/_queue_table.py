@@ -98,6 +98,7 @@ def _cut(queue: QueueRows, listed: range) -> QueueRows:
 def build(status: Status, names: dict[str, list[str]], is_one_queue: bool, page: int) -> Table:
     queues = _all_rows(status, names)
     untaken = [row.counts for queue in queues for row in queue.rows if row.untaken]
+    untaken.sort(key=lambda counts: -counts.runnable)
     if is_one_queue:
         total = len(queues[0].rows)
         listed = part_of(total, _MOST_ROWS, page)

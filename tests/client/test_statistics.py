@@ -4,10 +4,10 @@ from datetime import timedelta
 
 import pytest
 
-from conveyor_pg import InvalidValue, NewJob
+from conveyor_pg import InvalidValue, NewJob, Store, Worker
 from conveyor_pg._ops import statement
 from conveyor_pg._ops.statistics import count_finished_jobs
-from tests.support import Recorder
+from tests.support import Recorder, changed
 
 SECOND = timedelta(seconds=1)
 
@@ -67,13 +67,18 @@ def test_counts_times_and_the_backlog_are_the_same_once_the_jobs_are_gone(app, s
         store.get_run_times(last="31d")
 
 
-def test_a_drain_that_keeps_nothing_counts_what_it_deletes(sync_app, sql):
+def test_a_drain_that_keeps_nothing_counts_what_it_deletes(new_role, url, sync_app, sql, cli):
+    role = new_role()
+    sql("select conveyor.grant_access(%s, 'worker')", role)
     sync_app.queue().add_bulk([NewJob("a")] * 500)
-    sync_app.worker(Recorder(), start=False, retention=0, concurrency=50).drain()
+    with Store(changed(url, user=role, password="secret")) as store:
+        Worker("q", Recorder(), store=store, retention=0, concurrency=50).run(until_empty=True)
     assert sql("select id from conveyor.jobs") == []
     assert [totals(sync_app.store, last=last) for last in ("15m", "1h", "30d")] == [(500, 0)] * 3
     [report] = sync_app.store.get_run_times()
     assert report.completed == 500 and report.run_median <= report.run_p95
+    shown = cli("run-times", "q", "--last", "1h").stdout
+    assert " 500 " in shown and "Counts are exact" in shown
 
 
 def test_workers_count_in_turn_and_forget_what_is_old(sync_app, sql, console):
@@ -91,8 +96,12 @@ def test_workers_count_in_turn_and_forget_what_is_old(sync_app, sql, console):
 
 
 @pytest.mark.slow
-def test_large_figures_are_sampled_and_say_so_while_small_ones_stay_exact(sync_app, sql):
-    store, queue = sync_app.store, sync_app.queue()
+def test_large_figures_are_sampled_and_say_so_while_small_ones_stay_exact(
+    new_role, url, sync_app, sql
+):
+    queue, operator = sync_app.queue(), new_role()
+    sql("select conveyor.grant_access(%s, 'operator')", operator)
+    store = sync_app.cleanup.enter_context(Store(changed(url, user=operator, password="secret")))
     sql("alter table conveyor.jobs set (fillfactor = 30)")  # so that few jobs fill many pages
     finish(sql, 51_000, ago="600 + n / 100.0", run="1 + n % 100")
     sql("""insert into conveyor.jobs (queue_name, name, group_name, ordered, max_attempts, max_stalls)

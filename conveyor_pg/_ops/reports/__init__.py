@@ -74,21 +74,14 @@ def _get_group_pauses(target: Target, limit: int, crowds: str | None) -> Op[list
 
 
 def _estimate_backlog(target: Target, crowds: str, kinds: list[list[Any]]) -> Op[list[Backlog]]:
-    estimated: dict[tuple[str, str], list[str]] = {}
-    for queue_name, name, state, _ in kinds:
-        estimated.setdefault((queue_name, name), []).append(state)
-    grouped = {(queue_name, name) for queue_name, name, _, has_groups in kinds if has_groups}
+    estimated: dict[tuple[str, str], set[str]] = {}
+    for queue_name, name, inexact in kinds:
+        estimated.setdefault((queue_name, name), set()).update(filter(None, inexact))
     backlog = []
     for row in (yield statement("reports/estimate_backlog", **target.params, crowds=crowds)):
-        counted = Backlog(*row)
-        fields = set(estimated.get(row[:2], ()))
-        if "waiting" in fields:
-            fields.remove("waiting")
-            fields |= {"held"} if counted.paused else {"runnable", "oldest_runnable_age"}
-            if (
-                row[:2] in grouped
-            ):  # A group's pause can hold its jobs, and its order can delay them.
-                fields |= {"held", "delayed"}
+        counted, fields = Backlog(*row), estimated.get(row[:2], set())
+        if counted.paused and "runnable" in fields:
+            fields = fields - {"runnable", "oldest_runnable_age"} | {"held"}
         backlog.append(msgspec.structs.replace(counted, estimated=sorted(fields)))
     return backlog
 

@@ -1,7 +1,8 @@
 -- Estimates for a backlog that is too large to count at every refresh. A crowd is the jobs of one name in one
 -- state, or the waiting jobs of one group, when a sample has seen enough of them. All else is counted exactly.
 
--- `held` and `behind` are as in count_grouped(). A crowd with a group is also part of its name's.
+-- `held` and `behind` are as in count_grouped(), and `behind` is null if no job in the sample is ordered. A crowd
+-- with a group is also part of its name's.
 create type conveyor.crowd as (
   queue_name text collate "C", name text collate "C", group_name text collate "C", state text collate "C",
   jobs bigint, held bigint, behind bigint, since timestamptz, has_groups boolean
@@ -32,13 +33,14 @@ begin
       select page, weight, (job).queue_name, (job).name, (job).state, (job).group_name, (job).ordered, (job).due_at
       from conveyor.sample_pages() where (job).state in ('waiting', 'delayed', 'failed')
     ), sample as materialized (
-      select page, weight * thinning as weight, queue_name::text, name::text, state::text, group_name, due_at, standing
+      select page, weight * thinning as weight, queue_name::text, name::text, state::text, group_name, ordered,
+             due_at, standing
       from (select count(*) / 8000 + 1 from seen having sum(weight) >= conveyor.least_crowd()) t (thinning), seen,
            conveyor.standing_of(queue_name, name, case when state = 'waiting' then group_name end, ordered)
       where page % thinning = 0)
     select queue_name, name, null, state, sum(weight)::bigint,
            coalesce(sum(weight) filter (where standing = 'held'), 0)::bigint,
-           coalesce(sum(weight) filter (where standing = 'delayed'), 0)::bigint,
+           (sum(case standing when 'delayed' then weight else 0 end) filter (where ordered))::bigint,
            min(due_at::timestamptz) filter (where state = 'waiting' and standing = 'waiting'), count(group_name) > 0
     from sample group by queue_name, name, state having conveyor.is_evidence(count(*), count(distinct page))
     union all

@@ -106,7 +106,8 @@ $$;
 create function conveyor.sample_finished(
   queue text, wanted text, ending text, since timestamptz, until timestamptz, step interval
 ) returns setof conveyor.sampled_job language plpgsql stable
-set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
+set plan_cache_mode = force_generic_plan set work_mem = '64MB' as $$
 begin
   return query
     select j.*, picked.weight
@@ -199,9 +200,10 @@ begin
       order by start limit 5000 for update skip locked) old));
   get diagnostics forgotten = row_count;
 
-  -- Once it has caught up it rests for 200 times as long as it took, so that thousands of names cost little.
+  -- Each name costs a probe and a few rows however few jobs it has, so the chore rests in proportion to them.
   insert into conveyor.statistics_marks values (queue, until, case when until < horizon or forgotten >= 5000 then '-infinity'
-    else statement_timestamp() + least(200 * (clock_timestamp() - statement_timestamp()), '5 min') end)
+    else statement_timestamp() + (select least(count(*), 10000) * interval '30 ms'
+                                  from unnest(endings) ending, conveyor.names_in_state(queue, ending)) end)
   on conflict (queue_name) do update set counted_until = excluded.counted_until, due_at = excluded.due_at;
   return until < horizon;
 end $$;

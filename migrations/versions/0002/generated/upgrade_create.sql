@@ -5932,7 +5932,8 @@ $$;
 create function conveyor.sample_finished(
   queue text, wanted text, ending text, since timestamptz, until timestamptz, step interval
 ) returns setof conveyor.sampled_job language plpgsql stable
-set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
+set plan_cache_mode = force_generic_plan set work_mem = '64MB' as $$
 begin
   return query
     select j.*, picked.weight
@@ -6025,9 +6026,10 @@ begin
       order by start limit 5000 for update skip locked) old));
   get diagnostics forgotten = row_count;
 
-  -- Once it has caught up it rests for 200 times as long as it took, so that thousands of names cost little.
+  -- Each name costs a probe and a few rows however few jobs it has, so the chore rests in proportion to them.
   insert into conveyor.statistics_marks values (queue, until, case when until < horizon or forgotten >= 5000 then '-infinity'
-    else statement_timestamp() + least(200 * (clock_timestamp() - statement_timestamp()), '5 min') end)
+    else statement_timestamp() + (select least(count(*), 10000) * interval '30 ms'
+                                  from unnest(endings) ending, conveyor.names_in_state(queue, ending)) end)
   on conflict (queue_name) do update set counted_until = excluded.counted_until, due_at = excluded.due_at;
   return until < horizon;
 end $$;
@@ -6531,13 +6533,14 @@ begin
       select page, weight, (job).queue_name, (job).name, (job).state, (job).group_name, (job).ordered, (job).due_at
       from conveyor.sample_pages() where (job).state in ('waiting', 'delayed', 'failed')
     ), sample as materialized (
-      select page, weight * thinning as weight, queue_name::text, name::text, state::text, group_name, due_at, standing
+      select page, weight * thinning as weight, queue_name::text, name::text, state::text, group_name, ordered,
+             due_at, standing
       from (select count(*) / 8000 + 1 from seen having sum(weight) >= conveyor.least_crowd()) t (thinning), seen,
            conveyor.standing_of(queue_name, name, case when state = 'waiting' then group_name end, ordered)
       where page % thinning = 0)
     select queue_name, name, null, state, sum(weight)::bigint,
            coalesce(sum(weight) filter (where standing = 'held'), 0)::bigint,
-           coalesce(sum(weight) filter (where standing = 'delayed'), 0)::bigint,
+           (sum(case standing when 'delayed' then weight else 0 end) filter (where ordered))::bigint,
            min(due_at::timestamptz) filter (where state = 'waiting' and standing = 'waiting'), count(group_name) > 0
     from sample group by queue_name, name, state having conveyor.is_evidence(count(*), count(distinct page))
     union all
