@@ -3,16 +3,18 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 import click
 
 from conveyor_pg import Failure, Job, NotFound, Queue, SearchTimeout, Store
-from conveyor_pg._display import span
+from conveyor_pg._display import printable, span
 from conveyor_pg.cli.app import Command, Exit, json_option, main, with_store
 from conveyor_pg.cli.filters import filter_options
 from conveyor_pg.cli.output import console, print_json, say, table
+from conveyor_pg.client.export import Format, export_jobs
 from conveyor_pg.client.filters import Selection
+from conveyor_pg.client.listing import read_all
 from conveyor_pg.values.search import SEARCH_TIMEOUT
 
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
@@ -20,7 +22,7 @@ yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
 @main.group()
 def jobs() -> None:
-    """List, count, show, edit, retry, cancel, promote and remove jobs."""
+    """List, count, export, show, edit, retry, cancel, promote and remove jobs."""
 
 
 def _search_options(command: Command) -> Command:
@@ -93,6 +95,32 @@ def count(
 
     chosen = Selection.parse({"queue_name": queue, **fields}).arguments
     _print_search(partial(store.count_jobs, **chosen, **paging), as_json, show)
+
+
+@jobs.command()
+@filter_options()
+@click.argument("queue", required=False)
+@click.option(
+    "--format", type=click.Choice(["jsonl", "csv"]), help="By default, as --output ends, or jsonl."
+)
+@click.option(
+    "--output", "-o", type=click.File("wb"), default="-", help="In place of standard output."
+)
+@with_store
+def export(
+    store: Store, queue: str | None, fields: dict[str, Any], format: Format | None, output: BinaryIO
+) -> None:
+    """Write every matching job of QUEUE, or of every queue, oldest first."""
+    format = format or (
+        "csv" if str(getattr(output, "name", "")).lower().endswith(".csv") else "jsonl"
+    )
+    found = read_all(store, Selection.parse({"queue_name": queue, **fields}))
+    for chunk in export_jobs(found, format):
+        if output.isatty():
+            chunk = printable(
+                chunk.decode("utf-8-sig").replace("\r\n", "\n"), keep_lines=True
+            ).encode()
+        output.write(chunk)
 
 
 @main.command()

@@ -43,7 +43,7 @@ def from_query(function: Callable[..., object], request: Request) -> dict[str, A
     given = {
         key: value.strip()
         for key, value in request.query_params.items()
-        if value.strip() not in ("", "__all__")
+        if value.strip() and (value.strip() != "__all__" or key == "text")
     }
     try:
         return _given(msgspec.convert(given, _arguments_type(function), strict=False))

@@ -55,15 +55,9 @@ def _parse(fields: Mapping[str, Any]) -> tuple[Selection | None, Context]:
 
 def _job_with_id(store: Store, text: str) -> list[Job[Any]]:
     number = re.fullmatch(r"(?:#|job )?([0-9]{1,19})", text, re.IGNORECASE)
-    is_id = number and int(number[1]) < 2**63
-    return store.get_jobs(ids=[int(number[1])], brief=True) if number and is_id else []
-
-
-def _abandoned(store: Store, shown: list[Job[Any]]) -> set[int]:
-    """The ids of the jobs that count as active, though their workers' leases have lapsed."""
-    active = [job for job in shown if job.state == "active"]
-    alive = {worker.id for worker in store.get_workers()} if active else set()
-    return {job.id for job in active if job.worker_id not in alive}
+    if number is None or int(number[1]) >= 2**63:
+        return []
+    return store.get_jobs(ids=[int(number[1])], brief=True)
 
 
 def jobs(
@@ -85,7 +79,6 @@ def jobs(
         "previews": preview_payloads(store, [*by_id, *shown], PREVIEW_LENGTH + 1),
         "preview_length": PREVIEW_LENGTH,
         "pauses": pauses_for(store, None, [*by_id, *shown]),
-        "abandoned": _abandoned(store, [*by_id, *shown]),
         "bulk_actions": BULK_ACTIONS,
     }
 

@@ -1,0 +1,28 @@
+"""Exporting jobs, and adding them again."""
+
+from click.testing import CliRunner
+
+from conveyor_pg.cli import main
+
+
+def test_an_export_is_added_back_unless_it_is_incomplete(sync_app, url, tmp_path):
+    def command(*words, **more):
+        return CliRunner().invoke(main, [*words, "--url", url], **more)
+
+    queue = sync_app.queue()
+    queue.add("a", {"n": 2**60}, group="007", ordered=True, meta={"k": "é"}, priority=3)
+    queue.add("a", delay="1h", expires="2h", dedup_key="k", max_attempts=2)
+    queue.add("other")
+    exported = command("jobs", "export", "q", "--job-name", "a").stdout
+    cut = command("add", "copy", "--file", "-", input=exported + '{"error": "INCOMPLETE: gone"}')
+    assert cut.exit_code == 2 and "did not finish" in cut.stderr
+    assert command("add", "copy", "--file", "-", input=exported).stdout == "Added 2 jobs.\n"
+
+    def kept(job):
+        due = job.run_at if job.state == "delayed" else None
+        return job.as_dict() | {"id": 0, "queue_name": "", "created_at": None, "run_at": due}
+
+    copies = sync_app.queue("copy").get_jobs()
+    assert list(map(kept, copies)) == list(map(kept, queue.get_jobs(job_name="a")))
+    assert command("jobs", "export", "q", "-o", str(tmp_path / "jobs.csv")).exit_code == 0
+    assert '"\'007"' in (tmp_path / "jobs.csv").read_text("utf-8-sig").splitlines()[1]
