@@ -74,7 +74,7 @@ def _from_text(key: str, value: Any) -> Any:
             return msgspec.json.decode(value)
         if key == "ids":
             return [int(each) for each in value.split(",")]
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError, msgspec.DecodeError):
         wanted = "job ids with commas" if key == "ids" else 'JSON, such as {"customer": "cus_7"}'
         raise InvalidValue(f"{key} must be {wanted}, not {value!r:.80}") from None
     return parse_states(value) if key == "state" else value
