@@ -6,17 +6,20 @@ from conveyor_pg.cli import main
 
 
 def test_an_export_is_added_back_unless_it_is_incomplete(sync_app, url, tmp_path):
-    def command(*words, **more):
-        return CliRunner().invoke(main, [*words, "--url", url], **more)
+    def command(*words):
+        return CliRunner().invoke(main, [*words, "--url", url])
 
     queue = sync_app.queue()
     queue.add("a", {"n": 2**60}, group="007", ordered=True, meta={"k": "é"}, priority=3)
     queue.add("a", delay="1h", expires="2h", dedup_key="k", max_attempts=2)
     queue.add("other")
     exported = command("jobs", "export", "q", "--job-name", "a").stdout
-    cut = command("add", "copy", "--file", "-", input=exported + '{"error": "INCOMPLETE: gone"}')
+    file = tmp_path / "jobs.jsonl"
+    file.write_text(exported + '{"error": "INCOMPLETE: gone"}', "utf-8")
+    cut = command("add", "copy", "--file", str(file))
     assert cut.exit_code == 2 and "did not finish" in cut.stderr
-    assert command("add", "copy", "--file", "-", input=exported).stdout == "Added 2 jobs.\n"
+    file.write_text(exported, "utf-8")
+    assert command("add", "copy", "--file", str(file)).stdout == "Added 2 jobs.\n"
 
     def kept(job):
         due = job.run_at if job.state == "delayed" else None

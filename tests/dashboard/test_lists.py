@@ -85,6 +85,13 @@ def test_a_list_stays_small_flags_running_jobs_and_leads_to_whole_errors(web, sy
         assert text in words(page)
     assert "job?id=2#errors" in web.get("failures").text
 
+    markup = "'\"><i>"
+    queue.add(markup, markup, group=markup)
+    fail(sql, "id = 4", markup, markup)
+    for path in ("jobs", "failures", "total"):
+        page = web.get(path, params={"text": "<i>", "error": markup})
+        assert page.is_success and "<i>" not in page.text and "No such" not in page.text
+
 
 def test_a_search_that_stops_says_so_and_goes_on(web, sync_app, sql, monkeypatch):
     sync_app.queue().add_bulk([NewJob("a", data) for data in ("needle", "hay", "hay", "needle")])
