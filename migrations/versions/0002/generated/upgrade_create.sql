@@ -5932,7 +5932,8 @@ $$;
 create function conveyor.sample_finished(
   queue text, wanted text, ending text, since timestamptz, until timestamptz, step interval
 ) returns setof conveyor.sampled_job language plpgsql stable
-set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_generic_plan as $$
+set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
+set plan_cache_mode = force_generic_plan set work_mem = '64MB' as $$
 begin
   return query
     select j.*, picked.weight
@@ -6025,9 +6026,10 @@ begin
       order by start limit 5000 for update skip locked) old));
   get diagnostics forgotten = row_count;
 
-  -- Once it has caught up it rests for 200 times as long as it took, so that thousands of names cost little.
+  -- Each name costs a probe and a few rows however few jobs it has, so the chore rests in proportion to them.
   insert into conveyor.statistics_marks values (queue, until, case when until < horizon or forgotten >= 5000 then '-infinity'
-    else statement_timestamp() + least(200 * (clock_timestamp() - statement_timestamp()), '5 min') end)
+    else statement_timestamp() + (select least(count(*), 10000) * interval '30 ms'
+                                  from unnest(endings) ending, conveyor.names_in_state(queue, ending)) end)
   on conflict (queue_name) do update set counted_until = excluded.counted_until, due_at = excluded.due_at;
   return until < horizon;
 end $$;
@@ -6531,19 +6533,19 @@ begin
       select page, weight, (job).queue_name, (job).name, (job).state, (job).group_name, (job).ordered, (job).due_at
       from conveyor.sample_pages() where (job).state in ('waiting', 'delayed', 'failed')
     ), sample as materialized (
-      select page, weight * thinning as weight, queue_name::text, name::text, state::text, group_name, due_at, standing
+      select page, weight * thinning as weight, queue_name::text, name::text, state::text, group_name, ordered,
+             due_at, standing
       from (select count(*) / 8000 + 1 from seen having sum(weight) >= conveyor.least_crowd()) t (thinning), seen,
            conveyor.standing_of(queue_name, name, case when state = 'waiting' then group_name end, ordered)
       where page % thinning = 0)
     select queue_name, name, null, state, sum(weight)::bigint,
            coalesce(sum(weight) filter (where standing = 'held'), 0)::bigint,
-           coalesce(sum(weight) filter (where standing = 'delayed'), 0)::bigint,
+           (sum(case standing when 'delayed' then weight else 0 end) filter (where ordered))::bigint,
            min(due_at::timestamptz) filter (where state = 'waiting' and standing = 'waiting'), count(group_name) > 0
     from sample group by queue_name, name, state having conveyor.is_evidence(count(*), count(distinct page))
     union all
     select queue_name, coalesce(name, '__all__'), group_name, 'waiting', sum(weight)::bigint, 0, 0, null, true
-    from sample
-    where state = 'waiting' and group_name in (select group_name from sample group by 1 having conveyor.is_evidence(count(*), count(*)))
+    from sample where state = 'waiting' and group_name is not null
     group by queue_name, group_name, rollup (name) having conveyor.is_evidence(count(*), count(distinct page));
 end $$;
 
@@ -6757,18 +6759,19 @@ create function conveyor.sample_uncounted(queue text, wanted text, since timesta
 returns table (job conveyor.sampled_job, is_estimate boolean) language plpgsql stable
 set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_custom_plan as $$
 declare
-  starts constant jsonb := (select jsonb_object_agg(queue_name, start) from conveyor.uncounted_from(queue, since));
-  queues constant text[] := array(select jsonb_object_keys(starts));
+  queues text[] collate "C";  -- in order, so that width_bucket() finds a queue's place in `starts`
+  starts timestamptz[];
   until constant timestamptz := date_bin(step, statement_timestamp(), 'epoch') + step;
   crowded text[] := '{}';
   crowd record;
 begin
+  select array_agg(queue_name order by queue_name collate "C"), array_agg(start order by queue_name collate "C")
+  into queues, starts from conveyor.uncounted_from(queue, since);
   for crowd in
     select j.state, min(s.weight) as weight, array_agg(j.location) as locations
     from conveyor.sample_pages() s, lateral (select (s.job).*) j
     where not is_exact and queue in (j.queue_name, '__all__') and wanted in (j.name, '__all__')
-      and (j.state = 'waiting' or j.finished_at >= since and j.finished_at < until
-                                  and j.finished_at >= (starts ->> j.queue_name)::timestamptz)
+      and (j.state = 'waiting' or j.finished_at >= starts[width_bucket(j.queue_name::text, queues)] and j.finished_at < until)
     group by 1 having sum(s.weight) >= conveyor.least_crowd() and conveyor.is_evidence(count(*), count(distinct page))
   loop
     crowded := crowded || crowd.state::text;
@@ -6792,8 +6795,8 @@ begin
     where wanted = '__all__' or name = wanted group by came, went
     union all
     select ('', j.state, j.due_at, j.started_at, j.finished_at, j.weight)::conveyor.sampled_job, false
-    from unnest('{completed,failed,cancelled}'::text[]) ending, unnest(queues) q,
-         conveyor.sample_finished(q, wanted, ending, (starts ->> q)::timestamptz, until, step) j
+    from unnest('{completed,failed,cancelled}'::text[]) ending, unnest(queues, starts) q (queue_name, start),
+         conveyor.sample_finished(q.queue_name, wanted, ending, q.start, until, step) j
     where ending <> all (crowded);
 end $$;
 
