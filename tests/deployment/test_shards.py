@@ -1,10 +1,9 @@
-"""Several databases as one: on two servers, one of which goes down or hangs."""
+"""Several databases as one: on three servers, of which one goes down and one hangs."""
 
 import threading
 from contextlib import ExitStack
 
 import pytest
-from psycopg.conninfo import conninfo_to_dict
 
 from conveyor_pg import (
     AsyncStore,
@@ -168,12 +167,13 @@ def test_a_write_that_commits_late_undoes_no_pause_and_leaves_no_hold(sync_app, 
 
 
 @pytest.mark.slow
-def test_one_server_is_down_and_another_hangs(sync_app, other_url, local_binaries):
+def test_one_server_is_down_and_another_hangs(sync_app, local_binaries):
     with ExitStack() as stack:
-        server = stack.enter_context(LocalPostgres(settings={"fsync": "off"}))
+        server, far = (stack.enter_context(LocalPostgres(settings={"fsync": "off"})) for _ in "ab")
         migrate(server.url)
-        proxy = stack.enter_context(Proxy(int(conninfo_to_dict(other_url).get("port", 5432))))
-        hanging = Store(changed(other_url, host="127.0.0.1", port=proxy.port))
+        migrate(far.url)
+        proxy = stack.enter_context(Proxy(far.port))
+        hanging = Store(changed(far.url, port=proxy.port))
         shards = stack.enter_context(Shards(hanging, Store(server.url), sync_app.store))
         hangs, down, well = shards.stores
 

@@ -151,7 +151,7 @@ def test_the_twins_have_the_same_documented_methods_and_arguments(name):
         public = {key: method for key, method in methods if key == "__init__" or key[0] != "_"}
         assert all(method.__doc__ for key, method in public.items() if key != "__init__")
         return {
-            key: str(inspect.signature(method)).replace("Async", "")
+            key: re.sub("Async|async_", "", str(inspect.signature(method)))
             for key, method in public.items()
         }
 
