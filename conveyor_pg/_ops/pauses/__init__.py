@@ -59,10 +59,11 @@ def resume(
         ramp=_checks.optional_seconds("ramp", ramp, at_least=0.001),
         force=_checks.flag("force", force),
     )
-    remaining = yield from get_pauses(target, limit=100)
+    may_remain = not rows or rows[0][-1]
+    remaining = (yield from get_pauses(target, limit=100)) if may_remain else []
     if target.group is None:
         del remaining[sum(pause.group is None for pause in remaining) + _GROUPS_REMAINING :]
-    return Resumed([from_row(Pause, row) for row in rows], remaining)
+    return Resumed([from_row(Pause, row[:-1]) for row in rows], remaining)
 
 
 def get_pauses(target: Target, limit: int = 0, after: str | None = None) -> Op[list[Pause]]:

@@ -92,6 +92,14 @@ exception when lock_not_available then
     conveyor.describe_target(queue, name, wanted_group));
 end $$;
 
+-- It is volatile, so it sees what the calling statement has just lifted.
+create function conveyor.has_any_pause() returns boolean language plpgsql
+set enable_seqscan = off set enable_sort = off set jit = off as $$
+begin
+  return (select min(queue_name) from conveyor.paused_job_names) is not null
+      or (select min(group_name) from conveyor.paused_groups) is not null;
+end $$;
+
 create function conveyor.pause(
   queue_name text, job_name text default '__all__', reason text default null,
   expires_at timestamptz default null, hold text default 'default', actor text default null

@@ -600,6 +600,8 @@ drop function conveyor.resume_group(text,text,text,text,text,boolean,text,interv
 
 drop function conveyor.pause_group(text,text,text,text,timestamp with time zone,text,text);
 
+drop function conveyor.has_any_pause();
+
 drop function conveyor.lift_pauses(text,text,text,text,text,boolean,text,interval);
 
 drop function conveyor.add_pause(text,text,text,text,timestamp with time zone,text,text);
