@@ -1,6 +1,10 @@
 """Values as people read them, in a terminal or a browser."""
 
+import unicodedata
 from datetime import timedelta
+
+# Persian, Indic scripts and emoji need these. After an ASCII character, they could only hide there.
+_JOINERS_AND_MARKS = "\u200c\u200d\u200e\u200f"
 
 
 def printable(text: str, *, keep_lines: bool = False) -> str:
@@ -8,9 +12,29 @@ def printable(text: str, *, keep_lines: bool = False) -> str:
     if text.isprintable():
         return text
     return "".join(
-        char if char.isprintable() or (keep_lines and char == "\n") else ascii(char)[1:-1]
-        for char in text
+        char
+        if char.isprintable()
+        or unicodedata.category(char) == "Zs"
+        or (char in _JOINERS_AND_MARKS and before.isprintable() and not before.isascii())
+        or (keep_lines and char in "\n\t")
+        else ascii(char)[1:-1]
+        for before, char in zip(" " + text, text, strict=False)
     )
+
+
+def quoted(text: str) -> str:
+    """As `repr`, but it leaves alone whatever `printable` does."""
+    quote = repr(text)[0]
+    return quote + printable(text.replace("\\", "\\\\").replace(quote, "\\" + quote)) + quote
+
+
+def exact_span(length: timedelta) -> str:
+    """A setting, which must not be rounded: "1h 30m 5s", "1.5s"."""
+    minutes, rest = divmod(length, timedelta(minutes=1))
+    units = {"d": minutes // 1440, "h": minutes // 60 % 24, "m": minutes % 60}
+    seconds = f"{rest.total_seconds():f}".rstrip("0").rstrip(".")
+    parts = [f"{number}{unit}" for unit, number in units.items() if number]
+    return " ".join(parts if parts and not rest else [*parts, f"{seconds}s"])
 
 
 def span(length: timedelta) -> str:

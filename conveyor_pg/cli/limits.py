@@ -5,10 +5,13 @@ from typing import Any
 import click
 
 from conveyor_pg import NotFound, Queue, Store
+from conveyor_pg._checks import ALL
 from conveyor_pg.cli.app import json_option, main, with_store
 from conveyor_pg.cli.filters import name_option
-from conveyor_pg.cli.output import console, print_json, say
+from conveyor_pg.cli.output import console, print_json, say, tell
 from conveyor_pg.cli.status import SHOWN, breakers_table, group_limits_table, limits_table
+from conveyor_pg.client.actions import limits as actions
+from conveyor_pg.client.actions import pauses, perform
 
 
 def _given(settings: dict[str, str | None], *, count: str) -> dict[str, Any]:
@@ -57,14 +60,10 @@ def limit(
     if (job_name is not None) + (group is not None) + each_group > 1:
         raise click.UsageError("give only one of --job-name, --group and --each-group")
     is_for_groups = each_group or group is not None
-    if given and is_for_groups:
-        chosen.set_group_limit(group, **given)
-    elif given:
-        chosen.set_limit(job_name, **given)
-    elif clear and not (
-        chosen.clear_group_limit(group) if is_for_groups else chosen.clear_limit(job_name)
-    ):
-        raise NotFound("there is no such limit")
+    if given or clear:
+        action = actions.clear_limit if clear else actions.set_limit
+        where = {"queue_name": queue, "job_name": job_name, "group": ALL if each_group else group}
+        tell(perform(action, store, None, **where, **given), is_quiet=as_json)
 
     limits = [] if is_for_groups else chosen.get_limits()
     of_groups = [g for g in chosen.get_group_limits() if group is None or g.group in (None, group)]
@@ -88,12 +87,12 @@ def canary(
     store: Store, queue: str, count: int, job_name: str | None, group: str | None, as_json: bool
 ) -> None:
     """Let COUNT held jobs through while their pause stays, and say which."""
-    ids = Queue(queue, store=store).canary(count, job_name, group=group)
+    reply = perform(pauses.canary, store, queue_name=queue, count=count, job_name=job_name, group=group)
+    if ids := [int(each) for each in reply.result]:
+        tell(reply, is_quiet=as_json)
     if as_json:
         print_json({"job_ids": ids})
     elif ids:
-        whose = "" if group is None else f" for group {group!r}"
-        say(f"Let {len(ids):,} of {count:,} through{whose}: {' '.join(map(str, ids))}")
         say(f"To see how one did: conveyor-pg jobs show {ids[0]}")
     if not ids:
         raise NotFound("no waiting job is held by this pause alone")
@@ -131,9 +130,8 @@ def breaker(
     if job_name is None:
         if clear or given:
             raise click.UsageError("give the JOB_NAME")
-    elif not clear:
-        chosen.set_breaker(job_name, **given)
-    elif not chosen.clear_breaker(job_name):
-        raise NotFound("there is no such breaker")
+    else:
+        action = actions.clear_breaker if clear else actions.set_breaker
+        tell(perform(action, store, queue_name=queue, job_name=job_name, **given), is_quiet=as_json)
     breakers = chosen.get_breakers()
     print_json(breakers) if as_json else console().print(breakers_table(breakers))

@@ -12,10 +12,19 @@ from rich.table import Table
 from rich.text import Text
 
 from conveyor_pg._display import printable, span
+from conveyor_pg.client.actions import Reply
 
 
 def say(text: str) -> None:
     click.echo(printable(text))
+
+
+def tell(reply: Reply, *, is_quiet: bool = False) -> None:
+    """Prints an action's words. Its warnings go to stderr, even when stdout is kept for JSON."""
+    if not is_quiet:
+        say(reply.message)
+    for warning in reply.warnings:
+        click.echo(f"Warning: {printable(warning)}", err=True)
 
 
 def print_json(value: object) -> None:

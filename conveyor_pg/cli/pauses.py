@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import click
 
-from conveyor_pg import Pause, Queue, RunningJob, Store, WaitTimeout, WorkerInfo
+from conveyor_pg import Pause, Queue, RunningJob, Store, WaitTimeout
 from conveyor_pg._checks import ALL, optional_seconds
 from conveyor_pg.cli.app import Command, Exit, json_option, main, with_store
-from conveyor_pg.cli.output import cell, console, print_json, say
+from conveyor_pg.cli.output import cell, console, print_json, say, tell
+from conveyor_pg.client.actions import Reply, pauses, perform
 from conveyor_pg.values.target import Target
 
 
@@ -43,14 +44,10 @@ def _queue_name(queue: str | None, every_queue: bool, worker: str | None) -> str
     return ALL if queue is None else queue
 
 
-def _show_worker(worker: WorkerInfo, as_json: bool) -> None:
+def _show(reply: Reply, as_json: bool) -> None:
     if as_json:
-        print_json(worker)
-    else:
-        state = "paused" if worker.paused else "taking jobs"
-        queues = ", ".join(map(repr, worker.queue_names))
-        noun = "queues" if worker.queue_names[1:] else "queue"
-        say(f"Worker {worker.id} of {noun} {queues} is {state}; {worker.running} running.")
+        print_json(reply.result)
+    tell(reply, is_quiet=as_json)
 
 
 @main.command()
@@ -76,17 +73,15 @@ def pause(
     """Pause a QUEUE, a job name, a group or a worker. Active jobs finish, and no other starts."""
     queue_name = _queue_name(queue, every_queue, worker)
     if worker is not None:
-        return _show_worker(store.pause_worker(worker, reason=reason), as_json)
+        return _show(perform(pauses.pause_worker, store, id=worker, reason=reason), as_json)
     if timeout is not None and not wait:
         raise click.UsageError("--timeout needs --wait; for a pause that ends by itself, use --for")
     limit = optional_seconds("--timeout", timeout)
-    paused = store.pause_job_name(
-        queue_name, job_name, group=group, reason=reason, duration=duration, hold=hold
-    )
-    if as_json:
-        print_json(paused)
-    else:
-        say(f"Paused: {paused}")
+    where = {"queue_name": queue_name, "job_name": job_name, "group": group, "hold": hold}
+    reply = perform(pauses.pause, store, None, **where, reason=reason, duration=duration)
+    _show(reply, as_json)
+    paused = reply.result
+    if not as_json:
         say(f"To lift it: {paused.resume_command}")
     if wait:
         _wait(store if paused.queue_name is None else Queue(queue_name, store=store), paused, limit)
@@ -138,29 +133,20 @@ def resume(
     """Lift one hold on a QUEUE, a job name, a group or a worker, and say what still holds the jobs."""
     queue_name = _queue_name(queue, every_queue, worker)
     if worker is not None:
-        info = store.resume_worker(worker, reason=reason)
-        _show_worker(info, as_json)
-        sys.exit(Exit.STILL_PAUSED if info.paused else 0)
+        reply = perform(pauses.resume_worker, store, id=worker, reason=reason)
+        _show(reply, as_json)
+        sys.exit(Exit.STILL_PAUSED if reply.result.paused else 0)
     resumed = store.resume_job_name(
         queue_name, job_name, group=group, reason=reason, hold=hold, force=force, ramp=ramp
     )
     if as_json:
         print_json(resumed)
     else:
-        for lifted in resumed.lifted:
-            say(f"Lifted: {lifted}")
-        if resumed.lifted and ramp:
-            say(f"Ramping up over {ramp}.")
-        if not resumed.lifted:
-            under = "" if force else f" under hold {hold!r}"
-            target = Target.parse(queue, job_name, group)
-            say(f"Nothing lifted: there is no pause of {target}{under}.")
+        target = Target.parse(queue, job_name, group)
+        reply = pauses.describe_resume(target, None if force else hold, ramp, resumed)
+        for line in (reply.message, *reply.warnings):  # What still holds the jobs is the answer itself.
+            say(line)
         for remaining in resumed.remaining:
-            say(f"Still paused: {remaining}")
-            say(f"  To lift it: {remaining.resume_command}")
-        if group is None and any(pause.group for pause in resumed.remaining):
-            say("Groups keep their own pauses, and at most ten of those are shown.")
-        if not resumed.remaining:
-            say("Nothing holds these jobs.")
+            say(f"To lift it: {remaining.resume_command}")
     if resumed.remaining and not resumed.lifted:
         sys.exit(Exit.STILL_PAUSED)

@@ -107,7 +107,7 @@ def _workers(workers: list[WorkerInfo]) -> RenderableType:
 
     rows = (
         (w.id, ", ".join(w.queue_names), job_names(w), w.host, str(w.pid),
-         f"{w.running}/{w.concurrency}", state(w))
+         f"{w.running} in batches" if w.has_batches else f"{w.running}/{w.concurrency}", state(w))
         for w in workers
     )  # fmt: skip
     return table(

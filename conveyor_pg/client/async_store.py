@@ -38,6 +38,7 @@ from conveyor_pg.values.status import (
     Breaker,
     Explanation,
     GroupLimit,
+    GroupStatus,
     Limit,
     Ramp,
     Schedule,
@@ -394,6 +395,11 @@ class AsyncStore(BaseStore):
     async def get_ramps(self) -> list[Ramp]:
         """The ramps that are under way, or waiting to start, in every queue."""
         return await self._database.run_async(limits.get_ramps(Target()))
+
+    async def get_groups(
+        self, queue_name: str | None = None, *, containing: str = "", limit: int = 50
+    ) -> list[GroupStatus]:
+        return await self._database.run_async(reports.get_groups(Target.parse(queue_name), limit, containing))
 
     async def get_group_limits(self) -> list[GroupLimit]:
         """Every queue's limits for groups."""

@@ -42,6 +42,7 @@ from conveyor_pg.values.status import (
     Breaker,
     Explanation,
     GroupLimit,
+    GroupStatus,
     Limit,
     Ramp,
     Schedule,
@@ -450,6 +451,12 @@ class Store(BaseStore):
     def get_ramps(self) -> list[Ramp]:
         """The ramps that are under way, or waiting to start, in every queue."""
         return self._database.run(limits.get_ramps(Target()))
+
+    def get_groups(
+        self, queue_name: str | None = None, *, containing: str = "", limit: int = 50
+    ) -> list[GroupStatus]:
+        """`Queue.get_groups`, for any queue or each of them, or only the names that contain a text."""
+        return self._database.run(reports.get_groups(Target.parse(queue_name), limit, containing))
 
     def get_group_limits(self) -> list[GroupLimit]:
         """Every queue's limits for groups."""

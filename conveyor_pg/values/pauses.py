@@ -8,6 +8,7 @@ from typing import Literal
 
 import msgspec
 
+from conveyor_pg._display import quoted
 from conveyor_pg.values.target import Target
 
 OfGroups = Literal["none", "people", "all"]
@@ -53,10 +54,10 @@ class Pause(_WithGroup, frozen=True):
 
     def __str__(self) -> str:
         until = f" until {self.expires_at:%Y-%m-%d %H:%M:%S %Z}" if self.expires_at else ""
-        reason = f": {self.reason!r}" if self.reason else ""
+        reason = f": {quoted(self.reason)}" if self.reason else ""
         return (
-            f"{Target.of(self)}, paused by {self.paused_by!r} "
-            f"under hold {self.hold!r}{until}{reason}"
+            f"{Target.of(self)}, paused by {quoted(self.paused_by)} "
+            f"under hold {quoted(self.hold)}{until}{reason}"
         )
 
 

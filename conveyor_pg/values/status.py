@@ -84,6 +84,10 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     queue_names: list[str] = []
     """All of its queues, which share its `concurrency`."""
     job_names_by_queue: dict[str, list[str] | None] = {}
+    has_batches: bool = False
+    """Whether one of its slots may hold many jobs, so that `running` may exceed `concurrency`."""
+    pause_reason: str | None = None
+    """Why it was paused from outside."""
 
     def takes(self, queue_name: str, job_name: str) -> bool:
         """Whether it has a handler for such a job, paused or not."""

@@ -9,6 +9,7 @@ import msgspec
 
 from conveyor_pg import _checks
 from conveyor_pg._checks import ALL
+from conveyor_pg._display import quoted
 
 T = TypeVar("T", bound=msgspec.Struct)
 
@@ -78,10 +79,10 @@ class Target(NamedTuple):
         return shlex.join(["conveyor-pg", "resume", self.queue_name or "--all", *options])
 
     def __str__(self) -> str:
-        jobs = "every job" if self.job_name is None else repr(self.job_name)
+        jobs = "every job" if self.job_name is None else quoted(self.job_name)
         if self.group is not None:
-            jobs += " of each group" if self.group == ALL else f" of group {self.group!r}"
-        queues = "every queue" if self.queue_name is None else f"queue {self.queue_name!r}"
+            jobs += " of each group" if self.group == ALL else f" of group {quoted(self.group)}"
+        queues = "every queue" if self.queue_name is None else f"queue {quoted(self.queue_name)}"
         return f"{jobs} in {queues}"
 
 

@@ -15,7 +15,7 @@ def test_pause_status_resume_history(cli, sync_app):
     assert json.loads(cli("add", "q", "mail", '{"to": "ada"}', "--json").stdout)["id"] == 1
     assert sync_app.queue().get_job(1).data == {"to": "ada"}
     paused = cli("pause", "q", "--job-name", "mail", "--reason", "bounces", "--for", "30m")
-    assert "Paused: 'mail' in queue 'q'" in paused.stdout and paused.stderr == ""
+    assert "Paused 'mail' in queue 'q'" in paused.stdout and paused.stderr == ""
     cli("pause", "--all", "--hold", "deploy")
     [row] = [line for line in cli("status").stdout.splitlines() if "bounces" in line]
     assert row.split()[:5] == ["q", "mail", "default", "1", "0"] and "in 29m" in row.replace(

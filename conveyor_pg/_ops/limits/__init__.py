@@ -1,11 +1,14 @@
 """Limits, canaries and breakers. The database enforces all of them."""
 
+from collections.abc import Sequence
+
 from msgspec import UNSET, UnsetType
 
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, statement
 from conveyor_pg._ops.pauses import who_and_why
 from conveyor_pg.values.options import Duration
+from conveyor_pg.values.pauses import Pause
 from conveyor_pg.values.status import Breaker, GroupLimit, Limit, Ramp
 from conveyor_pg.values.target import Target, from_row
 
@@ -89,6 +92,18 @@ def canary(target: Target, count: int, actor: str | None) -> Op[list[int]]:
         count=_checks.integer("count", count, 1, 1000),
     )
     return [job_id for (job_id,) in rows]
+
+
+def get_canaries(pauses: Sequence[Pause]) -> Op[list[dict[str, list[int]]]]:
+    """For each pause, the ids of the jobs that were let past it, by what has become of them."""
+    found: list[dict[str, list[int]]] = [{} for _ in pauses]
+    if pauses:
+        targets = [Target.of(pause).params for pause in pauses]
+        columns = {f"{key}s": [each[key] for each in targets] for key in ("queue", "name", "group")}
+        rows = yield statement("limits/get_canaries", **columns, holds=[p.hold for p in pauses])
+        for place, job_id, outcome in rows:
+            found[place - 1].setdefault(outcome, []).append(job_id)
+    return found
 
 
 def set_breaker(

@@ -62,9 +62,10 @@ def get_demand(queue_name: str, most: int) -> Op[int]:
     return int(demand)
 
 
-def get_groups(target: Target, limit: int) -> Op[list[GroupStatus]]:
+def get_groups(target: Target, limit: int, containing: str = "") -> Op[list[GroupStatus]]:
     limit = _checks.integer("limit", limit, 1, _MOST_GROUPS)
-    rows = yield statement("reports/get_groups", **target.params, limit=limit)
+    containing = _checks.text("containing", containing, _checks.MAX_NAME_BYTES)
+    rows = yield statement("reports/get_groups", **target.params, limit=limit, containing=containing)
     return [GroupStatus(*row) for row in rows]
 
 

@@ -1,12 +1,38 @@
-"""Limits, breakers and schedules."""
+"""Limits, breakers and schedules. The result of a dry run is the settings that stand, as they are typed."""
+
+from datetime import timedelta
 
 from msgspec import UNSET, UnsetType
 
-from conveyor_pg.client.actions import Action, Reply
+from conveyor_pg import _checks
+from conveyor_pg._checks import ALL
+from conveyor_pg._display import exact_span, quoted
+from conveyor_pg.client.actions import Action, Reply, counted
+from conveyor_pg.client.actions.slips import missing_units, unknown_names
 from conveyor_pg.client.queue import Queue
 from conveyor_pg.client.store import Store
-from conveyor_pg.errors import NotFound
+from conveyor_pg.errors import InvalidValue, NotFound
+from conveyor_pg.values.status import Breaker, GroupLimit, Limit
 from conveyor_pg.values.target import Target
+
+
+def _limited(queue_name: str, job_name: str | None, group: str | None) -> Target:
+    """The group "__all__" stands for the default of each group."""
+    if job_name is not None and group is not None:
+        raise InvalidValue("a limit is on a job name or on a group, not on both")
+    if group == ALL:
+        return Target.parse(queue_name)._replace(group=ALL)
+    return Target.parse(queue_name, job_name, group)
+
+
+def _find_limit(queue: Queue, target: Target) -> Limit | GroupLimit | None:
+    if target.group is None:
+        return next((each for each in queue.get_limits() if Target.of(each) == target), None)
+    return next((g for g in queue.get_group_limits() if (g.group or ALL) == target.group), None)
+
+
+def _allowance(concurrency: int | None, rate: str | None) -> str:
+    return " and ".join(filter(None, [f"{concurrency:,} at once" if concurrency else None, rate]))
 
 
 def set_limit(
@@ -15,31 +41,68 @@ def set_limit(
     *,
     queue_name: str,
     job_name: str | None = None,
+    group: str | None = None,
     concurrency: int | UnsetType | None = UNSET,
     rate: str | UnsetType | None = UNSET,
     dry_run: bool = False,
 ) -> Reply:
+    queue, target = Queue(queue_name, store=store), _limited(queue_name, job_name, group)
+    limit: Limit | GroupLimit
     if dry_run:
-        return Reply("")
-    queue = Queue(queue_name, store=store)
-    limit = queue.set_limit(job_name, concurrency=concurrency, rate=rate, actor=actor)
-    parts = [limit.concurrency and f"{limit.concurrency:,} at once", limit.rate]
-    if not (now := " and ".join(part for part in parts if part)):
-        return Reply(f"There is now no limit on {Target.of(limit)}.", limit)
-    return Reply(f"Limited {Target.of(limit)} to {now}.", limit)
+        limit = _find_limit(queue, target) or Limit(queue_name, job_name, None, None)
+        before = _allowance(limit.concurrency, limit.rate)
+        after = _allowance(
+            limit.concurrency if concurrency is UNSET else concurrency,
+            limit.rate if rate is UNSET else rate,
+        )
+        message = f"The limit on {target} is {before}." if before else f"There is no limit on {target}."
+        if after != before:
+            message += f" This makes it {after}, on all workers together." if after else " This removes it."
+        standing = {"concurrency": limit.concurrency, "rate": limit.rate}
+        return Reply(message, standing, unknown_names(store, target))
+    if group is None:
+        limit = queue.set_limit(job_name, concurrency=concurrency, rate=rate, actor=actor)
+    else:
+        limit = queue.set_group_limit(group, concurrency=concurrency, rate=rate, actor=actor)
+    if now := _allowance(limit.concurrency, limit.rate):
+        return Reply(f"Limited {target} to {now}.", limit)
+    return Reply(f"Removed the limit on {target}. Any other limit on these jobs stays.", limit)
 
 
 def clear_limit(
-    store: Store,
-    actor: str | None,
-    *,
-    queue_name: str,
-    job_name: str | None = None,
-    dry_run: bool = False,
+    store: Store, actor: str | None, *, queue_name: str, job_name: str | None = None, group: str | None = None, dry_run: bool = False
 ) -> Reply:
+    queue, target = Queue(queue_name, store=store), _limited(queue_name, job_name, group)
+    others = "Any other limit on these jobs stays."
     if dry_run:
-        return Reply("")
-    return _removed("limit", Queue(queue_name, store=store).clear_limit(job_name, actor=actor))
+        if limit := _find_limit(queue, target):
+            allowance = _allowance(limit.concurrency, limit.rate)
+            return Reply(f"This removes the limit of {allowance} on {target}. {others}")
+    elif queue.clear_limit(job_name, actor=actor) if group is None else queue.clear_group_limit(group, actor=actor):
+        return Reply(f"Removed the limit on {target}. {others}")
+    raise NotFound("there is no such limit")
+
+
+def _find_breaker(queue: Queue, job_name: str) -> Breaker | None:
+    return next((b for b in queue.get_breakers() if (b.job_name, b.group) == (job_name, None)), None)
+
+
+def breaker_settings(breaker: Breaker) -> dict[str, str]:
+    return {
+        "failures": str(breaker.failures),
+        "within": exact_span(breaker.within),
+        "cooldown": exact_span(breaker.cooldown),
+        "ramp": exact_span(breaker.ramp),
+        "per_group": str(breaker.per_group).lower(),
+    }
+
+
+def _typed(what: str, value: str | float | None) -> str:
+    if value is None:
+        return "0s" if what == "ramp" else "the default"
+    if what in ("failures", "per_group"):
+        return str(value).lower()
+    return exact_span(timedelta(seconds=_checks.seconds(what, value)))
 
 
 def set_breaker(
@@ -55,35 +118,55 @@ def set_breaker(
     per_group: bool | UnsetType = UNSET,
     dry_run: bool = False,
 ) -> Reply:
-    if dry_run:
-        return Reply("")
-    queue = Queue(queue_name, store=store)
-    queue.set_breaker(
-        job_name, failures, within, cooldown, ramp=ramp, per_group=per_group, actor=actor
-    )
-    return Reply(f"Set a breaker on {Target(queue_name, job_name)}.")
+    queue, target = Queue(queue_name, store=store), Target.parse(queue_name, job_name)
+    warnings = missing_units(window=within, cooldown=cooldown, ramp=ramp)
+    if not dry_run:
+        queue.set_breaker(job_name, failures, within, cooldown, ramp=ramp, per_group=per_group, actor=actor)
+    breaker = _find_breaker(queue, job_name)
+    standing = breaker_settings(breaker) if breaker else {}
+    message = f"There is no breaker on {target}."
+    if breaker:
+        message = (
+            f"The breaker on {target} pauses {'a group' if breaker.per_group else 'the name'} after "
+            f"{counted(breaker.failures, 'failure')} in {standing['within']}, and tries one job after "
+            f"{standing['cooldown']}{f', then ramps up over {exact_span(breaker.ramp)}' if breaker.ramp else ''}."
+        )
+    if not dry_run:
+        return Reply(message, None, warnings)
+    given = {"failures": failures, "within": within, "cooldown": cooldown, "ramp": ramp, "per_group": per_group}
+    typed = {what: _typed(what, value) for what, value in given.items() if value is not UNSET}
+    changes = ", ".join(f"{what.replace('_', ' ')} to {text}" for what, text in typed.items() if text != standing.get(what))
+    if not breaker:
+        message += f" This adds one{changes and ', and sets '}{changes}. What is blank gets its default."
+    elif changes:
+        message += f" This changes {changes}, and nothing else."
+    return Reply(message, standing, warnings + unknown_names(store, target))
 
 
 def clear_breaker(
     store: Store, actor: str | None, *, queue_name: str, job_name: str, dry_run: bool = False
 ) -> Reply:
-    if dry_run:
-        return Reply("")
-    return _removed("breaker", Queue(queue_name, store=store).clear_breaker(job_name, actor=actor))
+    queue = Queue(queue_name, store=store)
+    breaker = _find_breaker(queue, job_name)
+    if breaker is None or not (dry_run or queue.clear_breaker(job_name, actor=actor)):
+        raise NotFound("there is no such breaker")
+    message = f"{'This removes' if dry_run else 'Removed'} the breaker on {Target.of(breaker)}."
+    if pauses := (breaker.state != "closed") + breaker.open_groups:
+        return Reply(message, None, (f"That lifts {counted(pauses, 'pause')} of its own, with no ramp.",))
+    return Reply(message)
 
 
 def remove_schedule(
     store: Store, actor: str | None, *, queue_name: str, key: str, dry_run: bool = False
 ) -> Reply:
-    if dry_run:
-        return Reply("")
-    return _removed("schedule", Queue(queue_name, store=store).remove_schedule(key))
-
-
-def _removed(what: str, existed: bool) -> Reply:
-    if not existed:
-        raise NotFound(f"there is no such {what}")
-    return Reply(f"Removed the {what}.")
+    queue = Queue(queue_name, store=store)
+    schedule = next((each for each in store.get_schedules(queue_name) if each.key == key), None)
+    if schedule is None or not (dry_run or queue.remove_schedule(key)):
+        raise NotFound("there is no such schedule")
+    return Reply(
+        f"{'This removes' if dry_run else 'Removed'} the schedule {quoted(key)} of {Target.of_job(schedule)}. "
+        "Jobs that it has added stay, and code that declares it will add it again."
+    )
 
 
 ACTIONS: list[Action] = [set_limit, clear_limit, set_breaker, clear_breaker, remove_schedule]

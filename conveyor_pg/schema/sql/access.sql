@@ -132,7 +132,7 @@ begin
     'usage on schema conveyor',
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
     'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits, conveyor.job_aliases',
-    'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries',
+    'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries, conveyor.spent_canaries',
     'select on conveyor.job_times, conveyor.job_statistics, conveyor.statistics_marks',
     'select on conveyor.group_breaker_status, conveyor.expiries']
   loop

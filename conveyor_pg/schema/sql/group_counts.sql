@@ -67,7 +67,8 @@ begin
 end $$;
 
 -- The busiest groups of a queue, by their unfinished jobs. `total_groups` counts those left out too.
-create function conveyor.get_groups(queue_name text, most integer default 50) returns table (
+-- With `containing`, only those whose names have that text in any letter case, and an exact match first.
+create function conveyor.get_groups(queue_name text, most integer default 50, containing text default '') returns table (
   group_name text, waiting bigint, held bigint, delayed bigint, running bigint, failed bigint, paused boolean,
   concurrency integer, rate text, failed_job_id bigint, total_groups bigint
 ) language plpgsql stable rows 50 set enable_seqscan = off set enable_nestloop = off set jit = off
@@ -95,8 +96,10 @@ begin
              (select min(conveyor.failed_job_of(hold, paused_by))
               from conveyor.group_pauses_covering(queue, '__all__', group_name)),
              (select count(*) from counted)
-      from (select * from counted order by unfinished desc, failed desc, group_name limit most) busiest
-      order by unfinished desc, failed desc, group_name;
+      from (select * from counted
+            where containing = '' or strpos(lower(group_name collate "default"), lower(containing)) > 0
+            order by group_name <> containing, unfinished desc, failed desc, group_name limit most) busiest
+      order by group_name <> containing, unfinished desc, failed desc, group_name;
   end if;
 end $$;
 

@@ -39,8 +39,9 @@ begin
          -- The hold of an ordered job also ends by itself, in a trigger on that job.
          case when expired or conveyor.is_order_hold(ended.paused_by, ended.hold) and pg_trigger_depth() > 1
               then ended.paused_by else conveyor.actor() end,
+         -- Whoever resumes must not seem to have given the pause's reason. An ordered job's hold has no other entry.
          coalesce(case when not expired then nullif(current_setting('conveyor_pg.reason', true), '') end,
-                  ended.reason),
+                  case when expired or conveyor.is_order_hold(ended.paused_by, ended.hold) then ended.reason end),
          ended.queue_name, ended.job_name, ended.hold, ended.expires_at, nullif(its_group, '__all__')
   from coalesce(ended.expires_at <= clock_timestamp(), false) expired;
 end $$;

@@ -11,6 +11,7 @@ from conveyor_pg._ops.claim.payloads import Children, Load, load_payloads
 from conveyor_pg._ops.enqueue import encode_children, encoding
 from conveyor_pg._ops.jobs import inspecting, manage
 from conveyor_pg._ops.statistics import count_finished_jobs
+from conveyor_pg.client.actions.pauses import find_canaries
 from conveyor_pg.client.listing import preview_payloads
 from conveyor_pg.values.job import STATES
 from conveyor_pg.worker.maintenance.expirer import Expirer
@@ -256,10 +257,11 @@ class Tour:
 
     def pause(self):
         job = self._queue.add("mine")
-        self._queue.pause("mine", duration="1h")
+        pause = self._queue.pause("mine", duration="1h")
         assert self._queue.is_paused("mine") and "paused" in self._queue.explain(job.id).obstacles
         self._queue.wait_until_idle("mine")
         assert self._queue.canary(1, "mine")
+        assert find_canaries(self._store, [pause]) == [{"waiting": [job.id]}]
         self._queue.get_pause_history("mine", limit=5)
         self._queue.resume("mine", ramp="10ms")
         self._queue.remove(job.id)

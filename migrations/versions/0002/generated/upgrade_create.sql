@@ -695,8 +695,9 @@ begin
          -- The hold of an ordered job also ends by itself, in a trigger on that job.
          case when expired or conveyor.is_order_hold(ended.paused_by, ended.hold) and pg_trigger_depth() > 1
               then ended.paused_by else conveyor.actor() end,
+         -- Whoever resumes must not seem to have given the pause's reason. An ordered job's hold has no other entry.
          coalesce(case when not expired then nullif(current_setting('conveyor_pg.reason', true), '') end,
-                  ended.reason),
+                  case when expired or conveyor.is_order_hold(ended.paused_by, ended.hold) then ended.reason end),
          ended.queue_name, ended.job_name, ended.hold, ended.expires_at, nullif(its_group, '__all__')
   from coalesce(ended.expires_at <= clock_timestamp(), false) expired;
 end $$;
@@ -6429,7 +6430,8 @@ begin
 end $$;
 
 -- The busiest groups of a queue, by their unfinished jobs. `total_groups` counts those left out too.
-create function conveyor.get_groups(queue_name text, most integer default 50) returns table (
+-- With `containing`, only those whose names have that text in any letter case, and an exact match first.
+create function conveyor.get_groups(queue_name text, most integer default 50, containing text default '') returns table (
   group_name text, waiting bigint, held bigint, delayed bigint, running bigint, failed bigint, paused boolean,
   concurrency integer, rate text, failed_job_id bigint, total_groups bigint
 ) language plpgsql stable rows 50 set enable_seqscan = off set enable_nestloop = off set jit = off
@@ -6457,8 +6459,10 @@ begin
              (select min(conveyor.failed_job_of(hold, paused_by))
               from conveyor.group_pauses_covering(queue, '__all__', group_name)),
              (select count(*) from counted)
-      from (select * from counted order by unfinished desc, failed desc, group_name limit most) busiest
-      order by unfinished desc, failed desc, group_name;
+      from (select * from counted
+            where containing = '' or strpos(lower(group_name collate "default"), lower(containing)) > 0
+            order by group_name <> containing, unfinished desc, failed desc, group_name limit most) busiest
+      order by group_name <> containing, unfinished desc, failed desc, group_name;
   end if;
 end $$;
 
@@ -7663,7 +7667,7 @@ begin
     'usage on schema conveyor',
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
     'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits, conveyor.job_aliases',
-    'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries',
+    'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries, conveyor.spent_canaries',
     'select on conveyor.job_times, conveyor.job_statistics, conveyor.statistics_marks',
     'select on conveyor.group_breaker_status, conveyor.expiries']
   loop
