@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import click
 
 from conveyor_pg import Failure, Job, NotFound, Queue, SearchTimeout, Store
-from conveyor_pg._display import printable, span
+from conveyor_pg._display import exact_span, printable
 from conveyor_pg.cli.app import Command, Exit, json_option, main, with_store
 from conveyor_pg.cli.filters import filter_options
 from conveyor_pg.cli.output import console, print_json, say, table
@@ -162,7 +162,7 @@ def schedules(store: Store, queue: str | None, key: str | None, yes: bool, as_js
             raise NotFound(f"queue {queue!r} has no schedule {key!r}")
     found = store.get_schedules(queue)
     rows = (
-        (s.queue_name, s.key, s.name, f"every {span(s.every)}" if s.every else f"{s.cron} ({s.tz})",
+        (s.queue_name, s.key, s.name, f"every {exact_span(s.every)}" if s.every else f"{s.cron} ({s.tz})",
          s.runs, s.next_run_at or "ended")
         for s in found
     )  # fmt: skip

@@ -87,7 +87,9 @@ def canary(
     store: Store, queue: str, count: int, job_name: str | None, group: str | None, as_json: bool
 ) -> None:
     """Let COUNT held jobs through while their pause stays, and say which."""
-    reply = perform(pauses.canary, store, queue_name=queue, count=count, job_name=job_name, group=group)
+    reply = perform(
+        pauses.canary, store, queue_name=queue, count=count, job_name=job_name, group=group
+    )
     if ids := [int(each) for each in reply.result]:
         tell(reply, is_quiet=as_json)
     if as_json:

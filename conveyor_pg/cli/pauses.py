@@ -144,7 +144,10 @@ def resume(
     else:
         target = Target.parse(queue, job_name, group)
         reply = pauses.describe_resume(target, None if force else hold, ramp, resumed)
-        for line in (reply.message, *reply.warnings):  # What still holds the jobs is the answer itself.
+        for line in (
+            reply.message,
+            *reply.warnings,
+        ):  # What still holds the jobs is the answer itself.
             say(line)
         for remaining in resumed.remaining:
             say(f"To lift it: {remaining.resume_command}")

@@ -399,7 +399,9 @@ class AsyncStore(BaseStore):
     async def get_groups(
         self, queue_name: str | None = None, *, containing: str = "", limit: int = 50
     ) -> list[GroupStatus]:
-        return await self._database.run_async(reports.get_groups(Target.parse(queue_name), limit, containing))
+        return await self._database.run_async(
+            reports.get_groups(Target.parse(queue_name), limit, containing)
+        )
 
     async def get_group_limits(self) -> list[GroupLimit]:
         """Every queue's limits for groups."""

@@ -6,12 +6,13 @@ from collections.abc import Awaitable, Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Mount, Route, Router
 from starlette.staticfiles import StaticFiles
 from starlette.types import Receive, Scope, Send
@@ -20,6 +21,7 @@ from conveyor_pg import (
     AsyncStore,
     ConveyorError,
     DatabaseError,
+    DatabaseUnavailable,
     InvalidType,
     InvalidValue,
     NotFound,
@@ -36,6 +38,8 @@ from conveyor_pg.dashboard._pages.common import Context
 from conveyor_pg.dashboard._reads import READS, as_json
 
 logger = logging.getLogger("conveyor_pg.dashboard")
+
+_UNKNOWN = "It is not known whether this happened. Look before you try again."
 
 _Serve = Callable[[Request, str], Awaitable[Response]]
 
@@ -72,6 +76,8 @@ class Dashboard:
                 *(self._route("/{}", "GET", self._page, page) for page in PAGES),
                 *(self._route("/api/{}", "GET", self._read, read) for read in READS),
                 *(self._route("/api/{}", "POST", self._change, change) for change in CHANGES),
+                Route("/{page}/", _without_slash),
+                Route("/api/{page}/", _without_slash, methods=["GET", "POST"]),
                 Mount("/static", _Static(directory=Path(__file__).parent / "static")),
             ],
             redirect_slashes=False,
@@ -107,7 +113,7 @@ class Dashboard:
         return await serve(request, verdict)
 
     async def _page(self, page: Callable[..., Context], request: Request, user: str) -> Response:
-        query = _arguments.from_query(page, request)
+        query = _arguments.from_query(page, request, is_strict=False)
 
         def html() -> str:
             context = query | page(self._store, **query)
@@ -132,7 +138,12 @@ class Dashboard:
             raise HTTPException(403, "This dashboard is read-only.")
         refuse_other_sites(request)
         body = await _arguments.from_body(change, request)
-        reply = await run_in_threadpool(partial(perform, change, self._store, user, **body))
+        try:
+            reply = await run_in_threadpool(partial(perform, change, self._store, user, **body))
+        except DatabaseUnavailable as error:
+            if body.get("dry_run"):
+                raise
+            raise HTTPException(503, f"{_UNKNOWN} The cause: {error}") from None
         if not body.get("dry_run"):
             # A payload stays out of the log, and so does a filter's piece of one.
             body |= {key: "…" for key in ("data_json", "data", "text") if body.get(key)}
@@ -150,6 +161,13 @@ class _Static(StaticFiles):
             response = Response(status_code=error.status_code)
         response.headers.update(HEADERS | {"Cache-Control": "no-cache"})
         return response
+
+
+async def _without_slash(request: Request) -> Response:
+    """The address is relative, since a proxy may have stripped a prefix."""
+    page = quote(request.path_params["page"], safe="")
+    query = request.scope["query_string"].decode("latin-1")
+    return RedirectResponse(f"../{page}?{query}".removesuffix("?"), headers=HEADERS)
 
 
 def _json(value: object, status: int = 200) -> Response:

@@ -38,12 +38,20 @@ def _given(arguments: msgspec.Struct) -> dict[str, Any]:
     }
 
 
-def from_query(function: Callable[..., object], request: Request) -> dict[str, Any]:
-    """A filter that is blank or "__all__" counts as left out."""
+def from_query(
+    function: Callable[..., object], request: Request, is_strict: bool = True
+) -> dict[str, Any]:
+    """A filter that is blank or "__all__" counts as left out.
+
+    A page is not strict about unknown keys, since mail and chat programs add their own to links.
+    """
+    known = _arguments_type(function).__struct_fields__
     given = {
         key: value.strip()
         for key, value in request.query_params.items()
-        if value.strip() and (value.strip() != "__all__" or key == "text")
+        if value.strip()
+        and (value.strip() != "__all__" or key == "text")
+        and (is_strict or key in known)
     }
     try:
         return _given(msgspec.convert(given, _arguments_type(function), strict=False))

@@ -4,11 +4,12 @@ import json
 from datetime import UTC, datetime, timedelta
 from typing import Any
 from urllib.parse import urlencode
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import jinja2
 from markupsafe import Markup
 
-from conveyor_pg._display import printable, span
+from conveyor_pg._display import exact_span, printable, span
 from conveyor_pg._figures import count, short_time
 from conveyor_pg.values.target import Target
 
@@ -32,6 +33,14 @@ def _moment(value: datetime) -> Markup:
 
 def _utc(value: datetime) -> str:
     return f"{value.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _clock(value: datetime, zone: str | None) -> str:
+    """The time on a wall in that zone, or in UTC if this machine does not know the zone."""
+    try:
+        return f"{value.astimezone(ZoneInfo(zone) if zone else UTC):%a %Y-%m-%d %H:%M:%S %Z}"
+    except (ZoneInfoNotFoundError, ValueError):
+        return _utc(value)
 
 
 def _pretty(value: object) -> str:
@@ -71,6 +80,8 @@ _environment.filters |= {
     "short_time": short_time,
     "compact": _compact,
     "span": span,
+    "exact_span": exact_span,
+    "clock": _clock,
     "moment": _moment,
     "utc": _utc,
     "pretty": _pretty,

@@ -84,6 +84,12 @@ def history(
     )
 
 
+def groups(
+    store: Store, *, queue_name: str | None = None, containing: str = "", limit: int = 50
+) -> object:
+    return store.get_groups(queue_name, containing=containing, limit=limit)
+
+
 def schedules(store: Store, *, queue_name: str | None = None) -> object:
     return store.get_schedules(queue_name)
 
@@ -138,6 +144,7 @@ READS: list[Callable[..., object]] = [
     run_times,
     activity,
     history,
+    groups,
     schedules,
     jobs,
     count,

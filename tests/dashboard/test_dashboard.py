@@ -216,7 +216,8 @@ def test_pauses_limits_and_workers_carry_the_signed_in_name(web, sync_app):
     post(web, "pause", **where, reason="why", duration=600)
     resumed = post(web, "resume", **where, ramp="1m")
     assert (
-        "Still paused" in resumed["message"] and resumed["result"]["lifted"][0]["reason"] == "why"
+        "Still paused" in resumed["warnings"][0]
+        and resumed["result"]["lifted"][0]["reason"] == "why"
     )
     assert post(web, "canary", **where, count=1)["result"] == ["1"]
     post(web, "set-limit", **where, concurrency=2, rate="5/s")

@@ -65,7 +65,9 @@ def get_demand(queue_name: str, most: int) -> Op[int]:
 def get_groups(target: Target, limit: int, containing: str = "") -> Op[list[GroupStatus]]:
     limit = _checks.integer("limit", limit, 1, _MOST_GROUPS)
     containing = _checks.text("containing", containing, _checks.MAX_NAME_BYTES)
-    rows = yield statement("reports/get_groups", **target.params, limit=limit, containing=containing)
+    rows = yield statement(
+        "reports/get_groups", **target.params, limit=limit, containing=containing
+    )
     return [GroupStatus(*row) for row in rows]
 
 

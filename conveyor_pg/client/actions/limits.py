@@ -55,9 +55,15 @@ def set_limit(
             limit.concurrency if concurrency is UNSET else concurrency,
             limit.rate if rate is UNSET else rate,
         )
-        message = f"The limit on {target} is {before}." if before else f"There is no limit on {target}."
+        message = (
+            f"The limit on {target} is {before}." if before else f"There is no limit on {target}."
+        )
         if after != before:
-            message += f" This makes it {after}, on all workers together." if after else " This removes it."
+            message += (
+                f" This makes it {after}, on all workers together."
+                if after
+                else " This removes it."
+            )
         standing = {"concurrency": limit.concurrency, "rate": limit.rate}
         return Reply(message, standing, unknown_names(store, target))
     if group is None:
@@ -70,7 +76,13 @@ def set_limit(
 
 
 def clear_limit(
-    store: Store, actor: str | None, *, queue_name: str, job_name: str | None = None, group: str | None = None, dry_run: bool = False
+    store: Store,
+    actor: str | None,
+    *,
+    queue_name: str,
+    job_name: str | None = None,
+    group: str | None = None,
+    dry_run: bool = False,
 ) -> Reply:
     queue, target = Queue(queue_name, store=store), _limited(queue_name, job_name, group)
     others = "Any other limit on these jobs stays."
@@ -78,13 +90,19 @@ def clear_limit(
         if limit := _find_limit(queue, target):
             allowance = _allowance(limit.concurrency, limit.rate)
             return Reply(f"This removes the limit of {allowance} on {target}. {others}")
-    elif queue.clear_limit(job_name, actor=actor) if group is None else queue.clear_group_limit(group, actor=actor):
+    elif (
+        queue.clear_limit(job_name, actor=actor)
+        if group is None
+        else queue.clear_group_limit(group, actor=actor)
+    ):
         return Reply(f"Removed the limit on {target}. {others}")
     raise NotFound("there is no such limit")
 
 
 def _find_breaker(queue: Queue, job_name: str) -> Breaker | None:
-    return next((b for b in queue.get_breakers() if (b.job_name, b.group) == (job_name, None)), None)
+    return next(
+        (b for b in queue.get_breakers() if (b.job_name, b.group) == (job_name, None)), None
+    )
 
 
 def breaker_settings(breaker: Breaker) -> dict[str, str]:
@@ -121,23 +139,38 @@ def set_breaker(
     queue, target = Queue(queue_name, store=store), Target.parse(queue_name, job_name)
     warnings = missing_units(window=within, cooldown=cooldown, ramp=ramp)
     if not dry_run:
-        queue.set_breaker(job_name, failures, within, cooldown, ramp=ramp, per_group=per_group, actor=actor)
+        queue.set_breaker(
+            job_name, failures, within, cooldown, ramp=ramp, per_group=per_group, actor=actor
+        )
     breaker = _find_breaker(queue, job_name)
     standing = breaker_settings(breaker) if breaker else {}
     message = f"There is no breaker on {target}."
     if breaker:
+        then = f", then ramps up over {standing['ramp']}" if breaker.ramp else ""
         message = (
             f"The breaker on {target} pauses {'a group' if breaker.per_group else 'the name'} after "
             f"{counted(breaker.failures, 'failure')} in {standing['within']}, and tries one job after "
-            f"{standing['cooldown']}{f', then ramps up over {exact_span(breaker.ramp)}' if breaker.ramp else ''}."
+            f"{standing['cooldown']}{then}."
         )
     if not dry_run:
         return Reply(message, None, warnings)
-    given = {"failures": failures, "within": within, "cooldown": cooldown, "ramp": ramp, "per_group": per_group}
+    given = {
+        "failures": failures,
+        "within": within,
+        "cooldown": cooldown,
+        "ramp": ramp,
+        "per_group": per_group,
+    }
     typed = {what: _typed(what, value) for what, value in given.items() if value is not UNSET}
-    changes = ", ".join(f"{what.replace('_', ' ')} to {text}" for what, text in typed.items() if text != standing.get(what))
+    changes = ", ".join(
+        f"{what.replace('_', ' ')} to {text}"
+        for what, text in typed.items()
+        if text != standing.get(what)
+    )
     if not breaker:
-        message += f" This adds one{changes and ', and sets '}{changes}. What is blank gets its default."
+        message += (
+            f" This adds one{changes and ', and sets '}{changes}. What is blank gets its default."
+        )
     elif changes:
         message += f" This changes {changes}, and nothing else."
     return Reply(message, standing, warnings + unknown_names(store, target))
@@ -152,7 +185,9 @@ def clear_breaker(
         raise NotFound("there is no such breaker")
     message = f"{'This removes' if dry_run else 'Removed'} the breaker on {Target.of(breaker)}."
     if pauses := (breaker.state != "closed") + breaker.open_groups:
-        return Reply(message, None, (f"That lifts {counted(pauses, 'pause')} of its own, with no ramp.",))
+        return Reply(
+            message, None, (f"That lifts {counted(pauses, 'pause')} of its own, with no ramp.",)
+        )
     return Reply(message)
 
 
@@ -164,7 +199,8 @@ def remove_schedule(
     if schedule is None or not (dry_run or queue.remove_schedule(key)):
         raise NotFound("there is no such schedule")
     return Reply(
-        f"{'This removes' if dry_run else 'Removed'} the schedule {quoted(key)} of {Target.of_job(schedule)}. "
+        f"{'This removes' if dry_run else 'Removed'} the schedule {quoted(key)} of "
+        f"{Target.of_job(schedule)}. "
         "Jobs that it has added stay, and code that declares it will add it again."
     )
 

@@ -79,7 +79,10 @@ def pause(
     hold: str = "default",
     dry_run: bool = False,
 ) -> Reply:
-    target, length = Target.parse_explicit(queue_name, job_name, group), _length("duration", duration)
+    target, length = (
+        Target.parse_explicit(queue_name, job_name, group),
+        _length("duration", duration),
+    )
     what = f"{target} under hold {quoted(_checks.name('hold', hold))}"
     warnings = missing_units(duration=duration)
     ends = [None if length is None else datetime.now(UTC) + length]
@@ -123,13 +126,24 @@ def resume(
     # A second click must not go on to lift the hold of a failed ordered job, as the default hold can.
     if not dry_run and (ours or group is None):
         resumed = store.resume_job_name(
-            queue_name, job_name, group=group, reason=reason, hold=hold, force=force, ramp=ramp, actor=actor
+            queue_name,
+            job_name,
+            group=group,
+            reason=reason,
+            hold=hold,
+            force=force,
+            ramp=ramp,
+            actor=actor,
         )
     return describe_resume(target, None if force else hold, ramp, resumed, dry_run=dry_run)
 
 
 def describe_resume(
-    target: Target, hold: str | None, ramp: str | float | None, resumed: Resumed, dry_run: bool = False
+    target: Target,
+    hold: str | None,
+    ramp: str | float | None,
+    resumed: Resumed,
+    dry_run: bool = False,
 ) -> Reply:
     """`hold` is None if every hold was asked for."""
     length, remaining = _length("ramp", ramp), resumed.remaining
@@ -137,7 +151,9 @@ def describe_resume(
     said = [f"{'This lifts' if dry_run else 'Lifted'}: {pause}." for pause in resumed.lifted]
     if not said:
         under = "" if hold is None else f" under hold {quoted(hold)}"
-        said.append(f"Nothing {'to lift' if dry_run else 'lifted'}: there is no pause of {target}{under}.")
+        said.append(
+            f"Nothing {'to lift' if dry_run else 'lifted'}: there is no pause of {target}{under}."
+        )
     if is_held:
         said.append("None of these jobs can start yet.")
     elif not remaining:
@@ -149,7 +165,9 @@ def describe_resume(
     if remaining[_MOST_NAMED:] or sum(p.group is not None for p in remaining) >= _MOST_NAMED:
         warnings.append(f"Only the first {_MOST_NAMED} of the pauses that remain are named.")
     if any(pause.paused_by == "order" for pause in resumed.lifted):
-        warnings.append("The group goes on without its failed ordered job. To keep the order, retry that job.")
+        warnings.append(
+            "The group goes on without its failed ordered job. To keep the order, retry that job."
+        )
     return Reply(" ".join(said), resumed, (*warnings, *missing_units(ramp=ramp)))
 
 
@@ -170,7 +188,9 @@ def canary(
             problem = f"A canary gets past exactly one pause, and {target} has {len(holding)}."
             return Reply(problem, None, tuple(f"Held: {p}." for p in holding[:_MOST_NAMED]))
         most = counted(_checks.integer("count", count, 1, 1000))
-        return Reply(f"This lets up to {most} past hold {quoted(holding[0].hold)}, for one attempt each. The pause stays.")
+        return Reply(
+            f"This lets up to {most} past hold {quoted(holding[0].hold)}, once each. The pause stays."
+        )
     ids = [str(each) for each in queue.canary(count, job_name, group=group, actor=actor)]
     if not ids:
         return Reply("Let none through.", ids, ("No waiting job is held by this pause alone.",))
@@ -202,7 +222,9 @@ def pause_worker(
     store: Store, actor: str | None, *, id: str, reason: str | None = None, dry_run: bool = False
 ) -> Reply:
     worker = _find_worker(store, id)
-    already = (f"It was paused already, by {quoted(worker.paused_by)}.",) if worker.paused_by else ()
+    already = (
+        (f"It was paused already, by {quoted(worker.paused_by)}.",) if worker.paused_by else ()
+    )
     if dry_run:
         running = counted(worker.running, "running job")
         message = f"{_name(worker)} will finish {running}, and take no more until it is resumed or restarted."

@@ -1,6 +1,7 @@
 """Workers, limits, schedules and the history."""
 
 from conveyor_pg import Store
+from conveyor_pg.client.actions.limits import breaker_settings
 from conveyor_pg.dashboard._pages.common import Context, Page
 from conveyor_pg.values.pauses import OfGroups
 
@@ -12,6 +13,8 @@ def workers(store: Store) -> Context:
 def limits(store: Store) -> Context:
     return {
         "limits": store.get_limits(),
+        "pauses": store.get_pauses(limit=100),
+        "breaker_settings": breaker_settings,
         "breakers": store.get_breakers(),
         "ramps": store.get_ramps(),
     }

@@ -1,6 +1,7 @@
 """The overview. Its time and its size are bounded, as every open page asks for it again and again."""
 
 from conveyor_pg import Store
+from conveyor_pg.client.actions.pauses import find_canaries
 from conveyor_pg.dashboard import _queue_table
 from conveyor_pg.dashboard._pages.activity import PERIODS, Period
 from conveyor_pg.dashboard._pages.common import Context, Page
@@ -31,9 +32,11 @@ def overview(
     total = _queue_table.add_up(status.backlog)
     # A sample can miss a small group, whose own pause has an exact count.
     counted = [p.held for p in status.group_pauses if p.queue_name or not queue_name]
+    pauses = status.pauses[::-1][latest.start : latest.stop][::-1]
     return {
         "status": status,
-        "pauses": status.pauses[::-1][latest.start : latest.stop][::-1],
+        "pauses": pauses,
+        "canaries": find_canaries(store, [*pauses, *status.group_pauses]),
         "pauses_listed": latest,
         "pauses_size": _MOST_PAUSES,
         "pause_count": len(status.pauses) + sum(each.pauses for each in status.group_totals),

@@ -57,11 +57,22 @@ function bodyOf(form) {
 async function preview(form) {
   const turn = (form.previewTurn = Symbol());
   const shown = $(".preview", form);
-  if ($(":invalid", form)) return shown.replaceChildren();
+  const invalid = $(":invalid", form);
+  if (invalid?.validity.patternMismatch) return shown.replaceChildren(element("p", "bad", invalid.title));
+  if (invalid) return shown.replaceChildren();
   const reply = await (form.send ?? post)(form.dataset.api, { ...bodyOf(form), dry_run: true });
   if (form.previewTurn !== turn) return;
   const problem = reply.unknown ? "The server does not say what this would do." : reply.error;
   shown.replaceChildren(...(problem ? [element("p", "bad", problem)] : paragraphs(reply)));
+  if (/set-(limit|breaker)$/.test(form.dataset.api)) showStanding(form, reply.result ?? {});
+}
+
+// A blank field keeps the setting that stands, so it shows that setting.
+function showStanding(form, settings) {
+  for (const input of form.querySelectorAll("input")) {
+    input.hint ??= input.placeholder;
+    input.placeholder = (input.name in form.filled ? null : settings[input.name]) ?? input.hint;
+  }
 }
 
 // The old words go at once, so that they are never read as being about the new fields.

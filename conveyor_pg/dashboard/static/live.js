@@ -42,13 +42,27 @@ function patch(parent, wanted, leftAlone = LEFT_ALONE) {
   place?.remove();
 }
 
-let updatedAt = new Date();
+const OLD_MS = 8000;
+let updatedAt = Date.now(); // when the figures were asked for, as an answer may be long in coming
+let trouble = "";
 
-// Old figures must never look current.
-function showStale(why) {
+// Old figures must never look current, whatever the reason for their age.
+function showAge() {
+  const seconds = Math.round((Date.now() - updatedAt) / 1000);
+  const age = seconds < 120 ? `${seconds}s` : `${Math.round(seconds / 60)}m`;
+  const isOld = 1000 * seconds > OLD_MS && Boolean($("#live"));
+  const isLate = isOld && !isStill($("#main"));
+  const why = isLive() ? trouble || (isLate ? "the server is slow to answer." : "") : "updates are off.";
+  const notice = why && `This page is as of ${new Date(updatedAt).toLocaleTimeString()}: ${why}`;
   $("#stale").hidden = !why;
-  $("#stale").textContent = why && `This page is as of ${updatedAt.toLocaleTimeString()}: ${why}`;
+  if ($("#stale").textContent !== notice) $("#stale").textContent = notice;
   document.body.classList.toggle("is-stale", Boolean(why));
+  if ($("#live")) $("#live").textContent = why || isOld ? `${age} old` : "Live";
+}
+
+function showStale(why) {
+  trouble = why;
+  showAge();
 }
 
 // A region whose answer says `data-still` is too costly to poll, and is refreshed only when asked.
@@ -60,7 +74,7 @@ async function refresh(region, { isAsked = false, from } = {}) {
   region.asked = isAsked;
   const isMain = region.id === "main";
   const turn = (region.turn = Symbol());
-  const late = setTimeout(() => isMain && showStale("the server is slow to answer."), 5000);
+  const askedAt = Date.now();
   try {
     const source = from || region.dataset.source || location.href;
     const response = await fetch(source, { signal: AbortSignal.timeout(60_000) });
@@ -75,8 +89,8 @@ async function refresh(region, { isAsked = false, from } = {}) {
     region.classList.remove("is-stale");
     if (isMain) {
       document.title = page.title;
-      updatedAt = new Date();
-      showStale(isLive() ? "" : "updates are off.");
+      updatedAt = askedAt;
+      showStale("");
     }
   } catch (error) {
     if (region.turn !== turn) return;
@@ -84,7 +98,6 @@ async function refresh(region, { isAsked = false, from } = {}) {
     if (!isMain) region.classList.add("is-stale");
     else if (!$("#problem")) showStale(why);
   } finally {
-    clearTimeout(late);
     if (region.turn === turn) region.asked = false;
   }
 }
@@ -93,13 +106,16 @@ const isLive = () => $("#live")?.getAttribute("aria-pressed") !== "false";
 const regions = () => [...document.querySelectorAll("[data-source]")];
 export const refreshAll = (options) => Promise.all(regions().map((region) => refresh(region, options)));
 
-// The wait is at least four times as long as the last request took, so that an open page cannot
-// overload a busy database.
+// The wait is four times as long as the quicker of the last two requests took. So an open page cannot
+// overload a busy database, and one that hung for a while is not left unwatched.
 async function keepCurrent(region) {
+  let tookBefore = 0;
   for (let isDue = !region.firstElementChild; ; isDue = isLive() && !document.hidden) {
     const began = performance.now();
     if (isDue) await refresh(region);
-    const rest = Math.max(1000 * region.dataset.every, 4 * (performance.now() - began));
+    const took = performance.now() - began;
+    const rest = Math.max(1000 * region.dataset.every, 4 * Math.min(took, tookBefore));
+    tookBefore = took;
     await new Promise((resolve) => setTimeout(resolve, Math.min(rest, 30_000)));
   }
 }
@@ -108,7 +124,7 @@ document.addEventListener("click", ({ target }) => {
   if (target.id !== "live") return;
   target.setAttribute("aria-pressed", !isLive());
   if (isLive()) refreshAll();
-  else showStale("updates are off.");
+  showAge();
 });
 
 document.addEventListener("click", async ({ target }) => {
@@ -123,3 +139,4 @@ document.addEventListener("visibilitychange", () => {
 });
 
 regions().forEach(keepCurrent);
+setInterval(showAge, 1000);

@@ -41,3 +41,38 @@ def test_workers_limits_breakers_and_schedules_are_changed_from_their_pages(visi
     expect(page.locator("main")).to_contain_text("No schedules")
     act(page, "Pause…", queue_name="__all__", job_name="a")
     wait_for(lambda: sync_app.queue("any").is_paused("a"))
+
+
+def test_settings_times_and_text_are_shown_as_they_are(visit, sync_app):
+    reason = "a\N{NO-BREAK SPACE}b 日本\N{IDEOGRAPHIC SPACE}語 می\u200cخواهم 👩\u200d💻\tend"
+    queue = sync_app.queue()
+    queue.every("1500ms", "tick")
+    queue.cron("0 9 * * *", "digest", tz="Asia/Tokyo")
+    queue.set_limit(concurrency=3)
+    queue.set_breaker("send-email", cooldown="1h 1s", per_group=True)
+    queue.pause("send-email", hold="breaker", reason=reason)
+    worker = sync_app.worker(Recorder(), "other", batch_size=64, concurrency=2)
+    sync_app.store.pause_worker(worker.id, reason="bad disk")
+    page = visit(viewport={"width": 1024, "height": 800})
+    assert page.locator(".reason").text_content() == reason
+    expect(page.get_by_role("article")).to_contain_text("when a canary succeeds")
+    assert page.locator(".top").bounding_box()["height"] < 60
+    page.goto(page.home + "schedules")
+    expect(page.locator("tbody")).to_contain_text(re.compile("09:00:00 JST.*every 1.5s", re.S))
+    page.goto(page.home + "workers")
+    expect(page.locator("tbody")).to_contain_text(re.compile("up to 2 batches.*bad disk", re.S))
+
+    page.goto(page.home + "limits")
+    dialog = page.get_by_role("dialog")
+    page.get_by_role("button", name="Change: 'send-email' in queue 'q'").click()
+    expect(dialog.get_by_label("Try one again after")).to_have_value("1h 1s")
+    expect(dialog.locator("[name=per_group]")).to_have_value("true")
+    page.keyboard.press("Escape")
+    page.get_by_role("button", name="New limit…").click()
+    dialog.locator("[name=queue_name]").select_option("other")
+    expect(dialog).to_contain_text("There is no limit")
+    page.keyboard.press("Escape")
+    queue.add("a")
+    page.get_by_role("button", name="New limit…").click()
+    dialog.locator("[name=queue_name]").select_option("q")
+    expect(dialog.get_by_label("At once")).to_have_attribute("placeholder", "3")

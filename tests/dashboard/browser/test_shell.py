@@ -36,7 +36,7 @@ def test_markup_is_inert_and_every_page_fits_a_dark_phone(visit, sync_app):
     name = f"{MARKUP}\r\n\N{RIGHT-TO-LEFT OVERRIDE}x"
     queue = sync_app.queue(MARKUP)
     sync_app.worker({name: handler}, MARKUP)
-    job = queue.add(name, {MARKUP: MARKUP}, dedup_key=MARKUP, meta={MARKUP: MARKUP})
+    job = queue.add(name, {MARKUP: MARKUP}, dedup_key=MARKUP, group=MARKUP, meta={MARKUP: MARKUP})
     wait_for_state(queue, job, "failed")
     queue.every("1h", name)
     queue.set_limit(name, rate="1/s")
@@ -46,7 +46,7 @@ def test_markup_is_inert_and_every_page_fits_a_dark_phone(visit, sync_app):
 
     page = visit(viewport={"width": 360, "height": 740}, color_scheme="dark", is_mobile=True)
     expect(page.locator("figure")).to_have_count(2)
-    paths = ["jobs", "workers", "limits", "schedules", "history", f"job?id={job.id}"]
+    paths = ["jobs", "groups", "workers", "limits", "schedules", "history", f"job?id={job.id}"]
     for path in [*paths, f"job?id={held.id}", ""]:
         page.goto(page.home + path)
         expect(page.locator("main")).to_contain_text("<script>alert(2)</script>{{7*7}}")
@@ -56,7 +56,7 @@ def test_markup_is_inert_and_every_page_fits_a_dark_phone(visit, sync_app):
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(15, 18, 24)"
     page.get_by_role("button", name="Resume").click()
     page.keyboard.press("Enter")
-    expect(page.get_by_role("status")).to_contain_text(f"Resumed '{MARKUP[:20]}")
+    expect(page.get_by_role("status")).to_contain_text(f"Lifted: '{MARKUP[:20]}")
     assert not queue.is_paused(name)
 
 
