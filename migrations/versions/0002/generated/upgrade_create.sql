@@ -6763,18 +6763,19 @@ create function conveyor.sample_uncounted(queue text, wanted text, since timesta
 returns table (job conveyor.sampled_job, is_estimate boolean) language plpgsql stable
 set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_custom_plan as $$
 declare
-  starts constant jsonb := (select jsonb_object_agg(queue_name, start) from conveyor.uncounted_from(queue, since));
-  queues constant text[] := array(select jsonb_object_keys(starts));
+  queues text[] collate "C";  -- in order, so that width_bucket() finds a queue's place in `starts`
+  starts timestamptz[];
   until constant timestamptz := date_bin(step, statement_timestamp(), 'epoch') + step;
   crowded text[] := '{}';
   crowd record;
 begin
+  select array_agg(queue_name order by queue_name collate "C"), array_agg(start order by queue_name collate "C")
+  into queues, starts from conveyor.uncounted_from(queue, since);
   for crowd in
     select j.state, min(s.weight) as weight, array_agg(j.location) as locations
     from conveyor.sample_pages() s, lateral (select (s.job).*) j
     where not is_exact and queue in (j.queue_name, '__all__') and wanted in (j.name, '__all__')
-      and (j.state = 'waiting' or j.finished_at >= since and j.finished_at < until
-                                  and j.finished_at >= (starts ->> j.queue_name)::timestamptz)
+      and (j.state = 'waiting' or j.finished_at >= starts[width_bucket(j.queue_name::text, queues)] and j.finished_at < until)
     group by 1 having sum(s.weight) >= conveyor.least_crowd() and conveyor.is_evidence(count(*), count(distinct page))
   loop
     crowded := crowded || crowd.state::text;
@@ -6798,8 +6799,8 @@ begin
     where wanted = '__all__' or name = wanted group by came, went
     union all
     select ('', j.state, j.due_at, j.started_at, j.finished_at, j.weight)::conveyor.sampled_job, false
-    from unnest('{completed,failed,cancelled}'::text[]) ending, unnest(queues) q,
-         conveyor.sample_finished(q, wanted, ending, (starts ->> q)::timestamptz, until, step) j
+    from unnest('{completed,failed,cancelled}'::text[]) ending, unnest(queues, starts) q (queue_name, start),
+         conveyor.sample_finished(q.queue_name, wanted, ending, q.start, until, step) j
     where ending <> all (crowded);
 end $$;
 
