@@ -94,7 +94,7 @@ drop view conveyor.group_pause_status;
 
 drop function conveyor.count_covered(text,text,text,boolean);
 
-drop function conveyor.get_groups(text,integer);
+drop function conveyor.get_groups(text,integer,text);
 
 drop function conveyor.count_grouped(text);
 
