@@ -20,12 +20,22 @@ logger = logging.getLogger("conveyor_pg.schema")
 # Not alembic_version: an application's own must stay unambiguous whatever its search_path.
 VERSION_TABLE = "conveyor_pg_version"
 
+# Citus would copy our objects to its other nodes, or on a data node refuse to make them. The setting
+# ends with the transaction, or sooner, as an application's own revisions may follow ours in it.
 _PREPARE = """do $$ begin
   perform pg_advisory_xact_lock(hashtextextended('conveyor', 1));  -- one migration at a time
+  if current_setting('citus.enable_ddl_propagation', true) = 'on' then
+    set local citus.enable_ddl_propagation = off;
+    set local conveyor_pg.was_propagating = on;
+  end if;
   if not exists (select from pg_namespace where nspname = 'conveyor') then
     create schema conveyor;
   end if;
 end $$"""
+_FINISH = """do $$ begin if current_setting('conveyor_pg.was_propagating', true) = 'on' then
+  set local citus.enable_ddl_propagation = on;
+  set local conveyor_pg.was_propagating = off;
+end if; end $$"""
 # True if this transaction has created the tables, and has queued no trigger by writing to them.
 _IS_NEW = """
 select exists (select from pg_locks where pid = pg_backend_pid() and mode = 'AccessExclusiveLock'
@@ -80,9 +90,12 @@ class Install:
                 self.execute(_PREPARE)
                 try:
                     migrations()
-                    return
                 except Overtaken:
                     continue
+                except ConveyorError:  # The caller may go on with its transaction.
+                    self.execute(_FINISH)
+                    raise
+                return self.execute(_FINISH)
         except sqlalchemy.exc.DBAPIError as error:
             raise self._translate(error) from None
 

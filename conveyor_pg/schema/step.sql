@@ -16,6 +16,9 @@ begin
   loop
     {{new_transaction}}
     perform set_config('lock_timeout', '0', true);
+    if current_setting('citus.enable_ddl_propagation', true) = 'on' then
+      set local citus.enable_ddl_propagation = off;  -- Each Citus node has an install of its own.
+    end if;
     perform pg_advisory_xact_lock(hashtextextended('conveyor', 1));  -- one migration at a time
     -- A comment holds what is done so far. Unlike a table, it is not sent to logical subscribers.
     so_far := coalesce(col_description(version_table, 1), '{}');
