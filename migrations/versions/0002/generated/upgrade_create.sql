@@ -7596,10 +7596,17 @@ $$;
 create function conveyor.revoke_unwanted_grants() returns void language plpgsql as $$
 declare
   unwanted record;
+  is_propagating constant boolean := current_setting('citus.enable_ddl_propagation', true) = 'on';
 begin
+  if is_propagating then
+    set local citus.enable_ddl_propagation = off;
+  end if;
   for unwanted in select * from conveyor.unwanted_grants() loop
     execute format('revoke all on %s %s from %s cascade', unwanted.kind, unwanted.object, unwanted.grantee);
   end loop;
+  if is_propagating then
+    set local citus.enable_ddl_propagation = on;
+  end if;
 end $$;
 
 -- Gives a role the least that its part needs. Only the owner of the tables can call it to effect.
@@ -7624,7 +7631,12 @@ declare
     join pg_rewrite r on r.oid = d.objid and d.classid = 'pg_rewrite'::regclass
     where r.ev_class = to_regclass('public.paused_job_names')
       and d.refobjid = to_regclass(format('%I.paused_job_names', 'conveyor')) limit 1);
+  -- Each Citus node has an install of its own, so a grant must not be sent to the others.
+  is_propagating constant boolean := current_setting('citus.enable_ddl_propagation', true) = 'on';
 begin
+  if is_propagating then
+    set local citus.enable_ddl_propagation = off;
+  end if;
   if not exists (select from pg_roles where rolname = grantee) then
     raise check_violation using message = format('there is no role %s: create it first', to_json(grantee));
   elsif not has_table_privilege(format('%I.jobs', 'conveyor'), 'select with grant option') then
@@ -7682,6 +7694,9 @@ begin
   loop
     execute format('grant %s to %I', privilege, grantee);
   end loop;
+  if is_propagating then
+    set local citus.enable_ddl_propagation = on;
+  end if;
 end $$;
 
 do $console$ begin if current_setting('conveyor_pg.has_console_view')::boolean then
