@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -132,13 +132,14 @@ class Database:
 
     def _execute(self, step: Statement) -> Rows:
         opened = self._opened
-        with opened.lock:
-            if opened.pool is None or opened.pool.failure:
-                opened.pool = Pool(self.endpoint, self.schema, self._pool_size)
-            pool = opened.pool
+        if (pool := opened.pool) is None or pool.failure:
+            with opened.lock:
+                if opened.pool is None or opened.pool.failure:
+                    opened.pool = Pool(self.endpoint, self.schema, self._pool_size)
+                pool = opened.pool
         return pool.execute(step)
 
-    async def _execute_async(self, step: Statement) -> Rows:
+    def _execute_async(self, step: Statement) -> Awaitable[Rows]:
         opened, loop = self._opened, asyncio.get_running_loop()
         pool = opened.async_pools.get(loop)
         if pool is None or pool.state.failure:
@@ -148,7 +149,7 @@ class Database:
                     key: old for key, old in opened.async_pools.items() if not key.is_closed()
                 }
                 opened.async_pools = open_loops | {loop: pool}
-        return await pool.execute(step)
+        return pool.execute(step)
 
     def subscribe(
         self,

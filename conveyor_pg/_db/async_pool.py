@@ -7,7 +7,7 @@ the next call starts afresh.
 
 import asyncio
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 import psycopg
@@ -18,11 +18,13 @@ from conveyor_pg._db.endpoint import Endpoint, translate
 from conveyor_pg._db.pool import (
     IDLE_SECONDS,
     WAIT_SECONDS,
+    is_ready,
     none_came_free,
     store_closed,
     translate_failure,
 )
 from conveyor_pg._db.session import begin_setup, finish_setup, is_alive, split_role
+from conveyor_pg._db.sharing import AsyncSharing, LateStatement
 from conveyor_pg._event_loop import call_on
 from conveyor_pg._ops import Rows, Statement
 from conveyor_pg._sql import Schema
@@ -92,7 +94,11 @@ class _PoolState:
 
 
 class AsyncPool:
-    """A pool that belongs to one event loop."""
+    """A pool that belongs to one event loop.
+
+    A call that ends with no other under way keeps its connection for the next, for up to a second.
+    That spares a lone caller the cost of psycopg-pool.
+    """
 
     def __init__(self, endpoint: Endpoint, schema: Schema, size: int) -> None:
         self.state = _PoolState(endpoint, schema, size)
@@ -100,6 +106,10 @@ class AsyncPool:
             connection_class=_AsyncConnection, open=False, **self.state.pool_options()
         )
         self._is_new = True
+        self._sharing = AsyncSharing(size)
+        self._calls = 0
+        self._kept: _AsyncConnection | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self.state.retire = self._retire
 
     def _retire(self) -> None:
@@ -115,25 +125,52 @@ class AsyncPool:
 
     async def close(self) -> None:
         await self._pool.close(1)
+        await self._return_kept()
+
+    async def _return_kept(self) -> None:
+        connection, self._kept = self._kept, None
+        if connection is not None:
+            await self._pool.putconn(connection)
+
+    def _stop_keeping(self) -> None:
+        self._timer = None
+        if self._kept is not None:
+            self._returning = asyncio.create_task(self._return_kept())
 
     async def _get_live(self) -> _AsyncConnection:
-        while not is_alive(connection := await self._pool.getconn()):
+        kept, self._kept = self._kept, None
+        connection = kept or await self._pool.getconn()
+        while not is_alive(connection):
             await self._pool.putconn(connection)
+            connection = await self._pool.getconn()
         return connection
 
-    async def execute(self, step: Statement) -> Rows:
+    def execute(self, step: Statement) -> Awaitable[Rows]:
+        return self._send(step) if step.share is None else self._sharing.execute(step, self._send)
+
+    async def _send(self, step: Statement | LateStatement) -> Rows:
         connection = None
+        self._calls += 1
         try:
             if self._is_new:
                 await self._pool.open()
                 self._is_new = False
             connection = await self._get_live()
-            return await drivers.execute_async(connection, step, self.state.schema)
+            if not (ready := step() if callable(step) else step):
+                return []
+            return await drivers.execute_async(connection, ready, self.state.schema)
         except psycopg.Error as error:
             raise self.state.translate_error(error, connection) from _cause(error)
         finally:
-            if connection is not None:
+            self._calls -= 1
+            if connection is None:
+                pass
+            elif self._calls or self._pool.closed or not is_ready(connection):
                 await self._pool.putconn(connection)
+            else:
+                self._kept = connection
+                if self._timer is None:
+                    self._timer = asyncio.get_running_loop().call_later(1, self._stop_keeping)
 
 
 def _cause(error: psycopg.Error) -> psycopg.Error | None:

@@ -82,12 +82,13 @@ def execute(connection: psycopg.Connection[Any], step: Statement, schema: Schema
     while True:
         try:
             if preamble and (ahead := preamble.before(sql)):
+                ahead += [prepared.time_limit(step.time_limit)] if step.time_limit else []
                 with connection.pipeline():
                     for each in ahead:
                         connection.execute(each, prepare=False)
                     cursor = connection.execute(sql, step.params, prepare=False, binary=True)
             elif step.is_prepared:
-                return prepared.execute(connection, sql, step.params)
+                return prepared.execute(connection, sql, step.params, step.time_limit)
             else:
                 cursor = connection.execute(sql, step.params, prepare=False, binary=True)
             return cursor.fetchall() if cursor.description else []
@@ -103,12 +104,13 @@ async def execute_async(
     while True:
         try:
             if preamble and (ahead := preamble.before(sql)):
+                ahead += [prepared.time_limit(step.time_limit)] if step.time_limit else []
                 async with connection.pipeline():
                     for each in ahead:
                         await connection.execute(each, prepare=False)
                     cursor = await connection.execute(sql, step.params, prepare=False, binary=True)
             elif step.is_prepared:
-                return await prepared.execute_async(connection, sql, step.params)
+                return await prepared.execute_async(connection, sql, step.params, step.time_limit)
             else:
                 cursor = await connection.execute(sql, step.params, prepare=False, binary=True)
             return await cursor.fetchall() if cursor.description else []

@@ -149,8 +149,12 @@ def translate(error: BaseException, schema: Schema, connected: bool = True) -> C
     if code == "25006":
         return DatabaseUnavailable(f"the database is read-only: {message}", code)
     if code.startswith(("08", "57P")) if code else isinstance(error, psycopg.OperationalError):
-        return DatabaseUnavailable(
-            f"the connection to PostgreSQL was lost, so a write may or may not have committed: {message}",
-            code,
-        )
+        return connection_lost(message, code)
     return DatabaseError(message, code)
+
+
+def connection_lost(message: str, code: str | None) -> DatabaseUnavailable:
+    return DatabaseUnavailable(
+        f"the connection to PostgreSQL was lost, so a write may or may not have committed: {message}",
+        code,
+    )

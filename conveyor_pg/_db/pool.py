@@ -18,8 +18,9 @@ from typing import Any
 import psycopg
 
 from conveyor_pg._db import drivers
-from conveyor_pg._db.endpoint import Endpoint, translate
+from conveyor_pg._db.endpoint import Endpoint, connection_lost, translate
 from conveyor_pg._db.session import begin_setup, finish_setup, is_alive, split_role
+from conveyor_pg._db.sharing import LateStatement, Sharing
 from conveyor_pg._ops import Rows, Statement
 from conveyor_pg._sql import Schema
 from conveyor_pg.errors import ConveyorError, DatabaseUnavailable
@@ -28,6 +29,7 @@ WAIT_SECONDS = 30
 IDLE_SECONDS = 60
 
 Connection = psycopg.Connection[Any]
+_IDLE = psycopg.pq.TransactionStatus.IDLE
 
 # Pools are closed by weakref's exit hook, which the first `finalize` registers. Exit hooks run in
 # reverse order, so registering it now makes it run after those that let workers finish their jobs.
@@ -49,6 +51,8 @@ def translate_failure(
     ours = translate(error, schema)
     if isinstance(ours, DatabaseUnavailable):
         connection.pgconn.finish()
+    elif connection.closed:  # Whatever the server's last words were, it may have committed.
+        return connection_lost(str(ours), error.sqlstate)
     return ours
 
 
@@ -62,15 +66,20 @@ class Pool:
         self._waiters: deque[Future[Connection | None]] = deque()
         self._open: set[Connection] = set()
         self._unopened = size
+        self._sharing = Sharing(size)
         self._timer: threading.Timer | None = None
         self.failure: ConveyorError | None = None
         """Why the pool is finished. Its callers get this, and the next call makes a new pool."""
         weakref.finalize(self, _close_idle, self._idle, os.getpid())
 
     def execute(self, step: Statement) -> Rows:
+        return self._send(step) if step.share is None else self._sharing.execute(step, self._send)
+
+    def _send(self, step: Statement | LateStatement) -> Rows:
         connection = self._get()
         try:
-            return drivers.execute(connection, step, self._schema)
+            ready = step() if callable(step) else step
+            return drivers.execute(connection, ready, self._schema) if ready else []
         except psycopg.Error as error:
             raise translate_failure(error, connection, self._schema) from error
         finally:
@@ -153,7 +162,7 @@ class Pool:
 
     def _put(self, connection: Connection | None) -> None:
         with self._lock:
-            if connection is not None and (self.failure or not _is_ready(connection)):
+            if connection is not None and (self.failure or not is_ready(connection)):
                 connection.close()
                 self._open.remove(connection)
                 connection = None
@@ -192,9 +201,9 @@ class Pool:
                 self._shrink_later()
 
 
-def _is_ready(connection: Connection) -> bool:
+def is_ready(connection: psycopg.BaseConnection[Any]) -> bool:
     """False if it is closed, or if an interrupted call has left it in the middle of something."""
-    return connection.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE
+    return connection.pgconn.transaction_status == _IDLE
 
 
 def _close_idle(idle: deque[tuple[Connection, float]], owner_pid: int) -> None:

@@ -27,15 +27,18 @@ _Steps = Generator[bool, None, T]
 _Params = dict[str, str | None]
 
 _PLACEHOLDER = re.compile(r"%\((\w+)\)s")
+_PIPELINE_SYNC = pq.ExecStatus.PIPELINE_SYNC
 _CANCEL_SECONDS = 5.0
 _LONGEST_WAIT = 0.1  # Closing a connection does not wake whoever waits on its socket.
 _prepared: WeakKeyDictionary[psycopg.BaseConnection[Any], set[bytes]] = WeakKeyDictionary()
 
 
-def execute(connection: psycopg.Connection[Any], sql: str, params: _Params) -> Rows:
+def execute(
+    connection: psycopg.Connection[Any], sql: str, params: _Params, limit: str | None = None
+) -> Rows:
     pgconn = connection.pgconn
     try:
-        return _run(pgconn, _exchange(connection, sql, params))
+        return _run(pgconn, _exchange(connection, sql, params, limit))
     except BaseException:
         if _is_busy(pgconn):  # It was interrupted, and the statement must not run on unseen.
             try:
@@ -48,11 +51,11 @@ def execute(connection: psycopg.Connection[Any], sql: str, params: _Params) -> R
 
 
 async def execute_async(
-    connection: psycopg.AsyncConnection[Any], sql: str, params: _Params
+    connection: psycopg.AsyncConnection[Any], sql: str, params: _Params, limit: str | None = None
 ) -> Rows:
     pgconn = connection.pgconn
     try:
-        return await _run_async(pgconn, _exchange(connection, sql, params))
+        return await _run_async(pgconn, _exchange(connection, sql, params, limit))
     except GeneratorExit:  # The task is being destroyed, and can await nothing more.
         raise
     except BaseException:
@@ -67,7 +70,9 @@ async def execute_async(
 
 
 def _is_busy(pgconn: pq.abc.PGconn) -> bool:
-    return pgconn.transaction_status == pq.TransactionStatus.ACTIVE
+    return pgconn.transaction_status == pq.TransactionStatus.ACTIVE or (
+        pgconn.status == pq.ConnStatus.OK and bool(pgconn.pipeline_status)
+    )
 
 
 def _close_if_busy(pgconn: pq.abc.PGconn) -> None:
@@ -123,22 +128,41 @@ def _compile(sql: str) -> tuple[bytes, bytes, list[str]]:
     return b"conveyor_pg_" + sha256(query).hexdigest()[:16].encode(), query, params
 
 
-def _exchange(connection: psycopg.BaseConnection[Any], sql: str, params: _Params) -> _Steps[Rows]:
+def time_limit(limit: str) -> str:
+    """Limits the next statement of its pipeline, and the waits for locks in their commit.
+
+    Unlike a cancel from here, this cannot cut short a commit's wait for a synchronous replica.
+    """
+    return (
+        f"select set_config('statement_timeout', '{limit}', true), "
+        f"set_config('lock_timeout', '{limit}', true)"
+    )
+
+
+def _exchange(
+    connection: psycopg.BaseConnection[Any], sql: str, params: _Params, limit: str | None
+) -> _Steps[Rows]:
     name, query, order = _compile(sql)
     pgconn = connection.pgconn
     values = [None if (value := params[key]) is None else value.encode() for key in order]
-    if connection.prepare_threshold is None:  # behind a pooler
-        pgconn.send_query_params(query, values)
-    else:
-        if name not in _prepared.get(connection, ()):
-            pgconn.send_prepare(name, query)
-            # An earlier call may have been interrupted just after it prepared the statement.
-            with suppress(psycopg.errors.DuplicatePreparedStatement):
-                yield from _read_reply(pgconn)
-            _prepared.setdefault(connection, set()).add(name)
+    is_direct = connection.prepare_threshold is not None  # and not behind a pooler
+    if is_direct and name not in _prepared.get(connection, ()):
+        pgconn.send_prepare(name, query)
+        # An earlier call may have been interrupted just after it prepared the statement.
+        with suppress(psycopg.errors.DuplicatePreparedStatement):
+            yield from _read_reply(pgconn)
+        _prepared.setdefault(connection, set()).add(name)
+    if limit:
+        pgconn.enter_pipeline_mode()
+        pgconn.send_query_params(time_limit(limit).encode(), None)
+    if is_direct:
         pgconn.send_query_prepared(name, values)
+    else:
+        pgconn.send_query_params(query, values)
+    if limit:
+        pgconn.pipeline_sync()
     results = yield from _read_reply(pgconn)
-    return [(results[0].get_value(0, 0),)]
+    return [(results[-1].get_value(0, 0),)]
 
 
 def _read_reply(pgconn: pq.abc.PGconn) -> _Steps[list[pq.abc.PGresult]]:
@@ -153,8 +177,14 @@ def _read_reply(pgconn: pq.abc.PGconn) -> _Steps[list[pq.abc.PGresult]]:
                 yield False
                 pgconn.consume_input()
             if (result := pgconn.get_result()) is None:
-                break
-            results.append(result)
+                if not pgconn.pipeline_status:
+                    break
+                if pgconn.status != pq.ConnStatus.OK:
+                    raise psycopg.OperationalError("the connection is closed")
+            elif result.status == _PIPELINE_SYNC:
+                pgconn.exit_pipeline_mode()
+            else:
+                results.append(result)
     except psycopg.OperationalError:
         _raise_any_error(results)  # The server may have said why it was closing the connection.
         raise

@@ -11,7 +11,10 @@ from collections.abc import Generator
 from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    from conveyor_pg._ops.enqueue.merging import Share
 
 T = TypeVar("T")
 Rows = list[tuple[Any, ...]]
@@ -25,6 +28,10 @@ class Statement(NamedTuple):
     # On our own connections, such a statement is prepared and skips psycopg's adaptation. It must
     # take text, return one text value, and have a plan that cannot go stale.
     is_prepared: bool = False
+    # On our own connections, a statement that has one of these may be merged with other callers'.
+    share: "Share | None" = None
+    # On our own connections, the server gives up on it after this long, unless it is committing.
+    time_limit: str | None = None
 
 
 class Wait(NamedTuple):

@@ -8,13 +8,13 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from conveyor_pg import _checks, _payloads
 from conveyor_pg._ops import Op, Statement, T, load_sql
 from conveyor_pg._ops.enqueue import encoding
 from conveyor_pg._ops.enqueue.encoding import Batch, check_meta, is_stream
+from conveyor_pg._ops.enqueue.merging import MAX_SHARE_BYTES, decode_receipt
 from conveyor_pg._ops.jobs.rows import job_from_row, select_jobs
 from conveyor_pg.errors import InvalidType, InvalidValue
 from conveyor_pg.values.directives import Unrecoverable
@@ -26,8 +26,8 @@ from conveyor_pg.values.options import DEFAULT_MAX_ATTEMPTS, NewJob
 MAX_STEP_JOBS = 20_000
 MAX_STEP_BYTES = 16 * 1024 * 1024
 
-_decode_reply = msgspec.json.Decoder(tuple[int, list[int]]).decode
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
 
 
 def add_job(
@@ -143,13 +143,15 @@ def _for_queue(queue_name: str, new: NewJob) -> NewJob:
 
 
 def _insert(queue_name: str, batch: Batch) -> Op[list[Job[Any]]]:
+    is_small = len(batch.data) == 1 and batch.size <= MAX_SHARE_BYTES
+    share = (queue_name, batch.runs[0]) if is_small else None
     if simple := batch.as_simple_job(queue_name):
-        [(reply,)] = yield Statement(load_sql("enqueue/add_job"), simple, is_prepared=True)
+        [(reply,)] = yield Statement(load_sql("enqueue/add_job"), simple, True, share)
         return _as_added(queue_name, batch, reply)
     params = {"queue": queue_name, "chunks": batch.encode()}
     if not batch.has_keys:
         sql = load_sql("enqueue/add_chunks" if batch.is_chunked else "enqueue/add_jobs")
-        [(reply,)] = yield Statement(sql, params, is_prepared=True)
+        [(reply,)] = yield Statement(sql, params, True, share)
         return _as_added(queue_name, batch, reply)
     jobs = []
     rows = yield select_jobs("enqueue/add_deduplicated_jobs", **params)
@@ -161,8 +163,8 @@ def _insert(queue_name: str, batch: Batch) -> Op[list[Job[Any]]]:
 
 def _as_added(queue_name: str, batch: Batch, reply: str) -> list[Job[Any]]:
     """The jobs as the database made them, from their ids and its clock."""
-    microseconds, ids = _decode_reply(reply)
-    now = _EPOCH + timedelta(microseconds=microseconds)
+    microseconds, ids = decode_receipt(reply)
+    now = _EPOCH + _MICROSECOND * microseconds
     jobs: list[Job[Any]] = []
     data = batch.data
     for run in batch.runs:
@@ -178,9 +180,12 @@ def _as_added(queue_name: str, batch: Batch, reply: str) -> list[Job[Any]]:
             ends = (run.expires_at, run.expires and now + timedelta(seconds=run.expires))
             first.expires_at = min(end for end in ends if end)
         jobs.append(first)
-        rest = range(start + 1, start + len(run.data))
         if run.groups:
             first.group, first.ordered = run.groups[0], run.ordered
+        if len(run.data) == 1:
+            continue
+        rest = range(start + 1, start + len(run.data))
+        if run.groups:
             groups = zip(rest, run.groups[1:], strict=True)
             jobs += [replace(first, id=ids[n], data=data[n], group=group) for n, group in groups]
         else:
