@@ -2,7 +2,7 @@
 
 While few are adding, each sends its own statement. Beyond that, a caller joins the open party, or
 opens one. A party has a thread or a task of its own, so nothing that befalls a caller can stop it.
-It takes members until it has a connection, and waits for no timer and for no other party.
+It takes members until it has a connection, and never waits for more to come.
 """
 
 import _thread
@@ -20,7 +20,8 @@ from conveyor_pg.errors import ConveyorError, DatabaseUnavailable
 
 LateStatement = Callable[[], Statement | None]  # A pool calls it once it has a connection.
 
-_FEW = 4  # Up to this many callers gain less from sharing than a party costs.
+_FEW = 10  # Up to this many callers gain less from sharing than a party costs.
+_TURN_SECONDS = 0.02
 _OPEN_SECONDS = 1  # Members share one wait for a connection, so none may join it much later.
 _SETTLE_SECONDS = 1  # An interrupted member waits this long, so that its next add comes after.
 
@@ -120,6 +121,12 @@ def _error_for_all(error: BaseException, was_sent: bool) -> ConveyorError | None
 class Sharing(_Sharing):
     """For threads, and for the greenlets that gevent makes of them."""
 
+    def __init__(self, pool_size: int) -> None:
+        super().__init__(pool_size)
+        # Threads arrive one by one, where tasks arrive in bursts. Their parties would be too small
+        # to pay for a thread if each went at once, so two take turns unless those are slow.
+        self._turns = threading.Semaphore(2)
+
     def execute(self, step: Statement, send: Callable[[Statement | LateStatement], Rows]) -> Rows:
         assert step.share is not None
         self._callers.append(None)
@@ -144,10 +151,14 @@ class Sharing(_Sharing):
     def _start(self, party: _Party, send: Callable[[LateStatement], Rows]) -> None:
         def run() -> None:
             reply: Rows | BaseException
+            has_turn = False
             try:
+                has_turn = self._turns.acquire(timeout=_TURN_SECONDS)
                 reply = send(lambda: self._statement(party))
             except BaseException as error:
                 reply = error
+            if has_turn:
+                self._turns.release()
             self._settle(party, reply)
 
         _thread.start_new_thread(run, ())  # Thread.start would wait for it, under our lock.
