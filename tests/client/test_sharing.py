@@ -30,7 +30,7 @@ TRIGGER = """
     end $$;
     create trigger meddle before insert on conveyor.jobs for each row execute function public.meddle()
 """
-BLOCKED = """select from pg_stat_activity
+BLOCKED = """select pid from pg_stat_activity
              where datname = current_database() and wait_event = 'advisory'"""
 
 
