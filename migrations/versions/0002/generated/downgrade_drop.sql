@@ -94,7 +94,7 @@ drop view conveyor.group_pause_status;
 
 drop function conveyor.count_covered(text,text,text,boolean);
 
-drop function conveyor.get_groups(text,integer);
+drop function conveyor.get_groups(text,integer,text);
 
 drop function conveyor.count_grouped(text);
 
@@ -601,6 +601,8 @@ drop function conveyor.next_pause_expiry();
 drop function conveyor.resume_group(text,text,text,text,text,boolean,text,interval);
 
 drop function conveyor.pause_group(text,text,text,text,timestamp with time zone,text,text);
+
+drop function conveyor.has_any_pause();
 
 drop function conveyor.lift_pauses(text,text,text,text,text,boolean,text,interval);
 

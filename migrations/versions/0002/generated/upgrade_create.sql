@@ -615,6 +615,14 @@ exception when lock_not_available then
     conveyor.describe_target(queue, name, wanted_group));
 end $$;
 
+-- It is volatile, so it sees what the calling statement has just lifted.
+create function conveyor.has_any_pause() returns boolean language plpgsql
+set enable_seqscan = off set enable_sort = off set jit = off as $$
+begin
+  return (select min(queue_name) from conveyor.paused_job_names) is not null
+      or (select min(group_name) from conveyor.paused_groups) is not null;
+end $$;
+
 create or replace function conveyor.pause(
   queue_name text, job_name text default '__all__', reason text default null,
   expires_at timestamptz default null, hold text default 'default', actor text default null
@@ -695,8 +703,9 @@ begin
          -- The hold of an ordered job also ends by itself, in a trigger on that job.
          case when expired or conveyor.is_order_hold(ended.paused_by, ended.hold) and pg_trigger_depth() > 1
               then ended.paused_by else conveyor.actor() end,
+         -- Whoever resumes must not seem to have given the pause's reason. An ordered job's hold has no other entry.
          coalesce(case when not expired then nullif(current_setting('conveyor_pg.reason', true), '') end,
-                  ended.reason),
+                  case when expired or conveyor.is_order_hold(ended.paused_by, ended.hold) then ended.reason end),
          ended.queue_name, ended.job_name, ended.hold, ended.expires_at, nullif(its_group, '__all__')
   from coalesce(ended.expires_at <= clock_timestamp(), false) expired;
 end $$;
@@ -6440,7 +6449,8 @@ begin
 end $$;
 
 -- The busiest groups of a queue, by their unfinished jobs. `total_groups` counts those left out too.
-create function conveyor.get_groups(queue_name text, most integer default 50) returns table (
+-- With `containing`, only those whose names have that text in any letter case, and an exact match first.
+create function conveyor.get_groups(queue_name text, most integer default 50, containing text default '') returns table (
   group_name text, waiting bigint, held bigint, delayed bigint, running bigint, failed bigint, paused boolean,
   concurrency integer, rate text, failed_job_id bigint, total_groups bigint
 ) language plpgsql stable rows 50 set enable_seqscan = off set enable_nestloop = off set jit = off
@@ -6468,8 +6478,10 @@ begin
              (select min(conveyor.failed_job_of(hold, paused_by))
               from conveyor.group_pauses_covering(queue, '__all__', group_name)),
              (select count(*) from counted)
-      from (select * from counted order by unfinished desc, failed desc, group_name limit most) busiest
-      order by unfinished desc, failed desc, group_name;
+      from (select * from counted
+            where containing = '' or strpos(lower(group_name collate "default"), lower(containing)) > 0
+            order by group_name <> containing, unfinished desc, failed desc, group_name limit most) busiest
+      order by group_name <> containing, unfinished desc, failed desc, group_name;
   end if;
 end $$;
 
@@ -6770,18 +6782,19 @@ create function conveyor.sample_uncounted(queue text, wanted text, since timesta
 returns table (job conveyor.sampled_job, is_estimate boolean) language plpgsql stable
 set enable_seqscan = off set enable_bitmapscan = off set jit = off set plan_cache_mode = force_custom_plan as $$
 declare
-  starts constant jsonb := (select jsonb_object_agg(queue_name, start) from conveyor.uncounted_from(queue, since));
-  queues constant text[] := array(select jsonb_object_keys(starts));
+  queues text[] collate "C";  -- in order, so that width_bucket() finds a queue's place in `starts`
+  starts timestamptz[];
   until constant timestamptz := date_bin(step, statement_timestamp(), 'epoch') + step;
   crowded text[] := '{}';
   crowd record;
 begin
+  select array_agg(queue_name order by queue_name collate "C"), array_agg(start order by queue_name collate "C")
+  into queues, starts from conveyor.uncounted_from(queue, since);
   for crowd in
     select j.state, min(s.weight) as weight, array_agg(j.location) as locations
     from conveyor.sample_pages() s, lateral (select (s.job).*) j
     where not is_exact and queue in (j.queue_name, '__all__') and wanted in (j.name, '__all__')
-      and (j.state = 'waiting' or j.finished_at >= since and j.finished_at < until
-                                  and j.finished_at >= (starts ->> j.queue_name)::timestamptz)
+      and (j.state = 'waiting' or j.finished_at >= starts[width_bucket(j.queue_name::text, queues)] and j.finished_at < until)
     group by 1 having sum(s.weight) >= conveyor.least_crowd() and conveyor.is_evidence(count(*), count(distinct page))
   loop
     crowded := crowded || crowd.state::text;
@@ -6805,8 +6818,8 @@ begin
     where wanted = '__all__' or name = wanted group by came, went
     union all
     select ('', j.state, j.due_at, j.started_at, j.finished_at, j.weight)::conveyor.sampled_job, false
-    from unnest('{completed,failed,cancelled}'::text[]) ending, unnest(queues) q,
-         conveyor.sample_finished(q, wanted, ending, (starts ->> q)::timestamptz, until, step) j
+    from unnest('{completed,failed,cancelled}'::text[]) ending, unnest(queues, starts) q (queue_name, start),
+         conveyor.sample_finished(q.queue_name, wanted, ending, q.start, until, step) j
     where ending <> all (crowded);
 end $$;
 
@@ -7674,7 +7687,7 @@ begin
     'usage on schema conveyor',
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
     'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits, conveyor.job_aliases',
-    'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries',
+    'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries, conveyor.spent_canaries',
     'select on conveyor.job_times, conveyor.job_statistics, conveyor.statistics_marks',
     'select on conveyor.group_breaker_status, conveyor.expiries']
   loop
