@@ -182,6 +182,8 @@ class Tour:
         self._fetch()
 
     def add(self):
+        runs = '[{"queue_name": "q", "name": "soon", "data": [1]}]'
+        self._send("enqueue/add_merged_jobs", runs=runs, count="1")
         with self._monkeypatch.context() as patch:
             patch.setattr(encoding, "_CHUNK_BYTES", 1)
             self._queue.add_bulk([NewJob("soon", 1), NewJob("soon", 2)])
