@@ -136,3 +136,16 @@ def test_a_long_change_shows_progress_and_says_what_was_done_when_a_proxy_gives_
     expect(dialog.get_by_role("alert")).to_contain_text("Cancelled 2 jobs so far")
     dialog.get_by_role("button").last.click()
     expect(page.get_by_role("status")).to_contain_text("Cancelled 4 jobs.")
+
+
+def test_a_list_flags_a_dead_workers_job_and_a_cut_error_leads_to_the_whole(visit, sync_app, sql):
+    sync_app.queue().add_bulk([NewJob("a")] * 2)
+    fail(sql, "id = 1", message="long " * 200 + "and its end")
+    sql("""update conveyor.jobs set state = 'active', worker_id = 'dead', cancel_requested = true
+           where id = 2""")
+    page = visit()
+    page.goto(page.home + "jobs")
+    flags = page.locator("tbody tr").first.locator(".badge")
+    expect(flags).to_have_text(["active", "Asked to stop", "Its worker is gone"])
+    page.get_by_role("link", name="The whole error of job 1").click()
+    expect(page.locator("#errors").get_by_text("and its end").last).to_be_visible()
