@@ -1563,6 +1563,17 @@ begin
   return conveyor.receipt(array[added]);
 end $$;
 
+-- For the adds of several callers, who tell their jobs apart by position.
+create function conveyor.insert_merged_jobs(runs jsonb, expected integer) returns text language plpgsql as $$
+declare
+  ids constant bigint[] := conveyor.insert_jobs(null, runs);
+begin
+  if cardinality(ids) is distinct from expected then
+    raise exception 'a trigger skipped one of these jobs';
+  end if;
+  return conveyor.receipt(ids);
+end $$;
+
 -- `chunks` has an array of runs on each line. A run's `parent` is the position of an earlier job, and the
 -- jobs of a run that has none are children of `above`.
 create function conveyor.insert_flows(chunks text, above bigint) returns bigint[] language plpgsql as $$
