@@ -9,27 +9,40 @@ import click
 import conveyor_pg
 from conveyor_pg import ConveyorError, Store
 from conveyor_pg.cli.app import (
+    Databases,
     Exit,
     configure_logging,
-    database_options,
     exit_on_termination,
     json_option,
     main,
+    with_databases,
     with_store,
 )
 from conveyor_pg.cli.output import print_json, say
-from conveyor_pg.doctor import examine
+from conveyor_pg.cli.shards import one_by_one
+from conveyor_pg.doctor import Finding, examine
 from conveyor_pg.embedded import LocalPostgres, is_root
 
 
 @main.command()
-@database_options
-def migrate(url: str | None, schema: str | None) -> None:
+@json_option
+@with_databases
+def migrate(databases: Databases, as_json: bool) -> None:
     """Create or upgrade the tables, while the queues keep running."""
     configure_logging()
     logging.getLogger("conveyor_pg.schema").setLevel(logging.INFO)  # which names each step
-    conveyor_pg.migrate(url, schema=schema)
-    say("The schema is up to date.")
+
+    def migrate_one(index: int) -> str:
+        url, schema = databases[index]
+        conveyor_pg.migrate(url, schema=schema)
+        if not as_json:
+            say("The schema is up to date.")
+        return "up to date"
+
+    if databases[1:]:
+        one_by_one(databases, migrate_one, "migrate", "The schema is up to date", as_json)
+    elif (result := migrate_one(0)) and as_json:
+        print_json(result)
 
 
 @main.command()
@@ -70,17 +83,32 @@ def dev(data_dir: Path | None, port: int | None) -> None:
 
 
 @main.command()
-@click.option("--listen-url", help="The store's listen_url, if it has one.")
+@click.option(
+    "--listen-url", multiple=True, help="The store's listen_url, if it has one. One for each --url."
+)
 @json_option
-@database_options
-def doctor(url: str | None, schema: str | None, listen_url: str | None, as_json: bool) -> None:
+@with_databases
+def doctor(databases: Databases, listen_url: tuple[str, ...], as_json: bool) -> None:
     """Check the database for what makes a queue slow or stuck. Exits 1 if it finds any."""
-    findings = examine(url, schema=schema, listen_url=listen_url)
-    if as_json:
-        print_json(findings)
-    for finding in [] if as_json else findings:
-        say(f"{'PROBLEM' if finding.remedy else 'ok':8}{finding.check}: {finding.message}")
-        if finding.remedy:
-            say(f"{'':8}Remedy: {finding.remedy}")
+    if databases[1:] and len(listen_url) not in (0, len(databases)):
+        raise click.UsageError("give --listen-url once for each --url, or not at all")
+    listen_urls = listen_url[-len(databases) :] or (None,) * len(databases)
+
+    def examine_one(index: int) -> list[Finding]:
+        url, schema = databases[index]
+        findings = examine(url, schema=schema, listen_url=listen_urls[index])
+        for finding in [] if as_json else findings:
+            say(f"{'PROBLEM' if finding.remedy else 'ok':8}{finding.check}: {finding.message}")
+            if finding.remedy:
+                say(f"{'':8}Remedy: {finding.remedy}")
+        return findings
+
+    if databases[1:]:
+        found = one_by_one(databases, examine_one, "run the checks", "They ran", as_json)
+        findings = [finding for each in found.values() for finding in each]
+    else:
+        findings = examine_one(0)
+        if as_json:
+            print_json(findings)
     if any(finding.remedy for finding in findings):
         sys.exit(Exit.FAILED)

@@ -17,12 +17,15 @@ from conveyor_pg import (
     InvalidValue,
     NotFound,
     SchemaError,
+    ShardError,
+    Shards,
     Store,
     WaitTimeout,
 )
 from conveyor_pg._display import printable
 
 Command = Callable[..., None]
+Databases = list[tuple[str | None, str | None]]
 
 
 class Exit(IntEnum):
@@ -48,6 +51,13 @@ _EXIT_FOR = {
 def report(error: ConveyorError) -> Exit:
     for line in (f"Error: {error}", *getattr(error, "__notes__", ())):
         click.echo(printable(line, keep_lines=True), err=True)
+    return exit_code(error)
+
+
+def exit_code(error: BaseException) -> Exit:
+    if isinstance(error, ShardError):
+        codes = set(map(exit_code, error.errors.values()))
+        return Exit.NO_DATABASE if codes == {Exit.NO_DATABASE} else Exit.FAILED
     return _EXIT_FOR.get(type(error), Exit.FAILED)
 
 
@@ -117,10 +127,56 @@ def main() -> None:
     """
 
 
+def _only_one(context: click.Context, option: click.Parameter, urls: tuple[str, ...]) -> str | None:
+    if urls[1:]:
+        raise click.UsageError(
+            "this command takes one --url, so run it once for each database. Only pause, resume, "
+            "status, migrate and doctor take several"
+        )
+    return urls[0] if urls else None
+
+
+_URL_HELP = "The database, if not the one in the environment."
+_SCHEMA_HELP = "Our schema, if not CONVEYOR_SCHEMA or `conveyor`."
+
+
 def database_options(command: Command) -> Command:
-    url = click.option("--url", help="The database, if not the one in the environment.")
-    schema = click.option("--schema", help="Our schema, if not CONVEYOR_SCHEMA or `conveyor`.")
-    return url(schema(command))
+    url = click.option("--url", multiple=True, callback=_only_one, help=_URL_HELP)
+    return url(click.option("--schema", help=_SCHEMA_HELP)(command))
+
+
+def with_databases(command: Command) -> Command:
+    """Passes the command a list of each database's URL and schema as its first argument."""
+
+    @functools.wraps(command)
+    def run(url: tuple[str, ...], schema: tuple[str, ...], **arguments: object) -> None:
+        if url[1:] and not all(map(str.strip, url)):  # It would stand for the environment's.
+            raise click.UsageError("one --url is empty: is a shell variable not set?")
+        urls = url or (None,)
+        if not url[1:] or not schema[1:]:
+            schemas = (schema[-1:] or (None,)) * len(urls)
+        elif len(schemas := schema) != len(urls):
+            raise click.UsageError("give --schema once, or once for each --url")
+        command(list(zip(urls, schemas, strict=True)), **arguments)
+
+    url = click.option("--url", multiple=True, help=f"{_URL_HELP} Repeat it for each shard.")
+    schema = click.option(
+        "--schema", multiple=True, help=f"{_SCHEMA_HELP} Once, or for each --url."
+    )
+    return url(schema(run))
+
+
+def with_store_or_shards(command: Command) -> Command:
+    """As `with_store`, but several --url options make the first argument a `Shards`."""
+
+    @functools.wraps(command)
+    def run(databases: Databases, **arguments: object) -> None:
+        configure_logging()
+        stores = [Store(url, schema=schema) for url, schema in databases]
+        with Shards(*stores) if stores[1:] else stores[0] as opened:
+            command(opened, **arguments)
+
+    return with_databases(run)
 
 
 def with_store(command: Command) -> Command:

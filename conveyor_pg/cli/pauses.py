@@ -2,14 +2,17 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import click
 
-from conveyor_pg import Pause, Queue, RunningJob, Store, WaitTimeout
+from conveyor_pg import Pause, Queue, Resumed, RunningJob, ShardError, Shards, Store, WaitTimeout
 from conveyor_pg._checks import ALL, optional_seconds
-from conveyor_pg.cli.app import Command, Exit, json_option, main, with_store
+from conveyor_pg.cli.app import Command, Exit, json_option, main, with_store_or_shards
 from conveyor_pg.cli.output import cell, console, print_json, say, tell
-from conveyor_pg.client.actions import Reply, pauses, perform
+from conveyor_pg.cli.shards import show_each
+from conveyor_pg.client.actions import Reply, pauses, perform, shards
 from conveyor_pg.values.target import Target
 
 
@@ -44,6 +47,17 @@ def _queue_name(queue: str | None, every_queue: bool, worker: str | None) -> str
     return ALL if queue is None else queue
 
 
+def _only(store: Store | Shards) -> Store:
+    if isinstance(store, Shards):
+        raise click.UsageError("a worker belongs to one database, so give --worker one --url")
+    return store
+
+
+def _how_to_lift(store: Store | Shards, paused: Pause) -> str:
+    where = ", with the same --url options" if isinstance(store, Shards) else ""
+    return f"To lift it{where}: {paused.resume_command}"
+
+
 def _show(reply: Reply, as_json: bool) -> None:
     if as_json:
         print_json(reply.result)
@@ -55,9 +69,9 @@ def _show(reply: Reply, as_json: bool) -> None:
 @click.option("--for", "duration", metavar="30m", help="Resume by itself after this long.")
 @click.option("--wait", is_flag=True, help="Return only when none of these jobs is running.")
 @click.option("--timeout", metavar="5m", help="Give up waiting after this long. The pause stays.")
-@with_store
+@with_store_or_shards
 def pause(
-    store: Store,
+    store: Store | Shards,
     queue: str | None,
     every_queue: bool,
     worker: str | None,
@@ -73,24 +87,29 @@ def pause(
     """Pause a QUEUE, a job name, a group or a worker. Active jobs finish, and no other starts."""
     queue_name = _queue_name(queue, every_queue, worker)
     if worker is not None:
-        return _show(perform(pauses.pause_worker, store, id=worker, reason=reason), as_json)
+        return _show(perform(pauses.pause_worker, _only(store), id=worker, reason=reason), as_json)
     if timeout is not None and not wait:
         raise click.UsageError("--timeout needs --wait; for a pause that ends by itself, use --for")
     limit = optional_seconds("--timeout", timeout)
     where = {"queue_name": queue_name, "job_name": job_name, "group": group, "hold": hold}
-    reply = perform(pauses.pause, store, None, **where, reason=reason, duration=duration)
-    _show(reply, as_json)
-    paused = reply.result
+    if isinstance(store, Shards):
+        call = partial(shards.pause, store, None, **where, reason=reason, duration=duration)
+        reply, *others = show_each(call, tell, as_json).values()
+        if not as_json:
+            say(f"All {len(others) + 1} shards are paused.")
+    else:
+        reply = perform(pauses.pause, store, None, **where, reason=reason, duration=duration)
+        _show(reply, as_json)
     if not as_json:
-        say(f"To lift it: {paused.resume_command}")
+        say(_how_to_lift(store, reply.result))
     if wait:
-        _wait(store if paused.queue_name is None else Queue(queue_name, store=store), paused, limit)
+        _wait(store, reply.result, limit)
         if not as_json:
             say("Idle: none of these jobs is running.")
     return None
 
 
-def _wait(scope: Store | Queue, paused: Pause, limit: float | None) -> None:
+def _wait(store: Store | Shards, paused: Pause, limit: float | None) -> None:
     errors = console(stderr=True)
     counts: list[int] = []
 
@@ -104,10 +123,17 @@ def _wait(scope: Store | Queue, paused: Pause, limit: float | None) -> None:
             )
             spinner.update(line) if errors.is_terminal else errors.print(line)
 
+    wait: Callable[..., None]
+    if isinstance(store, Shards):
+        wait = partial(store.wait_until_idle, paused.queue_name or ALL)
+    elif paused.queue_name is None:
+        wait = store.wait_until_idle
+    else:
+        wait = Queue(paused.queue_name, store=store).wait_until_idle
     try:
         with errors.status("Waiting for running jobs") as spinner:
-            scope.wait_until_idle(paused.job_name, limit, group=paused.group, on_progress=show)
-    except WaitTimeout as error:
+            wait(paused.job_name, limit, group=paused.group, on_progress=show)
+    except (WaitTimeout, ShardError) as error:
         error.add_note("The pause stays in force.")
         raise
 
@@ -116,9 +142,9 @@ def _wait(scope: Store | Queue, paused: Pause, limit: float | None) -> None:
 @target_options
 @click.option("--force", is_flag=True, help="Lift every hold on this target.")
 @click.option("--ramp", metavar="5m", help="Start slowly, and reach full speed over this time.")
-@with_store
+@with_store_or_shards
 def resume(
-    store: Store,
+    store: Store | Shards,
     queue: str | None,
     every_queue: bool,
     worker: str | None,
@@ -133,23 +159,27 @@ def resume(
     """Lift one hold on a QUEUE, a job name, a group or a worker, and say what still holds the jobs."""
     queue_name = _queue_name(queue, every_queue, worker)
     if worker is not None:
-        reply = perform(pauses.resume_worker, store, id=worker, reason=reason)
+        reply = perform(pauses.resume_worker, _only(store), id=worker, reason=reason)
         _show(reply, as_json)
         sys.exit(Exit.STILL_PAUSED if reply.result.paused else 0)
-    resumed = store.resume_job_name(
-        queue_name, job_name, group=group, reason=reason, hold=hold, force=force, ramp=ramp
-    )
-    if as_json:
-        print_json(resumed)
-    else:
+
+    def show(resumed: Resumed) -> None:
         target = Target.parse(queue, job_name, group)
         reply = pauses.describe_resume(target, None if force else hold, ramp, resumed)
-        for line in (
-            reply.message,
-            *reply.warnings,
-        ):  # What still holds the jobs is the answer itself.
+        # What still holds the jobs is the answer itself, so it does not go to stderr.
+        for line in (reply.message, *reply.warnings):
             say(line)
         for remaining in resumed.remaining:
-            say(f"To lift it: {remaining.resume_command}")
-    if resumed.remaining and not resumed.lifted:
+            say(_how_to_lift(store, remaining))
+
+    lift = store.resume if isinstance(store, Shards) else store.resume_job_name
+    call: Callable[[], Any] = partial(
+        lift, queue_name, job_name, group=group, reason=reason, hold=hold, force=force, ramp=ramp
+    )
+    if isinstance(store, Shards):
+        results = list(show_each(call, show, as_json).values())
+    else:
+        results = [call()]
+        (print_json if as_json else show)(results[0])
+    if any(resumed.remaining and not resumed.lifted for resumed in results):
         sys.exit(Exit.STILL_PAUSED)

@@ -20,14 +20,17 @@ from conveyor_pg import (
     PauseStatus,
     Queue,
     Ramp,
+    ShardError,
+    Shards,
     Status,
     Store,
     WorkerInfo,
 )
 from conveyor_pg._checks import ALL
 from conveyor_pg._display import span
-from conveyor_pg.cli.app import json_option, main, with_store
+from conveyor_pg.cli.app import json_option, main, report, with_store, with_store_or_shards
 from conveyor_pg.cli.output import cell, console, name_or_all, print_json, say, table
+from conveyor_pg.cli.shards import show_each
 from conveyor_pg.values.pauses import OfGroups
 
 SHOWN = 10  # rows of a table that could have one for each group
@@ -186,13 +189,40 @@ def render(status: Status) -> RenderableType:
     )
 
 
+def _status_of_shards(shards: Shards, queue: str | None, watch: bool, as_json: bool) -> None:
+    screen = console()
+
+    def read() -> dict[str, Status]:
+        try:
+            return shards.get_status(queue, groups=SHOWN)
+        finally:
+            if watch and not as_json:
+                screen.clear()
+
+    def show() -> None:
+        show_each(read, lambda current: screen.print(render(current), ""), as_json)
+
+    if not watch:
+        return show()
+    with suppress(KeyboardInterrupt):
+        while True:
+            try:
+                show()
+            except ShardError as error:
+                report(error)
+            time.sleep(1)
+
+
 @main.command()
 @click.argument("queue", required=False)
 @click.option("--watch", is_flag=True, help="Refresh every second until Ctrl-C.")
 @json_option
-@with_store
-def status(store: Store, queue: str | None, watch: bool, as_json: bool) -> None:
+@with_store_or_shards
+def status(store: Store | Shards, queue: str | None, watch: bool, as_json: bool) -> None:
     """Show what is paused, what is waiting, and who is working."""
+    if isinstance(store, Shards):
+        _status_of_shards(store, queue, watch, as_json)
+        return
     screen = console()
 
     def show(current: Status) -> None:

@@ -1,5 +1,6 @@
 """Several databases as one: on three servers, of which one goes down and one hangs."""
 
+import json
 import threading
 from contextlib import ExitStack
 
@@ -88,6 +89,8 @@ def test_bad_input_and_a_shard_that_is_given_twice(url):
         assert (b, c) == (f"{a} (schema absent)", "shard 3")
         with pytest.raises(InvalidValue, match="duration"):
             shards.pause("q", duration="soon")
+        with pytest.raises(InvalidValue):  # which only the server refuses
+            Shards(store, Store(lambda: url)).pause("q", " padded")
         with pytest.raises(ShardError) as caught:
             shards.pause("q")
         assert [*caught.value.results] == [a, c] and holds(store) == ["default"]
@@ -201,3 +204,45 @@ def test_one_server_is_down_and_another_hangs(sync_app, local_binaries):
         assert server.password not in f"{caught.value} {caught.value.errors}"
         server.start()
         assert [*shards.pause("q")] == [hangs, down, well]
+
+
+@pytest.mark.slow
+def test_commands_with_several_urls(cli, url, other_url, sync_app):
+    both = ["--url", url, "--url", other_url]
+    absent = ["--url", changed(url, dbname="absent", password="hunter2")]
+    a, b = Shards(Store(url), Store(other_url)).stores
+    sync_app.queue().add("mail")
+
+    def outcomes(*arguments):
+        done = cli(*arguments, "--json")
+        assert "hunter2" not in done.stdout + done.stderr
+        return done.returncode, [entry["error"] is None for entry in json.loads(done.stdout)]
+
+    paused = cli("pause", "q", "--job-name", "mail", "--wait", *both)
+    assert (paused.returncode, paused.stderr) == (0, "")
+    assert f"== {b} ==\nPaused 'mail'" in paused.stdout and "All 2 shards" in paused.stdout
+    partly = cli("pause", "q", *absent, *both)
+    assert partly.returncode == 3 and f"The pause is in force on {a}, {b}." in partly.stderr
+    status = cli("status", *both, *absent)
+    assert status.returncode == 3 and status.stdout.count("Pauses") == 2
+    assert outcomes("resume", "q", *absent, *both) == (3, [True, True, False])
+    assert outcomes("resume", "q", *both) == (5, [True, True])
+    assert cli("resume", "q", "--job-name", "mail", *both).stdout.count("Nothing holds") == 2
+
+    schemas = ["--schema", "conveyor", "--schema", "other"]
+    assert outcomes("status", *both, *schemas) == (3, [True, False])
+    assert outcomes("migrate", *absent, *both, "--schema", "x", *schemas) == (
+        3,
+        [True, True, False],
+    )
+    assert outcomes("doctor", *both, *schemas) == (1, [True, True])
+    for words, *arguments in [
+        ("takes one --url", "history", *both),
+        ("belongs to one database", "pause", "--worker", "w", *both),
+        ("the same database", "migrate", "--url", url, "--url", url),
+        ("is empty", "pause", "q", "--url", url, "--url", ""),
+        ("once for each", "status", *absent, *both, *schemas),
+        ("duration", "pause", "q", "--for", "soon", *both),
+    ]:
+        refused = cli(*arguments)
+        assert refused.returncode == 2 and words in refused.stderr

@@ -15,7 +15,7 @@ from typing import Any, Generic
 from conveyor_pg._database import Database
 from conveyor_pg._db.session import collecting_warnings
 from conveyor_pg._ops import Op, T, Wait
-from conveyor_pg.errors import DatabaseUnavailable, ShardError, ShardUnavailable
+from conveyor_pg.errors import DatabaseUnavailable, InvalidValue, ShardError, ShardUnavailable
 
 logger = logging.getLogger("conveyor_pg")
 
@@ -69,7 +69,9 @@ class Calls(Generic[T]):
 
 def failure(
     failed_to: str, done: str, results: dict[str, Any], errors: dict[str, BaseException]
-) -> ShardError:
+) -> BaseException:
+    if not results and all(isinstance(error, InvalidValue) for error in errors.values()):
+        return next(iter(errors.values()))  # The input is at fault, and no shard is.
     lines = [f"could not {failed_to} on {len(errors)} of {len(errors) + len(results)} shards"]
     lines += [f"  {name}: {' '.join(str(error).split())}" for name, error in errors.items()]
     if results and done:

@@ -66,8 +66,10 @@ class ShardSet:
             return (yield from once()) if earlier else made
 
         _check(once())
+        return (yield from self.finish_pause(self.change(on_shard)))
+
+    def finish_pause(self, calls: Calls[T]) -> Op[dict[str, T]]:
         try:
-            calls = self.change(on_shard)
             return (yield from self.paused_by(calls, self.reply_timeout, "The pause is in force"))
         except ShardError as error:
             error.add_note(
@@ -75,7 +77,7 @@ class ShardSet:
             )
             raise
 
-    def paused_by(self, calls: Calls[Pause], seconds: float, done: str) -> Op[dict[str, Pause]]:
+    def paused_by(self, calls: Calls[T], seconds: float, done: str) -> Op[dict[str, T]]:
         """Waits for the pauses, and logs the warnings that hold for the shards as a whole."""
         try:
             return (yield from calls.results(seconds, "pause", done))

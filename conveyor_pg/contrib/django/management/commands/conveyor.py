@@ -5,7 +5,6 @@ import copy
 import os
 import sys
 from contextlib import redirect_stderr, redirect_stdout
-from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -56,7 +55,7 @@ def _defaults(command: click.Command, alias: str) -> dict[str, Any]:
     """A default for every --url, which keeps the password out of argv and the environment."""
     if isinstance(command, click.Group):
         return {name: _defaults(each, alias) for name, each in command.commands.items()}
-    return {"url": partial(get_url, alias)}
+    return {"url": lambda: [get_url(alias)]}
 
 
 def _with_django(original: Any) -> Any:
