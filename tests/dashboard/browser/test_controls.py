@@ -4,6 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
+from conveyor_pg import Batch
 from tests.dashboard.browser.support import IN_BROWSER, act
 from tests.support import Recorder, wait_for
 
@@ -44,14 +45,14 @@ def test_workers_limits_breakers_and_schedules_are_changed_from_their_pages(visi
 
 
 def test_settings_times_and_text_are_shown_as_they_are(visit, sync_app):
-    reason = "a\N{NO-BREAK SPACE}b 日本\N{IDEOGRAPHIC SPACE}語 می\u200cخواهم 👩\u200d💻\tend"
+    reason = "a\N{NO-BREAK SPACE}b 日本\N{IDEOGRAPHIC SPACE}語 می\u200cزند 👩\u200d💻\tend"
     queue = sync_app.queue()
     queue.every("1500ms", "tick")
     queue.cron("0 9 * * *", "digest", tz="Asia/Tokyo")
     queue.set_limit(concurrency=3)
     queue.set_breaker("send-email", cooldown="1h 1s", per_group=True)
     queue.pause("send-email", hold="breaker", reason=reason)
-    worker = sync_app.worker(Recorder(), "other", batch_size=64, concurrency=2)
+    worker = sync_app.worker(Batch(Recorder(), size=64), "other", concurrency=2)
     sync_app.store.pause_worker(worker.id, reason="bad disk")
     page = visit(viewport={"width": 1024, "height": 800})
     assert page.locator(".reason").text_content() == reason

@@ -21,7 +21,8 @@ NGINX = """
 daemon off; master_process off; pid nginx.pid; events {{}}
 http {{
   access_log off;
-  client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp; uwsgi_temp_path tmp; scgi_temp_path tmp;
+  client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp;
+  uwsgi_temp_path tmp; scgi_temp_path tmp;
   server {{ listen 127.0.0.1:{port}; location /behind/ {{ proxy_pass {upstream}/; }} }}
 }}
 """
