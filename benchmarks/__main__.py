@@ -6,50 +6,49 @@ Every measurement gets a new database and a new process, and repeats are interle
 import json
 import os
 import platform
-import shutil
+import signal
 import subprocess
 import sys
-import venv
+import tempfile
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 import click
 import psycopg
 
-from benchmarks import batches, groups, queues, report, scenarios, steps, tasks, wide
+from benchmarks import (
+    batches,
+    groups,
+    queues,
+    report,
+    scenarios,
+    steady,
+    steps,
+    tasks,
+    tuning,
+    wide,
+    wide_features,
+)
+from benchmarks.environments import (
+    CACHE,
+    OURS,
+    PEERS,
+    REQUIREMENTS,
+    ROOT,
+    missing_for,
+    python_for,
+    variables_for,
+)
+from benchmarks.races import HEADLINE, NOT_DURABLE, NOT_PYTHON, RACES
 from conveyor_pg.embedded import LocalPostgres
 
-ROOT = Path(__file__).parent.parent
-OURS = "conveyor"
-PEERS = {
-    "pgqueuer": "pgqueuer[asyncpg]==1.6.0",
-    "awa": "awa-pg==0.6.9",
-    "oban": "oban==0.7.0",
-    "bullmq": "bullmq[postgres]==3.4.4",
-    "procrastinate": "procrastinate==3.10.0",
-    "dbos": "dbos==3.9.0",
-    "celery": "celery[redis]==5.7.0",
-}
-REQUIREMENTS = PEERS | {"released": f"conveyor-pg @ git+{ROOT.resolve().as_uri()}@d613aa7"}
 SERVER_SETTINGS = {"shared_buffers": "1GB", "max_wal_size": "8GB"}
 
-DRAINS = {1: 20_000, 10: 100_000, 100: 150_000, 1000: 150_000}
-ORDERED = "groups, ordered race: 1,000 groups"
-PROCESSES = "isolation race: handlers in child processes"
-RACES = {
-    **{
-        f"drain, concurrency {c}": ("drain", {"concurrency": c, "jobs": n})
-        for c, n in DRAINS.items()
-    },
-    ORDERED: ("drain", {"concurrency": 100, "jobs": 150_000, "groups": 1000}),
-    PROCESSES: ("drain_in_processes", {}),
-    steps.RACE: ("take_steps", {}),
-    "bulk enqueue": ("add_bulk", {}),
-    "single enqueue, async": ("add_async", {}),
-    "single enqueue, sync": ("add_sync", {}),
-    "latency from enqueue": ("latency", {"event": "add"}),
-    "latency from resume": ("latency", {"event": "resume"}),
-}
+RACE_TIMEOUT = 60
+SECONDS_TO_TUNE = 0.8
+CONTENDER = 0.7  # A peer with less than this share of the best one's merit is run only once.
+
 # Each of these modules has SCENARIOS: for each title, the name of one of its functions, and the arguments.
 REPEATED = {
     title: (module, *scenario)
@@ -57,8 +56,13 @@ REPEATED = {
     for title, scenario in module.SCENARIOS.items()
 }
 ONCE = {title: (scenarios, *scenario) for title, scenario in scenarios.LONG_SCENARIOS.items()}
+ONCE |= {title: (steady, *scenario) for title, scenario in steady.SCENARIOS.items()}
 WIDE = {
-    **{f"wide: {t}": [("scale", {"title": t, "factor": f}) for f in (1, 10)] for t in wide.CASES},
+    **{
+        f"{name}: {title}": [("scale", {"title": title, "factor": f}) for f in (1, 10)]
+        for name, module in (("wide", wide), ("wide_features", wide_features))
+        for title in module.CASES
+    },
     **{
         f"wide: reads, {rows:,} rows": [("reads", {"rows": rows})]
         for rows in (1_000_000, 10_000_000)
@@ -76,147 +80,210 @@ WIDE = {
 }
 
 
-def python_for(contestant):
-    if contestant == OURS:
-        return sys.executable
-    folder = ROOT / ".cache" / f"{contestant}-{platform.python_version()}"
-    python, stamp = folder / "bin/python", folder / "installed"
-    if not stamp.exists() or stamp.read_text() != REQUIREMENTS[contestant]:
-        venv.create(folder, with_pip=True, clear=True)
-        packages = [REQUIREMENTS[contestant], "uvloop", "psycopg[binary]"]
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
-        stamp.write_text(REQUIREMENTS[contestant])
-    return python
+def output_of(command, variables=None, timeout=None):
+    """The last line that a command prints, as JSON, or None if it fails. Its children end with it."""
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryDirectory() as scratch:
+        variables = (variables or os.environ) | {"TMPDIR": scratch}
+        process = subprocess.Popen(
+            command,
+            cwd=ROOT,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            process_group=0,
+        )
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(timeout)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        output.seek(0)
+        return None if process.wait() else json.loads(output.read().splitlines()[-1])
 
 
 class Bench:
-    def __init__(self, server):
-        self.server = server
+    def __init__(self, server, folder, tune):
+        self.server, self.folder, self.tune = server, folder, tune
         self.admin = psycopg.connect(server.url, autocommit=True)
         self.url = server.url.removesuffix("postgres") + "bench"
         self.results = {}
+        self.setup = (
+            f"{datetime.now(UTC):%Y-%m-%d}, "
+            f"PostgreSQL {self.admin.info.parameter_status('server_version')}, "
+            f"Python {platform.python_version()}, {os.cpu_count()} cores"
+        )
 
-    def measure(self, *command):
+    def measure(self, command, variables=None, timeout=None):
         self.admin.execute("drop database if exists bench with (force)")
         self.admin.execute("create database bench")
         self.admin.execute("checkpoint")
-        done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True)
-        return json.loads(done.stdout.splitlines()[-1])
+        return output_of(command, variables, timeout)
 
-    def race(self, contestant, workload, arguments):
+    def _command(self, contestant, race, **more):
         module = [python_for(contestant), "-m", "benchmarks.workloads"]
-        return self.measure(*module, contestant, self.url, workload, json.dumps(arguments))
+        return [*module, contestant, self.url, race.workload, json.dumps(race.arguments | more)]
 
-    def best(self, contestant, workload, arguments, settings):
-        options = [arguments | {"setting": setting} for setting in settings]
-        if len(options) > 1:
-            options.sort(key=lambda option: report.merit(self.race(contestant, workload, option)))
-        return options[-1]
+    def race(self, contestant, race, setting, seconds=None):
+        variables = variables_for(contestant)
+        if seconds:
+            variables["BENCHMARK_SECONDS"] = str(seconds)
+        command = self._command(contestant, race, setting=setting)
+        return self.measure(command, variables, RACE_TIMEOUT)
 
-    def entrants(self, contestants, workload, arguments):
-        """(label, contestant, arguments) for each, at the best of its settings."""
-        if workload == "take_steps":
-            for label, (contestant, settings) in steps.ENTRANTS.items():
-                if contestant in contestants:
-                    yield label, contestant, self.best(contestant, workload, arguments, settings)
-            return
-        for contestant in contestants:
-            if workload not in ("drain", "drain_in_processes", "latency"):
-                yield contestant, contestant, arguments
-                continue
-            if workload == "drain_in_processes":
-                settings = self.race(contestant, "process_settings", {})
-            else:
-                cap = {"concurrency": arguments.get("concurrency", 10)}
-                settings = self.race(contestant, "settings", cap)
-            if settings:
-                yield contestant, contestant, self.best(contestant, workload, arguments, settings)
-            if contestant in (OURS, "released") and workload == "drain":
-                in_threads = arguments | {"setting": {"threads": True}}
-                yield f"{contestant}, def handlers", contestant, in_threads
+    def best(self, title, label, contestant, settings=None):
+        """A list of the entrant's best setting, which is empty if it cannot take part."""
+        race, key = RACES[title], f"{title} | {label} | {REQUIREMENTS.get(contestant, [''])[0]}"
+        if race.workload in ("add_bulk", "add_async", "add_sync"):
+            return [{}]
+        if self.tune != "again" and (known := tuning.recall(key)) is not None:
+            return known
+        settings = settings or output_of(self._command(contestant, race), variables_for(contestant))
+        if settings is None:
+            self.record(title, label, None)
+            return []
+        if len(settings) > 1:
+            if self.tune == "never":
+                return settings[:1]
+            merits = []
+            for setting in settings:
+                merits.append(report.merit(self.race(contestant, race, setting, SECONDS_TO_TUNE)))
+                click.echo(f"tuning {title} | {label} | {setting} {merits[-1]:.4g}", err=True)
+            settings = [settings[merits.index(max(merits))]]
+            if not all(merits):  # The setting that failed may be the best, so it gets another try.
+                return settings
+        tuning.remember(key, settings)
+        return settings
+
+    def entrants(self, title, contestants):
+        """(label, contestant, setting) for each, at the best of its settings."""
+        race = RACES[title]
+        field = {c: (c, None) for c in contestants if c in (OURS, "released", *race.peers)}
+        if race.workload == "take_steps":
+            field = {label: e for label, e in steps.ENTRANTS.items() if e[0] in contestants}
+        elif race.workload == "drain_in_processes" or "groups" in race.arguments:
+            field.pop("released", None)
+        for label, (contestant, settings) in field.items():
+            for setting in self.best(title, label, contestant, settings):
+                yield label, contestant, setting
+            if (
+                contestant not in PEERS
+                and race.workload == "drain"
+                and "distant" not in race.arguments
+            ):
+                yield f"{contestant}, def handlers", contestant, {"threads": True}
 
     def record(self, title, label, figures, setting=None):
-        click.echo(f"{title} | {label} | {figures} {setting or ''}", err=True)
-        for unit, value in (figures or {}).items():
+        """Saves at once, so that a run which is cut short loses nothing."""
+        click.echo(f"{title} | {label} | {figures or 'FAILED'} {setting or ''}", err=True)
+        for unit, value in (figures or {report.FAILED: 1}).items():
             entry = self.results.setdefault(title, {}).setdefault(unit, {})
             entry.setdefault(label, {"setting": setting, "runs": []})["runs"].append(
                 round(value, 3)
             )
+        results = saved(self.folder) | self.results  # A part replaces just its own results.
+        self.folder.mkdir(parents=True, exist_ok=True)
+        text = json.dumps({"setup": self.setup, "results": results})
+        (self.folder / "results.json").write_text(text + "\n")
 
     def run_race(self, title, contestants, repeats):
-        workload, arguments = RACES[title]
-        if title == ORDERED:
-            contestants = [each for each in contestants if each in (OURS, "dbos", "procrastinate")]
-        elif title == PROCESSES:
-            contestants = [each for each in contestants if each in (OURS, "celery")]
-        elif title != steps.RACE:
-            contestants = [each for each in contestants if each not in ("dbos", "celery")]
-        entrants = list(self.entrants(contestants, workload, arguments))
+        entrants, merits = list(self.entrants(title, contestants)), {}
         for _ in range(repeats):
-            for label, contestant, tuned in entrants:
-                self.record(
-                    title, label, self.race(contestant, workload, tuned), tuned.get("setting")
-                )
+            for label, contestant, setting in entrants:
+                figures = self.race(contestant, RACES[title], setting)
+                self.record(title, label, figures, setting)
+                merits[label] = max(merits.get(label, 0), report.merit(figures))
+            durable = [(label, c) for label, c, _ in entrants if c not in (NOT_DURABLE, NOT_PYTHON)]
+            best = max((merits[label] for label, c in durable if c in PEERS), default=0)
+            entrants = [
+                (label, contestant, setting)
+                for label, contestant, setting in entrants
+                if label in (OURS, "released", NOT_PYTHON)
+                or (contestant in PEERS and merits[label] > CONTENDER * best)
+            ]
 
     def run_scenario(self, title):
         module, scenario, arguments = (REPEATED | ONCE)[title]
         if scenario == "producers":
             arguments = arguments | {"pgbench": str(self.server.binaries / "pgbench")}
         command = [sys.executable, "-m", module.__name__, self.url, scenario, json.dumps(arguments)]
-        self.record(title, OURS, self.measure(*command))
+        self.record(title, OURS, self.measure(command))
 
     def run_wide(self, title):
+        module = [sys.executable, "-m", f"benchmarks.{title.partition(':')[0]}"]
         for measurement, arguments in WIDE[title]:
-            command = [
-                sys.executable,
-                "-m",
-                f"benchmarks.{title.partition(':')[0]}",
-                self.url,
-                measurement,
-                json.dumps(arguments),
-            ]
-            self.record(title, OURS, self.measure(*command))
+            command = [*module, self.url, measurement, json.dumps(arguments)]
+            self.record(title, OURS, self.measure(command, timeout=1800))
+
+
+def saved(folder):
+    path = folder / "results.json"
+    return json.loads(path.read_text())["results"] if path.exists() else {}
+
+
+def ready(peer):
+    """Installs the peer, or says why it is left out."""
+    try:
+        if not (missing := missing_for(peer)):
+            return bool(python_for(peer))
+    except subprocess.CalledProcessError:
+        missing = "packages that could not be installed"
+    click.echo(f"Leaving {peer} out: it needs {missing}.", err=True)
+    return False
 
 
 @click.command()
 @click.argument("only", nargs=-1)
 @click.option("--peers", default=",".join(PEERS), show_default=True)
-@click.option("--repeats", default=3, show_default=True)
+@click.option("--repeats", default=3, show_default=True, help="With 0, it only tunes.")
 @click.option(
-    "--save", type=click.Path(path_type=Path), help="A folder for the results and the chart."
+    "--tune",
+    type=click.Choice(["missing", "again", "never"]),
+    default="missing",
+    show_default=True,
+    help="When to search for a best setting. With never, an unknown one is a first guess.",
 )
-def main(only, peers, repeats, save):
-    """Run every benchmark, or those whose title contains one of the words in ONLY."""
+@click.option(
+    "--save",
+    type=click.Path(path_type=Path),
+    default=CACHE,
+    help="A folder for the results and the chart, in place of .cache.",
+)
+@click.option("--report", "only_report", is_flag=True, help="Print the saved results, and stop.")
+def main(only, peers, repeats, tune, save, only_report):
+    """Run every benchmark, or those whose title contains one of the words in ONLY.
+
+    The word `targets` stands for the main races and the old transaction. A word that ends in $
+    must end the title.
+    """
+    words = [each for word in only for each in (HEADLINE if word == "targets" else [word])]
 
     def chosen(titles):
-        return [title for title in titles if not only or any(word in title for word in only)]
+        if not only:
+            return [title for title in titles if "steady check" not in title]
+        return [title for title in titles if any(word in f"{title}$" for word in words)]
 
-    contestants = [OURS, *filter(None, peers.split(","))]
-    if "oban" in contestants and sys.version_info < (3, 12):
-        click.echo("Leaving Oban out: it needs Python 3.12.", err=True)
-        contestants.remove("oban")
-    if "celery" in contestants and not shutil.which("redis-server"):
-        click.echo("Leaving Celery out: it needs redis-server on the PATH.", err=True)
-        contestants.remove("celery")
-    with LocalPostgres(settings=SERVER_SETTINGS) as server:
-        bench = Bench(server)
-        for title in chosen(RACES):
-            bench.run_race(title, contestants, repeats)
-        for title in chosen(REPEATED) * repeats + chosen(ONCE):
-            bench.run_scenario(title)
-        for title in chosen(WIDE):
-            bench.run_wide(title)
-        version = bench.admin.info.parameter_status("server_version")
-        setup = (
-            f"{datetime.now(UTC):%Y-%m-%d}, PostgreSQL {version}, "
-            f"Python {platform.python_version()}, {os.cpu_count()} cores"
-        )
-    click.echo(f"{setup}\n\n{report.table(bench.results, OURS)}")
-    if save:
-        path = save / "results.json"  # a part of the benchmarks replaces just its own results
-        results = (json.loads(path.read_text())["results"] if path.exists() else {}) | bench.results
-        path.write_text(json.dumps({"setup": setup, "results": results}) + "\n")
-        (save / "throughput.svg").write_text(report.chart(results, OURS))
+    if unknown := set(filter(None, peers.split(","))) - set(REQUIREMENTS):
+        raise click.UsageError(f"no such peer: {', '.join(sorted(unknown))}")
+    if only_report:
+        results = saved(save)
+    else:
+        named = filter(None, peers.split(",")) if chosen(RACES) else ()
+        contestants = [OURS, *filter(ready, named)]
+        with LocalPostgres(settings=SERVER_SETTINGS) as server:
+            bench = Bench(server, save, tune)
+            for title in chosen(RACES):
+                bench.run_race(title, contestants, repeats)
+            for title in chosen(REPEATED) * repeats + chosen(ONCE) * min(repeats, 1):
+                bench.run_scenario(title)
+            for title in chosen(WIDE) * min(repeats, 1):
+                bench.run_wide(title)
+        results = bench.results
+        click.echo(f"{bench.setup}\n")
+    if results:
+        (save / "throughput.svg").write_text(report.chart(saved(save), OURS))
+        click.echo(f"{report.table(results)}\n\n{report.targets(results, OURS)}")
+    sys.exit(any(report.FAILED in units for units in results.values()))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import compileall
 import json
 import multiprocessing
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -18,7 +17,7 @@ from time import perf_counter
 import psycopg
 
 import conveyor_pg
-from conveyor_pg import NewJob, Queue, Store, Worker, migrate
+from conveyor_pg import Queue, Store, Worker, migrate
 
 SECONDS = 3
 
@@ -123,6 +122,7 @@ def old_transaction(url, seconds=60):
         return {
             "before jobs/s": before,
             "at its end jobs/s": during,
+            "% of full speed at its end": 100 * during / before,
             "after jobs/s": counting.rate(5),
         }
 
@@ -177,29 +177,6 @@ def producers(url, notify, worker, pgbench):
     return figures
 
 
-def steady(url, minutes, rate=10_000):
-    """A fixed load with one minute's retention. Compares the last minute with the third."""
-    counting, samples = Counting(url, 100, retention="1m"), []
-    queue = Queue("q", store=Store(url))
-    batch = [NewJob("job", {"n": n, "text": "x" * 80}) for n in range(rate // 20)]
-    with counting.worker:
-        began = perf_counter()
-        for tick in range(1, minutes * 1200 + 1):
-            queue.add_bulk(batch)
-            time.sleep(max(0, began + tick / 20 - perf_counter()))
-            if tick % 1200 == 0:
-                size = sql(url, "select pg_total_relation_size('conveyor.jobs')")[0]
-                peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-                samples.append((perf_counter(), counting.count, size / 2**20, peak / 2**10))
-    figures = {}
-    for minute in (3, (minutes + 3) // 2, minutes):
-        (then, done_then, *_), (now, done, size, peak) = samples[minute - 2 : minute]
-        figures[f"minute {minute} jobs/s"] = (done - done_then) / (now - then)
-        figures[f"minute {minute} table MiB"] = size
-        figures[f"minute {minute} peak process MiB"] = peak
-    return figures
-
-
 def idle(url):
     compileall.compile_dir(Path(conveyor_pg.__file__).parent, quiet=1)  # as pip does on install
 
@@ -238,7 +215,6 @@ SCENARIOS = {
 }
 LONG_SCENARIOS = {  # once each
     "old transaction, 60 s": ("old_transaction", {}),
-    "steady load, 10 minutes": ("steady", {"minutes": 10}),
 }
 
 if __name__ == "__main__":

@@ -16,9 +16,9 @@ RACE = "steps, race: 100 jobs of ten steps at once"
 ENTRANTS = {
     "conveyor": ("conveyor", [{"is_async": True}]),
     "conveyor, def handlers": ("conveyor", [{"is_async": False}]),
-    "conveyor, processes": ("conveyor", [{"is_async": False, "processes": n} for n in (8, 32)]),
+    "conveyor, processes": ("conveyor", [{"is_async": False, "processes": n} for n in (32, 8)]),
     **{
-        label: ("dbos", [{"is_async": is_async, "pool_size": n} for n in (5, 20, 80)])
+        label: ("dbos", [{"is_async": is_async, "pool_size": n} for n in (20, 5, 80)])
         for label, is_async in (("dbos", True), ("dbos, def workflows", False))
     },
 }

@@ -38,8 +38,8 @@ def case(title, size):
     return lambda function: CASES.setdefault(title, (function, size))[0]
 
 
-def queue_at(url, **defaults):
-    queue = Queue("q", store=Store(url), **defaults)
+def queue_at(url, name="q", **defaults):
+    queue = Queue(name, store=Store(url), **defaults)
     queue.get_pauses()  # connects
     return queue
 
@@ -267,11 +267,20 @@ def reads(url, rows):
 
 
 @contextmanager
-def dashboard_at(url):
-    """Runs `conveyor-pg dashboard`, and yields a function from a path to its page."""
+def dashboard_address(url):
+    """Runs `conveyor-pg dashboard`, and yields its address and its token."""
     command = [sys.executable, "-m", "conveyor_pg", "dashboard", "--port", "0", "--url", url]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        address, token = server.stdout.readline().strip().removeprefix("http://").split("/?token=")
+        try:
+            yield server.stdout.readline().strip().removeprefix("http://").split("/?token=")
+        finally:
+            server.terminate()
+
+
+@contextmanager
+def dashboard_at(url):
+    """Runs `conveyor-pg dashboard`, and yields a function from a path to its page."""
+    with dashboard_address(url) as (address, token):
 
         def get(path):
             with closing(http.client.HTTPConnection(address)) as connection:
@@ -280,10 +289,7 @@ def dashboard_at(url):
                 assert response.status == 200, path
                 return response.read()
 
-        try:
-            yield get
-        finally:
-            server.terminate()
+        yield get
 
 
 def dashboard(url, state):

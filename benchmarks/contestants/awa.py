@@ -1,3 +1,4 @@
+import asyncio
 from dataclasses import dataclass
 
 import awa
@@ -13,11 +14,14 @@ class Args:
 
 class Adapter(Contestant):
     @staticmethod
-    def settings(concurrency):
-        return [{"poll_interval_ms": 200}, {"poll_interval_ms": 1}]
+    def settings(concurrency, distant):
+        return [
+            {"poll_interval_ms": poll, "claimers": claimers, "pool_size": 20}
+            for poll, claimers in ((1, 1), (200, 1), (1, 4))
+        ]
 
     async def install(self):
-        self.client = awa.AsyncClient(self.url, max_connections=20)
+        self.client = awa.AsyncClient(self.url, max_connections=self.pool_size)
         await self.client.migrate()
         await self.client.install_queue_storage()
 
@@ -27,15 +31,17 @@ class Adapter(Contestant):
     async def add_bulk(self, payloads):
         await self.client.enqueue_many_copy([Args(**data) for data in payloads], queue="q")
 
-    async def start(self, handler, concurrency, **setting):
+    async def start(self, handler, concurrency, claimers, **setting):
         @self.client.task(Args, queue="q")
         async def handle(job):
-            handler()
+            if seconds := handler():
+                await asyncio.sleep(seconds)
 
-        await self.client.start([("q", concurrency)], **setting)
+        queue = {"name": "q", "max_workers": concurrency, "claimers": claimers}
+        await self.client.start([queue], **setting)
 
     def sync_adder(self):
-        client = awa.Client(self.url)
+        client = awa.Client(self.url, max_connections=self.pool_size)
         return lambda data: client.insert(Args(**data), queue="q")
 
     async def pause(self):

@@ -1,3 +1,6 @@
+import asyncio
+from itertools import cycle
+
 from bullmq import Queue, Worker
 
 from benchmarks.contestants import Contestant
@@ -12,12 +15,18 @@ class Adapter(Contestant):
     async def add(self, data):
         await self.queue.add("job", data)
 
+    async def pooled_adder(self):
+        """Each of its queues has one connection, so the pool is of queues."""
+        queues = cycle([Queue("q", self.options) for _ in range(self.pool_size)])
+        return lambda data: next(queues).add("job", data)
+
     async def add_bulk(self, payloads):
         await self.queue.addBulk([{"name": "job", "data": data} for data in payloads])
 
     async def start(self, handler, concurrency):
         async def handle(job, token):
-            handler()
+            if seconds := handler():
+                await asyncio.sleep(seconds)
 
         self.worker = Worker("q", handle, self.options | {"concurrency": concurrency})
 

@@ -29,6 +29,10 @@ async def take_steps_async(job):
 
 
 class Adapter(Contestant):
+    @staticmethod
+    def pool_settings():
+        return [{}]
+
     async def install(self):
         migrate(self.url)
         self.queue = AsyncQueue("q", store=AsyncStore(self.url))
@@ -45,14 +49,15 @@ class Adapter(Contestant):
 
     async def start(self, handler, concurrency, threads=False):
         async def handle(job):
-            handler()
+            if seconds := handler():
+                await asyncio.sleep(seconds)
 
         call = (lambda job: handler()) if threads else handle
         await AsyncWorker("q", call, store=self.queue.store, concurrency=concurrency).start()
 
     @staticmethod
     def process_settings():
-        return [{"processes": n} for n in (2, 8, 32)]
+        return [{"processes": n} for n in (32, 8, 2)]
 
     async def start_processes(self, processes):
         store = self.queue.store
@@ -78,7 +83,8 @@ class Adapter(Contestant):
         return run_jobs
 
     def sync_adder(self):
-        return lambda data: self.queue.sync.add("job", data)
+        queue = self.queue.sync
+        return lambda data: queue.add("job", data)
 
     async def pause(self):
         await self.queue.pause()

@@ -9,20 +9,18 @@ from benchmarks.contestants import Contestant
 @worker(queue="q")
 class Work:
     async def process(self, job):
-        Work.handler()
+        if seconds := Work.handler():
+            await asyncio.sleep(seconds)
 
 
 class Adapter(Contestant):
     @staticmethod
-    def settings(concurrency):
-        return [
-            {"debounce_interval": 0.005},
-            {"debounce_interval": 0.001},
-            {"debounce_interval": 0},
-        ]
+    def settings(concurrency, distant):
+        return [{"debounce_interval": seconds} for seconds in (0, 0.001, 0.005)]
 
     async def install(self):
-        self.pool = await Oban.create_pool(self.url)
+        size = self.pool_size
+        self.pool = await Oban.create_pool(self.url, min_size=size, max_size=size)
         await install(self.pool)
         self.oban = Oban(pool=self.pool, name="client")
 

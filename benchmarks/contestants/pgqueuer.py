@@ -1,21 +1,33 @@
 import asyncio
 import json
+from queue import SimpleQueue
 
 import asyncpg
 import psycopg
-from pgqueuer.db import AsyncpgDriver, SyncPsycopgDriver
+from pgqueuer.db import AsyncpgDriver, AsyncpgPoolDriver, SyncPsycopgDriver
 from pgqueuer.qm import QueueManager
 from pgqueuer.queries import Queries, SyncQueries
 
 from benchmarks.contestants import Contestant
 
 
+async def _keep(connection):
+    """Spares each use of the pool the round trip in which asyncpg would reset the connection."""
+
+
 class Adapter(Contestant):
     @staticmethod
-    def settings(concurrency):
+    def settings(concurrency, distant):
         # It refuses a batch of more than half the cap, and so a cap of one.
-        sizes = {concurrency // share for share in (2, 3, 4, 10)} - {0}
-        return [{"batch_size": size} for size in sorted(sizes)]
+        sizes = sorted({concurrency // share for share in (2, 3, 4, 10)} - {0}, reverse=True)
+        pools = (False, True) if distant else (False,)
+        return [{"batch_size": size, "pooled": pooled} for size in sizes for pooled in pools]
+
+    async def _connect_pool(self):
+        pool = await asyncpg.create_pool(
+            self.url, min_size=self.pool_size, max_size=self.pool_size, reset=_keep
+        )
+        return Queries(AsyncpgPoolDriver(pool))
 
     async def _connect(self):
         return Queries(AsyncpgDriver(await asyncpg.connect(self.url)))
@@ -27,21 +39,35 @@ class Adapter(Contestant):
     async def add(self, data):
         await self.queries.enqueue("job", json.dumps(data).encode())
 
+    async def pooled_adder(self):
+        self.queries = await self._connect_pool()
+        return self.add
+
     async def add_bulk(self, payloads):
         encoded = [json.dumps(data).encode() for data in payloads]
         await self.queries.enqueue(["job"] * len(encoded), encoded, [0] * len(encoded))
 
-    async def start(self, handler, concurrency, batch_size=1):
-        manager = QueueManager(await self._connect())
+    async def start(self, handler, concurrency, batch_size, pooled):
+        manager = QueueManager(await (self._connect_pool() if pooled else self._connect()))
 
         @manager.entrypoint("job")
         async def handle(job):
-            handler()
+            if seconds := handler():
+                await asyncio.sleep(seconds)
 
         self.task = asyncio.create_task(
             manager.run(batch_size=batch_size, max_concurrent_tasks=concurrency)
         )
 
     def sync_adder(self):
-        queries = SyncQueries(SyncPsycopgDriver(psycopg.connect(self.url, autocommit=True)))
-        return lambda data: queries.enqueue("job", json.dumps(data).encode())
+        """Its blocking driver takes one connection, so the pool is of drivers."""
+        pool = SimpleQueue()
+        for _ in range(self.pool_size):
+            pool.put(SyncQueries(SyncPsycopgDriver(psycopg.connect(self.url, autocommit=True))))
+
+        def add(data):
+            queries = pool.get()
+            queries.enqueue("job", json.dumps(data).encode())
+            pool.put(queries)
+
+        return add

@@ -6,14 +6,18 @@ from benchmarks.contestants import Contestant
 
 
 class Adapter(Contestant):
+    @staticmethod
+    def settings(concurrency, distant):
+        return [{"pool_size": size} for size in ((30, 10) if distant else (10,))]
+
     async def install(self):
-        self.app = procrastinate.App(
-            connector=procrastinate.PsycopgConnector(conninfo=self.url, max_size=10)
-        )
+        self.pool = {"conninfo": self.url, "min_size": self.pool_size, "max_size": self.pool_size}
+        self.app = procrastinate.App(connector=procrastinate.PsycopgConnector(**self.pool))
 
         @self.app.task(name="job", queue="q")
         async def handle(**data):
-            self.handler()
+            if seconds := self.handler():
+                await asyncio.sleep(seconds)
 
         self.job = handle
         await self.app.open_async()
@@ -39,8 +43,6 @@ class Adapter(Contestant):
         )
 
     def sync_adder(self):
-        app = procrastinate.App(
-            connector=procrastinate.SyncPsycopgConnector(conninfo=self.url)
-        ).open()
+        app = procrastinate.App(connector=procrastinate.SyncPsycopgConnector(**self.pool)).open()
         deferrer = app.configure_task("job", queue="q")
         return lambda data: deferrer.defer(**data)
