@@ -31,7 +31,7 @@ def test_who_when_and_why_are_recorded(queue, psql, sql):
         ("paused", "b", role, "psql"),
         ("paused", "c", "runbook", "function"),
         ("resumed", "a", "deploy", "fixed"),
-        ("resumed", "b", role, "psql"),
+        ("resumed", "b", role, None),
         ("resumed", "c", role, "done"),
     ]
     assert {c.db_role for c in history} == {role}
