@@ -29,11 +29,11 @@ _SETTLE_SECONDS = 1  # An interrupted member waits this long, so that its next a
 class _Member:
     """One caller's add. If it is woken with no outcome, nothing was written and it must go alone."""
 
-    __slots__ = ("is_sent", "outcome", "share", "waiter")
+    __slots__ = ("is_in_flight", "outcome", "share", "waiter")
 
     def __init__(self, share: merging.Share, waiter: Any) -> None:
         self.share, self.waiter = share, waiter
-        self.is_sent = False
+        self.is_in_flight = False
         self.outcome: Rows | ConveyorError | None = None
 
     def result(self) -> Rows | None:
@@ -90,13 +90,13 @@ class _Sharing:
         members = self._close(party)
         with self._lock:
             for member in members:
-                member.is_sent = not self._has_left(member)
-        shares = [member.share for member in members if member.is_sent]
+                member.is_in_flight = not self._has_left(member)
+        shares = [member.share for member in members if member.is_in_flight]
         return merging.merge(shares) if shares else None
 
     def _settle(self, party: _Party, reply: Rows | BaseException) -> None:
         members = self._close(party)
-        sent = [member for member in members if member.is_sent]
+        sent = [member for member in members if member.is_in_flight]
         if isinstance(reply, list):
             for member, rows in zip(sent, merging.split(reply) if sent else (), strict=True):
                 member.outcome = rows
@@ -104,6 +104,7 @@ class _Sharing:
             for member in members:
                 member.outcome = copy(error)  # Each gets its own traceback.
         for member in members:
+            member.is_in_flight = False
             self._wake(member)
 
 
@@ -140,8 +141,8 @@ class Sharing(_Sharing):
                     waiter.acquire()
             except BaseException:
                 with self._lock:
-                    member.waiter = waiter if member.is_sent else None
-                if member.is_sent and member.outcome is None:
+                    member.waiter = waiter if member.is_in_flight else None
+                if member.is_in_flight:
                     waiter.acquire(timeout=_SETTLE_SECONDS)
                 raise
             return member.result() or send(step)
@@ -192,7 +193,7 @@ class AsyncSharing(_Sharing):
                 if self._join(member, send):
                     await member.waiter
             except asyncio.CancelledError:
-                if member.is_sent and member.outcome is None:
+                if member.is_in_flight:
                     member.waiter = loop.create_future()
                     await asyncio.wait([member.waiter], timeout=_SETTLE_SECONDS)
                 raise
