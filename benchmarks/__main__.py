@@ -23,6 +23,7 @@ from benchmarks import (
     queues,
     report,
     scenarios,
+    shards,
     steady,
     steps,
     tasks,
@@ -52,7 +53,7 @@ CONTENDER = 0.7  # A peer with less than this share of the best one's merit is r
 # Each of these modules has SCENARIOS: for each title, the name of one of its functions, and the arguments.
 REPEATED = {
     title: (module, *scenario)
-    for module in (scenarios, groups, tasks, queues, batches, steps)
+    for module in (scenarios, groups, tasks, queues, batches, steps, shards)
     for title, scenario in module.SCENARIOS.items()
 }
 ONCE = {title: (scenarios, *scenario) for title, scenario in scenarios.LONG_SCENARIOS.items()}

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -33,6 +33,11 @@ def other_url(server_url, template):
 
 def holds(store):
     return [pause.hold for pause in store.get_pauses()]
+
+
+def answers(shards):
+    with suppress(ShardUnavailable):
+        return shards.get_status()
 
 
 def notes(caught):
@@ -90,11 +95,13 @@ def test_bad_input_and_a_shard_that_is_given_twice(url):
         with pytest.raises(InvalidValue, match="duration"):
             shards.pause("q", duration="soon")
         with pytest.raises(InvalidValue):  # which only the server refuses
-            Shards(store, Store(lambda: url)).pause("q", " padded")
+            Shards(store).pause("q", " padded")
         with pytest.raises(ShardError) as caught:
             shards.pause("q")
-        assert [*caught.value.results] == [a, c] and holds(store) == ["default"]
-        assert type(caught.value) is ShardError and type(caught.value.errors[b]) is SchemaError
+        [first], errors = caught.value.results, caught.value.errors
+        assert f"the same database as {first}" in str(errors[c if first == a else a])
+        assert type(caught.value) is ShardError and type(errors[b]) is SchemaError
+        assert holds(store) == ["default"]
 
 
 def test_only_what_no_shard_knows_is_taken_for_a_typo(sync_app, other_url, caplog):
@@ -153,6 +160,7 @@ def test_a_write_that_commits_late_undoes_no_pause_and_leaves_no_hold(sync_app, 
     store = sync_app.store
     hasty, patient = Shards(store, reply_timeout=0.1), Shards(store)
     patient.pause("q")
+    wait_for(lambda: answers(hasty))
     console("select from conveyor.paused_job_names for update")
     with pytest.raises(ShardUnavailable, match="no reply"):
         hasty.resume("q")

@@ -5,7 +5,6 @@ from typing import Any
 from conveyor_pg._ops import Op
 from conveyor_pg.client.actions import Reply, pauses
 from conveyor_pg.client.shards import Shards
-from conveyor_pg.client.shards.calls import Calls
 
 
 def pause(shards: Shards, actor: str | None, **arguments: Any) -> dict[str, Reply]:
@@ -13,4 +12,4 @@ def pause(shards: Shards, actor: str | None, **arguments: Any) -> dict[str, Repl
         yield from ()  # The action runs its own statements.
         return pauses.pause(shards.stores[name], actor, **arguments)
 
-    return shards._run(shards._set.finish_pause(Calls(shards._set.databases, on_shard)))
+    return shards._run(shards._set.finish_pause(shards._set.call(on_shard)))

@@ -10,7 +10,7 @@ import msgspec
 
 from conveyor_pg import _checks
 from conveyor_pg._database import Database
-from conveyor_pg._ops import Op, T, Wait, pauses, reports
+from conveyor_pg._ops import Op, T, Wait, pauses, reports, statement
 from conveyor_pg._ops.pauses import idle
 from conveyor_pg.client.shards.calls import Calls, logger
 from conveyor_pg.client.shards.names import name_shards
@@ -35,9 +35,33 @@ class ShardSet:
         self.databases = dict(zip(names, databases, strict=True))
         self.reply_timeout = _checks.seconds("reply_timeout", reply_timeout, at_least=0.001)
         self._resumes_under_way: dict[Future[Resumed], tuple[str, Target]] = {}
+        self._identities: dict[str, object] = {}
+        self._first_with: dict[object, str] = {}
+
+    def call(self, operation: Callable[[str], Op[T]]) -> Calls[T]:
+        """Two URLs can lead to one database, and then a shard is probably missing. So one of them fails."""
+
+        def on_shard(name: str) -> Op[T]:
+            if name not in self._identities:
+                [row] = yield statement("sessions/identify_database")
+                self._identities[name] = *row, self.databases[name].schema.name
+            if (first := self._first_with.setdefault(self._identities[name], name)) != name:
+                raise InvalidValue(f"it is the same database as {first}: give each shard once")
+            return (yield from operation(name))
+
+        return Calls(self.databases, on_shard)
 
     def change(self, operation: Callable[[str], Op[T]]) -> Calls[T]:
-        return Calls(self.databases, lambda name: self.databases[name].with_events(operation(name)))
+        return self.call(lambda name: self.databases[name].with_events(operation(name)))
+
+    def _unanswered(self, target: Target) -> dict[Future[Resumed], str]:
+        return {f: name for f, (name, of) in self._resumes_under_way.copy().items() if of == target}
+
+    def _outwait(self, resumes: dict[Future[Resumed], str], name: str) -> Op[None]:
+        for resume in [resume for resume, shard in resumes.items() if shard == name]:
+            yield Wait(self.reply_timeout, resume)
+            if not resume.done():
+                raise DatabaseUnavailable("an earlier resume has had no reply, and may yet commit")
 
     def pause(
         self,
@@ -53,19 +77,14 @@ class ShardSet:
 
         def on_shard(name: str) -> Op[Pause]:
             """A resume that we gave up on could still lift this pause, so it has to end first."""
-            earlier = [
-                f for f, of in self._resumes_under_way.copy().items() if of == (name, target)
-            ]
             made = yield from once()
-            for resume in earlier:
-                yield Wait(self.reply_timeout, resume)
-                if not resume.done():
-                    raise DatabaseUnavailable(
-                        "an earlier resume has had no reply, and may yet commit"
-                    )
-            return (yield from once()) if earlier else made
+            if name not in earlier.values():
+                return made
+            yield from self._outwait(earlier, name)
+            return (yield from once())
 
         _check(once())
+        earlier = self._unanswered(target)
         return (yield from self.finish_pause(self.change(on_shard)))
 
     def finish_pause(self, calls: Calls[T]) -> Op[dict[str, T]]:
@@ -100,12 +119,14 @@ class ShardSet:
         def on_shard(name: str) -> Op[Resumed]:
             """Where the hold is already lifted, a second call must not skip a failed ordered job."""
             if target.group is not None and not force:
+                yield from self._outwait(earlier, name)
                 held = yield from pauses.get_pauses(target)
                 if (target, hold) not in [(Target.of(pause), pause.hold) for pause in held]:
                     return Resumed([], held)
             return (yield from once())
 
         _check(once())
+        earlier = self._unanswered(target)
         calls = self.change(on_shard)
         for name, future in calls.futures.items():
             self._resumes_under_way[future] = name, target
@@ -118,7 +139,7 @@ class ShardSet:
 
     def get_status(self, target: Target, groups: int, exact: bool) -> Op[dict[str, Status]]:
         _check(reports.get_status(target, groups, exact))
-        calls = Calls(self.databases, lambda _: reports.get_status(target, groups, exact))
+        calls = self.call(lambda _: reports.get_status(target, groups, exact))
         return (yield from calls.results(self.reply_timeout, "read the status", "It was read"))
 
     def time_to_reply(self, limit: float | None, waited: float = 0) -> float:
@@ -144,7 +165,7 @@ class ShardSet:
                 window = windows[name] if windows and name == judge else None
                 return running, (yield from idle.not_waited_for(window))
 
-            calls = Calls(self.databases, on_shard)
+            calls = self.call(on_shard)
             seen = yield from calls.results(
                 self.time_to_reply(limit, waited), "look for running jobs", ""
             )
@@ -194,9 +215,10 @@ class Window:
             """A pause that commits late is lifted too, if this process is still running by then."""
             while not (pausing := self._pausing.futures[name]).done():
                 yield Wait(60, pausing)
-            return (yield from pauses.resume(self._target, hold=self._hold))
+            resume = pauses.resume(self._target, hold=self._hold)
+            return (yield from self._shards.databases[name].with_events(resume))
 
-        calls = self._shards.change(on_shard)
+        calls = Calls(self._shards.databases, on_shard)
         try:
             yield from calls.results(seconds, "resume", "The resume is done")
         except BaseException as failure:
