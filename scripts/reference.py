@@ -27,6 +27,7 @@ SECTIONS = {
     "Stores and queues": "conveyor_pg: migrate Store Queue Task Definition Shards",
     "Jobs": "conveyor_pg: Job JobError JobAttempt NewJob JobOptions JobChanges NewSchedule "
     "ScheduleOptions chain get_current_job",
+    "Finding and statistics": "conveyor_pg: Where BulkOptions BulkCount Failure RunTimes",
     "Workers": "conveyor_pg: Worker WorkerGroup Batch Middleware Snooze Unrecoverable PauseJobName "
     "PauseGroup",
     "Steps": "conveyor_pg: Steps Step SignalResult SignalTimeout Suspended",
@@ -36,8 +37,8 @@ SECTIONS = {
     "Events": "conveyor_pg: Events Subscription PauseEvent JobEvent JobChange WorkerEvent "
     "ErrorEvent JobLogFilter",
     "Errors": "conveyor_pg: ConveyorError InvalidValue InvalidType NotFound DatabaseError "
-    "DatabaseUnavailable SchemaError WaitTimeout JobFailed JobCancelled JobTimeout PayloadError Stalled "
-    "ProcessCrashed MemoryExceeded "
+    "DatabaseUnavailable SchemaError WaitTimeout SearchTimeout JobFailed JobCancelled JobTimeout "
+    "PayloadError Stalled ProcessCrashed MemoryExceeded "
     "ChildFailed ShardError ShardUnavailable Expired",
     "`conveyor_pg.schema`": "conveyor_pg.schema: upgrade downgrade include_object",
     "`conveyor_pg.dashboard`": "conveyor_pg.dashboard: Dashboard TokenAuth",
@@ -49,6 +50,7 @@ ALIASES = """\
 |---|---|
 | `Duration` | A `timedelta`, a number of seconds, or [text](jobs.md#options) such as `"90s"`. |
 | `JobState` | One of the [states](jobs.md#a-job). |
+| `States` | A `JobState`, or several. |
 | `Handlers` | A function of the job, a mapping from names to such, or a list of tasks and definitions. |
 | `Calls` | A tuple of arguments, or a dict of them by name, for each job. |
 | `ErrorTypes` | An exception class, or several. |

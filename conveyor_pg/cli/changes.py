@@ -20,7 +20,6 @@ from conveyor_pg.client.actions import jobs as one_job
 from conveyor_pg.client.actions.jobs import find_job
 from conveyor_pg.client.filters import Selection
 from conveyor_pg.client.listing import newest_id
-from conveyor_pg.values.job import FINISHED
 from conveyor_pg.values.search import UNSTARTED
 
 
@@ -187,11 +186,11 @@ def promote(store: Store, **arguments: Any) -> None:
 def remove(store: Store, older_than: str | None, fields: dict[str, Any], **arguments: Any) -> None:
     """Delete jobs: by id, or those that match and are in a --state."""
     states = fields.get("state", ())
-    are_finished = bool(states) and set(states) <= set(FINISHED)
+    action = bulk.PURGE if "unstarted" in states else bulk.removal_of(fields)
     if not (states or arguments["job_ids"]):
         raise click.UsageError("give either job ids, or a queue and a --state")
     if older_than is not None:
-        if not are_finished or "until" in fields:
+        if action is not bulk.CLEAN or "until" in fields:
             raise click.UsageError("--older-than needs a finished --state, and no --until")
         is_bare = older_than.replace(".", "").strip().isdigit()
         fields["until"] = seconds("--older-than", older_than) if is_bare else older_than
@@ -199,13 +198,9 @@ def remove(store: Store, older_than: str | None, fields: dict[str, Any], **argum
     def purge(state: object, **rest: Any) -> BulkCount:
         return store.purge(**rest)
 
-    call: Callable[..., BulkCount]
-    if "unstarted" in states:
+    call = getattr(store, action.method)
+    if action is bulk.PURGE:
         if len(set(states)) > 1:
             raise click.UsageError("--state unstarted cannot go with another")
-        action, call, fields["state"] = bulk.PURGE, purge, UNSTARTED
-    else:
-        action, call = (
-            (bulk.CLEAN, store.clean) if are_finished else (bulk.REMOVE, store.remove_jobs)
-        )
+        call, fields["state"] = purge, UNSTARTED
     _change(one_job.remove, action, call, store, (), fields=fields, **arguments)

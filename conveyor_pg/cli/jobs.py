@@ -15,7 +15,6 @@ from conveyor_pg.cli.output import console, print_json, say, table
 from conveyor_pg.client.export import Format, export_jobs
 from conveyor_pg.client.filters import Selection
 from conveyor_pg.client.listing import read_all
-from conveyor_pg.values.search import SEARCH_TIMEOUT
 
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
@@ -30,18 +29,19 @@ def _search_options(command: Command) -> Command:
     after = click.option(
         "--after", type=int, metavar="ID", help="Go on with the jobs below this id."
     )
-    timeout = click.option(
-        "--timeout", default=SEARCH_TIMEOUT, show_default=True, help="How long to search for."
-    )
+    timeout = click.option("--timeout", metavar="10s", help="How long to search for.")
     return queue(after(timeout(json_option(with_store(command)))))
 
 
 def _print_search(
-    search: Callable[[], Any], as_json: bool, show: Callable[[Any, bool], object]
+    search: Callable[..., Any],
+    paging: dict[str, Any],
+    as_json: bool,
+    show: Callable[[Any, bool], object],
 ) -> None:
     """`show` gets what was found, and whether that is all. As JSON, a part has another shape than a whole."""
     try:
-        found = search()
+        found = search(**{key: value for key, value in paging.items() if value is not None})
     except SearchTimeout as stop:
         if as_json:
             part = _plain(stop.found)
@@ -79,7 +79,7 @@ def list_jobs(
         console().print(table("", headers, rows, "No such job." if is_whole else "None so far."))
 
     chosen = Selection.parse({"queue_name": queue, **fields}).arguments
-    _print_search(partial(store.get_jobs, **chosen, **paging, brief=not as_json), as_json, show)
+    _print_search(partial(store.get_jobs, **chosen, brief=not as_json), paging, as_json, show)
 
 
 @jobs.command()
@@ -94,7 +94,7 @@ def count(
         say(str(found) if is_whole else f"at least {found}")
 
     chosen = Selection.parse({"queue_name": queue, **fields}).arguments
-    _print_search(partial(store.count_jobs, **chosen, **paging), as_json, show)
+    _print_search(partial(store.count_jobs, **chosen), paging, as_json, show)
 
 
 @jobs.command()
@@ -141,8 +141,8 @@ def failures(
         console().print(table("", headers, rows, "No failed jobs." if is_whole else "None so far."))
 
     chosen = Selection.parse({"queue_name": queue, **fields})
-    search = partial(store.get_failures, queue, chosen.job_name, **chosen.where, **paging)
-    _print_search(search, as_json, show)
+    search = partial(store.get_failures, queue, chosen.job_name, **chosen.where)
+    _print_search(search, paging, as_json, show)
 
 
 @main.command()

@@ -199,7 +199,7 @@ class AsyncQueue(BaseQueue[AsyncStore]):
         after: int | None = None,
         oldest_first: bool = False,
         brief: bool = False,
-        timeout: Duration | None = SEARCH_TIMEOUT,
+        timeout: Duration | UnsetType | None = UNSET,
         connection: Any = None,
         **where: Unpack[Where],
     ) -> list[Job[Any]]:

@@ -6,6 +6,8 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, Self, Unpack
 
+from msgspec import UNSET, UnsetType
+
 from conveyor_pg._checks import ALL
 from conveyor_pg._ops import (
     access,
@@ -78,7 +80,7 @@ class AsyncStore(BaseStore):
         after: int | None = None,
         oldest_first: bool = False,
         brief: bool = False,
-        timeout: Duration | None = SEARCH_TIMEOUT,
+        timeout: Duration | UnsetType | None = UNSET,
         connection: Any = None,
         **where: Unpack[Where],
     ) -> list[Job[Any]]:
@@ -399,6 +401,7 @@ class AsyncStore(BaseStore):
     async def get_groups(
         self, queue_name: str | None = None, *, containing: str = "", limit: int = 50
     ) -> list[GroupStatus]:
+        """`Store.get_groups`."""
         return await self._database.run_async(
             reports.get_groups(Target.parse(queue_name), limit, containing)
         )

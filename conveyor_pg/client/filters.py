@@ -10,6 +10,8 @@ from conveyor_pg.errors import InvalidValue
 from conveyor_pg.values.job import JobState
 from conveyor_pg.values.search import JobFilter, check_states
 
+_NotNull = dict[str, Any] | list[Any] | str | int | float | bool
+
 
 class FilterFields(TypedDict, total=False):
     """Each part may be given as text: lists with commas, and `data` and `meta` as JSON."""
@@ -71,7 +73,8 @@ def _from_text(key: str, value: Any) -> Any:
         return value
     try:
         if key in ("data", "meta"):
-            return msgspec.json.decode(value)
+            # To the filter, None means that the part was not given.
+            return msgspec.json.decode(value, type=_NotNull)
         if key == "ids":
             return [int(each) for each in value.split(",")]
     except (ValueError, RecursionError, msgspec.DecodeError):

@@ -204,14 +204,15 @@ class Queue(BaseQueue[Store]):
         after: int | None = None,
         oldest_first: bool = False,
         brief: bool = False,
-        timeout: Duration | None = SEARCH_TIMEOUT,
+        timeout: Duration | UnsetType | None = UNSET,
         connection: Any = None,
         **where: Unpack[Where],
     ) -> list[Job[Any]]:
         """A page of the jobs that [match](finding.md), newest first: `get_jobs("failed", text="cus_7")`.
 
         For the next page, pass the last job's id as `after`. With `brief`, the jobs come without data,
-        result, progress or logs, and with only their last error, less its traceback.
+        result, progress or logs, and with only their last error, less its traceback. The `timeout` is
+        10 s by default, or None if only a state, a name or a parent is given.
         """
         chosen = JobFilter.parse(self.name, state, job_name, where)
         op = search.list_jobs(chosen, limit, after, oldest_first, brief, timeout)

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime
 from typing import Any, Self, Unpack
 
+from msgspec import UNSET, UnsetType
+
 from conveyor_pg._checks import ALL
 from conveyor_pg._database import Database
 from conveyor_pg._event_loop import running_loop
@@ -129,7 +131,7 @@ class Store(BaseStore):
         after: int | None = None,
         oldest_first: bool = False,
         brief: bool = False,
-        timeout: Duration | None = SEARCH_TIMEOUT,
+        timeout: Duration | UnsetType | None = UNSET,
         connection: Any = None,
         **where: Unpack[Where],
     ) -> list[Job[Any]]:

@@ -106,9 +106,11 @@ class JobFilter(NamedTuple):
         where: Mapping[str, object],
     ) -> Self:
         if unknown := sorted(where.keys() - _CHECKS.keys()):
-            close = difflib.get_close_matches(unknown[0], ["state", "job_name", *_CHECKS], 1, 0.6)
+            close = difflib.get_close_matches(
+                unknown[0], {"state", "job_name", *_CHECKS} - {unknown[0]}, 1, 0.7
+            )
             hint = f"did you mean {close[0]!r}?" if close else f"use {', '.join(_CHECKS)}"
-            raise InvalidType(f"{unknown[0]!r} is not a filter: {hint}")
+            raise InvalidType(f"{unknown[0]!r} is not a filter of this call: {hint}")
         parts = {key: _CHECKS[key](key, value) for key, value in where.items() if value is not None}
         since, until = parts.get("since"), parts.get("until")
         if since is not None and until is not None and type(since) is type(until):

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from conveyor_pg import NewJob
 from conveyor_pg._ops.search import scan
 from conveyor_pg.cli import main
+from conveyor_pg.client.actions import bulk
 from tests.client.test_search import fail
 
 
@@ -63,6 +64,7 @@ def test_a_change_names_descendants_and_refuses_a_slip(sync_app, command):
         ["remove", "--queue", "q", "--state", "waiting", "--older-than", "1d"],
     ):
         assert command("jobs", *words, "--yes").exit_code == 2, words
+    assert command("jobs", "count", "--data", "null").exit_code == 2
     assert command("jobs", "promote", "2", "--dry-run").exit_code == 0
     assert command("jobs", "promote", "--queue", "q", "-y").stdout == "Promoted 2 jobs.\n"
     asked = command("jobs", "cancel", "--queue", "q", "--text", "ROOT", input="y\n")
@@ -81,3 +83,15 @@ def test_part_of_an_answer_never_looks_like_the_whole(sync_app, command, monkeyp
     assert command("jobs", "list", "--text", "z", "--timeout", "0").stdout == "None so far.\n"
     part = command("jobs", "list", "q", "--timeout", "0", "--json")
     assert [job["id"] for job in json.loads(part.stdout)["found"]] == [3]
+
+
+def test_the_dashboard_spares_what_the_command_line_spares(sync_app, sql, command):
+    root = sync_app.store.add_flow(NewJob("root", queue_name="q", children=[NewJob("leaf")]))
+    fail(sql, [root.id])
+    remove = bulk.REMOVE.as_action()
+    reply = remove(sync_app.store, None, queue_name="q", state="failed")
+    done = command("jobs", "remove", "--queue", "q", "--state", "failed", "-y")
+    assert reply.message == done.stdout.strip() == "Removed 0 jobs."
+    assert "still has work" in reply.warnings[0] and reply.warnings[0] in done.stderr
+    ticked = remove(sync_app.store, None, queue_name="q", state="failed", ids=[root.id])
+    assert ticked.message.startswith("Removed 1 job and 1 descendant")

@@ -15,7 +15,7 @@ from conveyor_pg import (
     Store,
     migrate,
 )
-from conveyor_pg._ops import workers
+from conveyor_pg._ops import search, workers
 from conveyor_pg._ops.search import bulk, scan
 from conveyor_pg.testing.fixtures import new_database
 from tests.support import ROOT, changed, wait_for
@@ -269,3 +269,14 @@ def test_a_worker_may_search_but_an_operator_learns_no_payload(new_role, sync_ap
     for where in ({"data": {"secret": 1}}, {"text": "secret"}, {"text": "secret", "ids": [1]}):
         with pytest.raises(DatabaseError, match="permission denied"):
             stores["operator"].count_jobs(**where)
+
+
+def test_only_a_search_has_a_time_limit_by_default(app, queue, monkeypatch):
+    monkeypatch.setattr(search, "SEARCH_TIMEOUT", 0)
+    monkeypatch.setattr(scan, "PATIENCE", 0)
+    queue.add_bulk([NewJob("a")] * 3)
+    assert len(queue.get_jobs("waiting", "a")) == len(app.store.get_jobs(parent_id=None)) == 3
+    with pytest.raises(SearchTimeout):
+        queue.get_jobs(text="a")
+    with pytest.raises(InvalidType, match="'state' is not a filter of this call: use group"):
+        queue.purge(state="waiting")

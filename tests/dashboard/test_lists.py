@@ -145,7 +145,7 @@ def test_a_bulk_change_goes_on_in_steps_and_spares_later_jobs(web, sync_app, mon
     assert [job.id for job in queue.get_jobs("waiting")] == [later.id]
     assert post("retry")["result"]["count"] == 0
     assert post("retry", ids=[5])["message"] == "Retried 1 job."
-    assert post("remove", state=["cancelled"], queue_name="__all__")["result"]["count"] == 5
+    assert "5 in all" in post("remove", state=["cancelled"], queue_name="__all__")["message"]
 
 
 def test_an_export_has_every_match_and_a_spreadsheet_reads_it_as_text(

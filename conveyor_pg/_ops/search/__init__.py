@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any
 
+from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from conveyor_pg import _checks
@@ -11,7 +12,7 @@ from conveyor_pg._ops.jobs.rows import job_from_row, select_jobs
 from conveyor_pg._ops.search.scan import Scan, as_array
 from conveyor_pg.values.job import Job
 from conveyor_pg.values.options import Duration
-from conveyor_pg.values.search import Failure, JobFilter
+from conveyor_pg.values.search import SEARCH_TIMEOUT, Failure, JobFilter
 
 _NEVER = datetime.min.replace(tzinfo=UTC)
 
@@ -22,8 +23,13 @@ def list_jobs(
     after: int | None,
     oldest_first: bool,
     brief: bool,
-    timeout: Duration | None,
+    timeout: Duration | UnsetType | None,
 ) -> Op[list[Job[Any]]]:
+    if timeout is UNSET:  # A plain list waits, as its callers do not expect a `SearchTimeout`.
+        plain = JobFilter(
+            chosen.queue_name, chosen.job_name, chosen.states, parent_id=chosen.parent_id
+        )
+        timeout = None if chosen == plain else SEARCH_TIMEOUT
     limit, brief = _checks.integer("limit", limit, 1, 10_000), _checks.flag("brief", brief)
     scan = Scan(chosen, after, oldest_first, timeout)
     found: list[Job[Any]] = []

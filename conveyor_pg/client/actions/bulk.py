@@ -5,7 +5,7 @@ it got, and the same call with that `next` goes on. Each reply counts the earlie
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self, Unpack
 
 import msgspec
@@ -17,6 +17,7 @@ from conveyor_pg.client.filters import FilterFields, Selection
 from conveyor_pg.client.listing import newest_id
 from conveyor_pg.client.store import Store
 from conveyor_pg.errors import InvalidValue, SearchTimeout
+from conveyor_pg.values.job import FINISHED
 from conveyor_pg.values.search import BulkCount
 
 _ON_RETRY = {
@@ -78,6 +79,7 @@ class BulkAction(NamedTuple):
     did: str
     effect: str
     why_skipped: str
+    method: str  # of `Store`
 
     @property
     def states(self) -> tuple[Any, ...]:
@@ -95,7 +97,8 @@ class BulkAction(NamedTuple):
         ) -> Reply:
             if fields.get("queue_name") is None:
                 raise InvalidValue(f"give a queue_name, or {_checks.ALL!r} for every queue")
-            return self._run(store, Selection.parse(fields), timeout, next, dry_run)
+            chosen = removal_of(fields) if self is REMOVE else self
+            return chosen._run(store, Selection.parse(fields), timeout, next, dry_run)
 
         action.__name__ = f"{self.verb}_jobs"
         return action
@@ -108,7 +111,7 @@ class BulkAction(NamedTuple):
             # Only a job that is chosen by its id is retried after someone has cancelled it.
             by_id = "ids" in chosen.where
             chosen = chosen._replace(states=("failed", "cancelled") if by_id else ("failed",))
-        change: Callable[..., BulkCount] = getattr(store, f"{self.verb}_jobs")
+        change: Callable[..., BulkCount] = getattr(store, self.method)
         arguments = chosen.arguments | {"queue_name": chosen.queue_name or _checks.ALL}
         bounds = {"after": start.after, "through": start.through, "timeout": timeout}
         try:
@@ -168,6 +171,7 @@ RETRY = BulkAction(
     "Retried",
     "Each gets all of its attempts again. Pauses and limits still apply.",
     "superseded by newer data, or with a result that a parent is using",
+    "retry_jobs",
 )
 PROMOTE = BulkAction(
     "promote",
@@ -175,6 +179,7 @@ PROMOTE = BulkAction(
     "Promoted",
     "Each is due at once. Pauses and limits still apply.",
     "waiting for a signal or for children",
+    "promote_jobs",
 )
 CANCEL = BulkAction(
     "cancel",
@@ -182,15 +187,29 @@ CANCEL = BulkAction(
     "Cancelled",
     "They can be retried for as long as they are kept.",
     "finished in the meantime",
+    "cancel_jobs",
 )
 REMOVE = BulkAction(
-    "remove", "removes", "Removed", "They are deleted for good.", "needed by a parent"
+    "remove",
+    "removes",
+    "Removed",
+    "They are deleted for good.",
+    "needed by a parent",
+    "remove_jobs",
 )
 BULK_ACTIONS = [RETRY, PROMOTE, CANCEL, REMOVE]
 
 RETRY_AFRESH = RETRY._replace(effect=f"{RETRY.effect} Their steps and signals are forgotten.")
-CLEAN = REMOVE._replace(why_skipped="in a flow that still has work, or with an open dedup_window")
-PURGE = REMOVE._replace(why_skipped="already started, or above a job that has")
+CLEAN = REMOVE._replace(
+    why_skipped="in a flow that still has work, or with an open dedup_window", method="clean"
+)
+PURGE = REMOVE._replace(why_skipped="already started, or above a job that has", method="purge")
+
+
+def removal_of(fields: Mapping[str, Any]) -> BulkAction:
+    """Finished jobs that are chosen by a filter, and not one by one, are removed as `clean` does it."""
+    states = Selection.parse(fields).states
+    return CLEAN if states and set(states) <= set(FINISHED) and "ids" not in fields else REMOVE
 
 
 def retry_failed(
