@@ -49,6 +49,7 @@ SERVER_SETTINGS = {"shared_buffers": "1GB", "max_wal_size": "8GB"}
 RACE_TIMEOUT = 60
 SECONDS_TO_TUNE = 0.8
 CONTENDER = 0.7  # A peer with less than this share of the best one's merit is run only once.
+WORTH_TUNING = 0.4  # With `--tune contenders`, a peer with less than this share is not tuned.
 
 # Each of these modules has SCENARIOS: for each title, the name of one of its functions, and the arguments.
 REPEATED = {
@@ -132,19 +133,23 @@ class Bench:
         command = self._command(contestant, race, setting=setting)
         return self.measure(command, variables, RACE_TIMEOUT)
 
-    def best(self, title, label, contestant, settings=None):
-        """A list of the entrant's best setting, which is empty if it cannot take part."""
+    def best(self, title, label, contestant, search):
+        """A list of the entrant's best setting, which is empty if it cannot take part.
+
+        Without `search`, one that is not remembered is a first guess.
+        """
         race, key = RACES[title], f"{title} | {label} | {REQUIREMENTS.get(contestant, [''])[0]}"
         if race.workload in ("add_bulk", "add_async", "add_sync"):
             return [{}]
         if self.tune != "again" and (known := tuning.recall(key)) is not None:
             return known
+        settings = steps.ENTRANTS[label][1] if race.workload == "take_steps" else None
         settings = settings or output_of(self._command(contestant, race), variables_for(contestant))
         if settings is None:
             self.record(title, label, None)
             return []
         if len(settings) > 1:
-            if self.tune == "never":
+            if not search:
                 return settings[:1]
             merits = []
             for setting in settings:
@@ -159,13 +164,13 @@ class Bench:
     def entrants(self, title, contestants):
         """(label, contestant, setting) for each, at the best of its settings."""
         race = RACES[title]
-        field = {c: (c, None) for c in contestants if c in (OURS, "released", *race.peers)}
+        field = {c: c for c in contestants if c in (OURS, "released", *race.peers)}
         if race.workload == "take_steps":
-            field = {label: e for label, e in steps.ENTRANTS.items() if e[0] in contestants}
+            field = {label: e[0] for label, e in steps.ENTRANTS.items() if e[0] in contestants}
         elif race.workload == "drain_in_processes" or "groups" in race.arguments:
             field.pop("released", None)
-        for label, (contestant, settings) in field.items():
-            for setting in self.best(title, label, contestant, settings):
+        for label, contestant in field.items():
+            for setting in self.best(title, label, contestant, self.tune in ("missing", "again")):
                 yield label, contestant, setting
             if (
                 contestant not in PEERS
@@ -188,20 +193,30 @@ class Bench:
         (self.folder / "results.json").write_text(text + "\n")
 
     def run_race(self, title, contestants, repeats):
-        entrants, merits = list(self.entrants(title, contestants)), {}
-        for _ in range(repeats):
-            for label, contestant, setting in entrants:
-                figures = self.race(contestant, RACES[title], setting)
-                self.record(title, label, figures, setting)
-                merits[label] = max(merits.get(label, 0), report.merit(figures))
-            durable = [(label, c) for label, c, _ in entrants if c not in (NOT_DURABLE, NOT_PYTHON)]
-            best = max((merits[label] for label, c in durable if c in PEERS), default=0)
-            entrants = [
-                (label, contestant, setting)
-                for label, contestant, setting in entrants
-                if label in (OURS, "released", NOT_PYTHON)
-                or (contestant in PEERS and merits[label] > CONTENDER * best)
-            ]
+        race, entrants = RACES[title], list(self.entrants(title, contestants))
+        if not repeats:
+            return
+        first = {
+            label: self.race(contestant, race, setting) for label, contestant, setting in entrants
+        }
+        durable = [
+            label for label, c, _ in entrants if c in PEERS and c not in (NOT_DURABLE, NOT_PYTHON)
+        ]
+
+        def is_near(label, share):
+            best = max((report.merit(first[each]) for each in durable), default=0)
+            return label == NOT_PYTHON or report.merit(first[label]) > share * best
+
+        for index, (label, contestant, guess) in enumerate(entrants):
+            if self.tune == "contenders" and contestant in PEERS and is_near(label, WORTH_TUNING):
+                for setting in self.best(title, label, contestant, search=True):
+                    if setting != guess:
+                        entrants[index] = (label, contestant, setting)
+                        first[label] = self.race(contestant, race, setting)
+            self.record(title, label, first[label], entrants[index][2])
+        for label, contestant, setting in entrants * (repeats - 1):
+            if label in (OURS, "released") or (contestant in PEERS and is_near(label, CONTENDER)):
+                self.record(title, label, self.race(contestant, race, setting), setting)
 
     def run_scenario(self, title):
         module, scenario, arguments = (REPEATED | ONCE)[title]
@@ -239,10 +254,10 @@ def ready(peer):
 @click.option("--repeats", default=3, show_default=True, help="With 0, it only tunes.")
 @click.option(
     "--tune",
-    type=click.Choice(["missing", "again", "never"]),
+    type=click.Choice(["missing", "contenders", "again", "never"]),
     default="missing",
     show_default=True,
-    help="When to search for a best setting. With never, an unknown one is a first guess.",
+    help="Whose best setting to search for. One that is not known or searched for is a guess.",
 )
 @click.option(
     "--save",

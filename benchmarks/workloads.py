@@ -109,7 +109,9 @@ async def drain_in_processes(queue, setting):
     with tempfile.NamedTemporaryFile("r") as file:
         os.environ[marks.VARIABLE], times = file.name, []
         await queue.start_processes(**setting)
-        while not times or (len(times) < added / marks.EVERY and monotonic() < times[0] + SECONDS):
+        while len(times) < 3 or (
+            len(times) < added / marks.EVERY and monotonic() < times[0] + SECONDS
+        ):
             await asyncio.sleep(0.1)
             times += map(float, file.readlines())
         rate = marks.EVERY * (len(times) - 1) / (max(times) - min(times))

@@ -18,8 +18,8 @@ ADD = """select count(*) from graphile_worker.add_jobs(array(
 class Adapter(Contestant):
     @staticmethod
     def settings(concurrency, distant):
-        sizes = (500, 2000, 5000, concurrency + 1)
-        return [{"local_queue": size, "delay_ms": delay} for size in sizes for delay in (0, 25)]
+        pairs = ((500, 0), (2000, 0), (2000, 25), (5000, 0))
+        return [{"local_queue": size, "delay_ms": delay} for size, delay in pairs]
 
     async def install(self):
         self.command = ["node", Path(__file__).with_suffix(".mjs"), CACHE / "graphile", self.url]

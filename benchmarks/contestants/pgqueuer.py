@@ -20,8 +20,8 @@ class Adapter(Contestant):
     def settings(concurrency, distant):
         # It refuses a batch of more than half the cap, and so a cap of one.
         sizes = sorted({concurrency // share for share in (2, 3, 4, 10)} - {0}, reverse=True)
-        pools = (False, True) if distant else (False,)
-        return [{"batch_size": size, "pooled": pooled} for size in sizes for pooled in pools]
+        pooled = [{"batch_size": size, "pooled": True} for size in sizes[:2] if distant]
+        return [{"batch_size": size, "pooled": False} for size in sizes] + pooled
 
     async def _connect_pool(self):
         pool = await asyncpg.create_pool(
