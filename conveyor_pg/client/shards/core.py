@@ -10,7 +10,7 @@ import msgspec
 
 from conveyor_pg import _checks
 from conveyor_pg._database import Database
-from conveyor_pg._ops import Op, T, Wait, pauses, reports, statement
+from conveyor_pg._ops import Op, Statement, T, Wait, pauses, reports
 from conveyor_pg._ops.pauses import idle
 from conveyor_pg.client.shards.calls import Calls, logger
 from conveyor_pg.client.shards.names import name_shards
@@ -23,6 +23,8 @@ from conveyor_pg.values.target import Target
 
 # However short a wait's timeout is, a shard has this long to reply.
 _GRACE = 5.0
+# Unlike the system identifier, a server's start time tells it from a copy that was made of it.
+_IDENTIFY = Statement("select pg_postmaster_start_time(), current_database()::text", {})
 
 
 class ShardSet:
@@ -43,7 +45,7 @@ class ShardSet:
 
         def on_shard(name: str) -> Op[T]:
             if name not in self._identities:
-                [row] = yield statement("sessions/identify_database")
+                [row] = yield _IDENTIFY
                 self._identities[name] = *row, self.databases[name].schema.name
             if (first := self._first_with.setdefault(self._identities[name], name)) != name:
                 raise InvalidValue(f"it is the same database as {first}: give each shard once")
