@@ -20,11 +20,17 @@ _TICK = 0.25
 
 class DedicatedConnection:
     def __init__(
-        self, endpoint: Endpoint, schema: Schema, deadline: float, *, has_state: bool = False
+        self,
+        endpoint: Endpoint,
+        schema: Schema,
+        deadline: float,
+        *,
+        has_state: bool = False,
+        lock_timeout: float | None = None,
     ) -> None:
         """A session that was closed while idle is quietly replaced, unless it `has_state` to lose."""
         self._endpoint, self._schema, self.deadline = endpoint, schema, deadline
-        self._has_state, self._used_at = has_state, 0.0
+        self._has_state, self._used_at, self._lock_timeout = has_state, 0.0, lock_timeout
         self.raw: psycopg.AsyncConnection[Any] | None = None
         self._lock = asyncio.Lock()
         self._time_left: float | None = None  # until the deadline of the call in flight, if any
@@ -46,7 +52,8 @@ class DedicatedConnection:
         try:
             # A backend that waits for a lock does not notice that we have disconnected, so its
             # wait must end before our deadline does.
-            reply = await self.execute(begin_setup(connection, role, 0.8 * self.deadline))
+            lock_timeout = self._lock_timeout or 0.8 * self.deadline
+            reply = await self.execute(begin_setup(connection, role, lock_timeout))
             finish_setup(connection, reply, self._schema)
         except BaseException:
             self.close()

@@ -1,6 +1,7 @@
 """The store's LISTEN connection: it wakes sleeping workers and delivers events."""
 
 import logging
+import random
 import time
 from concurrent.futures import Future
 
@@ -13,12 +14,17 @@ from conveyor_pg._notify.job_events import JobSubscription, Watchers
 from conveyor_pg._notify.pause_events import HistoryReader, PauseSubscription, WorkerFollower
 from conveyor_pg._notify.sleep_locks import Sleeper, SleepLocks
 from conveyor_pg._notify.subscription import Dispatcher, Subscription
+from conveyor_pg._notify.watch import Candidate, Watch
 from conveyor_pg._ops import Statement
 from conveyor_pg._sql import Schema
 
 logger = logging.getLogger("conveyor_pg")
 
 _CHECK_INTERVAL = 1.0  # how often the pause history is read, even with no notification
+_RESERVE_CHECK_INTERVAL = 30.0  # for a listener that leaves that to those on watch
+# A worker in reserve looks this long after a notification, in case those on watch are frozen.
+_SECOND_LOOK = (1.0, 2.0)
+_EVERY_QUEUE = ("__all__", "")
 # A resume sets off claims. Reading the history waits this long, so as not to compete with them.
 _CHECK_DELAY = 0.003
 _DEADLINE = 3.0
@@ -28,9 +34,10 @@ _LISTEN = (
     Statement("set idle_session_timeout = '5s'", {}),
     Statement("listen conveyor", {}),
 )
+_GET_PID = Statement("select pg_backend_pid()", {})
 
 
-class Listener(Service[Sleeper | WorkerFollower | Subscription]):
+class Listener(Service[Candidate | WorkerFollower | Subscription]):
     name = "listener"
 
     def __init__(self, endpoint: Endpoint, schema: Schema) -> None:
@@ -40,7 +47,10 @@ class Listener(Service[Sleeper | WorkerFollower | Subscription]):
         self._history = HistoryReader(self.pause_subscriptions, self._followers, self._dispatcher)
         self._watchers = Watchers(schema, self._job_subscriptions)
         self._locks: SleepLocks | None = None  # None behind a transaction pooler
-        self._check_at = 0.0
+        self._watch = Watch(self._candidates)
+        self._second_looks: set[str] = set()
+        self._check_at = self._checked_at = 0.0
+        self._must_check = False
         self._has_warned = False
 
     def subscriptions(self) -> list[Subscription]:
@@ -56,8 +66,11 @@ class Listener(Service[Sleeper | WorkerFollower | Subscription]):
     def can_listen(self) -> bool:
         return self._locks is not None
 
+    def _candidates(self) -> list[Candidate]:
+        return [member for member in self.members if isinstance(member, Candidate)]
+
     def _sleepers(self) -> list[Sleeper]:
-        return [member for member in self.members if isinstance(member, Sleeper)]
+        return [sleeper for candidate in self._candidates() for sleeper in candidate.sleepers]
 
     def _followers(self) -> list[WorkerFollower]:
         return [member for member in self.members if isinstance(member, WorkerFollower)]
@@ -73,23 +86,31 @@ class Listener(Service[Sleeper | WorkerFollower | Subscription]):
     async def do_round(self, is_awaited: bool) -> float:
         if self.connection.raw is None:
             await self._listen()
-        if is_awaited or time.monotonic() >= self._check_at:
-            self._check_at = time.monotonic() + _CHECK_INTERVAL
+        if is_awaited or time.monotonic() >= self._next_check():
+            self._checked_at, self._must_check = time.monotonic(), False
+            self._check_at = self._checked_at + _CHECK_INTERVAL
             has_changed, next_expiry = await self.connection.run(self._history.catch_up())
             if next_expiry is not None:
                 self._check_at = min(self._check_at, time.monotonic() + next_expiry)
             if has_changed and self._locks is None:
                 self._wake_all()
-        if self.can_listen:
-            await self.connection.run(self._watchers.update())
-        retry_at = (
-            await self.connection.run(self._locks.update()) if self._locks else self._check_at
-        )
-        return min(retry_at, self._check_at) - time.monotonic()
+        if self._locks is None:
+            return self._check_at - time.monotonic()
+        await self.connection.run(self._watchers.update())
+        watch_at = await self.connection.run(self._watch.update())
+        retry_at = await self.connection.run(self._locks.update())
+        return min(watch_at, retry_at, self._next_check()) - time.monotonic()
+
+    def _next_check(self) -> float:
+        """A reserve's tries at a seat keep its session alive, so it has little need to check."""
+        if self._watch.is_all_in_reserve and not (self._must_check or self.subscriptions()):
+            return self._checked_at + _RESERVE_CHECK_INTERVAL
+        return self._check_at
 
     async def _listen(self) -> None:
         connection = await self.connection.connect()
         self._locks, self._check_at = None, 0
+        self._watch = Watch(self._candidates)
         self._watchers = Watchers(self._schema, self._job_subscriptions)
         if await has_own_session(
             self.connection, DedicatedConnection(self._endpoint, self._schema, _DEADLINE)
@@ -99,7 +120,9 @@ class Listener(Service[Sleeper | WorkerFollower | Subscription]):
             )
             for step in _LISTEN:
                 await self.connection.execute(step)
-            self._locks = SleepLocks(self._sleepers)
+            [(pid,)] = await self.connection.execute(_GET_PID)
+            await self.connection.execute(Statement(f"listen conveyor_pg_reserve_{pid:d}", {}))
+            self._locks = SleepLocks(self._watch.sleepers)
         elif not self._has_warned:
             self._has_warned = True
             logger.warning(
@@ -123,7 +146,7 @@ class Listener(Service[Sleeper | WorkerFollower | Subscription]):
         try:
             pgconn.consume_input()
         except psycopg.OperationalError:
-            self._check_at = 0  # The next round meets the error, and reconnects.
+            self._check_at, self._must_check = 0, True  # The next round meets the error.
             self._wakeup.set()
             return
         while notify := pgconn.notifies():
@@ -139,17 +162,54 @@ class Listener(Service[Sleeper | WorkerFollower | Subscription]):
                 if sleeper.queue_name == queue_name:
                     sleeper.on_cancel() if kind == "cancel" else sleeper.on_wake()
         elif kind == "pauses":
-            self._wake_all()
-            self._check_soon()
+            self._on_pause(queue_name)
         elif kind == "history":  # An entry about a group, which wakes its own queue if need be.
             if self.pause_subscriptions():
                 self._check_soon()
+        elif kind == "call":
+            self._watch.on_call(queue_name)
+            self._wakeup.set()
         elif self._locks is not None:
             handle = self._locks.on_jobs if kind == "jobs" else self._locks.on_handover
-            if handle(queue_name):
+            if handle(queue_name) | (kind == "jobs" and self._watch.on_work(queue_name, False)):
                 self._wakeup.set()
+            self._look_again_later(queue_name)
+
+    def _on_pause(self, queue_name: str) -> None:
+        """A worker that is not asleep is told too, as its cursor may have passed what is free now."""
+        is_for_all, on_watch = queue_name in _EVERY_QUEUE, set(self._watch.sleepers())
+        woken = set()
+        for sleeper in self._sleepers():
+            if is_for_all or sleeper.queue_name == queue_name:
+                if sleeper in on_watch or not sleeper.is_asleep:
+                    sleeper.on_wake()
+                    woken.add(sleeper.queue_name)
+                self._look_again_later(sleeper.queue_name)
+        for name in woken:
+            if self._watch.on_work(name, may_be_backlog=True):
+                self._wakeup.set()
+        if woken or is_for_all or self.pause_subscriptions():
+            self._check_soon()
+
+    def _look_again_later(self, queue_name: str) -> None:
+        if queue_name not in self._second_looks:
+            self._second_looks.add(queue_name)
+            self._loop.call_later(random.uniform(*_SECOND_LOOK), self._look_again, queue_name)
+
+    def _look_again(self, queue_name: str) -> None:
+        self._second_looks.discard(queue_name)
+        on_watch = set(self._watch.sleepers())
+        for candidate in self._candidates():
+            for sleeper in () if candidate.polls_often else candidate.sleepers:
+                if (
+                    sleeper.queue_name == queue_name
+                    and sleeper.is_asleep
+                    and sleeper not in on_watch
+                ):
+                    sleeper.on_wake()
 
     def _check_soon(self) -> None:
+        self._must_check = True
         self._check_at = min(self._check_at, time.monotonic() + _CHECK_DELAY)
         self._loop.call_later(_CHECK_DELAY, self._wakeup.set)
 
@@ -167,15 +227,17 @@ async def has_own_session(connection: DedicatedConnection, other: DedicatedConne
     Any proxy hides the backend's pid. Only a transaction pooler also moves a client between
     backends, or lends one backend to two clients.
     """
-    get_pid = Statement("select pg_backend_pid()", {})
-    own = await connection.execute(get_pid)
+    own = await connection.execute(_GET_PID)
     if connection.raw is not None and own == [(connection.raw.info.backend_pid,)]:
         return True
     try:
         for _ in range(3):
-            if await other.execute(get_pid) == own:
+            if await other.execute(_GET_PID) == own:
                 return False
-            if [await connection.execute(get_pid), await connection.execute(get_pid)] != [own, own]:
+            if [await connection.execute(_GET_PID), await connection.execute(_GET_PID)] != [
+                own,
+                own,
+            ]:
                 return False
         return True
     finally:

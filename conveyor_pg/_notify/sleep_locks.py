@@ -3,7 +3,7 @@
 A producer notifies only while someone holds the queue's sleep lock (see `wake` in the schema).
 When a worker runs out of jobs, the listener makes sure that the lock is held, by this process or
 another. It then wakes the worker for one more claim, because a job may have committed before the
-lock was taken. From then on, every commit notifies.
+lock was taken. From then on, every commit notifies. Only the workers on watch take part: see `watch`.
 """
 
 import time
@@ -32,6 +32,7 @@ class Sleeper:
         self.queue_name, self.on_wake = queue_name, on_wake
         self.on_change: Callable[[], None] = lambda: None  # asks the listener for a round
         self.on_cancel = on_cancel
+        self.has_filled_up: Callable[[], bool] = lambda: False
         self.is_asleep = False
         # True once it has been woken with the lock held. That claim finds every earlier job, and
         # every later job notifies, so it can miss none.
@@ -104,7 +105,9 @@ class SleepLocks:
                 if not lock.is_held:
                     lock.try_at = 0
         wanted = {sleeper.queue_name for sleeper in self._sleepers() if sleeper.is_asleep}
-        for queue_name in self._locks.keys() - wanted:
+        # A lock is kept while its worker has its seat, so that a quick job costs no handover.
+        kept = {s.queue_name for s in self._sleepers() if s.is_asleep or s.has_filled_up()}
+        for queue_name in self._locks.keys() - kept:
             self._locks[queue_name].is_held, self._locks[queue_name].try_at = False, 0
 
         if unwanted := [

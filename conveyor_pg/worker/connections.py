@@ -9,7 +9,7 @@ from collections import deque
 from time import monotonic
 from typing import NamedTuple
 
-from conveyor_pg._db.dedicated import DedicatedConnection
+from conveyor_pg._db.shared import SharedConnection
 from conveyor_pg._ops import Op
 from conveyor_pg._ops.claim import Fetched, Outcome
 
@@ -21,7 +21,7 @@ _REST_AFTER_A_REFUSAL = 1.0  # A queue with limits, or one group, admits one cal
 class Flight(NamedTuple):
     """A fetch that has been sent, and whose reply has not been used."""
 
-    connection: DedicatedConnection
+    connection: SharedConnection
     task: asyncio.Task[Fetched]
     outcomes: list[Outcome]
     slots: int
@@ -30,8 +30,9 @@ class Flight(NamedTuple):
 
 
 class ClaimConnections:
-    def __init__(self, main: DedicatedConnection, second: DedicatedConnection) -> None:
+    def __init__(self, main: SharedConnection, second: SharedConnection) -> None:
         self.main, self.second = main, second
+        second.is_busy = True
         self.flights: deque[Flight] = deque()  # oldest first
         self._may_overlap_at = 0.0
 
@@ -72,8 +73,8 @@ class ClaimConnections:
         await self.main.stop(*filter(None, tasks), *[flight.task for flight in self.flights])
 
     def close(self) -> None:
-        self.main.close()
-        self.second.close()
+        self.main.leave()
+        self.second.leave()
 
 
 def _mark_as_read(task: asyncio.Task[Fetched]) -> None:

@@ -1,6 +1,7 @@
 """One run of one worker, on asyncio: it builds the parts, starts them, and shuts them down."""
 
 import asyncio
+import hashlib
 import logging
 import math
 import os
@@ -14,18 +15,21 @@ from time import monotonic
 from typing import Any
 
 from conveyor_pg._database import Database
-from conveyor_pg._db.dedicated import DedicatedConnection
+from conveyor_pg._db.shared import SharedConnection
 from conveyor_pg._db.waiting import Wakeup
 from conveyor_pg._event_loop import call_on, running_loop
 from conveyor_pg._notify.pause_events import WorkerFollower
 from conveyor_pg._notify.sleep_locks import Sleeper
+from conveyor_pg._notify.watch import Candidate
 from conveyor_pg._ops import Op, Wait
 from conveyor_pg._ops.limits import tend_breakers
 from conveyor_pg._ops.statistics import count_finished_jobs
-from conveyor_pg._ops.workers import Lease, ServedQueue, retire_worker
+from conveyor_pg._ops.workers import Lease, ServedQueue, forget_dead_workers, retire_worker
+from conveyor_pg._sql import REVISION
 from conveyor_pg.errors import ConveyorError
 from conveyor_pg.values.events import Events, WorkerEvent
 from conveyor_pg.values.job import current_job
+from conveyor_pg.values.pauses import PauseChange
 from conveyor_pg.worker import last_stall
 from conveyor_pg.worker.completer import Completer
 from conveyor_pg.worker.connections import ClaimConnections
@@ -36,7 +40,7 @@ from conveyor_pg.worker.handlers import HandlerTable
 from conveyor_pg.worker.health import Health, HealthMonitor
 from conveyor_pg.worker.heartbeat import Heartbeat, Renewal
 from conveyor_pg.worker.loader import Loader
-from conveyor_pg.worker.maintenance import Chores, Maintenance
+from conveyor_pg.worker.maintenance import Chore, Chores, Maintenance
 from conveyor_pg.worker.maintenance.announcer import Announcer
 from conveyor_pg.worker.maintenance.expirer import Expirer
 from conveyor_pg.worker.maintenance.group_sweeper import GroupSweeper
@@ -44,6 +48,7 @@ from conveyor_pg.worker.maintenance.history_pruner import HistoryPruner
 from conveyor_pg.worker.maintenance.pruner import Pruner
 from conveyor_pg.worker.maintenance.rescuer import Rescuer
 from conveyor_pg.worker.maintenance.scheduler import Scheduler
+from conveyor_pg.worker.maintenance.turns import Turn
 from conveyor_pg.worker.own_loop import OwnLoop
 from conveyor_pg.worker.pacing import Pacing
 from conveyor_pg.worker.pause_state import PauseState
@@ -67,6 +72,15 @@ def _served_queue(handlers: HandlerTable, is_draining: bool) -> ServedQueue:
     batches = {name: (b.size, 0 if is_draining else b.wait) for name, b in handlers.batches.items()}
     names, options = list(handlers.by_name), handlers.job_options
     return ServedQueue(handlers.queue_name, names or None, options or None, batches or None)
+
+
+def _kind_of(lease: Lease) -> str:
+    """Workers that have the same kind would take the same jobs."""
+    takes = sorted(
+        (q.queue_name, sorted(q.job_names or ()), sorted((q.batches or {}).items()))
+        for q in lease.queues
+    )
+    return hashlib.sha256(repr((int(REVISION), takes)).encode()).hexdigest()[:16]
 
 
 async def _succeed(service_round: Future[Exception | None]) -> None:
@@ -204,7 +218,7 @@ class Engine:
         settings, lease, events, slots = self._settings, self.lease, self._events, self._slots
         interval = settings.heartbeat_interval
         new_connection = partial(
-            DedicatedConnection, self._endpoint, self._database.schema, max(2 * interval, 5)
+            SharedConnection, self._endpoint, self._database.schema, max(2 * interval, 5)
         )
         self._connections = ClaimConnections(new_connection(), new_connection())
         self._completer = completer = Completer(lease.id, events, self._fetcher_wakeup.set)
@@ -223,8 +237,14 @@ class Engine:
             self._monitor,
             inline_loop,
         )
-        self._follower = WorkerFollower(lease.id, self._pause_state.on_change)
+        self._follower = WorkerFollower(lease.id, self._on_pause_from_outside)
         self._sources = sources = [self._build_source(table) for table in self._handlers.values()]
+        self._candidate = Candidate(
+            _kind_of(lease),
+            [source.sleeper for source in sources],
+            is_paused=lambda: self._pause_state.is_from_outside,
+            polls_often=settings.poll_interval <= 2,
+        )
         kind: Callable[..., Fetcher] = Fetcher
         if self._drain is not None:
             own_chores = {source.name: self._build_chores(source) for source in sources}
@@ -240,19 +260,37 @@ class Engine:
             runner=runner,
             completer=completer,
             progress=progress,
-            reconciler=Reconciler(lease, reconcile_interval, slots, runner, completer),
+            reconciler=Reconciler(
+                lease,
+                reconcile_interval,
+                slots,
+                runner,
+                completer,
+                lambda: self._connections.main.losses,
+            ),
             monitor=self._monitor,
             wakeup=self._fetcher_wakeup,
+            candidate=self._candidate,
         )
+
+    def _on_pause_from_outside(self, change: PauseChange) -> None:
+        self._pause_state.on_change(change)
+        for source in self._sources:
+            source.sleeper.on_wake()
 
     def _build_source(self, handlers: HandlerTable) -> Source:
         loop = asyncio.get_running_loop()
         source = Source(
             handlers.queue_name, Pacing(self._settings.poll_interval), self._fetcher_wakeup.set
         )
+
+        def wake() -> None:
+            self._candidate.on_wake()
+            call_on(loop, source.look_from_the_head)
+
         source.sleeper = Sleeper(
             source.name,
-            on_wake=lambda: call_on(loop, source.look_from_the_head),
+            on_wake=wake,
             on_cancel=lambda: call_on(loop, self._fetcher.check_for_cancels),
         )
         source.chores = self._build_chores(source)
@@ -262,15 +300,20 @@ class Engine:
         settings, queue_name = self._settings, source.name
         # It is periodic too, as a worker with no free slot seldom fetches.
         expirer = Expirer(queue_name)
-        return Chores(
-            periodic=[
+        turn = partial(Turn, self.lease.id, interval=settings.heartbeat_interval)
+        periodic: dict[Turn, list[Chore]] = {
+            turn(f"{queue_name} {sorted(settings.retention.items())}"): [
                 Rescuer(queue_name, self._events, self._seconds_connected),
                 partial(count_finished_jobs, queue_name),
                 Pruner(queue_name, settings.retention, settings.heartbeat_interval),
-                *([HistoryPruner()] if queue_name == self.lease.queue_name else []),
                 GroupSweeper(queue_name),
                 expirer,
-            ],
+            ]
+        }
+        if queue_name == self.lease.queue_name:
+            periodic[turn("__all__")] = [HistoryPruner(), forget_dead_workers]
+        return Chores(
+            periodic=periodic,
             on_request=[
                 partial(tend_breakers, queue_name),
                 Scheduler(queue_name),
@@ -291,15 +334,16 @@ class Engine:
 
     async def _register(self) -> None:
         """Joins the store's services, and returns once the lease exists and wake-ups can arrive."""
-        await self._connections.main.connect()
+        await self._connections.main.check()
         if self._plan is not None:
             size, wake = self._settings.concurrency, self._fetcher_wakeup.set
             await self._runner.start_processes(self._plan, size, wake)
             self._monitor.on_loop_turn()
         # The listener is ready before the lease exists, so it hears of every pause of this worker.
         listener = self._database.listener.join(self._follower)
+        self._candidate.on_change = self._database.listener.join(self._candidate).poke
         for source in self._sources:
-            source.sleeper.on_change = self._database.listener.join(source.sleeper).poke
+            source.sleeper.on_change = listener.poke
             last_stall.on_free.add(source.sleeper.on_wake)
         first_rounds = [listener.next_round()]
         # A drain does its chores itself, but a long one needs rescue and retention on the way.
@@ -353,8 +397,7 @@ class Engine:
             last_stall.on_free.discard(source.sleeper.on_wake)
         # Only the last departure is awaited, as a service that stops leaves earlier ones unanswered.
         leaving.append([self._maintenance.leave(source.chores) for source in self._sources][-1])
-        for source in self._sources:
-            listener.leave(source.sleeper)
+        listener.leave(self._candidate)
         leaving.append(listener.leave(self._follower))
         await asyncio.wait([asyncio.wrap_future(each) for each in leaving], timeout=1)
         retiring = asyncio.create_task(self._retire())

@@ -5,6 +5,7 @@ from contextlib import suppress
 from time import monotonic
 
 from conveyor_pg._db.waiting import Wakeup, retry_delay
+from conveyor_pg._notify.watch import Candidate
 from conveyor_pg._ops import Op
 from conveyor_pg._ops.claim import (
     Answer,
@@ -46,12 +47,14 @@ class Fetcher:
         reconciler: Reconciler,
         monitor: HealthMonitor,
         wakeup: Wakeup,
+        candidate: Candidate,
     ) -> None:
         """`rotation` is for a worker that has more than one queue."""
         self._lease, self._connections, self._slots = lease, connections, slots
         self._sources, self._rotation = sources, rotation
         self._runner, self._completer, self._progress = runner, completer, progress
         self._reconciler, self._monitor, self._wakeup = reconciler, monitor, wakeup
+        self._candidate = candidate
         self._failures = 0
 
     async def run(self) -> None:
@@ -71,7 +74,8 @@ class Fetcher:
 
     def check_for_cancels(self) -> None:
         self._reconciler.request()
-        self._wakeup.set()
+        if self._slots.calls:
+            self._wakeup.set()
 
     @property
     def _has_no_jobs(self) -> bool:
@@ -91,11 +95,14 @@ class Fetcher:
             await self._connections.main.run(self._reconciler.reconcile())
         outcomes = await self._prepare_outcomes()
         slots = self._slots.count_free(len(self._completer.unsent))
+        self._connections.main.is_busy = bool(outcomes)
         if self._rotation is None:
             replies = await self._fetch_from_one(outcomes, slots)
         else:
             replies = await self._fetch_from_several(self._rotation, outcomes, slots)
         await self._start(replies)
+        self._connections.main.is_busy = False
+        self._candidate.after_fetch(self._slots.count_free(len(self._completer.unsent)), slots)
         rest_until = await self._after_fetch(outcomes, slots, replies)
         if self._failures:
             self._failures = 0
@@ -145,6 +152,7 @@ class Fetcher:
             taken = sum([flight.slots for flight in connections.flights])
             slots = min(self._slots.count_free(taken) // parts, len(outcomes))
             completer.set_aside()
+            connections.main.is_busy = True
             fetch = self._fetch(outcomes, slots, cursor, calls=2)
             connections.send(fetch, outcomes, slots, cursor.priority)
             await asyncio.sleep(0)  # It is on its way before any more handlers start.
@@ -184,7 +192,7 @@ class Fetcher:
         while self._connections.flights:
             self._connections.flights.popleft().task.cancel()
             self._completer.take_back()
-        self._reconciler.request()
+        self._reconciler.on_fault()
 
     async def _start(self, replies: list[Reply]) -> None:
         """Lets the loop turn now and then, so that quick handlers leave the collector nothing to walk."""
@@ -229,7 +237,7 @@ class Fetcher:
 
     def _on_failure(self, error: Exception) -> float:
         self._failures += 1
-        self._reconciler.request()  # The call may have committed, and claimed jobs for us.
+        self._reconciler.on_fault()
         for source in self._sources:
             source.forget_position()
         self._monitor.on_fetch_failed(error)

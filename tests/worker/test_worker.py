@@ -424,11 +424,9 @@ def test_a_handler_or_a_listener_can_close_its_own_worker(sync_app):
 
 
 @pytest.mark.slow
-def test_a_group_shares_its_connections_for_listening_heartbeats_and_chores(app, sql):
+def test_a_group_starts_and_closes_its_workers(app):
     workers = [app.worker(Recorder(), name, start=False) for name in "abc"]
     with app.make("WorkerGroup", *workers):
-        connections = "select count(*) from pg_stat_activity where application_name = 'conveyor-pg' and datname = current_database()"  # noqa: E501
-        assert sql.value(connections) == 3 + 3
         for name in "abc":
             wait_for_state(app.queue(name), app.queue(name).add("x"), "completed")
     assert app.store.get_workers() == []
@@ -491,10 +489,7 @@ def test_fetches_on_two_connections_keep_priorities_and_the_cap(sync_app, sql):
             sql.value("select count(*) from conveyor.jobs where result = to_jsonb(id)") == len(jobs)
         )
     )
-    callers = """select count(*) from pg_stat_activity
-                 where datname = current_database() and application_name = 'conveyor-pg'"""
     assert most_active == 100
-    assert sql.value(callers) == 6  # two that claim, listener, heartbeat, maintenance, pool
 
 
 @pytest.mark.slow

@@ -219,6 +219,15 @@ def get_claims(lease: Lease) -> Op[dict[tuple[int, int], bool]]:
     return {(job_id, claim): is_cancelled for job_id, claim, is_cancelled in rows}
 
 
+def check_claims(lease: Lease, ids: Sequence[int]) -> Op[dict[tuple[int, int], bool]]:
+    """The part of `get_claims` that is about these jobs, at a cost that other workers do not add to."""
+    if not ids:
+        return {}
+    listed = "{" + ",".join(map(str, ids)) + "}"
+    rows = yield statement("claim/check_claims", ids=listed, worker=lease.id)
+    return {(job_id, claim): is_cancelled for job_id, claim, is_cancelled in rows}
+
+
 def pause_from_handlers(
     worker_id: str, requests: Sequence[tuple[Claim, HandlerPause]]
 ) -> Op[set[int]]:

@@ -46,8 +46,21 @@ def retire_worker(lease: Lease) -> Op[None]:
     yield statement("workers/retire_worker", worker=lease.id)
 
 
-def forget_dead_workers() -> Op[None]:
+def forget_dead_workers() -> Op[bool]:
     yield statement("workers/forget_dead_workers")
+    return False
+
+
+def take_chore_turn(worker_id: str, chores: str, patience: float) -> Op[bool]:
+    rows = yield statement(
+        "workers/take_chore_turn", worker=worker_id, chores=chores, patience=float(patience)
+    )
+    return rows == [(True,)]
+
+
+def get_live_workers(queue_name: str) -> Op[set[str]]:
+    [(ids,)] = yield statement("workers/get_live_workers", queue=queue_name)
+    return set(ids)
 
 
 def rescue_jobs(queue_name: str, observed: float) -> Op[list[int]]:

@@ -16,7 +16,8 @@ begin
     perform conveyor.recheck_groups(queue, group_name);
   end if;
   -- 'history' names no queue, as release 0.1 takes a payload that it does not know for a queue's handover.
-  perform pg_notify('conveyor', case when group_name is null then 'pauses' else 'history' end);
+  -- It ignores what follows 'pauses'.
+  perform pg_notify('conveyor', case when group_name is null then 'pauses:' || queue else 'history' end);
 end $$;
 
 -- SET CONSTRAINTS ALL IMMEDIATE would fire a deferred trigger early, and the barrier would then
@@ -32,7 +33,9 @@ end $$;
 create function conveyor.cross_barrier() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 begin
-  perform conveyor.take_barrier(new.queue_name, new.group_name, new.action <> 'paused');
+  -- An entry about a worker names only the first of its queues.
+  perform conveyor.take_barrier(case when new.worker_id is null then new.queue_name else '__all__' end,
+                                new.group_name, new.action <> 'paused');
   update conveyor.pause_history
   set id = default,
       happened_at = coalesce(happened_at, clock_timestamp()),

@@ -40,6 +40,11 @@ create function conveyor.alias_lock_key() returns bigint language sql immutable
 create function conveyor.statistics_lock_key(queue text) returns bigint language sql immutable
   return hashtextextended('conveyor' || queue, 12);
 
+-- Place 0 is shared by every listener that has a worker of this kind with room. Places 1 and 2 are the
+-- seats of those that keep watch for the rest. See wakeups.sql.
+create function conveyor.watch_lock_key(kind text, place integer) returns bigint language sql immutable
+  return hashtextextended('conveyor' || kind, 20 + place);
+
 -- A queue's sleep lock has two keys: this, and the hash of the queue's name. See wakeups.sql.
 create function conveyor.sleep_lock_class() returns integer language sql immutable
   return hashtext('conveyor');

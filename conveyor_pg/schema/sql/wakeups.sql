@@ -52,3 +52,40 @@ begin
   perform pg_advisory_unlock(conveyor.sleep_lock_class(), hashtext(queue));
   perform pg_notify('conveyor', 'handover:' || queue);
 end $$;
+
+-- The watch. Of the listeners whose workers are of one kind and have room, two have a seat and answer
+-- notifications. The rest are reserves. One who joins is a reserve before it tries the seats, and one who
+-- leaves gives up its seat before it looks for reserves, so no seat is left empty unnoticed.
+
+-- Returns the seat that this session now has, if any.
+create function conveyor.join_watch(kind text, is_new boolean) returns integer language plpgsql as $$
+begin
+  if is_new then
+    perform pg_advisory_lock_shared(conveyor.watch_lock_key(kind, 0));
+  end if;
+  return case when pg_try_advisory_lock(conveyor.watch_lock_key(kind, 1)) then 1
+              when pg_try_advisory_lock(conveyor.watch_lock_key(kind, 2)) then 2 end;
+end $$;
+
+-- Calls up to `calls` reserves, each on its own channel. They are drawn by lot, as one may be frozen.
+create function conveyor.leave_watch(kind text, has_joined boolean, seat integer, calls integer) returns void
+language plpgsql as $$
+declare
+  everyone constant bigint := conveyor.watch_lock_key(kind, 0);
+begin
+  perform pg_advisory_unlock_shared(everyone) where has_joined;
+  perform pg_advisory_unlock(conveyor.watch_lock_key(kind, seat)) where seat is not null;
+  -- Reading pg_locks is slow, and there is no need if nobody else has the lock.
+  if calls = 0 then
+    return;
+  elsif pg_try_advisory_xact_lock(everyone) then
+    return;
+  end if;
+  perform pg_notify('conveyor_pg_reserve_' || pid, 'call:' || kind) from (
+    select pid from pg_locks
+    where locktype = 'advisory' and objsubid = 1
+      and database = (select oid from pg_database where datname = current_database())
+      and (classid::bigint << 32 | objid::bigint)
+          in (everyone, conveyor.watch_lock_key(kind, 1), conveyor.watch_lock_key(kind, 2))
+    group by pid having count(*) = 1 order by random() limit calls) reserves;
+end $$;

@@ -106,3 +106,12 @@ language sql stable
 -- Whether a worker's lease has lapsed. Reports go by this alone; a rescue waits to be surer.
 create function conveyor.is_silent(worker text) returns boolean language sql stable
   return conveyor.is_presumed_dead(worker, '1 day');
+
+-- Which worker is doing some chores that one can do for all. It only saves repeating them: they are safe
+-- to run in many workers at once, and any worker takes over a turn that has not been renewed.
+create table conveyor.chore_turns (
+  chores    text collate "C" primary key,
+  worker_id text collate "C" not null,
+  taken_at  timestamptz not null
+) with (fillfactor = 50);
+comment on table conveyor.chore_turns is 'conveyor-pg: private; which worker does each queue''s periodic chores';

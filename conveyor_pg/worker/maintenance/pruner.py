@@ -1,4 +1,4 @@
-"""Deletes finished jobs once their retention has passed, and the leases of long-dead workers.
+"""Deletes finished jobs once their retention has passed.
 
 A sweep also reads what it cannot delete: names with nothing due, children that a parent needs, and
 jobs in a dedup window. It then rests in proportion, so that those cost little however many they are.
@@ -22,10 +22,7 @@ class Pruner:
         # While any sweep is under way, the others do not start again.
         for state in [state for state in self._states if state.sweep] or self._states:
             yield from state.prune()
-        has_more = any(state.sweep for state in self._states)
-        if not has_more:
-            yield from workers.forget_dead_workers()
-        return has_more
+        return any(state.sweep for state in self._states)
 
 
 class _StatePruner:

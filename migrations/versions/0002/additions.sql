@@ -256,3 +256,10 @@ create type conveyor.crowd as (
   queue_name text collate "C", name text collate "C", group_name text collate "C", state text collate "C",
   jobs bigint, held bigint, behind bigint, since timestamptz, has_groups boolean
 );
+
+create table conveyor.chore_turns (
+  chores    text collate "C" primary key,
+  worker_id text collate "C" not null,
+  taken_at  timestamptz not null
+) with (fillfactor = 50);
+comment on table conveyor.chore_turns is 'conveyor-pg: private; which worker does each queue''s periodic chores';

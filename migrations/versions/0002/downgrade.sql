@@ -49,7 +49,7 @@ drop type conveyor.step_request;
 drop table conveyor.statistics_marks, conveyor.job_statistics;
 drop type conveyor.sampled_job, conveyor.crowd;
 
-drop table conveyor.other_queues;
+drop table conveyor.other_queues, conveyor.chore_turns;
 alter table conveyor.worker_leases drop column revision, drop column job_options, drop column batches, drop column is_lifo;
 
 alter table conveyor.jobs

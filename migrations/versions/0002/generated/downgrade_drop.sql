@@ -678,11 +678,17 @@ drop function conveyor.ordered_head(text,text);
 
 drop view conveyor.grouped_jobs;
 
+drop function conveyor.leave_watch(text,boolean,integer,integer);
+
+drop function conveyor.join_watch(text,boolean);
+
 drop trigger wake_on_insert on conveyor.jobs;
 
 drop function conveyor.remember_queue(text);
 
 drop function conveyor.sleep_lock_class();
+
+drop function conveyor.watch_lock_key(text,integer);
 
 drop function conveyor.statistics_lock_key(text);
 

@@ -74,6 +74,11 @@ create function conveyor.alias_lock_key() returns bigint language sql immutable
 create function conveyor.statistics_lock_key(queue text) returns bigint language sql immutable
   return hashtextextended('conveyor' || queue, 12);
 
+-- Place 0 is shared by every listener that has a worker of this kind with room. Places 1 and 2 are the
+-- seats of those that keep watch for the rest. See wakeups.sql.
+create function conveyor.watch_lock_key(kind text, place integer) returns bigint language sql immutable
+  return hashtextextended('conveyor' || kind, 20 + place);
+
 -- A queue's sleep lock has two keys: this, and the hash of the queue's name. See wakeups.sql.
 create function conveyor.sleep_lock_class() returns integer language sql immutable
   return hashtext('conveyor');
@@ -119,6 +124,39 @@ create or replace function conveyor.hand_over_sleep_lock(queue text) returns voi
 begin
   perform pg_advisory_unlock(conveyor.sleep_lock_class(), hashtext(queue));
   perform pg_notify('conveyor', 'handover:' || queue);
+end $$;
+
+-- Returns the seat that this session now has, if any.
+create function conveyor.join_watch(kind text, is_new boolean) returns integer language plpgsql as $$
+begin
+  if is_new then
+    perform pg_advisory_lock_shared(conveyor.watch_lock_key(kind, 0));
+  end if;
+  return case when pg_try_advisory_lock(conveyor.watch_lock_key(kind, 1)) then 1
+              when pg_try_advisory_lock(conveyor.watch_lock_key(kind, 2)) then 2 end;
+end $$;
+
+-- Calls up to `calls` reserves, each on its own channel. They are drawn by lot, as one may be frozen.
+create function conveyor.leave_watch(kind text, has_joined boolean, seat integer, calls integer) returns void
+language plpgsql as $$
+declare
+  everyone constant bigint := conveyor.watch_lock_key(kind, 0);
+begin
+  perform pg_advisory_unlock_shared(everyone) where has_joined;
+  perform pg_advisory_unlock(conveyor.watch_lock_key(kind, seat)) where seat is not null;
+  -- Reading pg_locks is slow, and there is no need if nobody else has the lock.
+  if calls = 0 then
+    return;
+  elsif pg_try_advisory_xact_lock(everyone) then
+    return;
+  end if;
+  perform pg_notify('conveyor_pg_reserve_' || pid, 'call:' || kind) from (
+    select pid from pg_locks
+    where locktype = 'advisory' and objsubid = 1
+      and database = (select oid from pg_database where datname = current_database())
+      and (classid::bigint << 32 | objid::bigint)
+          in (everyone, conveyor.watch_lock_key(kind, 1), conveyor.watch_lock_key(kind, 2))
+    group by pid having count(*) = 1 order by random() limit calls) reserves;
 end $$;
 
 -- That index's keys, by name. A job's `stage` is its state, except that a group's unfinished ordered jobs
@@ -917,7 +955,8 @@ begin
     perform conveyor.recheck_groups(queue, group_name);
   end if;
   -- 'history' names no queue, as release 0.1 takes a payload that it does not know for a queue's handover.
-  perform pg_notify('conveyor', case when group_name is null then 'pauses' else 'history' end);
+  -- It ignores what follows 'pauses'.
+  perform pg_notify('conveyor', case when group_name is null then 'pauses:' || queue else 'history' end);
 end $$;
 
 -- SET CONSTRAINTS ALL IMMEDIATE would fire a deferred trigger early, and the barrier would then
@@ -935,7 +974,9 @@ comment on function conveyor.defer_barrier() is 'conveyor-pg: private';
 create or replace function conveyor.cross_barrier() returns trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
 begin
-  perform conveyor.take_barrier(new.queue_name, new.group_name, new.action <> 'paused');
+  -- An entry about a worker names only the first of its queues.
+  perform conveyor.take_barrier(case when new.worker_id is null then new.queue_name else '__all__' end,
+                                new.group_name, new.action <> 'paused');
   update conveyor.pause_history
   set id = default,
       happened_at = coalesce(happened_at, clock_timestamp()),

@@ -1,0 +1,1 @@
+select conveyor.join_watch(%(kind)s, %(is_new)s)
