@@ -492,6 +492,8 @@ drop function conveyor.keys_to_lock(text,text,boolean);
 
 drop function conveyor.insert_flows(text,bigint);
 
+drop function conveyor.insert_merged_jobs(jsonb,integer);
+
 drop function conveyor.insert_job(text,text,jsonb,integer,integer,jsonb,text,boolean);
 
 drop function conveyor.jobs_in(text,jsonb);

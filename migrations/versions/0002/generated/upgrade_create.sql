@@ -1604,6 +1604,17 @@ begin
   return conveyor.receipt(array[added]);
 end $$;
 
+-- For the adds of several callers, who tell their jobs apart by position.
+create function conveyor.insert_merged_jobs(runs jsonb, expected integer) returns text language plpgsql as $$
+declare
+  ids constant bigint[] := conveyor.insert_jobs(null, runs);
+begin
+  if cardinality(ids) is distinct from expected then
+    raise exception 'a trigger skipped one of these jobs';
+  end if;
+  return conveyor.receipt(ids);
+end $$;
+
 -- `chunks` has an array of runs on each line. A run's `parent` is the position of an earlier job, and the
 -- jobs of a run that has none are children of `above`.
 create function conveyor.insert_flows(chunks text, above bigint) returns bigint[] language plpgsql as $$
@@ -7637,10 +7648,17 @@ $$;
 create function conveyor.revoke_unwanted_grants() returns void language plpgsql as $$
 declare
   unwanted record;
+  is_propagating constant boolean := current_setting('citus.enable_ddl_propagation', true) = 'on';
 begin
+  if is_propagating then
+    set local citus.enable_ddl_propagation = off;
+  end if;
   for unwanted in select * from conveyor.unwanted_grants() loop
     execute format('revoke all on %s %s from %s cascade', unwanted.kind, unwanted.object, unwanted.grantee);
   end loop;
+  if is_propagating then
+    set local citus.enable_ddl_propagation = on;
+  end if;
 end $$;
 
 -- Gives a role the least that its part needs. Only the owner of the tables can call it to effect.
@@ -7665,7 +7683,12 @@ declare
     join pg_rewrite r on r.oid = d.objid and d.classid = 'pg_rewrite'::regclass
     where r.ev_class = to_regclass('public.paused_job_names')
       and d.refobjid = to_regclass(format('%I.paused_job_names', 'conveyor')) limit 1);
+  -- Each Citus node has an install of its own, so a grant must not be sent to the others.
+  is_propagating constant boolean := current_setting('citus.enable_ddl_propagation', true) = 'on';
 begin
+  if is_propagating then
+    set local citus.enable_ddl_propagation = off;
+  end if;
   if not exists (select from pg_roles where rolname = grantee) then
     raise check_violation using message = format('there is no role %s: create it first', to_json(grantee));
   elsif not has_table_privilege(format('%I.jobs', 'conveyor'), 'select with grant option') then
@@ -7723,6 +7746,9 @@ begin
   loop
     execute format('grant %s to %I', privilege, grantee);
   end loop;
+  if is_propagating then
+    set local citus.enable_ddl_propagation = on;
+  end if;
 end $$;
 
 do $console$ begin if current_setting('conveyor_pg.has_console_view')::boolean then
