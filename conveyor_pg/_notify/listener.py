@@ -177,7 +177,7 @@ class Listener(Service[Candidate | WorkerFollower | Subscription]):
 
     def _on_pause(self, queue_name: str) -> None:
         """A worker that is not asleep is told too, as its cursor may have passed what is free now."""
-        is_for_all, on_watch = queue_name in _EVERY_QUEUE, set(self._watch.sleepers())
+        is_for_all, on_watch = queue_name in _EVERY_QUEUE, self._watch.sleepers()
         woken = set()
         for sleeper in self._sleepers():
             if is_for_all or sleeper.queue_name == queue_name:
@@ -198,7 +198,7 @@ class Listener(Service[Candidate | WorkerFollower | Subscription]):
 
     def _look_again(self, queue_name: str) -> None:
         self._second_looks.discard(queue_name)
-        on_watch = set(self._watch.sleepers())
+        on_watch = self._watch.sleepers()
         for candidate in self._candidates():
             for sleeper in () if candidate.polls_often else candidate.sleepers:
                 if (

@@ -8,7 +8,7 @@ so it calls two. Reserves also try the seats now and then, in case their holders
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from time import monotonic
 
 from conveyor_pg._notify.sleep_locks import Sleeper
@@ -30,7 +30,7 @@ class Candidate:
         self, kind: str, sleepers: list[Sleeper], is_paused: Callable[[], bool], polls_often: bool
     ) -> None:
         self.kind, self.sleepers, self.polls_often = kind, sleepers, polls_often
-        self._is_paused = is_paused
+        self.is_paused = is_paused
         self.on_change: Callable[[], None] = lambda: None  # asks the listener for a round
         self.has_room = self.has_met_backlog = False
         self.woken_at = math.inf  # when it was first woken since its last fetch
@@ -39,7 +39,7 @@ class Candidate:
 
     def after_fetch(self, free_now: int, free_before: int) -> None:
         was_stuck, self.woken_at = self.is_stuck, math.inf
-        has_room = free_now > 0 and not self._is_paused()
+        has_room = free_now > 0 and not self.is_paused()
         if has_room != self.has_room or was_stuck:
             self.has_room, self.has_met_backlog = has_room, not has_room and free_before > 1
             self.on_change()
@@ -70,10 +70,11 @@ class Watch:
     def __init__(self, candidates: Callable[[], Iterable[Candidate]]) -> None:
         self._candidates = candidates
         self._posts: defaultdict[str, _Post] = defaultdict(_Post)
+        self._sleepers: dict[Sleeper, None] = {}
 
-    def sleepers(self) -> list[Sleeper]:
-        """Those of the workers on watch, and of any that is full but still has its seat."""
-        return [s for post in self._posts.values() for each in post.on_watch for s in each.sleepers]
+    def sleepers(self) -> Collection[Sleeper]:
+        """Those that notifications wake."""
+        return self._sleepers
 
     @property
     def is_all_in_reserve(self) -> bool:
@@ -106,7 +107,19 @@ class Watch:
                 yield from self._join(kind, post, ready)
             else:
                 yield from self._leave(kind, post, candidates)
+        self._list_sleepers()
         return min(map(_due_at, self._posts.values()), default=math.inf)
+
+    def _list_sleepers(self) -> None:
+        """A worker that one queue keeps full must still hear of the others, to give them their share."""
+        on_watch = [each for post in self._posts.values() for each in post.on_watch]
+        full = [each for each in self._candidates() if not (each.has_room or each.is_paused())]
+        sleepers = [s for each in on_watch for s in each.sleepers]
+        sleepers += [s for each in full for s in each.sleepers if s.is_asleep]
+        for sleeper in sleepers:
+            if sleeper not in self._sleepers:  # It has not been told of the latest jobs.
+                sleeper.is_caught_up = False
+        self._sleepers = dict.fromkeys(sleepers)
 
     def _join(self, kind: str, post: _Post, ready: list[Candidate]) -> Op[None]:
         post.leave_at, post.owes_a_call = math.inf, False
@@ -121,8 +134,6 @@ class Watch:
         for candidate in ready:
             if len(post.on_watch) < _ON_WATCH and candidate not in post.on_watch:
                 post.on_watch.append(candidate)
-                for sleeper in candidate.sleepers:  # It has not been told of the latest jobs.
-                    sleeper.is_caught_up = False
 
     def _leave(self, kind: str, post: _Post, candidates: list[Candidate]) -> Op[None]:
         now = monotonic()

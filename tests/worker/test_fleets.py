@@ -1,0 +1,179 @@
+"""What a fleet of workers costs the server. Every worker here polls once a minute."""
+
+import signal
+import threading
+
+import pytest
+
+from conveyor_pg import NewJob
+from conveyor_pg._db import drivers, shared
+from conveyor_pg._notify import listener, watch
+from conveyor_pg._ops import load_sql
+from tests.support import PROMPTLY, Recorder, count_sleep_locks, wait_for, wait_for_state
+
+SESSIONS = """select count(*) from pg_stat_activity
+              where datname = current_database() and application_name = 'conveyor-pg'"""
+WATCH_LOCKS = """select count(*) filter (where mode = 'ShareLock'), count(*) filter (where mode = 'ExclusiveLock')
+                 from pg_locks where locktype = 'advisory' and objsubid = 1
+                   and database = (select oid from pg_database where datname = current_database())"""
+
+
+@pytest.fixture
+def no_safety_nets(monkeypatch):
+    """They would hide a call that was never made."""
+    monkeypatch.setattr(watch, "_RECHECK", 60)
+    monkeypatch.setattr(listener, "_SECOND_LOOK", (60, 60))
+    monkeypatch.setattr(listener, "_RESERVE_CHECK_INTERVAL", 1)
+    monkeypatch.setattr("conveyor_pg.worker.reconciler.Reconciler.reconcile", _never_again)
+
+
+def _never_again(reconciler):
+    reconciler.due_at = float("inf")
+    yield from ()
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """For a statement's name, the arguments that workers have sent it with."""
+    steps, execute = [], drivers.execute_async
+
+    def record(connection, step, schema):
+        steps.append(step)
+        return execute(connection, step, schema)
+
+    monkeypatch.setattr(drivers, "execute_async", record)
+    return lambda name: [step.params for step in list(steps) if step.sql == load_sql(name)]
+
+
+def start_fleet(app, sql, handler, count, queues="q", **options):
+    workers = [app.worker(handler, queues, store=app.new_store(), **options) for _ in range(count)]
+    wait_for(lambda: sql(WATCH_LOCKS) == [(count, 2)] and count_sleep_locks(sql))
+    return workers
+
+
+@pytest.mark.slow
+def test_a_job_wakes_only_the_watch_and_another_queues_pause_wakes_nobody(
+    sync_app, sql, sent, no_safety_nets, monkeypatch
+):
+    monkeypatch.setattr(watch, "_STUCK_AFTER", 60)
+    start_fleet(sync_app, sql, Recorder(), 5, concurrency=2)
+
+    def fetches_once_quiet():
+        def is_quiet():
+            before = len(sent("claim/fetch_next_jobs"))
+            threading.Event().wait(0.5)
+            return before == len(sent("claim/fetch_next_jobs"))
+
+        wait_for(is_quiet)
+        return sent("claim/fetch_next_jobs")
+
+    before = len(fetches_once_quiet())
+    sync_app.queue("other").pause()
+    sync_app.queue("other").resume()
+    assert len(fetches_once_quiet()) == before
+    queue = sync_app.queue()
+    wait_for_state(queue, queue.add("a"), "completed", PROMPTLY)
+    assert len({each["worker"] for each in fetches_once_quiet()[before:]}) <= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arrival", ["one by one", "at once", "by a resume"])
+def test_a_backlog_reaches_every_reserve(sync_app, sql, no_safety_nets, arrival):
+    queue, handler = sync_app.queue(), Recorder(is_open=False)
+    if arrival == "by a resume":
+        queue.pause()
+        queue.add_bulk([NewJob("a")] * 6)
+    start_fleet(sync_app, sql, handler, 5, ["q", "r"] if arrival == "at once" else "q")
+    sync_app.worker(handler, store=sync_app.store)
+    sync_app.cleanup.callback(handler.gate.set)
+    if arrival == "one by one":
+        for count in range(1, 7):
+            queue.add("a")
+            wait_for(lambda count=count: len(handler.jobs) == count, PROMPTLY)
+    elif arrival == "at once":
+        queue.add_bulk([NewJob("a")] * 6)
+    else:
+        queue.resume()
+    wait_for(lambda: len(handler.jobs) == 6, PROMPTLY)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("they", ["handle other names", "are paused from outside", "close", "block"])
+def test_the_first_two_workers_strand_no_job(sync_app, sql, no_safety_nets, they):
+    queue, handler, gate, blocked = sync_app.queue(), Recorder(), threading.Event(), []
+
+    async def block(job):
+        blocked.append(job)
+        gate.wait(60)
+
+    first = {"b": block} if they == "handle other names" else {"a": block}
+    workers = start_fleet(sync_app, sql, first, 2, concurrency=2)
+    sync_app.cleanup.callback(gate.set)
+    if they == "block":
+        for count in (1, 2):
+            queue.add("a")
+            wait_for(lambda count=count: len(blocked) == count)
+    sync_app.worker({"a": handler})
+    if they == "are paused from outside":
+        sql("update conveyor.workers set paused = true where concurrency = 2")
+    for worker in workers if they == "close" else ():
+        worker.close()
+    wait_for_state(queue, queue.add("a"), "completed", 2 * PROMPTLY)
+
+
+@pytest.mark.slow
+def test_a_frozen_or_killed_watch_strands_no_job(sync_app, sql, spawn, monkeypatch):
+    monkeypatch.setattr("conveyor_pg.worker.reconciler.Reconciler.reconcile", _never_again)
+    queue = sync_app.queue()
+    seated = spawn("worker = WorkerGroup(*[Worker('q', print, store=Store()) for _ in 'ab'])")
+    wait_for(lambda: sql(WATCH_LOCKS) == [(2, 2)] and count_sleep_locks(sql))
+    sync_app.worker(Recorder())
+    wait_for(lambda: sql(WATCH_LOCKS) == [(3, 2)])
+    for fate in (signal.SIGSTOP, signal.SIGKILL):
+        seated.send_signal(fate)
+        wait_for_state(queue, queue.add("a"), "completed", 10)
+
+
+@pytest.mark.slow
+def test_one_worker_does_the_chores_and_none_reads_the_others_claims(sync_app, sql, sent):
+    queue, handler = sync_app.queue(), Recorder(is_open=False)
+    queue.add_bulk([NewJob("a")] * 3)
+    workers = [sync_app.worker(handler, store=sync_app.new_store(), lease=3) for _ in range(3)]
+    sync_app.cleanup.callback(handler.gate.set)
+    wait_for(lambda: len(sent("workers/take_chore_turn")) >= 24)
+    assert sent("claim/check_claims") and not sent("claim/get_claims")
+    assert 0 < len(sent("workers/sweep_groups")) <= 9  # of 12 rounds
+
+    holder = "select worker_id from conveyor.chore_turns where chores ~ '^q '"
+    first = sql.value(holder)
+    handler.gate.set()
+    [leaver] = [worker for worker in workers if worker.id == first]
+    leaver.close()
+    wait_for(lambda: sql.value(holder) != first)
+
+
+@pytest.mark.slow
+def test_an_idle_process_holds_three_connections_and_a_slow_chore_delays_nothing(
+    sync_app, sql, console, monkeypatch
+):
+    monkeypatch.setattr(shared, "_SURPLUS_SECONDS", 0.2)
+    monkeypatch.setattr("conveyor_pg._db.pool.IDLE_SECONDS", 0.2)
+    queue = sync_app.queue("q0")
+
+    async def handler(job):
+        await job.steps.run("one", int)
+
+    queue.add_bulk([NewJob("a")] * 200)
+    for n in range(5):
+        sync_app.worker(handler, [f"q{n}", f"r{n}"], concurrency=100, lease=6)
+    wait_for(lambda: queue.get_job_counts()["completed"] == 200)
+    wait_for(lambda: sql.value(SESSIONS) == 3)
+
+    console("lock table conveyor.chore_turns")
+    blocked = "select from pg_locks where not granted and relation = 'conveyor.chore_turns'::regclass"
+    wait_for(lambda: sql(blocked))
+    last_beat = "select max(seen_at) from conveyor.worker_leases"
+    before = sql.value(last_beat)
+    wait_for_state(queue, queue.add("a"), "completed", PROMPTLY)
+    wait_for(lambda: sql.value(last_beat) > before, PROMPTLY)
+    console.rollback()
