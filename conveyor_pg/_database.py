@@ -130,6 +130,10 @@ class Database:
             return await drive_async(op, self._execute_async)
         return await drive_async(op, borrowed.execute_on_async(connection, self.schema))
 
+    def close_unused(self) -> None:
+        if pool := self._opened.pool:
+            pool.close_unused()
+
     def _execute(self, step: Statement) -> Rows:
         opened = self._opened
         if (pool := opened.pool) is None or pool.failure:

@@ -188,14 +188,22 @@ class Pool:
         with suppress(RuntimeError):  # The interpreter is exiting.
             timer.start()
 
-    def _shrink(self) -> None:
-        """Closes the connections that have long been unused, but for one."""
+    def close_unused(self) -> None:
+        """Closes even the last connection, if it has long been unused."""
         with self._lock:
-            while len(self._idle) > 1 and monotonic() - self._idle[0][1] >= IDLE_SECONDS:
-                connection, _ = self._idle.popleft()
-                connection.close()
-                self._open.remove(connection)
-                self._unopened += 1
+            self._close_unused(keep=0)
+
+    def _close_unused(self, keep: int) -> None:
+        while len(self._idle) > keep and monotonic() - self._idle[0][1] >= IDLE_SECONDS:
+            connection, _ = self._idle.popleft()
+            connection.close()
+            self._open.remove(connection)
+            self._unopened += 1
+
+    def _shrink(self) -> None:
+        """It keeps one connection, so that a program with one thread needs no timer."""
+        with self._lock:
+            self._close_unused(keep=1)
             self._timer = None
             if len(self._idle) > 1:
                 self._shrink_later()

@@ -9,7 +9,7 @@ from collections import deque
 from time import monotonic
 from typing import NamedTuple
 
-from conveyor_pg._db.shared import SharedConnection
+from conveyor_pg._db.lending import SharedConnection
 from conveyor_pg._ops import Op
 from conveyor_pg._ops.claim import Fetched, Outcome
 

@@ -15,7 +15,7 @@ from time import monotonic
 from typing import Any
 
 from conveyor_pg._database import Database
-from conveyor_pg._db.shared import SharedConnection
+from conveyor_pg._db.lending import SharedConnection
 from conveyor_pg._db.waiting import Wakeup
 from conveyor_pg._event_loop import call_on, running_loop
 from conveyor_pg._notify.pause_events import WorkerFollower
@@ -364,6 +364,7 @@ class Engine:
         try:
             while not fetching.done() and (time_left := self._time_before_release()) > 0:
                 self._monitor.on_loop_turn()
+                self._database.close_unused()
                 await self._shutdown_wakeup.wait(min(self._settings.heartbeat_interval, time_left))
         finally:
             self._slots.is_closing = True

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from conveyor_pg import NewJob
-from conveyor_pg._db import drivers, shared
+from conveyor_pg import AsyncSteps, NewJob
+from conveyor_pg._db import drivers, lending
 from conveyor_pg._notify import listener, watch
 from conveyor_pg._ops import load_sql
 from tests.support import PROMPTLY, Recorder, count_sleep_locks, wait_for, wait_for_state
@@ -98,7 +98,9 @@ def test_a_backlog_reaches_every_reserve(sync_app, sql, no_safety_nets, arrival)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("they", ["handle other names", "are paused from outside", "close", "block"])
+@pytest.mark.parametrize(
+    "they", ["handle other names", "are paused from outside", "close", "block"]
+)
 def test_the_first_two_workers_strand_no_job(sync_app, sql, no_safety_nets, they):
     queue, handler, gate, blocked = sync_app.queue(), Recorder(), threading.Event(), []
 
@@ -156,12 +158,12 @@ def test_one_worker_does_the_chores_and_none_reads_the_others_claims(sync_app, s
 def test_an_idle_process_holds_three_connections_and_a_slow_chore_delays_nothing(
     sync_app, sql, console, monkeypatch
 ):
-    monkeypatch.setattr(shared, "_SURPLUS_SECONDS", 0.2)
+    monkeypatch.setattr(lending, "_SURPLUS_SECONDS", 0.2)
     monkeypatch.setattr("conveyor_pg._db.pool.IDLE_SECONDS", 0.2)
     queue = sync_app.queue("q0")
 
     async def handler(job):
-        await job.steps.run("one", int)
+        await AsyncSteps(job).run("one", int)
 
     queue.add_bulk([NewJob("a")] * 200)
     for n in range(5):
@@ -170,7 +172,9 @@ def test_an_idle_process_holds_three_connections_and_a_slow_chore_delays_nothing
     wait_for(lambda: sql.value(SESSIONS) == 3)
 
     console("lock table conveyor.chore_turns")
-    blocked = "select from pg_locks where not granted and relation = 'conveyor.chore_turns'::regclass"
+    blocked = (
+        "select from pg_locks where not granted and relation = 'conveyor.chore_turns'::regclass"
+    )
     wait_for(lambda: sql(blocked))
     last_beat = "select max(seen_at) from conveyor.worker_leases"
     before = sql.value(last_beat)

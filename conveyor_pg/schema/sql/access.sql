@@ -112,7 +112,7 @@ begin
     when 'producer' then producing
     when 'worker' then producing || array[
       'update, delete on conveyor.jobs',
-      'select, insert, update, delete on conveyor.worker_leases',
+      'select, insert, update, delete on conveyor.worker_leases, conveyor.chore_turns',
       'select, insert, delete on conveyor.other_queues',
       'select on conveyor.served_queues',
       'select, insert on conveyor.flow_checks, conveyor.breaker_checks',

@@ -12,8 +12,8 @@ from time import monotonic
 
 from conveyor_pg._db.dedicated import DedicatedConnection
 from conveyor_pg._db.endpoint import Endpoint
+from conveyor_pg._db.lending import SharedConnection
 from conveyor_pg._db.service import Service
-from conveyor_pg._db.shared import SharedConnection
 from conveyor_pg._event_loop import call_on
 from conveyor_pg._ops import Op
 from conveyor_pg._sql import Schema

@@ -68,6 +68,10 @@ class Tour:
         self._send("workers/extend_leases", ids=["w"])
         self._send("sessions/take_sleep_locks", queues=["q"])
         self._send("sessions/hand_over_sleep_locks", queues=["q"])
+        self._send("sessions/join_watch", kind="k", is_new=True)
+        self._send("sessions/leave_watch", kind="k", has_joined=True, seat=1, calls=1)
+        self._run(workers.take_chore_turn("w", "q", 10))
+        self._run(workers.get_live_workers("q"))
         self._send("sessions/set_watchers", listener="l", watchers='[{"queue_name": "r"}]')
         self._send("pauses/check_pauses")
         self._store.grant(self._sql.info.user, "operator")
@@ -83,6 +87,7 @@ class Tour:
         update = b'{"id": %d, "claim": 1, "progress": 1, "logs": ["x"]}' % claims[0].id
         self._run(claim.save_progress("w", [update]))
         self._run(claim.get_claims(self._lease))
+        self._run(claim.check_claims(self._lease, [each.id for each in claims]))
         self._queue.explain(claims[0].id)
         for state, some in (
             ("completed", claims[:4]),

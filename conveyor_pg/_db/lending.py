@@ -16,6 +16,7 @@ import psycopg
 from conveyor_pg._db import drivers
 from conveyor_pg._db.dedicated import DedicatedConnection
 from conveyor_pg._db.endpoint import Endpoint
+from conveyor_pg._db.pool import is_ready
 from conveyor_pg._db.session import is_alive
 from conveyor_pg._db.waiting import Wakeup
 from conveyor_pg._event_loop import call_on
@@ -140,7 +141,7 @@ class SharedConnection(DedicatedConnection):
         with stock.lock:
             stock.waiters.pop(self, None)
             stock.lent_at.pop(self, None)
-            if self._is_severed or self not in stock.users or not _is_ready(self.raw):
+            if self._is_severed or self not in stock.users or not (self.raw and is_ready(self.raw)):
                 self.close()
             connection, self.raw, self._is_severed = self.raw, None, False
             if connection is None:
@@ -152,12 +153,6 @@ class SharedConnection(DedicatedConnection):
             loop, turn = stock.waiters.pop(heir := next(iter(stock.waiters)))
             heir.raw, stock.lent_at[heir] = connection, monotonic()
         call_on(loop, turn.set)
-
-
-def _is_ready(connection: Connection | None) -> bool:
-    """False if an interrupted call has left it in the middle of something."""
-    idle = psycopg.pq.TransactionStatus.IDLE
-    return connection is not None and connection.pgconn.transaction_status == idle
 
 
 def _nothing() -> Op[None]:
