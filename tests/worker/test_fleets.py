@@ -13,7 +13,8 @@ from tests.support import PROMPTLY, Recorder, count_sleep_locks, wait_for, wait_
 
 SESSIONS = """select count(*) from pg_stat_activity
               where datname = current_database() and application_name = 'conveyor-pg'"""
-WATCH_LOCKS = """select count(*) filter (where mode = 'ShareLock'), count(*) filter (where mode = 'ExclusiveLock')
+WATCH_LOCKS = """select count(*) filter (where mode = 'ShareLock'),
+                        count(*) filter (where mode = 'ExclusiveLock')
                  from pg_locks where locktype = 'advisory' and objsubid = 1
                    and database = (select oid from pg_database where datname = current_database())"""
 
