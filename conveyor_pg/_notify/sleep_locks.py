@@ -16,6 +16,7 @@ from conveyor_pg._ops import Op, statement
 # it is taken again.
 _STREAM_GAP = 0.02
 _LONGEST_RETRY = 0.05
+_KEEP = 0.1  # A lock is kept for this long after waking, so that a quick job costs no handover.
 _RECHECK = 2.0  # how often to try a lock that another process holds, in case it has died
 
 
@@ -32,7 +33,7 @@ class Sleeper:
         self.queue_name, self.on_wake = queue_name, on_wake
         self.on_change: Callable[[], None] = lambda: None  # asks the listener for a round
         self.on_cancel = on_cancel
-        self.has_filled_up: Callable[[], bool] = lambda: False
+        self.keep_lock_until = 0.0
         self.is_asleep = False
         # True once it has been woken with the lock held. That claim finds every earlier job, and
         # every later job notifies, so it can miss none.
@@ -47,6 +48,7 @@ class Sleeper:
 
     def stay_awake(self) -> None:
         if self.is_asleep:
+            self.keep_lock_until = time.monotonic() + _KEEP
             self.is_asleep = False
             self.on_change()
 
@@ -105,8 +107,9 @@ class SleepLocks:
                 if not lock.is_held:
                     lock.try_at = 0
         wanted = {sleeper.queue_name for sleeper in self._sleepers() if sleeper.is_asleep}
-        # A lock is kept while its worker has its seat, so that a quick job costs no handover.
-        kept = {s.queue_name for s in self._sleepers() if s.is_asleep or s.has_filled_up()}
+        now = time.monotonic()
+        just_woken = [s for s in self._sleepers() if not s.is_asleep and s.keep_lock_until > now]
+        kept = wanted | {sleeper.queue_name for sleeper in just_woken}
         for queue_name in self._locks.keys() - kept:
             self._locks[queue_name].is_held, self._locks[queue_name].try_at = False, 0
 
@@ -126,7 +129,8 @@ class SleepLocks:
             if sleeper.is_asleep and not sleeper.is_caught_up and lock.is_held:
                 sleeper.is_caught_up = True
                 sleeper.on_wake()
-        return min((lock.try_at for lock in waiting.values() if not lock.is_ours), default=1e18)
+        tries = [lock.try_at for lock in waiting.values() if not lock.is_ours]
+        return min(tries + [sleeper.keep_lock_until for sleeper in just_woken], default=1e18)
 
     def _take(self, queue_names: list[str]) -> Op[None]:
         # Marked before the call, so that a handover which arrives with the reply is not missed.

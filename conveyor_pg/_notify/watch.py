@@ -15,7 +15,7 @@ from conveyor_pg._notify.sleep_locks import Sleeper
 from conveyor_pg._ops import Op, statement
 
 _ON_WATCH = 2  # of one listener's workers of one kind
-_GRACE = 0.04  # A worker that is full keeps its seat for this long, as its job may be quick.
+_GRACE = 0.05  # A worker that is full keeps its seat for this long, as its job may be quick.
 _CALL_SECONDS = 0.25
 _RECHECK = 2.0
 _STUCK_AFTER = (
@@ -34,8 +34,6 @@ class Candidate:
         self.on_change: Callable[[], None] = lambda: None  # asks the listener for a round
         self.has_room = self.has_met_backlog = False
         self.woken_at = math.inf  # when it was first woken since its last fetch
-        for sleeper in sleepers:
-            sleeper.has_filled_up = lambda: not self.has_room
 
     def after_fetch(self, free_now: int, free_before: int) -> None:
         was_stuck, self.woken_at = self.is_stuck, math.inf

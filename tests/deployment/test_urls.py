@@ -86,7 +86,7 @@ def test_each_new_connection_asks_for_the_url(new_role, app, url, sql):
     wait_for_state(queue, queue.add("a"), "completed")
     app.queue().pause()
     wait_for(lambda: heard)
-    # The pool, the claims, the heartbeat, the listener and the chores have one each.
+    # The pool, the heartbeat and the listener have one each, and claims and chores share one.
     wait_for(lambda: sql.value(f"select count(*) {sessions}", role) >= 4)
 
 
