@@ -6243,6 +6243,9 @@ end $$;
 create function conveyor.matching_among(ids bigint[], filter jsonb) returns bigint[] language plpgsql stable
 set enable_seqscan = off set plan_cache_mode = force_custom_plan set jit = off as $$
 begin
+  if ids = '{}' then  -- The planner takes an empty list to imply the condition of any partial index, and may read all of one.
+    return ids;
+  end if;
   return array(select id from conveyor.jobs j where id = any (ids) and conveyor.job_matches(j, filter) is true);
 end $$;
 
