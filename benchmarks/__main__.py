@@ -19,6 +19,7 @@ import psycopg
 
 from benchmarks import (
     batches,
+    fleet,
     groups,
     queues,
     report,
@@ -44,7 +45,7 @@ from benchmarks.environments import (
 from benchmarks.races import HEADLINE, NOT_DURABLE, NOT_PYTHON, RACES
 from conveyor_pg.embedded import LocalPostgres
 
-SERVER_SETTINGS = {"shared_buffers": "1GB", "max_wal_size": "8GB"}
+SERVER_SETTINGS = {"shared_buffers": "1GB", "max_wal_size": "8GB", "max_connections": 500}
 
 RACE_TIMEOUT = 60
 SECONDS_TO_TUNE = 0.8
@@ -59,6 +60,7 @@ REPEATED = {
 }
 ONCE = {title: (scenarios, *scenario) for title, scenario in scenarios.LONG_SCENARIOS.items()}
 ONCE |= {title: (steady, *scenario) for title, scenario in steady.SCENARIOS.items()}
+ONCE |= {title: (fleet, *scenario) for title, scenario in fleet.SCENARIOS.items()}
 WIDE = {
     **{
         f"{name}: {title}": [("scale", {"title": title, "factor": f}) for f in (1, 10)]
