@@ -1,10 +1,10 @@
 """The overview's table of queues and names. It has few rows at any size, and the most urgent come first."""
 
 from collections import defaultdict
+from itertools import product
 from typing import NamedTuple
 
 from conveyor_pg import Backlog, Status, WorkerInfo
-from conveyor_pg.values.target import Target
 
 _MOST_ROWS = 80
 _MOST_QUEUES = 40
@@ -64,11 +64,11 @@ def _all_rows(status: Status, names: dict[str, list[str]]) -> list[QueueRows]:
     busy: dict[str, dict[str, Backlog]] = defaultdict(dict, {queue: {} for queue in names})
     for counts in status.backlog:
         busy[counts.queue_name][counts.name] = counts
-    paused = {Target.of(pause) for pause in status.pauses}
+    paused = {(pause.queue_name, pause.job_name) for pause in status.pauses}
     taken = _taken_names(status.workers)
 
     def is_paused(queue_name: str, name: str | None = None) -> bool:
-        return not paused.isdisjoint(Target(queue_name, name).covering_targets())
+        return not paused.isdisjoint(product((queue_name, None), (name, None)))
 
     queues = []
     for queue_name, by_name in sorted(busy.items()):

@@ -130,7 +130,7 @@ def attempts(store: Store, *, id: int) -> object:
 
 
 def steps(store: Store, *, id: int) -> object:
-    return Queue(find_job(store, id).queue_name, store=store).get_steps(id)
+    return Queue(find_job(store, id, brief=True).queue_name, store=store).get_steps(id)
 
 
 def explain(store: Store, *, id: int) -> object:

@@ -49,7 +49,7 @@ class GroupStatus(msgspec.Struct, frozen=True):
     failed_job_id: int | None
     """The failed ordered job that holds the group, if one does."""
     total_groups: int
-    """How many groups of this queue have unfinished or failed jobs, listed or not."""
+    """How many groups of this queue have unfinished or failed jobs and fit `containing`, listed or not."""
 
 
 class GroupTotals(msgspec.Struct, frozen=True):

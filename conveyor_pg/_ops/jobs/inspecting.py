@@ -30,6 +30,11 @@ class Standing(NamedTuple):
     awaited_kinds: Sequence[StepKind] = ()
 
 
+def get_brief_jobs(ids: list[int]) -> Op[list[Job[Any]]]:
+    rows = (yield select_jobs("jobs/get_brief_jobs", ids=ids)) if ids else []
+    return [job_from_row(row) for row in rows]
+
+
 def get_standing(job_id: int) -> Op[Standing]:
     rows = yield statement("jobs/describe_job", id=job_id)
     return Standing(*rows[0]) if rows else Standing()
@@ -102,9 +107,7 @@ def get_flow(job_id: int) -> Op[tuple[Branch, list[Job[Any]]]]:
                     level.append(branches[child_id])
         if not level:
             break
-    below = list(branches)[1:]
-    rows = (yield select_jobs("jobs/get_brief_jobs", ids=below)) if below else []
-    jobs = [job_from_row(row) for row in rows]
+    jobs = yield from get_brief_jobs(list(branches)[1:])
     for job in jobs:
         branches[job.id].job = job
     for branch in branches.values():

@@ -81,7 +81,7 @@ def edit(
     dry_run: bool = False,
 ) -> Reply:
     """`digest` is that of the payload that the person began from, which must still be the job's."""
-    job = find_job(store, id)
+    job = find_job(store, id, brief=True)
     given = {"priority": priority, "max_attempts": max_attempts}
     changes: dict[str, Any] = {k: v for k, v in given.items() if v not in (None, getattr(job, k))}
     lengths = {"delay": delay, "expires": expires, "timeout": timeout}
@@ -97,7 +97,7 @@ def edit(
     if not changes:
         return Reply(f"Nothing {'has been' if dry_run else 'was'} changed.")
     if not store._database.run(editing.update_job(job.queue_name, id, changes, dry_run)):
-        find_job(store, id)
+        find_job(store, id, brief=True)
         raise LeftAlone(f"Job {id} was left alone: it is running.")
     what = ", ".join(_describe_change(*change) for change in changes.items())
     message = f"This changes {describe(job)}: {what}." if dry_run else f"Changed job {id}: {what}."

@@ -28,8 +28,13 @@ SIGNAL_VERDICTS = {
 }
 
 
-def find_job(store: Store, job_id: int) -> Job[Any]:
-    if (job := store.get_job(job_id)) is None:
+def _get_brief(store: Store, job_id: int) -> Job[Any] | None:
+    found = store._database.run(inspecting.get_brief_jobs([_checks.job_id(job_id)]))
+    return found[0] if found else None
+
+
+def find_job(store: Store, job_id: int, *, brief: bool = False) -> Job[Any]:
+    if (job := _get_brief(store, job_id) if brief else store.get_job(job_id)) is None:
         raise NotFound(f"there is no job {job_id}; a finished job may have been pruned")
     return job
 
@@ -72,7 +77,7 @@ def _when(moment: datetime) -> str:
 
 def _left_alone(store: Store, job_id: int, reason: str | None = None) -> LeftAlone:
     if reason is None:
-        now = store.get_job(job_id)
+        now = _get_brief(store, job_id)
         reason = f"it is {now.state if now else 'gone'}"
     return LeftAlone(f"Job {job_id} was left alone: {reason}.")
 
@@ -95,7 +100,7 @@ def retry(
     dry_run: bool = False,
 ) -> Reply:
     """A completed job runs again only with `completed`, as it may have failed when it was last seen."""
-    job = find_job(store, id)
+    job = find_job(store, id, brief=True)
     standing = store._database.run(inspecting.get_standing(id))
     if job.state not in FINISHED or (job.state == "completed" and not completed):
         raise _left_alone(store, id)
@@ -141,7 +146,7 @@ def retry(
 
 
 def cancel(store: Store, actor: str | None, *, id: int, dry_run: bool = False) -> Reply:
-    job = find_job(store, id)
+    job = find_job(store, id, brief=True)
     if job.state in FINISHED:
         raise _left_alone(store, id)
     below = _with_those_below(_count_below(store, id, _UNFINISHED))
@@ -155,7 +160,7 @@ def cancel(store: Store, actor: str | None, *, id: int, dry_run: bool = False) -
         return Reply(message)
     if not Queue(job.queue_name, store=store).cancel(id):
         raise _left_alone(store, id)
-    now = store.get_job(id)
+    now = _get_brief(store, id)
     if now is not None and now.state == "active":
         return Reply(f"Job {id} has been asked to stop{below}.", None, (may_run_on,))
     if now is not None and now.state == "completed":
@@ -164,7 +169,7 @@ def cancel(store: Store, actor: str | None, *, id: int, dry_run: bool = False) -
 
 
 def promote(store: Store, actor: str | None, *, id: int, dry_run: bool = False) -> Reply:
-    job = find_job(store, id)
+    job = find_job(store, id, brief=True)
     if job.state != "delayed":
         raise _left_alone(store, id)
     awaited = store._database.run(inspecting.get_standing(id)).awaited_kinds
@@ -180,7 +185,7 @@ def promote(store: Store, actor: str | None, *, id: int, dry_run: bool = False) 
 
 
 def remove(store: Store, actor: str | None, *, id: int, dry_run: bool = False) -> Reply:
-    job = find_job(store, id)
+    job = find_job(store, id, brief=True)
     if job.state == "active":
         raise _left_alone(store, id, "it is running, so cancel it first")
     if store._database.run(inspecting.get_standing(id)).is_needed_by_parent:
@@ -209,7 +214,7 @@ def signal(
     data_json: str | None = None,
     dry_run: bool = False,
 ) -> Reply:
-    job, data = find_job(store, id), parse_json("the signal's data", data_json or "null")
+    job, data = find_job(store, id, brief=True), parse_json("the signal's data", data_json or "null")
     _payloads.encode("the signal's data", data)
     waits = [step for step in get_latest_steps(store, id, 1000, 0)[0] if step.finished_at is None]
     is_awaited = ("signal", _checks.name("the signal's name", name)) in (

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from conveyor_pg import _checks
 from conveyor_pg._display import exact_span, quoted, span
-from conveyor_pg._ops import limits
+from conveyor_pg._ops import limits, pauses
 from conveyor_pg.client.actions import Action, Reply, counted
 from conveyor_pg.client.actions.slips import missing_units, unknown_names
 from conveyor_pg.client.queue import Queue
@@ -19,14 +19,20 @@ _MOST_NAMED = 10
 _MAX_REASON_BYTES = 4096
 
 
-def find_canaries(store: Store, pauses: Sequence[Pause]) -> list[dict[str, list[int]]]:
+def find_canaries(store: Store, of_pauses: Sequence[Pause]) -> list[dict[str, list[int]]]:
     """For each pause, the ids of the jobs that were let past it, by what has become of them."""
-    return store._database.run(limits.get_canaries(pauses))
+    return store._database.run(limits.get_canaries(of_pauses))
 
 
 def _overlapping(store: Store, target: Target) -> list[Pause]:
     found = store.get_pauses(target.queue_name, group=target.group, limit=_MOST_NAMED)
     return [pause for pause in found if Target.of(pause).overlaps(target)]
+
+
+def find_holds(store: Store, target: Target) -> list[Pause]:
+    """The pauses that each hold every job of the target."""
+    found = store._database.run(pauses.get_pauses(target))
+    return [pause for pause in found if Target.of(pause).covers(target)]
 
 
 def _is_at(pause: Pause, target: Target, hold: str | None) -> bool:
@@ -183,7 +189,7 @@ def canary(
 ) -> Reply:
     queue, target = Queue(queue_name, store=store), Target.parse(queue_name, job_name, group)
     if dry_run:
-        holding = [p for p in _overlapping(store, target) if Target.of(p).covers(target)]
+        holding = find_holds(store, target)
         if len(holding) != 1:
             problem = f"A canary gets past exactly one pause, and {target} has {len(holding)}."
             return Reply(problem, None, tuple(f"Held: {p}." for p in holding[:_MOST_NAMED]))

@@ -1,15 +1,19 @@
 """The busiest groups, or those that someone looks for, with their pauses and limits."""
 
+import time
+
 from conveyor_pg import Pause, Store
 from conveyor_pg.client.actions.pauses import find_canaries
-from conveyor_pg.dashboard._pages.common import Context, Page
+from conveyor_pg.dashboard._pages.common import QUICK, Context, Page
 
 _MOST_GROUPS = 30
 _MOST_PAUSES = 15
 
 
 def groups(store: Store, *, queue_name: str | None = None, containing: str = "") -> Context:
+    began_at = time.monotonic()
     found = store.get_groups(queue_name, containing=containing, limit=_MOST_GROUPS + 1)
+    is_slow = time.monotonic() - began_at > QUICK
     shown = found[:_MOST_GROUPS]
     # A group may have a pause or a limit and no job, so its name is looked up as well.
     wanted = dict.fromkeys(filter(None, [containing, *(g.group for g in shown if g.paused)]))
@@ -28,6 +32,7 @@ def groups(store: Store, *, queue_name: str | None = None, containing: str = "")
     ]
     return {
         "groups": shown,
+        "is_slow": is_slow,
         "has_more": len(found) > len(shown),
         "pauses": pauses[:_MOST_PAUSES],
         "has_more_pauses": len(pauses) > _MOST_PAUSES,

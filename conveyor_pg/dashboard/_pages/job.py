@@ -1,13 +1,16 @@
 """The page of one job."""
 
+import msgspec
+
 from conveyor_pg import Store
 from conveyor_pg.client.actions.editing import get_editable
 from conveyor_pg.client.actions.jobs import find_job, get_flow, get_latest_steps
-from conveyor_pg.dashboard._pages.common import PAGE_SIZE, Context, Page, pauses_for
+from conveyor_pg.dashboard._pages.common import PAGE_SIZE, Context, Page, held_ids
 from conveyor_pg.values.job import FINISHED
 from conveyor_pg.values.steps import NO_TIMEOUT
 
 _RESULT_CHARS = 2000
+_MOST_POLLED_BYTES = 1024 * 1024
 
 
 def job(store: Store, *, id: int) -> Context:
@@ -32,7 +35,8 @@ def job(store: Store, *, id: int) -> Context:
         "step_count": step_count,
         "result_chars": _RESULT_CHARS,
         "flow": flow,
-        "pauses": pauses_for(store, None, [found, *below]),
+        "held_ids": held_ids(store, [found, *below]),
+        "is_large": len(msgspec.json.encode([found.data, found.result])) > _MOST_POLLED_BYTES,
     }
 
 

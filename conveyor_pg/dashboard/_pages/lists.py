@@ -3,21 +3,19 @@
 import re
 import time
 from collections.abc import Callable, Mapping
-from datetime import UTC, datetime
 from typing import Any, NamedTuple, Unpack
 
 from conveyor_pg import InvalidType, InvalidValue, Job, SearchTimeout, Store
 from conveyor_pg.client.actions.bulk import BULK_ACTIONS
 from conveyor_pg.client.filters import FilterFields, Selection, parse_states
 from conveyor_pg.client.listing import preview_payloads
-from conveyor_pg.dashboard._pages.common import PAGE_SIZE, Context, Page, pauses_for
+from conveyor_pg.dashboard._pages.common import PAGE_SIZE, QUICK, Context, Page, held_ids
 from conveyor_pg.values.job import STATES
 
-# In seconds: how long a page searches at first, how long once it is asked to go on, and how long a
-# search may take and still be repeated by each poll.
-FIRST_TRY, LONGER_TRY, QUICK = 2.0, 10.0, 1.0
+# In seconds: how long a page searches at first, and how long once it is asked to go on.
+FIRST_TRY, LONGER_TRY = 2.0, 10.0
 PREVIEW_LENGTH = 160
-MOST_CAUSES = 200
+MOST_CAUSES = 100
 
 
 class Search(NamedTuple):
@@ -41,7 +39,6 @@ def _parse(fields: Mapping[str, Any]) -> tuple[Selection | None, Context]:
     states = parse_states(fields["state"]) if "state" in fields else ()
     filters = {**fields, "state": ",".join(states)} if states else dict(fields)
     context: Context = {
-        "searched_at": datetime.now(UTC),
         "filters": filters,
         "chosen_states": states,
         "states": STATES,
@@ -78,7 +75,7 @@ def jobs(
         "has_more": len(search.found) > PAGE_SIZE,
         "previews": preview_payloads(store, [*by_id, *shown], PREVIEW_LENGTH + 1),
         "preview_length": PREVIEW_LENGTH,
-        "pauses": pauses_for(store, None, [*by_id, *shown]),
+        "held_ids": held_ids(store, [*by_id, *shown]),
         "bulk_actions": BULK_ACTIONS,
     }
 

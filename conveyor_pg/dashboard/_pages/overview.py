@@ -1,14 +1,22 @@
 """The overview. Its time and its size are bounded, as every open page asks for it again and again."""
 
-from conveyor_pg import Store
-from conveyor_pg.client.actions.pauses import find_canaries
+from conveyor_pg import Pause, Store
+from conveyor_pg.client.actions.pauses import find_canaries, find_holds
 from conveyor_pg.dashboard import _queue_table
 from conveyor_pg.dashboard._pages.activity import PERIODS, Period
 from conveyor_pg.dashboard._pages.common import Context, Page
 from conveyor_pg.values.target import Target
 
 _MOST_PAUSES = 20
+_MOST_RAMPS = 10
 _GROUP_PAUSES_OF_A_KIND = 5
+
+
+def _is_known(pause: Pause, names: dict[str, list[str]]) -> bool:
+    queues = [names[queue] for queue in names if pause.queue_name in (None, queue)]
+    if pause.job_name is None:
+        return pause.queue_name is None or bool(queues)
+    return any(pause.job_name in of_queue for of_queue in queues)
 
 
 def overview(
@@ -21,12 +29,6 @@ def overview(
 ) -> Context:
     status = store.get_status(queue_name, groups=_GROUP_PAUSES_OF_A_KIND, exact=False)
     names = store.get_job_names()
-    known = {
-        target
-        for queue in names
-        for name in (*names[queue], None)
-        for target in Target(queue, name).covering_targets()
-    }
     latest = _queue_table.part_of(len(status.pauses), _MOST_PAUSES, pauses_part)
     in_view = {queue_name: names.get(queue_name, [])} if queue_name else names
     total = _queue_table.add_up(status.backlog)
@@ -44,7 +46,8 @@ def overview(
         "names": list(names),
         "total": total,
         "table": _queue_table.build(status, in_view, queue_name is not None, part),
-        "known": known | {Target()},
+        "unknown": [p for p in (*pauses, *status.group_pauses) if not _is_known(p, names)],
+        "ramps": [(ramp, find_holds(store, Target.of(ramp))) for ramp in status.ramps[:_MOST_RAMPS]],
         "periods": PERIODS,
     }
 

@@ -46,10 +46,10 @@ export function toast(reply) {
   return note;
 }
 
-// A blank field is left out. One that was filled in for the user and then emptied clears its setting.
+// A blank field is left out. A box that was filled in for the user and then emptied clears its setting.
 function bodyOf(form) {
   const typed = [...new FormData(form)]
-    .filter(([name, value]) => value !== "" || (form.filled[name] ?? "") !== "")
+    .filter(([name, value]) => value !== "" || ((form.filled[name] ?? "") !== "" && !form.elements[name].options))
     .map(([name, value]) => [name, value || null]);
   return { ...Object.fromEntries(typed), ...form.fixed };
 }

@@ -6493,7 +6493,7 @@ begin
 end $$;
 
 -- The busiest groups of a queue, by their unfinished jobs. `total_groups` counts those left out too.
--- With `containing`, only those whose names have that text in any letter case, and an exact match first.
+-- With `containing`, it counts only those whose names have that text in any letter case, an exact match first.
 create function conveyor.get_groups(queue_name text, most integer default 50, containing text default '') returns table (
   group_name text, waiting bigint, held bigint, delayed bigint, running bigint, failed bigint, paused boolean,
   concurrency integer, rate text, failed_job_id bigint, total_groups bigint
@@ -6512,7 +6512,8 @@ begin
                count(*) filter (where standing = 'waiting') as waiting, count(*) filter (where standing = 'held') as held,
                count(*) filter (where standing = 'delayed') as delayed, count(*) filter (where standing = 'running') as running,
                count(*) filter (where standing = 'failed') as failed
-        from (select * from conveyor.group_standings(queue) offset 0) jobs
+        from (select * from conveyor.group_standings(queue)
+              where containing = '' or strpos(lower(group_name collate "default"), lower(containing)) > 0 offset 0) jobs
         where standing <> 'waiting-children' group by group_name)
       select group_name, waiting, held, delayed, running, failed,
              (select count(*) > 0 from conveyor.group_pause_status p
@@ -6523,7 +6524,6 @@ begin
               from conveyor.group_pauses_covering(queue, '__all__', group_name)),
              (select count(*) from counted)
       from (select * from counted
-            where containing = '' or strpos(lower(group_name collate "default"), lower(containing)) > 0
             order by group_name <> containing, unfinished desc, failed desc, group_name limit most) busiest
       order by group_name <> containing, unfinished desc, failed desc, group_name;
   end if;
