@@ -81,6 +81,25 @@ def test_a_drain_that_keeps_nothing_counts_what_it_deletes(new_role, url, sync_a
     assert " 500 " in shown and "Counts are exact" in shown
 
 
+def test_an_ending_counts_once_if_its_job_goes_before_or_while_it_is_counted(sync_app, sql, console):
+    queue, store = sync_app.queue(), sync_app.store
+    for name in "abcd":
+        finish(sql, 150, ago=60, name=f"'{name}'", state="failed" if name == "a" else "completed")
+    assert queue.retry_jobs() == queue.clean("completed", "b") == 150
+    assert totals(store) == totals(store, "q") == (450, 150)
+
+    # Neither the chore nor retention waits for the other, whichever is first.
+    prune = "select conveyor.prune_jobs('q', 'completed', '0', null, '1 min', null, null)"
+    console("select conveyor.remove_jobs(array_agg(id), '{completed}', false) from conveyor.jobs where name = 'c'")
+    with sql.transaction():
+        sql("select conveyor.count_finished_jobs('q', '15 s')")
+        console(prune)
+    console.commit()
+    assert queue.count_jobs("completed") == 0 and totals(store) == totals(store, "q") == (450, 150)
+    sql("select conveyor.count_finished_jobs('q', '-1 min')")
+    assert totals(store) == (450, 150)
+
+
 def test_workers_count_in_turn_and_forget_what_is_old(sync_app, sql, console):
     finish(sql, 4, ago=60)
     sql("""insert into conveyor.job_statistics

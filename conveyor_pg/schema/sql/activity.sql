@@ -4,7 +4,8 @@
 create function conveyor.uncounted_from(queue text, since timestamptz) returns table (queue_name text, start timestamptz)
 language sql stable as $$
   select q, greatest(since, conveyor.counted_until(q))
-  from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) q
+  from unnest(case queue when '__all__' then array(select conveyor.known_queues() union select queue_name from conveyor.uncounted_jobs)
+                         else array[queue] end) q
 $$;
 
 -- A target's jobs that are due or running, or that have finished since `since` and are not yet counted. Those

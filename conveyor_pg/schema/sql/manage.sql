@@ -154,6 +154,10 @@ begin
     stepped := array(select id from conveyor.jobs j
                      where id = any (chosen) and (has_steps and state = 'completed' and conveyor.may_restart(j, true)) is true);
   end if;
+  perform conveyor.set_endings_aside(array(
+    select ctid from conveyor.jobs j where id = any (chosen) and conveyor.may_restart(j, with_completed) is true
+    union
+    select ctid from conveyor.jobs j where id = any (parents) and conveyor.has_failed_for_child(j) is true), 100);
 
   with restarted as (
     update conveyor.jobs j
@@ -248,6 +252,7 @@ begin
   end if;
   doomed := case when needed = '{}' then reached
                  else conveyor.with_descendants(array(select unnest(chosen) except select unnest(needed))) end;
+  perform conveyor.set_endings_aside(array(select ctid from conveyor.jobs where id = any (doomed)), 100);
   delete from conveyor.jobs where id = any (doomed) and (state <> 'active') is true;
   perform conveyor.cancel_jobs(needed) where needed <> '{}';
   return coalesce(reached, '{}');

@@ -19,16 +19,12 @@ declare
   chunk tid[] := '{}';
   chunk_bytes bigint := 0;
   chunk_size integer := 1;
-  counted_until timestamptz;  -- null if all that is due has been counted: see statistics.sql
-  uncounted conveyor.sampled_job[];
+  set_aside integer;  -- null if all that is due has been counted: see statistics.sql
 begin
   cutoff := statement_timestamp() - retention;
   names := 0;
   kept := 0;
-  if cutoff > conveyor.counted_until(queue) then
-    perform pg_advisory_xact_lock_shared(conveyor.statistics_lock_key(queue));
-    counted_until := conveyor.counted_until(queue);
-  end if;
+  set_aside := case when cutoff > conveyor.counted_until(queue) then 0 end;
   set constraints all immediate;  -- so that the clock also counts an application's deferred triggers
   <<sweep>> loop
     if at_time is null then
@@ -78,7 +74,7 @@ begin
       end if;
       -- Chunks start small, as nothing tells beforehand how long a trigger takes.
       if cardinality(chunk) >= chunk_size or chunk_bytes > 1000000 then
-        uncounted := conveyor.delete_unlocked(chunk, counted_until, uncounted);
+        set_aside := conveyor.delete_unlocked(chunk, set_aside);
         chunk := '{}';
         chunk_bytes := 0;
         chunk_size := least(2 * chunk_size, 64);
@@ -89,19 +85,18 @@ begin
     has_advanced := true;
   end loop;
   if chunk <> '{}' then
-    uncounted := conveyor.delete_unlocked(chunk, counted_until, uncounted);
+    set_aside := conveyor.delete_unlocked(chunk, set_aside);
   end if;
-  perform conveyor.record_statistics(queue, nullif(uncounted, '{}'));
 end $$;
 
--- A row that has changed since it was read is no longer at that location, and so is left. It adds the jobs that
--- were not yet counted to a sample, which takes few from each chunk once it is large.
-create function conveyor.delete_unlocked(locations tid[], counted_until timestamptz, inout sample conveyor.sampled_job[])
+-- A row that has changed since it was read is no longer at that location, and so is left. It sets aside a sample of
+-- the jobs that were not yet counted, and takes few from each chunk once `set_aside` is large.
+create function conveyor.delete_unlocked(locations tid[], inout set_aside integer)
 language plpgsql as $$
 begin
   locations := array(select ctid from conveyor.jobs where ctid = any (locations) for update skip locked);
-  if counted_until is not null then
-    sample := sample || conveyor.sample_doomed(locations, counted_until, case when cardinality(sample) > 200 then 1 else 64 end);
+  if set_aside is not null then
+    set_aside := set_aside + conveyor.set_endings_aside(locations, case when set_aside > 200 then 1 else 64 end);
   end if;
   delete from conveyor.jobs where ctid = any (locations);
 end $$;

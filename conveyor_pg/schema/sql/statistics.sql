@@ -1,5 +1,5 @@
 -- Counts and run times that outlive the jobs. No job writes here: a chore counts what has finished since its
--- queue's mark, from jobs_by_state, and retention counts whatever it deletes before the chore has come to it.
+-- queue's mark, from jobs_by_state. What is deleted or retried before the chore has come to it is set aside for it.
 
 -- The jobs of a queue that finished before `counted_until` are in job_statistics.
 create table conveyor.statistics_marks (
@@ -26,6 +26,20 @@ create table conveyor.job_statistics (
 ) with (fillfactor = 80, vacuum_truncate = off);
 create index statistics_by_time on conveyor.job_statistics (length, start);
 comment on table conveyor.job_statistics is 'conveyor-pg: private; counts and run times by minute and by hour';
+
+-- A sample of the jobs that were deleted or retried before they had been counted. Whoever does that only adds rows
+-- here, and so waits for nobody. In any snapshot a job's ending is either here or in jobs, so it is counted once.
+create table conveyor.uncounted_jobs (
+  queue_name  text collate "C" not null,
+  name        text collate "C" not null,
+  state       text collate "C" not null,
+  due_at      timestamptz,
+  started_at  timestamptz,
+  finished_at timestamptz not null,
+  weight      bigint not null
+) with (vacuum_truncate = off);
+create index uncounted_by_time on conveyor.uncounted_jobs (queue_name, finished_at);
+comment on table conveyor.uncounted_jobs is 'conveyor-pg: private; endings that have left jobs before they were counted';
 
 -- A job in a sample, which stands for `weight` jobs.
 create type conveyor.sampled_job as (
@@ -102,7 +116,7 @@ returns table (name text, finished_at timestamptz, location tid) language sql st
                   and finished_at >= since and finished_at < until offset 0) found
 $$;
 
--- At most 100 of those jobs for each name and step. Their weights add up to the exact count.
+-- At most 100 of those jobs for each name and step, and any that were set aside. Their weights add up to the exact count.
 create function conveyor.sample_finished(
   queue text, wanted text, ending text, since timestamptz, until timestamptz, step interval
 ) returns setof conveyor.sampled_job language plpgsql stable
@@ -115,10 +129,13 @@ begin
           group by name collate "C", date_bin(step, finished_at, 'epoch')) steps (locations),
          conveyor.pick_places(cardinality(locations), 100) picked,
          lateral (select name::text, state::text, due_at::timestamptz, started_at, finished_at from conveyor.job_times
-                  where location = locations[place] offset 0) j;
+                  where location = locations[place] offset 0) j
+    union all
+    select name::text, state::text, due_at, started_at, finished_at, weight from conveyor.uncounted_jobs
+    where queue_name = queue and finished_at >= since and finished_at < until and state = ending and wanted in (name, '__all__');
 end $$;
 
--- The caller holds the queue's statistics lock. Every queue writes the totals of all, so rows are locked in order.
+-- Only the chore calls this. Every queue writes the totals of all, so rows are locked in order.
 create function conveyor.record_statistics(queue text, jobs conveyor.sampled_job[]) returns void language plpgsql strict
 set jit = off set plan_cache_mode = force_generic_plan as $$
 begin
@@ -148,17 +165,24 @@ begin
   return coalesce((select counted_until from conveyor.statistics_marks where queue_name = queue), '-infinity');
 end $$;
 
--- Of some jobs that retention has locked, a sample of those that are not yet counted.
-create function conveyor.sample_doomed(locations tid[], counted_until timestamptz, most integer)
-returns conveyor.sampled_job[] language plpgsql as $$
+-- The caller has locked these jobs, and is about to delete or restart them. This keeps up to `most` of each name's
+-- endings in each 15 seconds that is not yet counted, and returns how many. A mark always lies between two such steps.
+create function conveyor.set_endings_aside(locations tid[], most integer) returns integer language plpgsql
+set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  kept integer;
 begin
-  return array(
-    select (j.name, j.state, j.due_at, j.started_at, j.finished_at, weight)::conveyor.sampled_job
-    from (select array_agg(location) from conveyor.job_times
-          where location = any (locations) and (finished_at >= counted_until) is true
-          group by name, date_bin('15 s', finished_at, 'epoch')) steps (in_step),
-         conveyor.pick_places(cardinality(in_step), most),
-         lateral (select * from conveyor.job_times where location = in_step[place] offset 0) j);
+  insert into conveyor.uncounted_jobs
+  select j.queue_name, j.name, j.state, j.due_at, j.started_at, j.finished_at, weight
+  from (select array_agg(location) from conveyor.job_times
+        where location = any (locations) and (state in ('completed', 'failed', 'cancelled') and isfinite(finished_at)) is true
+        group by queue_name, name, state, date_bin('15 s', finished_at, 'epoch')
+        having min(finished_at) >= greatest(conveyor.counted_until(queue_name),
+                                            (select min(kept_from) from conveyor.resolutions()))) steps (in_step),
+       conveyor.pick_places(cardinality(in_step), most),
+       lateral (select * from conveyor.job_times where location = in_step[place] offset 0) j;
+  get diagnostics kept = row_count;
+  return kept;
 end $$;
 
 -- The chore. It stays `margin` behind the clock, since a job's end commits a little after its `finished_at`.
@@ -185,14 +209,18 @@ begin
   end if;
   since := greatest(since, (select min(kept_from) from conveyor.resolutions()));
   -- After an upgrade there may be millions to count, so a call takes a stretch of time that has few enough.
-  while until - since > '1 min' and exists (
-    select from unnest(endings) ending, conveyor.finished_between(queue, '__all__', ending, since, until) offset 50000)
+  while until - since > '2 min' and exists (
+    select from unnest(endings) ending, conveyor.finished_between(queue, '__all__', ending, since, until)
+    union all
+    select from conveyor.uncounted_jobs where queue_name = queue and finished_at >= since and finished_at < until offset 50000)
   loop
-    until := since + make_interval(secs => date_part('epoch', until - since) / 8);
+    until := date_bin('15 s', since + make_interval(secs => date_part('epoch', until - since) / 8), 'epoch');
   end loop;
   perform conveyor.record_statistics(queue, nullif(array(
     select job from unnest(endings) ending, conveyor.sample_finished(queue, '__all__', ending, since, until, (
       select coalesce(min(length), '1 h') from conveyor.resolutions() where kept_from < until)) job), '{}'));
+  -- Any that have been set aside since that was read were then still in jobs.
+  delete from conveyor.uncounted_jobs where queue_name = queue and finished_at < until;
 
   delete from conveyor.job_statistics where ctid = any (array(
     select old.ctid from conveyor.resolutions() r, lateral (
