@@ -401,7 +401,7 @@ class AsyncStore(BaseStore):
     async def get_groups(
         self, queue_name: str | None = None, *, containing: str = "", limit: int = 50
     ) -> list[GroupStatus]:
-        """`Store.get_groups`."""
+        """`AsyncQueue.get_groups`, for any queue or each of them, or only the names that contain a text."""
         return await self._database.run_async(
             reports.get_groups(Target.parse(queue_name), limit, containing)
         )

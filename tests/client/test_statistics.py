@@ -81,7 +81,9 @@ def test_a_drain_that_keeps_nothing_counts_what_it_deletes(new_role, url, sync_a
     assert " 500 " in shown and "Counts are exact" in shown
 
 
-def test_an_ending_counts_once_if_its_job_goes_before_or_while_it_is_counted(sync_app, sql, console):
+def test_an_ending_counts_once_if_its_job_goes_before_or_while_it_is_counted(
+    sync_app, sql, console
+):
     queue, store = sync_app.queue(), sync_app.store
     for name in "abcd":
         finish(sql, 150, ago=60, name=f"'{name}'", state="failed" if name == "a" else "completed")
@@ -90,7 +92,9 @@ def test_an_ending_counts_once_if_its_job_goes_before_or_while_it_is_counted(syn
 
     # Neither the chore nor retention waits for the other, whichever is first.
     prune = "select conveyor.prune_jobs('q', 'completed', '0', null, '1 min', null, null)"
-    console("select conveyor.remove_jobs(array_agg(id), '{completed}', false) from conveyor.jobs where name = 'c'")
+    console(
+        "select conveyor.remove_jobs(array_agg(id), '{completed}', false) from conveyor.jobs where name = 'c'"
+    )
     with sql.transaction():
         sql("select conveyor.count_finished_jobs('q', '15 s')")
         console(prune)

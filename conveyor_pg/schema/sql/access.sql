@@ -121,6 +121,7 @@ begin
       'select, delete on conveyor.worker_pauses',
       'select on conveyor.tickets, conveyor.group_checks',
       'insert, update, delete on conveyor.job_statistics, conveyor.statistics_marks',
+      'insert, delete on conveyor.uncounted_jobs',
       'execute on function conveyor.take_turns, conveyor.release_groups, conveyor.run_group_checks, conveyor.sweep_groups',
       'execute on function conveyor.end_waits, conveyor.forget_steps',
       'execute on function conveyor.claim_batches, conveyor.exchange_steps',
@@ -145,7 +146,7 @@ begin
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
     'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits, conveyor.job_aliases',
     'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries, conveyor.spent_canaries',
-    'select on conveyor.job_times, conveyor.job_statistics, conveyor.statistics_marks',
+    'select on conveyor.job_times, conveyor.job_statistics, conveyor.statistics_marks, conveyor.uncounted_jobs',
     'select on conveyor.group_breaker_status, conveyor.expiries']
   loop
     execute format('grant %s to %I', privilege, grantee);

@@ -36,7 +36,7 @@ returns bigint language sql stable
 create function conveyor.alias_lock_key() returns bigint language sql immutable
   return hashtextextended('conveyor', 11);
 
--- Held by whoever moves a queue's mark, and shared by retention while it deletes jobs past the mark.
+-- Held by whoever moves a queue's mark.
 create function conveyor.statistics_lock_key(queue text) returns bigint language sql immutable
   return hashtextextended('conveyor' || queue, 12);
 

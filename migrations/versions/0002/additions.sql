@@ -247,6 +247,18 @@ create table conveyor.job_statistics (
 create index statistics_by_time on conveyor.job_statistics (length, start);
 comment on table conveyor.job_statistics is 'conveyor-pg: private; counts and run times by minute and by hour';
 
+create table conveyor.uncounted_jobs (
+  queue_name  text collate "C" not null,
+  name        text collate "C" not null,
+  state       text collate "C" not null,
+  due_at      timestamptz,
+  started_at  timestamptz,
+  finished_at timestamptz not null,
+  weight      bigint not null
+) with (vacuum_truncate = off);
+create index uncounted_by_time on conveyor.uncounted_jobs (queue_name, finished_at);
+comment on table conveyor.uncounted_jobs is 'conveyor-pg: private; endings that have left jobs before they were counted';
+
 create type conveyor.sampled_job as (
   name text collate "C", state text collate "C", due_at timestamptz, started_at timestamptz, finished_at timestamptz,
   weight bigint

@@ -46,7 +46,7 @@ alter type conveyor.gate drop attribute group_name, drop attribute capacity, dro
 drop table conveyor.steps, conveyor.spent_canaries;
 drop type conveyor.step_request;
 
-drop table conveyor.statistics_marks, conveyor.job_statistics;
+drop table conveyor.statistics_marks, conveyor.job_statistics, conveyor.uncounted_jobs;
 drop type conveyor.sampled_job, conveyor.crowd;
 
 drop table conveyor.other_queues, conveyor.chore_turns;

@@ -106,7 +106,7 @@ drop function conveyor.is_group_held(text,text,text);
 
 drop function conveyor.failed_job_of(text,text);
 
-drop function conveyor.delete_unlocked(tid[],timestamp with time zone,conveyor.sampled_job[]);
+drop function conveyor.delete_unlocked(tid[],integer);
 
 drop function conveyor.prune_jobs(text,text,interval,timestamp with time zone,interval,text,timestamp with time zone);
 
@@ -134,7 +134,7 @@ drop function conveyor.error_type(conveyor.jobs);
 
 drop function conveyor.count_finished_jobs(text,interval);
 
-drop function conveyor.sample_doomed(tid[],timestamp with time zone,integer);
+drop function conveyor.set_endings_aside(tid[],integer);
 
 drop function conveyor.counted_until(text);
 
