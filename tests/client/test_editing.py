@@ -128,8 +128,9 @@ def test_a_completed_job_runs_again_from_its_first_step(sync_app):
 
     with queue.paused():
         assert queue.retry(job.id)
+        wait_for_state(queue, job, "waiting")  # The worker may be the one that frees it from its key.
         now = queue.get_job(job.id)
-        assert (now.state, now.attempt, now.result, now.progress) == ("waiting", 0, None, None)
+        assert (now.attempt, now.result, now.progress) == (0, None, None)
         assert not queue.get_steps(job.id) and queue.signal(job.id, "go", 2)
         assert queue.add("a", dedup_key="k", group="g").is_duplicate
     assert queue.wait_until_finished(job.id, 20) == 2 and calls == ["first", "second"]
