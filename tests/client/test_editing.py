@@ -128,7 +128,9 @@ def test_a_completed_job_runs_again_from_its_first_step(sync_app):
 
     with queue.paused():
         assert queue.retry(job.id)
-        wait_for_state(queue, job, "waiting")  # The worker may be the one that frees it from its key.
+        wait_for_state(
+            queue, job, "waiting"
+        )  # The worker may be the one that frees it from its key.
         now = queue.get_job(job.id)
         assert (now.attempt, now.result, now.progress) == (0, None, None)
         assert not queue.get_steps(job.id) and queue.signal(job.id, "go", 2)
