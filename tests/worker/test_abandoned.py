@@ -106,13 +106,19 @@ def test_a_handler_waits_for_another_databases_job_of_the_same_id(sync_app, serv
         other_store.close()
 
 
-def test_a_worker_that_has_no_connection_for_its_chores_does_not_start(new_role, sync_app, sql):
+def test_a_worker_needs_three_connections_and_no_more(new_role, sync_app, sql):
     role = new_role()
     sync_app.store.grant(role, "worker")
-    sql(f"alter role {role} connection limit 3")
+    sql(f"alter role {role} connection limit 2")
     store = sync_app.new_store(changed(sync_app.url, user=role, password="secret"))
     with pytest.raises(DatabaseUnavailable, match="too many connections"):
         sync_app.worker(Recorder(), store=store)
+    wait_for(lambda: not sql("select from pg_stat_activity where usename = %s", role))
+    sql(f"alter role {role} connection limit 3")
+    sync_app.worker(Recorder(), store=store)
+    queue = sync_app.queue()
+    queue.every(0.01, "tick")  # A chore adds its jobs.
+    wait_for(lambda: queue.get_job_counts()["completed"] > 2)
 
 
 @pytest.mark.slow
