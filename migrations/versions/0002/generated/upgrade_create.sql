@@ -70,7 +70,7 @@ returns bigint language sql stable
 create function conveyor.alias_lock_key() returns bigint language sql immutable
   return hashtextextended('conveyor', 11);
 
--- Held by whoever moves a queue's mark, and shared by retention while it deletes jobs past the mark.
+-- Held by whoever moves a queue's mark.
 create function conveyor.statistics_lock_key(queue text) returns bigint language sql immutable
   return hashtextextended('conveyor' || queue, 12);
 
@@ -2566,6 +2566,10 @@ begin
     stepped := array(select id from conveyor.jobs j
                      where id = any (chosen) and (has_steps and state = 'completed' and conveyor.may_restart(j, true)) is true);
   end if;
+  perform conveyor.set_endings_aside(array(
+    select ctid from conveyor.jobs j where id = any (chosen) and conveyor.may_restart(j, with_completed) is true
+    union
+    select ctid from conveyor.jobs j where id = any (parents) and conveyor.has_failed_for_child(j) is true), 100);
 
   with restarted as (
     update conveyor.jobs j
@@ -2651,6 +2655,7 @@ begin
   end if;
   doomed := case when needed = '{}' then reached
                  else conveyor.with_descendants(array(select unnest(chosen) except select unnest(needed))) end;
+  perform conveyor.set_endings_aside(array(select ctid from conveyor.jobs where id = any (doomed)), 100);
   delete from conveyor.jobs where id = any (doomed) and (state <> 'active') is true;
   perform conveyor.cancel_jobs(needed) where needed <> '{}';
   return coalesce(reached, '{}');
@@ -5989,7 +5994,7 @@ returns table (name text, finished_at timestamptz, location tid) language sql st
                   and finished_at >= since and finished_at < until offset 0) found
 $$;
 
--- At most 100 of those jobs for each name and step. Their weights add up to the exact count.
+-- At most 100 of those jobs for each name and step, and any that were set aside. Their weights add up to the exact count.
 create function conveyor.sample_finished(
   queue text, wanted text, ending text, since timestamptz, until timestamptz, step interval
 ) returns setof conveyor.sampled_job language plpgsql stable
@@ -6002,10 +6007,13 @@ begin
           group by name collate "C", date_bin(step, finished_at, 'epoch')) steps (locations),
          conveyor.pick_places(cardinality(locations), 100) picked,
          lateral (select name::text, state::text, due_at::timestamptz, started_at, finished_at from conveyor.job_times
-                  where location = locations[place] offset 0) j;
+                  where location = locations[place] offset 0) j
+    union all
+    select name::text, state::text, due_at, started_at, finished_at, weight from conveyor.uncounted_jobs
+    where queue_name = queue and finished_at >= since and finished_at < until and state = ending and wanted in (name, '__all__');
 end $$;
 
--- The caller holds the queue's statistics lock. Every queue writes the totals of all, so rows are locked in order.
+-- Only the chore calls this. Every queue writes the totals of all, so rows are locked in order.
 create function conveyor.record_statistics(queue text, jobs conveyor.sampled_job[]) returns void language plpgsql strict
 set jit = off set plan_cache_mode = force_generic_plan as $$
 begin
@@ -6035,17 +6043,24 @@ begin
   return coalesce((select counted_until from conveyor.statistics_marks where queue_name = queue), '-infinity');
 end $$;
 
--- Of some jobs that retention has locked, a sample of those that are not yet counted.
-create function conveyor.sample_doomed(locations tid[], counted_until timestamptz, most integer)
-returns conveyor.sampled_job[] language plpgsql as $$
+-- The caller has locked these jobs, and is about to delete or restart them. This keeps up to `most` of each name's
+-- endings in each 15 seconds that is not yet counted, and returns how many. A mark always lies between two such steps.
+create function conveyor.set_endings_aside(locations tid[], most integer) returns integer language plpgsql
+set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
+declare
+  kept integer;
 begin
-  return array(
-    select (j.name, j.state, j.due_at, j.started_at, j.finished_at, weight)::conveyor.sampled_job
-    from (select array_agg(location) from conveyor.job_times
-          where location = any (locations) and (finished_at >= counted_until) is true
-          group by name, date_bin('15 s', finished_at, 'epoch')) steps (in_step),
-         conveyor.pick_places(cardinality(in_step), most),
-         lateral (select * from conveyor.job_times where location = in_step[place] offset 0) j);
+  insert into conveyor.uncounted_jobs
+  select j.queue_name, j.name, j.state, j.due_at, j.started_at, j.finished_at, weight
+  from (select array_agg(location) from conveyor.job_times
+        where location = any (locations) and (state in ('completed', 'failed', 'cancelled') and isfinite(finished_at)) is true
+        group by queue_name, name, state, date_bin('15 s', finished_at, 'epoch')
+        having min(finished_at) >= greatest(conveyor.counted_until(queue_name),
+                                            (select min(kept_from) from conveyor.resolutions()))) steps (in_step),
+       conveyor.pick_places(cardinality(in_step), most),
+       lateral (select * from conveyor.job_times where location = in_step[place] offset 0) j;
+  get diagnostics kept = row_count;
+  return kept;
 end $$;
 
 -- The chore. It stays `margin` behind the clock, since a job's end commits a little after its `finished_at`.
@@ -6072,14 +6087,18 @@ begin
   end if;
   since := greatest(since, (select min(kept_from) from conveyor.resolutions()));
   -- After an upgrade there may be millions to count, so a call takes a stretch of time that has few enough.
-  while until - since > '1 min' and exists (
-    select from unnest(endings) ending, conveyor.finished_between(queue, '__all__', ending, since, until) offset 50000)
+  while until - since > '2 min' and exists (
+    select from unnest(endings) ending, conveyor.finished_between(queue, '__all__', ending, since, until)
+    union all
+    select from conveyor.uncounted_jobs where queue_name = queue and finished_at >= since and finished_at < until offset 50000)
   loop
-    until := since + make_interval(secs => date_part('epoch', until - since) / 8);
+    until := date_bin('15 s', since + make_interval(secs => date_part('epoch', until - since) / 8), 'epoch');
   end loop;
   perform conveyor.record_statistics(queue, nullif(array(
     select job from unnest(endings) ending, conveyor.sample_finished(queue, '__all__', ending, since, until, (
       select coalesce(min(length), '1 h') from conveyor.resolutions() where kept_from < until)) job), '{}'));
+  -- Any that have been set aside since that was read were then still in jobs.
+  delete from conveyor.uncounted_jobs where queue_name = queue and finished_at < until;
 
   delete from conveyor.job_statistics where ctid = any (array(
     select old.ctid from conveyor.resolutions() r, lateral (
@@ -6339,16 +6358,12 @@ declare
   chunk tid[] := '{}';
   chunk_bytes bigint := 0;
   chunk_size integer := 1;
-  counted_until timestamptz;  -- null if all that is due has been counted: see statistics.sql
-  uncounted conveyor.sampled_job[];
+  set_aside integer;  -- null if all that is due has been counted: see statistics.sql
 begin
   cutoff := statement_timestamp() - retention;
   names := 0;
   kept := 0;
-  if cutoff > conveyor.counted_until(queue) then
-    perform pg_advisory_xact_lock_shared(conveyor.statistics_lock_key(queue));
-    counted_until := conveyor.counted_until(queue);
-  end if;
+  set_aside := case when cutoff > conveyor.counted_until(queue) then 0 end;
   set constraints all immediate;  -- so that the clock also counts an application's deferred triggers
   <<sweep>> loop
     if at_time is null then
@@ -6398,7 +6413,7 @@ begin
       end if;
       -- Chunks start small, as nothing tells beforehand how long a trigger takes.
       if cardinality(chunk) >= chunk_size or chunk_bytes > 1000000 then
-        uncounted := conveyor.delete_unlocked(chunk, counted_until, uncounted);
+        set_aside := conveyor.delete_unlocked(chunk, set_aside);
         chunk := '{}';
         chunk_bytes := 0;
         chunk_size := least(2 * chunk_size, 64);
@@ -6409,19 +6424,18 @@ begin
     has_advanced := true;
   end loop;
   if chunk <> '{}' then
-    uncounted := conveyor.delete_unlocked(chunk, counted_until, uncounted);
+    set_aside := conveyor.delete_unlocked(chunk, set_aside);
   end if;
-  perform conveyor.record_statistics(queue, nullif(uncounted, '{}'));
 end $$;
 
--- A row that has changed since it was read is no longer at that location, and so is left. It adds the jobs that
--- were not yet counted to a sample, which takes few from each chunk once it is large.
-create function conveyor.delete_unlocked(locations tid[], counted_until timestamptz, inout sample conveyor.sampled_job[])
+-- A row that has changed since it was read is no longer at that location, and so is left. It sets aside a sample of
+-- the jobs that were not yet counted, and takes few from each chunk once `set_aside` is large.
+create function conveyor.delete_unlocked(locations tid[], inout set_aside integer)
 language plpgsql as $$
 begin
   locations := array(select ctid from conveyor.jobs where ctid = any (locations) for update skip locked);
-  if counted_until is not null then
-    sample := sample || conveyor.sample_doomed(locations, counted_until, case when cardinality(sample) > 200 then 1 else 64 end);
+  if set_aside is not null then
+    set_aside := set_aside + conveyor.set_endings_aside(locations, case when set_aside > 200 then 1 else 64 end);
   end if;
   delete from conveyor.jobs where ctid = any (locations);
 end $$;
@@ -6817,7 +6831,8 @@ create view conveyor.pause_status as
 create function conveyor.uncounted_from(queue text, since timestamptz) returns table (queue_name text, start timestamptz)
 language sql stable as $$
   select q, greatest(since, conveyor.counted_until(q))
-  from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) q
+  from unnest(case queue when '__all__' then array(select conveyor.known_queues() union select queue_name from conveyor.uncounted_jobs)
+                         else array[queue] end) q
 $$;
 
 -- A target's jobs that are due or running, or that have finished since `since` and are not yet counted. Those
@@ -7720,6 +7735,7 @@ begin
       'select, delete on conveyor.worker_pauses',
       'select on conveyor.tickets, conveyor.group_checks',
       'insert, update, delete on conveyor.job_statistics, conveyor.statistics_marks',
+      'insert, delete on conveyor.uncounted_jobs',
       'execute on function conveyor.take_turns, conveyor.release_groups, conveyor.run_group_checks, conveyor.sweep_groups',
       'execute on function conveyor.end_waits, conveyor.forget_steps',
       'execute on function conveyor.claim_batches, conveyor.exchange_steps',
@@ -7744,7 +7760,7 @@ begin
     'select on conveyor.conveyor_pg_version, conveyor.active_pauses, conveyor.pause_history',
     'select on conveyor.grouped_jobs, conveyor.paused_groups, conveyor.group_limits, conveyor.job_aliases',
     'select on conveyor.limits, conveyor.ramp_status, conveyor.breaker_status, conveyor.canaries, conveyor.spent_canaries',
-    'select on conveyor.job_times, conveyor.job_statistics, conveyor.statistics_marks',
+    'select on conveyor.job_times, conveyor.job_statistics, conveyor.statistics_marks, conveyor.uncounted_jobs',
     'select on conveyor.group_breaker_status, conveyor.expiries']
   loop
     execute format('grant %s to %I', privilege, grantee);
