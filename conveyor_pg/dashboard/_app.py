@@ -187,6 +187,8 @@ def _refusal(error: ConveyorError | HTTPException, is_api: bool) -> Response:
         status, message = 409, str(error)
     else:
         status, message = 404 if isinstance(error, NotFound) else 400, str(error)
+    if status == 503:  # The driver's own words come on several indented lines.
+        message = " ".join(message.split())
     if is_api:
         response = _json({"error": message}, status)
     else:

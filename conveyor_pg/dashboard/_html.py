@@ -89,4 +89,6 @@ _environment.filters |= {
 
 
 def render(page: str, context: dict[str, Any]) -> str:
-    return _environment.get_template(f"{page}.html").render(context, page=page, now=datetime.now(UTC))
+    return _environment.get_template(f"{page}.html").render(
+        context, page=page, now=datetime.now(UTC)
+    )

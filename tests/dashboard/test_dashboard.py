@@ -13,10 +13,10 @@ from starlette.applications import Starlette
 from starlette.responses import RedirectResponse
 from starlette.routing import Mount
 
-from conveyor_pg import AsyncStore, InvalidValue, NewJob, Steps
+from conveyor_pg import AsyncStore, InvalidValue, NewJob, Steps, Unrecoverable
 from conveyor_pg.dashboard import Dashboard, TokenAuth
 from conveyor_pg.dashboard._changes import CHANGES
-from conveyor_pg.dashboard._pages import PAGES
+from conveyor_pg.dashboard._pages import PAGES, groups
 from conveyor_pg.dashboard._reads import READS
 from conveyor_pg.embedded import free_port
 from tests.support import (
@@ -325,3 +325,43 @@ def test_a_job_that_waits_for_a_signal_says_so_and_is_not_due(web, sync_app):
     assert "&lt;approval&gt;" in page and "<dt>Due" not in page and "Run now…" not in page
     assert "9000-01" not in page + web.get("jobs").text + web.get("").text
     assert "waiting for a signal" in web.post("api/promote", json={"id": job.id}).text
+
+
+def test_a_failed_ordered_job_is_linked_from_its_pause_and_no_canary_is_promised(web, sync_app):
+    def handler(job):
+        raise Unrecoverable("no")
+
+    sync_app.queue().add_bulk([NewJob("a", group="g", ordered=True)] * 2)
+    sync_app.worker(handler, start=False).drain()
+    assert 'href="./job?id=1">job 1' in web.get("").text
+    canary = post(web, "canary", queue_name="q", group="g", count=1, dry_run=True)
+    assert "cannot pass a failed ordered job" in canary["message"]
+    assert "go on without it" in post(web, "cancel", id=2, dry_run=True)["message"]
+
+
+def test_the_operators_role_can_pause_and_is_shown_no_payload_or_error(
+    new_role, mount, sync_app, sql, url
+):
+    def handler(job):
+        raise Unrecoverable("a secret")
+
+    role, queue = new_role(), sync_app.queue()
+    sql("select conveyor.grant_access(%s, 'operator')", role)
+    queue.add_bulk([NewJob("a", "a secret", group="g", ordered=True)] * 2)
+    sync_app.worker(handler, start=False).drain()
+    web = mount(sync_app.new_store(changed(url, user=role, password="secret")), allow_anyone=True)
+    post(web, "pause", queue_name="q")
+    refused = {"jobs", "total", "failures", "job", "schedules"}
+    for path in paths(PAGES):
+        response = web.get(f"{path.replace('overview', '')}?id=1")
+        assert response.status_code == (403 if path in refused else 200), path
+        assert "a secret" not in response.text
+
+
+def test_a_page_that_is_costly_to_read_is_not_polled(web, sync_app, monkeypatch):
+    queue = sync_app.queue()
+    small, large = queue.add("a", "x" * 100_000, group="g"), queue.add("a", "x" * 2_000_000)
+    assert "data-still" not in web.get(f"job?id={small.id}").text
+    assert "data-still" in web.get(f"job?id={large.id}").text
+    monkeypatch.setattr(groups, "QUICK", 0)
+    assert "data-still" in web.get("groups").text

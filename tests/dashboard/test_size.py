@@ -40,3 +40,12 @@ def test_many_names_queues_and_pauses_come_in_parts(sync_app, sql):
         assert (row["queue_name"], row["completed"], row["run_p95"]) == ("queue-7", 1, 0.001)
         found = web.get("/api/suggestions?queue_name=q&text=NAME-100").json()
         assert (len(found["queues"]), found["job_names"]) == (301, ["name-1000"])
+
+        queue = sync_app.queue()
+        for name in (f"name-{n}" for n in range(301, 411)):
+            queue.set_limit(name, concurrency=1), queue.set_breaker(name), queue.every("1h", name)
+        assert read("/limits").count("the first 50 of 110") == 2
+        assert "the first 100 of 110" in read("/schedules")
+        for page in ("limits", "schedules"):
+            found = read(f"/{page}?containing=NAME-409")
+            assert "name-409" in found and "name-408" not in found

@@ -18,6 +18,7 @@ from conveyor_pg.values.steps import SignalResult, Step, StepKind
 _UNFINISHED = tuple(state for state in STATES if state not in FINISHED)
 _NOT_RUNNING = tuple(state for state in STATES if state != "active")
 _UNEXPECTED = {"paused", "no-worker", "workers-paused", "ordered", "same-key", "expired"}
+_ORDER_GOES_ON = "The later ordered jobs of its group go on without it."
 
 SIGNAL_VERDICTS = {
     SignalResult.SENT: "Sent the signal {name} to job {id}.",
@@ -37,6 +38,10 @@ def find_job(store: Store, job_id: int, *, brief: bool = False) -> Job[Any]:
     if (job := _get_brief(store, job_id) if brief else store.get_job(job_id)) is None:
         raise NotFound(f"there is no job {job_id}; a finished job may have been pruned")
     return job
+
+
+def is_abandoned(store: Store, job: Job[Any]) -> bool:
+    return job.state == "active" and all(w.id != job.worker_id for w in store.get_workers())
 
 
 def end_waits(queue: Queue, job_id: int, kind: StepKind, name: str | None) -> bool:
@@ -151,12 +156,16 @@ def cancel(store: Store, actor: str | None, *, id: int, dry_run: bool = False) -
         raise _left_alone(store, id)
     below = _with_those_below(_count_below(store, id, _UNFINISHED))
     may_run_on = "It stays active until its handler ends. One that never checks may still complete."
+    if is_abandoned(store, job):
+        may_run_on = "Its worker is gone, so it stays active until another worker rescues it."
     if dry_run:
         if job.state == "active":
             return Reply(f"This asks {describe(job)} to stop{below}.", None, (may_run_on,))
         message = f"This cancels {describe(job)}{below}."
         if job.parent_id is not None:
             message += f" Its parent, job {job.parent_id}, counts that as a failure of its child."
+        if job.ordered:
+            message += f" {_ORDER_GOES_ON}"
         return Reply(message)
     if not Queue(job.queue_name, store=store).cancel(id):
         raise _left_alone(store, id)
@@ -198,7 +207,7 @@ def remove(store: Store, actor: str | None, *, id: int, dry_run: bool = False) -
     if dry_run:
         message = f"This deletes {describe(job)} for good{below}."
         if job.ordered and job.state != "completed":
-            message += " The later ordered jobs of its group go on without it."
+            message += f" {_ORDER_GOES_ON}"
         return Reply(message, None, warnings)
     if not Queue(job.queue_name, store=store).remove(id):
         raise _left_alone(store, id)
@@ -214,7 +223,10 @@ def signal(
     data_json: str | None = None,
     dry_run: bool = False,
 ) -> Reply:
-    job, data = find_job(store, id, brief=True), parse_json("the signal's data", data_json or "null")
+    job, data = (
+        find_job(store, id, brief=True),
+        parse_json("the signal's data", data_json or "null"),
+    )
     _payloads.encode("the signal's data", data)
     waits = [step for step in get_latest_steps(store, id, 1000, 0)[0] if step.finished_at is None]
     is_awaited = ("signal", _checks.name("the signal's name", name)) in (

@@ -193,6 +193,8 @@ def canary(
         if len(holding) != 1:
             problem = f"A canary gets past exactly one pause, and {target} has {len(holding)}."
             return Reply(problem, None, tuple(f"Held: {p}." for p in holding[:_MOST_NAMED]))
+        if holding[0].paused_by == "order":
+            return Reply("A canary cannot pass a failed ordered job. Retry that job instead.")
         most = counted(_checks.integer("count", count, 1, 1000))
         return Reply(
             f"This lets up to {most} past hold {quoted(holding[0].hold)}, once each. The pause stays."

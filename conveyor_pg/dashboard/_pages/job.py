@@ -4,7 +4,7 @@ import msgspec
 
 from conveyor_pg import Store
 from conveyor_pg.client.actions.editing import get_editable
-from conveyor_pg.client.actions.jobs import find_job, get_flow, get_latest_steps
+from conveyor_pg.client.actions.jobs import find_job, get_flow, get_latest_steps, is_abandoned
 from conveyor_pg.dashboard._pages.common import PAGE_SIZE, Context, Page, held_ids
 from conveyor_pg.values.job import FINISHED
 from conveyor_pg.values.steps import NO_TIMEOUT
@@ -27,7 +27,7 @@ def job(store: Store, *, id: int) -> Context:
         "explanation": store.explain(id)
         if found.state not in FINISHED or has_cause_below
         else None,
-        "is_abandoned": is_running and all(w.id != found.worker_id for w in store.get_workers()),
+        "is_abandoned": is_abandoned(store, found),
         "editable": None if is_running else get_editable(store, id),
         "attempts": attempts,
         "has_unmarked_logs": sum(len(each.logs) for each in attempts) < len(found.logs),

@@ -47,7 +47,9 @@ def overview(
         "total": total,
         "table": _queue_table.build(status, in_view, queue_name is not None, part),
         "unknown": [p for p in (*pauses, *status.group_pauses) if not _is_known(p, names)],
-        "ramps": [(ramp, find_holds(store, Target.of(ramp))) for ramp in status.ramps[:_MOST_RAMPS]],
+        "ramps": [
+            (ramp, find_holds(store, Target.of(ramp))) for ramp in status.ramps[:_MOST_RAMPS]
+        ],
         "periods": PERIODS,
     }
 

@@ -10,6 +10,11 @@ def act(page, button, **fields):
     dialog = page.get_by_role("dialog")
     for name, value in fields.items():
         field = dialog.locator(f"[name={name}]")
-        field.select_option(value) if name == "queue_name" else field.fill(value)
+        field.select_option(value) if name in ("queue_name", "per_group") else field.fill(value)
     dialog.get_by_role("button").last.click()
     return dialog
+
+
+def poll(page):
+    """Returns once the page has taken in what a poll would bring."""
+    page.evaluate("import('./static/live.js').then((live) => live.refreshAll())")

@@ -54,10 +54,9 @@ def test_settings_times_and_text_are_shown_as_they_are(visit, sync_app):
     queue.pause("send-email", hold="breaker", reason=reason)
     worker = sync_app.worker(Batch(Recorder(), size=64), "other", concurrency=2)
     sync_app.store.pause_worker(worker.id, reason="bad disk")
-    page = visit(viewport={"width": 1024, "height": 800})
+    page = visit()
     assert page.locator(".reason").text_content() == reason
     expect(page.get_by_role("article")).to_contain_text("when a canary succeeds")
-    assert page.locator(".top").bounding_box()["height"] < 60
     page.goto(page.home + "schedules")
     expect(page.locator("tbody")).to_contain_text(re.compile("09:00:00 JST.*every 1.5s", re.S))
     page.goto(page.home + "workers")

@@ -38,3 +38,5 @@ def test_a_group_is_found_limited_paused_tried_and_resumed(visit, sync_app):
     expect(page.get_by_role("status")).to_contain_text(
         re.compile("pauses a group after 5 failures")
     )
+    act(page, "Breaker for each group…", job_name="a", per_group="", failures="9")
+    expect(page.get_by_role("status")).to_contain_text("pauses a group after 9 failures")

@@ -61,7 +61,8 @@ def test_a_job_that_is_asked_to_stop_or_whose_worker_died_says_so(visit, sync_ap
 
     orphan = sync_app.queue("unserved").add("a")
     sql("update conveyor.jobs set state = 'active', worker_id = 'dead' where id = %s", orphan.id)
-    expect(show(page, orphan).locator("h1")).to_contain_text("Its worker is gone")
+    expect(show(page, orphan).locator("h1 .badge")).to_have_text(["active", "Its worker is gone"])
+    expect(preview(page, "Cancel: job 2")).to_contain_text("until another worker rescues it")
 
 
 def test_a_retry_says_when_the_job_will_run(visit, sync_app, sql):

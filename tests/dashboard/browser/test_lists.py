@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from conveyor_pg import NewJob
 from conveyor_pg._ops.search import bulk
 from conveyor_pg.dashboard._pages import lists
-from tests.dashboard.browser.support import IN_BROWSER
+from tests.dashboard.browser.support import IN_BROWSER, poll
 from tests.dashboard.test_lists import fail
 
 pytestmark = IN_BROWSER
@@ -16,11 +16,6 @@ pytestmark = IN_BROWSER
 def no_search_is_slow(monkeypatch):
     for name in ("FIRST_TRY", "QUICK"):
         monkeypatch.setattr(lists, name, 60)
-
-
-def poll(page):
-    """Returns once the page has taken in what a poll would bring."""
-    page.evaluate("import('./static/live.js').then((live) => live.refreshAll())")
 
 
 def confirm(page, button, promise):

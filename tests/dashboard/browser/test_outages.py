@@ -12,7 +12,8 @@ from playwright.sync_api import expect
 from conveyor_pg.dashboard import Dashboard, TokenAuth
 from conveyor_pg.embedded import free_port
 from tests.dashboard.browser.support import IN_BROWSER, act
-from tests.support import need, wait_for
+from tests.proxy import Proxy
+from tests.support import changed, need, wait_for
 from tests.web import serving
 
 pytestmark = IN_BROWSER
@@ -36,7 +37,7 @@ def locked(url, table):
 
 
 def test_figures_show_their_age_while_the_database_hangs(visit, url):
-    page = visit()
+    page = visit(locale="en-GB")
     with locked(url, "paused_job_names"):
         page.clock.set_system_time(page.evaluate("Date.now()") / 1000 + 14)
         expect(page.locator("#live")).to_have_text(re.compile(r"\d+s old"))
@@ -67,12 +68,29 @@ def test_each_slow_change_is_sent_and_answered_and_a_cut_reply_is_unknown(visit,
     slow[0].continue_(), slow[1].continue_()
     expect(page.locator("#toasts")).to_contain_text("Paused 'a'")
     expect(page.locator(".toast.refused")).to_contain_text(re.compile("Pause 'b'.*not a duration"))
-    expect(dialog).to_be_visible()
+    expect(dialog.get_by_text("Sent, and not yet answered")).to_be_visible()
 
     slow[2].fetch()
     slow[2].abort("connectionreset")
     expect(dialog.get_by_role("alert")).to_contain_text("not known whether this happened")
     assert [pause.job_name for pause in queue.get_pauses()] == ["a", "c"]
+
+
+def test_a_reply_that_the_database_loses_is_unknown_and_is_said_in_one_line(visit, sync_app, url):
+    queue = sync_app.queue()
+    queue.add("a")
+    with Proxy(int(psycopg.conninfo.conninfo_to_dict(url)["port"])) as proxy:
+        store = sync_app.new_store(
+            changed(url, host="127.0.0.1", port=proxy.port, sslmode="disable")
+        )
+        with serving(Dashboard(store, allow_anyone=True)) as address:
+            page = visit()
+            page.goto(f"{address}/workers")
+            proxy.lose_reply(b"the doomed reason")
+            dialog = act(page, "Pause…", queue_name="q", reason="the doomed reason")
+            expect(dialog.get_by_role("alert")).to_contain_text("not known whether this happened")
+            wait_for(queue.is_paused)
+            assert not re.search(r"[\\\t]", dialog.get_by_role("alert").text_content())
 
 
 def test_it_works_behind_a_proxy_that_strips_a_prefix(visit, sync_app, tmp_path):
@@ -99,6 +117,5 @@ def test_it_works_behind_a_proxy_that_strips_a_prefix(visit, sync_app, tmp_path)
                 expect(page.locator("tbody")).to_contain_text("paused")
                 page.get_by_role("link", name="Groups").click()
                 expect(page).to_have_url(f"{home}groups")
-                page.close()
             finally:
                 proxy.kill()

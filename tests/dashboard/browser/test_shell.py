@@ -6,20 +6,27 @@ from starlette.responses import HTMLResponse
 from starlette.routing import Mount
 
 from conveyor_pg import Unrecoverable
-from tests.dashboard.browser.support import IN_BROWSER, act
+from tests.dashboard.browser.support import IN_BROWSER, act, poll
 from tests.support import stays, wait_for_state
 from tests.web import serving
 
 pytestmark = IN_BROWSER
 
 MARKUP = """<img src=x onerror=alert(1)></pre></title>"'><script>alert(2)</script>{{7*7}}"""
+LAYOUT = """[
+  document.querySelector(".top").offsetHeight < 60,
+  document.documentElement.scrollWidth <= innerWidth,
+  [...document.querySelectorAll("table bdi")].filter((word) => word.offsetHeight > 30).map((word) => word.textContent),
+]"""
 
 
 def test_old_figures_never_look_current(visit, sql):
     page = visit()
     sql("alter view conveyor.pause_status rename to hidden")
+    poll(page)
     expect(page.locator("#stale")).to_contain_text("conveyor-pg migrate")
     sql("alter view conveyor.hidden rename to pause_status")
+    poll(page)
     expect(page.locator("#stale")).to_be_hidden()
     page.get_by_role("button", name="Live").click()
     act(page, "Pause…", queue_name="__all__")
@@ -44,9 +51,18 @@ def test_markup_is_inert_and_every_page_fits_a_dark_phone(visit, sync_app):
     queue.pause(name, reason=MARKUP, hold=MARKUP, actor=MARKUP)
     held = queue.add(name)
 
-    page = visit(viewport={"width": 360, "height": 740}, color_scheme="dark", is_mobile=True)
+    page = visit(360, color_scheme="dark", is_mobile=True)
     expect(page.locator("figure").first).to_be_visible()
-    paths = ["jobs", "groups", "workers", "limits", "schedules", "history", f"job?id={job.id}"]
+    paths = [
+        "jobs",
+        "failures",
+        "groups",
+        "workers",
+        "limits",
+        "schedules",
+        "history",
+        f"job?id={job.id}",
+    ]
     for path in [*paths, f"job?id={held.id}", ""]:
         page.goto(page.home + path)
         expect(page.locator("main")).to_contain_text("<script>alert(2)</script>{{7*7}}")
@@ -71,3 +87,16 @@ def test_a_page_on_another_port_cannot_use_the_signed_in_cookie(visit, sync_app)
                 f"{page.home}api/pause",
             )
     stays(lambda: sync_app.store.get_pauses() == [])
+
+
+def test_on_a_laptop_the_top_bar_is_one_line_and_no_word_is_broken(visit, sync_app):
+    queue = sync_app.queue("notifications")
+    queue.add("acknowledgement", group="internationalisation")
+    queue.set_group_limit(concurrency=200, rate="5000/min")
+    queue.pause(group="internationalisation")
+    page = visit()
+    for path in ("", "jobs", "groups"):
+        page.goto(page.home + path)
+        for width in (900, 1024, 1280, 1440):
+            page.set_viewport_size({"width": width, "height": 720})
+            assert page.evaluate(LAYOUT) == [True, True, []], (path, width)
