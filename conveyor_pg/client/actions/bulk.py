@@ -185,7 +185,7 @@ CANCEL = BulkAction(
     "cancel",
     "cancels",
     "Cancelled",
-    "They can be retried for as long as they are kept.",
+    "They can be retried for as long as they are kept. Ordered jobs behind them go on.",
     "finished in the meantime",
     "cancel_jobs",
 )
@@ -193,7 +193,7 @@ REMOVE = BulkAction(
     "remove",
     "removes",
     "Removed",
-    "They are deleted for good.",
+    "They are deleted for good. Ordered jobs behind them go on.",
     "needed by a parent",
     "remove_jobs",
 )

@@ -1,5 +1,7 @@
 """Finding jobs and changing many of them."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -90,7 +92,7 @@ def test_ticks_and_rows_hold_still_and_older_is_older(visit, sync_app, sql):
     poll(page)
     expect(page.locator("#total")).to_have_text("57 jobs")
     expect(rows.first).to_have_text(str(first + 51))
-    confirm(page, "Cancel: the ticked jobs", "This cancels 3 jobs")
+    confirm(page, "Cancel: the ticked jobs", re.compile("This cancels 3 jobs.*Ordered jobs behind"))
     expect(page.locator("tbody .cancelled")).to_have_count(3)
     assert [job.id - first for job in queue.get_jobs("cancelled")] == [51, 50, 49]
 

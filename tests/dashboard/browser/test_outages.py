@@ -4,6 +4,7 @@ import re
 import shutil
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import psycopg
@@ -46,6 +47,15 @@ def test_figures_show_their_age_while_the_database_hangs(visit, url):
     expect(page.locator("#stale")).to_be_hidden()
 
 
+def test_a_change_that_waits_for_the_database_says_so_and_is_answered(visit, sync_app, url):
+    sync_app.queue().add("a")
+    page = visit()
+    with locked(url, "paused_job_names"):
+        dialog = act(page, "Pause: 'a' in queue 'q'")
+        expect(dialog.get_by_text("Sent, and not yet answered")).to_be_visible()
+    expect(page.get_by_role("status")).to_contain_text("Paused 'a'")
+
+
 def test_each_slow_change_is_sent_and_answered_and_a_cut_reply_is_unknown(visit, sync_app):
     queue, slow = sync_app.queue(), []
     for name in "abc":
@@ -68,7 +78,7 @@ def test_each_slow_change_is_sent_and_answered_and_a_cut_reply_is_unknown(visit,
     slow[0].continue_(), slow[1].continue_()
     expect(page.locator("#toasts")).to_contain_text("Paused 'a'")
     expect(page.locator(".toast.refused")).to_contain_text(re.compile("Pause 'b'.*not a duration"))
-    expect(dialog.get_by_text("Sent, and not yet answered")).to_be_visible()
+    expect(dialog).to_be_visible()
 
     slow[2].fetch()
     slow[2].abort("connectionreset")
@@ -79,7 +89,9 @@ def test_each_slow_change_is_sent_and_answered_and_a_cut_reply_is_unknown(visit,
 def test_a_reply_that_the_database_loses_is_unknown_and_is_said_in_one_line(visit, sync_app, url):
     queue = sync_app.queue()
     queue.add("a")
-    with Proxy(int(psycopg.conninfo.conninfo_to_dict(url)["port"])) as proxy:
+    with ThreadPoolExecutor() as elsewhere:  # Playwright has this thread's event loop.
+        made = elsewhere.submit(Proxy, int(psycopg.conninfo.conninfo_to_dict(url)["port"]))
+    with made.result() as proxy:
         store = sync_app.new_store(
             changed(url, host="127.0.0.1", port=proxy.port, sslmode="disable")
         )

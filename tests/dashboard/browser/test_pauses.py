@@ -131,3 +131,8 @@ def test_slips_in_a_pause_are_pointed_out(visit, sync_app):
     expect(toasts).to_contain_text(
         re.compile(r"'sned'.*until 20.* UTC \(in .*no job or worker is known")
     )
+    page.goto(page.home + "limits")
+    act(page, "New limit…", queue_name="q", job_name="sned", concurrency="1")
+    expect(toasts).to_contain_text("The limit stands, but no job or worker is known")
+    act(page, "New breaker…", queue_name="q", job_name="sedn")
+    expect(toasts).to_contain_text("The breaker stands, but no job or worker is known")

@@ -16,7 +16,7 @@ MARKUP = """<img src=x onerror=alert(1)></pre></title>"'><script>alert(2)</scrip
 LAYOUT = """[
   document.querySelector(".top").offsetHeight < 60,
   document.documentElement.scrollWidth <= innerWidth,
-  [...document.querySelectorAll("table bdi")].filter((word) => word.offsetHeight > 30).map((word) => word.textContent),
+  [...document.querySelectorAll("table bdi")].filter((w) => w.offsetHeight > 30).map((w) => w.textContent),
 ]"""
 
 
