@@ -420,6 +420,7 @@ class Tour:
 
     def count_what_has_finished(self):
         self._sql("""delete from conveyor.statistics_marks;
+                     delete from conveyor.uncounted_jobs;
                      insert into conveyor.statistics_marks values ('q', now());
                      insert into conveyor.jobs (queue_name, name, state, finished_at)
                      values ('q', 'broken', 'completed', now())""")
