@@ -1,14 +1,15 @@
 """Values as people read them, in a terminal or a browser."""
 
 import unicodedata
+from collections.abc import Callable
 from datetime import timedelta
 
 # Persian, Indic scripts and emoji need these. After an ASCII character, they could only hide there.
 _JOINERS_AND_MARKS = "\u200c\u200d\u200e\u200f"
 
 
-def printable(text: str, *, keep_lines: bool = False) -> str:
-    """Escapes whatever could move a cursor, reverse text or hide in it."""
+def printable(text: str, *, keep_lines: bool = False, literal: Callable[[str], str] = ascii) -> str:
+    """Escapes whatever could move a cursor, reverse text or hide in it, as `literal` writes it."""
     if text.isprintable():
         return text
     return "".join(
@@ -17,7 +18,7 @@ def printable(text: str, *, keep_lines: bool = False) -> str:
         or unicodedata.category(char) == "Zs"
         or (char in _JOINERS_AND_MARKS and before.isprintable() and not before.isascii())
         or (keep_lines and char in "\n\t")
-        else ascii(char)[1:-1]
+        else literal(char)[1:-1]
         for before, char in zip(" " + text, text, strict=False)
     )
 

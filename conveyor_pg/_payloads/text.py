@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from conveyor_pg._display import printable
 from conveyor_pg.errors import InvalidValue
 
 
@@ -29,7 +30,4 @@ def parse_json(what: str, text: str) -> Any:
 
 def for_editing(text: str) -> str:
     """The same JSON, indented and with escapes for what cannot be seen. Numbers keep every digit."""
-    return "".join(
-        char if char.isprintable() or char == "\n" else json.dumps(char)[1:-1]
-        for char in msgspec.json.format(text, indent=2)
-    )
+    return printable(msgspec.json.format(text, indent=2), keep_lines=True, literal=json.dumps)

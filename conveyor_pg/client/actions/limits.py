@@ -35,6 +35,16 @@ def _allowance(concurrency: int | None, rate: str | None) -> str:
     return " and ".join(filter(None, [f"{concurrency:,} at once" if concurrency else None, rate]))
 
 
+def _fallback(queue: Queue, target: Target) -> str:
+    """What binds a group where its own limit is blank."""
+    if target.group in (None, ALL) or not (
+        default := _find_limit(queue, target._replace(group=ALL))
+    ):
+        return ""
+    allowance = _allowance(default.concurrency, default.rate)
+    return f" Where it has no setting of its own, that of each group applies: {allowance}."
+
+
 def set_limit(
     store: Store,
     actor: str | None,
@@ -47,6 +57,7 @@ def set_limit(
     dry_run: bool = False,
 ) -> Reply:
     queue, target = Queue(queue_name, store=store), _limited(queue_name, job_name, group)
+    fallback = _fallback(queue, target)
     limit: Limit | GroupLimit
     if dry_run:
         limit = _find_limit(queue, target) or Limit(queue_name, job_name, None, None)
@@ -55,8 +66,11 @@ def set_limit(
             limit.concurrency if concurrency is UNSET else concurrency,
             limit.rate if rate is UNSET else rate,
         )
+        own = " of its own" if fallback else ""
         message = (
-            f"The limit on {target} is {before}." if before else f"There is no limit on {target}."
+            f"The limit on {target} is {before}."
+            if before
+            else f"There is no limit{own} on {target}."
         )
         if after != before:
             message += (
@@ -65,13 +79,13 @@ def set_limit(
                 else " This removes it."
             )
         standing = {"concurrency": limit.concurrency, "rate": limit.rate}
-        return Reply(message, standing, unknown_names(store, target))
+        return Reply(message + fallback, standing, unknown_names(store, target))
     if group is None:
         limit = queue.set_limit(job_name, concurrency=concurrency, rate=rate, actor=actor)
     else:
         limit = queue.set_group_limit(group, concurrency=concurrency, rate=rate, actor=actor)
     if now := _allowance(limit.concurrency, limit.rate):
-        return Reply(f"Limited {target} to {now}.", limit)
+        return Reply(f"Limited {target} to {now}.{fallback}", limit)
     return Reply(f"Removed the limit on {target}. Any other limit on these jobs stays.", limit)
 
 

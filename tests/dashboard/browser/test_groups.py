@@ -34,6 +34,9 @@ def test_a_group_is_found_limited_paused_tried_and_resumed(visit, sync_app):
     expect(page.get_by_role("article")).to_have_count(0)
     act(page, "Limit each group…", rate="5/s")
     expect(page.locator("#groups")).to_contain_text("2 at once, 5/s")
+    page.get_by_role("button", name=f"Limit: {about}").click()
+    expect(page.get_by_role("dialog")).to_contain_text("that of each group applies: 5/s")
+    page.keyboard.press("Escape")
     act(page, "Breaker for each group…", job_name="a")
     expect(page.get_by_role("status")).to_contain_text(
         re.compile("pauses a group after 5 failures")

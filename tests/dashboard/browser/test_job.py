@@ -103,7 +103,7 @@ def test_a_wide_flow_shows_its_failures_first_and_each_can_be_read_whole(visit, 
 
 def test_a_job_is_added_edited_signalled_run_again_and_removed(visit, sync_app, sql):
     queue, stored = sync_app.queue(), "select data::text from conveyor.jobs"
-    exact = '{"n": 123456789012345678901234567890, "s": "</textarea>\u202e", "x": 0.10000000000000000001}'
+    exact = '{"n": 123456789012345678901234567890, "s": "</textarea>\u202eمی\u200cزند", "x": 0.10000000000000000001}'
     page = visit()
     page.goto(f"{page.home}jobs?queue_name=q")
     act(page, "Add a job…", job_name="a", data_json=exact, delay="1h")
@@ -113,6 +113,7 @@ def test_a_job_is_added_edited_signalled_run_again_and_removed(visit, sync_app, 
     job = queue.get_job(1)
     preview(show(page, job), "Edit: job 1")
     payload = page.get_by_role("dialog").get_by_label("Payload")
+    assert "\\u202eمی\u200cزند" in payload.input_value()
     payload.fill(payload.input_value().replace('"n": 1', '"n": 9'))
     expect(confirm(page)).to_contain_text("Changed job 1: a new payload.")
     assert sql.value(stored) == exact.replace('"n": 1', '"n": 9')
