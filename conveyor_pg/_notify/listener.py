@@ -23,7 +23,7 @@ logger = logging.getLogger("conveyor_pg")
 _CHECK_INTERVAL = 1.0  # how often the pause history is read, even with no notification
 _RESERVE_CHECK_INTERVAL = 30.0  # for a listener that leaves that to those on watch
 # A worker in reserve looks this long after a notification, in case those on watch are frozen.
-_SECOND_LOOK = (1.0, 2.0)
+_SECOND_LOOK = (3.0, 5.0)
 _EVERY_QUEUE = ("__all__", "")
 # A resume sets off claims. Reading the history waits this long, so as not to compete with them.
 _CHECK_DELAY = 0.003
