@@ -7,7 +7,7 @@ import pytest
 
 from conveyor_pg import InvalidType, InvalidValue, NewJob
 from conveyor_pg._ops.enqueue import encoding
-from conveyor_pg._ops.enqueue.encoding import Batch
+from conveyor_pg._ops.enqueue.encoding import JobEncoder
 from conveyor_pg.testing import assert_enqueued, make_job
 from conveyor_pg.worker.maintenance.scheduler import Scheduler
 from tests.support import wait_for
@@ -35,7 +35,7 @@ def test_jobs_that_differ_only_in_data_and_group_are_one_run(sync_app, sql, monk
         yield NewJob("a", 6, group="z")
 
     for default in (None, "usual"):
-        batch = Batch({"group": default} if default else {})
+        batch = JobEncoder({"group": default} if default else {})
         for new in jobs():
             batch.append(new)
         [run] = batch.runs

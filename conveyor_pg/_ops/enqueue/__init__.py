@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from conveyor_pg import _checks, _payloads
 from conveyor_pg._ops import Op, Statement, T, load_sql
 from conveyor_pg._ops.enqueue import encoding
-from conveyor_pg._ops.enqueue.encoding import Batch, check_meta, is_stream
+from conveyor_pg._ops.enqueue.encoding import JobEncoder, check_meta, is_stream
 from conveyor_pg._ops.enqueue.merging import MAX_SHARE_BYTES, decode_receipt
 from conveyor_pg._ops.jobs.rows import job_from_row, select_jobs
 from conveyor_pg.errors import InvalidType, InvalidValue
@@ -40,7 +40,7 @@ def add_job(
 def _add_job(
     queue_name: str, new: NewJob, defaults: Mapping[str, Any], meta: Mapping[str, str] | None
 ) -> Op[list[Job[Any]]]:
-    batch = Batch(defaults, meta)
+    batch = JobEncoder(defaults, meta)
     batch.append(_for_queue(queue_name, new))
     return _insert(queue_name, batch)
 
@@ -65,7 +65,7 @@ def _add_jobs(
     defaults: Mapping[str, Any],
     meta: Mapping[str, str] | None,
 ) -> Op[list[Job[Any]]]:
-    batch = Batch(defaults, meta)
+    batch = JobEncoder(defaults, meta)
     batch.has_stream = is_stream(jobs)
     for index, new in enumerate(jobs):
         try:
@@ -142,7 +142,7 @@ def _for_queue(queue_name: str, new: NewJob) -> NewJob:
     return new
 
 
-def _insert(queue_name: str, batch: Batch) -> Op[list[Job[Any]]]:
+def _insert(queue_name: str, batch: JobEncoder) -> Op[list[Job[Any]]]:
     is_small = len(batch.data) == 1 and batch.size <= MAX_SHARE_BYTES
     share = (queue_name, batch.runs[0]) if is_small else None
     if simple := batch.as_simple_job(queue_name):
@@ -161,7 +161,7 @@ def _insert(queue_name: str, batch: Batch) -> Op[list[Job[Any]]]:
     return jobs
 
 
-def _as_added(queue_name: str, batch: Batch, reply: str) -> list[Job[Any]]:
+def _as_added(queue_name: str, batch: JobEncoder, reply: str) -> list[Job[Any]]:
     """The jobs as the database made them, from their ids and its clock."""
     microseconds, ids = decode_receipt(reply)
     now = _EPOCH + _MICROSECOND * microseconds
@@ -215,7 +215,7 @@ def encode_children(job: Job[Any], children: list[NewJob], meta: Mapping[str, st
     """For a step: flows whose roots are the children of a running job."""
     ordered_name = job.name if job.ordered else None
     above = _Parent(None, job.queue_name, job.group, ordered_name, None, job.expires_at)
-    batch = Batch({}, meta)
+    batch = JobEncoder({}, meta)
     for _ in _walk_flow(batch, children, above):
         if len(batch.data) > MAX_STEP_JOBS or batch.size > MAX_STEP_BYTES:
             raise Unrecoverable(
@@ -225,7 +225,7 @@ def encode_children(job: Job[Any], children: list[NewJob], meta: Mapping[str, st
     return batch.encode()
 
 
-def _walk_flow(batch: Batch, roots: list[NewJob], above: _Parent) -> Iterator[int | None]:
+def _walk_flow(batch: JobEncoder, roots: list[NewJob], above: _Parent) -> Iterator[int | None]:
     """Appends each job, and yields its parent's position.
 
     Breadth first, so that siblings share a run and no depth is too deep.
@@ -269,7 +269,7 @@ def _walk_flow(batch: Batch, roots: list[NewJob], above: _Parent) -> Iterator[in
 
 
 def _add_flow(root: NewJob, meta: Mapping[str, str]) -> Op[Job[Any]]:
-    batch = Batch({}, meta)
+    batch = JobEncoder({}, meta)
     parents = list(_walk_flow(batch, [root], _Parent()))
     [(reply,)] = yield Statement(load_sql("enqueue/add_flow"), {"chunks": batch.encode()})
     jobs = _as_added("", batch, reply)
@@ -283,7 +283,7 @@ def _add_flow(root: NewJob, meta: Mapping[str, str]) -> Op[Job[Any]]:
     return jobs[0]
 
 
-def _children_of(new: NewJob, batch: Batch) -> Iterable[NewJob]:
+def _children_of(new: NewJob, batch: JobEncoder) -> Iterable[NewJob]:
     """False if there are none. Of an iterator, it reads only the first."""
     _check_iterable("children", new.children)
     if not is_stream(new.children):

@@ -208,7 +208,7 @@ def stream_too_long() -> InvalidValue:
     )
 
 
-class Batch:
+class JobEncoder:
     def __init__(self, defaults: Mapping[str, Any], meta: Mapping[str, str] | None = None) -> None:
         """`meta` is from middleware, has been checked, and goes under each job's own."""
         self._defaults, self._meta = defaults, meta

@@ -10,7 +10,7 @@ import msgspec
 
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, Statement, statement
-from conveyor_pg._ops.enqueue.encoding import Batch
+from conveyor_pg._ops.enqueue.encoding import JobEncoder
 from conveyor_pg._ops.jobs.rows import decode
 from conveyor_pg._ops.schedules import timing
 from conveyor_pg._ops.schedules.timing import Timing
@@ -172,7 +172,7 @@ class QueueSchedules:
         job = NewJob(new.name, new.data, **options)
         if new._origin is not None:
             job._origin = new._origin._replace(queue_defaults=_usable(new._origin.queue_defaults))
-        batch = Batch(self._defaults)
+        batch = JobEncoder(self._defaults)
         batch.append(job)
         return msgspec.json.encode(batch.runs[0]).decode()
 
