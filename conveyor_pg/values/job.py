@@ -135,7 +135,7 @@ class Job(msgspec.Struct, Generic[Data]):
     expires_at: datetime | None = None
     """From then on it never starts, and is cancelled with the error `Expired` unless it is active."""
     worker_id: str | None = None
-    """The worker that claimed it last. It is None after a rescue, and in a handler."""
+    """The worker that claimed it last. It is None after a rescue."""
     cancel_requested: bool = False
     """It was cancelled while it ran. If it is still active, it has been asked to stop."""
 

@@ -190,6 +190,7 @@ class _Child:
         for place, claim in enumerate(run.claims):
             claim.details, children = details.get(place, (None, ())) if details else (None, ())
             job = job_from_claim(run.queue_name, claim)
+            job.worker_id = self._worker_id
             if children:
                 ask = partial(self._uplink.ask, run.number, place, "children")
                 job.children = jobs.unpack_children(children, ask)

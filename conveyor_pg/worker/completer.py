@@ -28,22 +28,21 @@ class Completer:
     def __init__(self, worker_id: str, events: Events, wake_fetcher: Callable[[], None]) -> None:
         self._worker_id, self._events, self._wake_fetcher = worker_id, events, wake_fetcher
         self.unsent: list[Attempt] = []
-        self._batch: list[Attempt] = []  # If a call fails, the same batch is sent again.
-        self._in_flight: list[list[Attempt]] = []  # batches of calls that overlap, oldest first
+        self._in_flight: list[list[Attempt]] = []  # a batch for each call, oldest first
         self._locked: set[Attempt] = set()  # Someone else had the job's row locked.
         self._orphans: list[Outcome] = []
         self._pause_requests: list[tuple[Attempt, HandlerPause]] = []
 
     @property
     def is_empty(self) -> bool:
-        return not (self.unsent or self._batch or self._in_flight or self._locked or self._orphans)
+        return not (self.unsent or self._in_flight or self._locked or self._orphans)
 
     @property
     def has_pause_requests(self) -> bool:
         return bool(self._pause_requests)
 
     def pending(self) -> list[Attempt]:
-        return [*self.unsent, *self._batch, *chain(*self._in_flight), *self._locked]
+        return [*self.unsent, *chain(*self._in_flight), *self._locked]
 
     def add(self, attempt: Attempt, outcome: Outcome, error: BaseException | None) -> None:
         attempt.outcome = outcome
@@ -85,40 +84,35 @@ class Completer:
                     attempt.outcome = given_back(attempt.claim, pause.seconds)
             del self._pause_requests[: len(requests)]
 
-    def next_batch(self, most: int | None = None) -> list[Outcome]:
-        if not self._batch:
-            size = 0
-            for attempt in self.unsent[:most]:
-                assert attempt.outcome is not None
-                self._batch.append(attempt)
-                size += (
-                    len(attempt.outcome.result or b"") if attempt.error is None else _ERROR_BYTES
-                )
-                if size > _BATCH_BYTES:
-                    break
-            del self.unsent[: len(self._batch)]
+    def next_batch(self, most: int) -> list[Outcome]:
+        """Each batch must be acknowledged or taken back, in the order that they were made."""
+        batch, size = [], 0
+        for attempt in self.unsent[:most]:
+            assert attempt.outcome is not None
+            batch.append(attempt)
+            size += len(attempt.outcome.result or b"") if attempt.error is None else _ERROR_BYTES
+            if size > _BATCH_BYTES:
+                break
+        del self.unsent[: len(batch)]
+        self._in_flight.append(batch)
         if self.unsent:
             self._wake_fetcher()
-        return [attempt.outcome for attempt in self._batch if attempt.outcome] + self._orphans
+        return [attempt.outcome for attempt in batch if attempt.outcome] + self._orphans
 
-    def set_aside(self) -> None:
-        """The batch is on its way, and another may be made before it is acknowledged."""
-        self._in_flight.append(self._batch)
-        self._batch = []
-
-    def take_back(self) -> None:
-        """The oldest batch that was set aside has failed."""
-        self.unsent[:0] = self._in_flight.pop(0)
+    def take_back(self, still_in_flight: int) -> None:
+        """Every batch has failed but this many of the newest, and will be sent again."""
+        failed = len(self._in_flight) - still_in_flight
+        self.unsent[:0] = chain(*self._in_flight[:failed])
+        del self._in_flight[:failed]
 
     def queues_of_batch(self) -> set[str]:
-        return {attempt.job.queue_name for attempt in self._batch}
+        return {attempt.job.queue_name for attempt in self._in_flight[-1]}
 
     def acknowledge(self, unrecorded: list[tuple[int, int, bool]]) -> None:
         """The oldest batch has committed, and all of it is on record except `unrecorded`."""
-        if self._in_flight:
-            batch = self._in_flight.pop(0)
-        else:
-            batch, self._batch, self._orphans = self._batch, [], []
+        batch, self._orphans = self._in_flight.pop(0), []
+        if not batch:
+            return
         locked = {(job_id, claim) for job_id, claim, is_still_ours in unrecorded if is_still_ours}
         lost = {(job_id, claim) for job_id, claim, _ in unrecorded} - locked
         now = datetime.now(UTC)  # The reply does not say when, and asking would cost a round trip.

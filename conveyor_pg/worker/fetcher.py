@@ -113,8 +113,7 @@ class Fetcher:
         [source] = self._sources
         cursor = source.pacing.before_fetch(monotonic())
         fetched = await self._connections.main.run(self._fetch(outcomes, slots, cursor))
-        if outcomes:
-            self._completer.acknowledge(fetched.unrecorded)
+        self._completer.acknowledge(fetched.unrecorded)
         return [Reply(source, slots, fetched)]
 
     def _fetch(
@@ -130,12 +129,12 @@ class Fetcher:
         self, rotation: Rotation, outcomes: list[Outcome], slots: int
     ) -> list[Reply]:
         asks = rotation.plan(monotonic(), slots, outcomes, self._completer.queues_of_batch())
+        unrecorded: list[tuple[int, int, bool]] = []
         answers: list[Answer] = []
         if asks or outcomes:
             fetch = fetch_from_queues(self._lease, outcomes, slots, asks, last_stall.is_taken())
             unrecorded, answers = await self._connections.main.run(fetch)
-            if outcomes:
-                self._completer.acknowledge(unrecorded)
+        self._completer.acknowledge(unrecorded)
         return rotation.record(monotonic(), slots, answers)
 
     async def _send_ahead(self) -> None:
@@ -151,7 +150,6 @@ class Fetcher:
             # Each call claims no more than it records, so the worker never has too many active.
             taken = sum([flight.slots for flight in connections.flights])
             slots = min(self._slots.count_free(taken) // parts, len(outcomes))
-            completer.set_aside()
             connections.main.is_busy = True
             fetch = self._fetch(outcomes, slots, cursor, calls=2)
             connections.send(fetch, outcomes, slots, cursor.priority)
@@ -179,11 +177,7 @@ class Fetcher:
 
     async def _land(self) -> Reply:
         slots = self._connections.flights[0].slots
-        try:
-            fetched = await self._connections.receive()
-        except BaseException:
-            self._completer.take_back()
-            raise
+        fetched = await self._connections.receive()
         self._completer.acknowledge(fetched.unrecorded)
         return Reply(self._sources[0], slots, fetched)
 
@@ -191,7 +185,7 @@ class Fetcher:
         """The loop is ending. Should it let this run again, it must make up for their replies."""
         while self._connections.flights:
             self._connections.flights.popleft().task.cancel()
-            self._completer.take_back()
+        self._completer.take_back(0)
         self._reconciler.on_fault()
 
     async def _start(self, replies: list[Reply]) -> None:
@@ -213,10 +207,10 @@ class Fetcher:
         run = self._connections.main.run
         while self._completer.has_pause_requests:
             await run(self._completer.write_pauses())
-        outcomes = self._completer.next_batch(most)
+        ready = most or len(self._completer.unsent)  # A job that ends later must wait its turn.
         if not self._progress.is_empty:
             await run(self._progress.flush())
-        return outcomes
+        return self._completer.next_batch(ready)
 
     async def _after_fetch(
         self, outcomes: list[Outcome], slots: int, replies: list[Reply]
@@ -237,6 +231,7 @@ class Fetcher:
 
     def _on_failure(self, error: Exception) -> float:
         self._failures += 1
+        self._completer.take_back(len(self._connections.flights))
         self._reconciler.on_fault()
         for source in self._sources:
             source.forget_position()

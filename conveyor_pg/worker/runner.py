@@ -98,6 +98,7 @@ class Runner:
         gathered = batches.OpenBatches()
         for claim in claims:
             job = job_from_claim(handlers.queue_name, claim)
+            job.worker_id = self._worker_id
             attempt = job._channel = Attempt(claim, job, self._worker_id, self._report, self._ask)
             handler = handlers.default or handlers.by_name[claim.name]
             is_on_last_stall = claim.stalls and claim.stalls >= claim.max_stalls - 1
