@@ -149,10 +149,10 @@ class Database:
         if pool is None or pool.state.failure:
             pool = AsyncPool(self.endpoint, self.schema, self._pool_size)
             with opened.lock:
-                open_loops = {
-                    key: old for key, old in opened.async_pools.items() if not key.is_closed()
-                }
-                opened.async_pools = open_loops | {loop: pool}
+                pools = opened.async_pools | {loop: pool}
+                for ended in [each for each in pools if each.is_closed()]:
+                    pools.pop(ended).close_from_outside(ended)
+                opened.async_pools = pools
         return pool.execute(step)
 
     def subscribe(

@@ -19,7 +19,7 @@ from conveyor_pg.cli.app import (
     with_store,
 )
 from conveyor_pg.cli.output import print_json, say
-from conveyor_pg.cli.shards import one_by_one
+from conveyor_pg.cli.shards import all_at_once, one_by_one
 from conveyor_pg.doctor import Finding, examine
 from conveyor_pg.embedded import LocalPostgres, is_root
 
@@ -96,19 +96,20 @@ def doctor(databases: Databases, listen_url: tuple[str, ...], as_json: bool) -> 
 
     def examine_one(index: int) -> list[Finding]:
         url, schema = databases[index]
-        findings = examine(url, schema=schema, listen_url=listen_urls[index])
-        for finding in [] if as_json else findings:
-            say(f"{'PROBLEM' if finding.remedy else 'ok':8}{finding.check}: {finding.message}")
-            if finding.remedy:
-                say(f"{'':8}Remedy: {finding.remedy}")
-        return findings
+        return examine(url, schema=schema, listen_url=listen_urls[index])
 
     if databases[1:]:
-        found = one_by_one(databases, examine_one, "run the checks", "They ran", as_json)
+        found = all_at_once(databases, examine_one, _show, "run the checks", "They ran", as_json)
         findings = [finding for each in found.values() for finding in each]
     else:
         findings = examine_one(0)
-        if as_json:
-            print_json(findings)
+        (print_json if as_json else _show)(findings)
     if any(finding.remedy for finding in findings):
         sys.exit(Exit.FAILED)
+
+
+def _show(findings: list[Finding]) -> None:
+    for finding in findings:
+        say(f"{'PROBLEM' if finding.remedy else 'ok':8}{finding.check}: {finding.message}")
+        if finding.remedy:
+            say(f"{'':8}Remedy: {finding.remedy}")

@@ -5,11 +5,12 @@ from typing import Any, TypeVar
 
 import click
 
-from conveyor_pg import ConveyorError, ShardError
+from conveyor_pg import ConveyorError, ShardError, Shards, Store
 from conveyor_pg._display import printable
-from conveyor_pg.cli.app import Databases
+from conveyor_pg.cli.app import Databases, configure_logging
 from conveyor_pg.cli.output import print_json
 from conveyor_pg.client.actions import Reply
+from conveyor_pg.client.actions.shards import call_each
 from conveyor_pg.client.shards.calls import failure
 from conveyor_pg.client.shards.names import name_shards
 
@@ -48,6 +49,23 @@ def show_each(
         raise
     show_all(results, {})
     return results
+
+
+def all_at_once(
+    databases: Databases,
+    call: Callable[[int], T],
+    show: Callable[[T], object],
+    failed_to: str,
+    done: str,
+    as_json: bool,
+) -> dict[str, T]:
+    """Calls `call` with each shard's index, and gives up on a shard that does not reply."""
+    configure_logging()
+    shards = Shards(*[Store(url, schema=schema) for url, schema in databases])
+    place = list(shards.stores).index
+    return show_each(
+        lambda: call_each(shards, lambda name: call(place(name)), failed_to, done), show, as_json
+    )
 
 
 def one_by_one(

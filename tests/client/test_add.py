@@ -1,6 +1,7 @@
 import asyncio
 import dataclasses
 import enum
+import gc
 import uuid
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -20,6 +21,7 @@ from conveyor_pg import (
     Worker,
 )
 from conveyor_pg._ops.enqueue import encoding
+from tests.support import wait_for
 
 
 def test_add_returns_the_job_as_stored(queue):
@@ -214,3 +216,16 @@ def test_an_async_queue_serves_many_loops_and_has_a_sync_twin(url):
     queue.sync.add("third")
     asyncio.run(queue.store.close())
     assert seen == ["first", "second", "third"]
+
+
+def test_a_new_loop_closes_the_connections_of_those_that_have_ended(url, sql):
+    queue = AsyncQueue("q", store=AsyncStore(url))
+    ours = """select count(*) from pg_stat_activity
+              where datname = current_database() and application_name = 'conveyor-pg'"""
+    gc.disable()
+    try:
+        for _ in range(3):
+            asyncio.run(queue.add("job"))
+        wait_for(lambda: sql.value(ours) == 1)
+    finally:
+        gc.enable()

@@ -1,10 +1,14 @@
 """Several databases as one: on three servers, of which one goes down and one hangs."""
 
 import json
+import signal
+import subprocess
 import threading
-from contextlib import ExitStack, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 
 import pytest
+from psycopg.conninfo import conninfo_to_dict
 
 from conveyor_pg import (
     AsyncStore,
@@ -22,7 +26,7 @@ from conveyor_pg import (
 from conveyor_pg.embedded import LocalPostgres
 from conveyor_pg.testing.fixtures import new_database
 from tests.proxy import Proxy
-from tests.support import Recorder, changed, wait_for, wait_for_state
+from tests.support import CLI, Recorder, changed, environment, wait_for, wait_for_state
 
 
 @pytest.fixture
@@ -254,3 +258,36 @@ def test_commands_with_several_urls(cli, url, other_url, sync_app):
     ]:
         refused = cli(*arguments)
         assert refused.returncode == 2 and words in refused.stderr
+
+
+@pytest.mark.slow
+def test_doctor_examines_one_shard_while_another_hangs(cli, url, other_url, console):
+    began = "select sessions from pg_stat_database where datname = %s"
+    other = conninfo_to_dict(other_url)["dbname"]
+
+    def sessions():
+        console("select pg_stat_clear_snapshot()")
+        return console.value(began, other)
+
+    console("lock table conveyor.jobs")
+    before = sessions()
+    with ThreadPoolExecutor() as threads, closing(console):
+        doctor = threads.submit(cli, "doctor", "--url", url, "--url", other_url)
+        wait_for(lambda: sessions() > before + 1)  # Its last check opens a second session.
+    assert doctor.result().stdout.count("schema: at revision") == 2
+
+
+@pytest.mark.slow
+def test_watching_goes_on_while_a_shard_is_away(url, sync_app):
+    command = [*CLI, "status", "--watch", "--url", changed(url, dbname="absent"), "--url", url]
+    with subprocess.Popen(
+        command, env=environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as watch:
+        try:
+            assert any("/absent: cannot connect" in line for line in watch.stdout)
+            sync_app.queue().pause(reason="seen live")
+            assert any("seen live" in line for line in watch.stdout)
+        finally:
+            watch.send_signal(signal.SIGINT)
+            watch.stdout.read()
+    assert watch.returncode == 0

@@ -7,12 +7,11 @@ left behind when its server hangs, and then holds up neither the caller nor the 
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextvars import copy_context
 from typing import Any, Generic
 
-from conveyor_pg._database import Database
 from conveyor_pg._db.session import collecting_warnings
 from conveyor_pg._ops import Op, T, Wait
 from conveyor_pg.errors import DatabaseUnavailable, InvalidValue, ShardError, ShardUnavailable
@@ -23,21 +22,21 @@ _REPORT_AFTER = 2.0
 
 
 class Calls(Generic[T]):
-    """Starts `operation(name)` on each shard. The attributes are by shard, in the order given."""
+    """Starts `call(name)` for each shard. The attributes are by shard, in the order given."""
 
-    def __init__(self, shards: Mapping[str, Database], operation: Callable[[str], Op[T]]) -> None:
-        self.futures: dict[str, Future[T]] = {name: Future() for name in shards}
+    def __init__(self, names: Iterable[str], call: Callable[[str], T]) -> None:
+        self.futures: dict[str, Future[T]] = {name: Future() for name in names}
         self.warnings: dict[str, list[str]] = {}
-        for name, database in shards.items():
-            arguments = self._call, name, database, operation(name)
+        for name in self.futures:
+            arguments = self._call, name, call
             threading.Thread(
                 target=copy_context().run, args=arguments, name="conveyor-shard", daemon=True
             ).start()
 
-    def _call(self, name: str, database: Database, op: Op[T]) -> None:
+    def _call(self, name: str, call: Callable[[str], T]) -> None:
         with collecting_warnings() as self.warnings[name]:
             try:
-                self.futures[name].set_result(database.run(op))
+                self.futures[name].set_result(call(name))
             except BaseException as error:
                 self.futures[name].set_exception(error)
 

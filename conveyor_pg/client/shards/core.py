@@ -40,6 +40,9 @@ class ShardSet:
         self._identities: dict[str, object] = {}
         self._first_with: dict[object, str] = {}
 
+    def start(self, operation: Callable[[str], Op[T]]) -> Calls[T]:
+        return Calls(self.databases, lambda name: self.databases[name].run(operation(name)))
+
     def call(self, operation: Callable[[str], Op[T]]) -> Calls[T]:
         """Two URLs can lead to one database, and then a shard is probably missing. So one of them fails."""
 
@@ -51,7 +54,7 @@ class ShardSet:
                 raise InvalidValue(f"it is the same database as {first}: give each shard once")
             return (yield from operation(name))
 
-        return Calls(self.databases, on_shard)
+        return self.start(on_shard)
 
     def change(self, operation: Callable[[str], Op[T]]) -> Calls[T]:
         return self.call(lambda name: self.databases[name].with_events(operation(name)))
@@ -220,7 +223,7 @@ class Window:
             resume = pauses.resume(self._target, hold=self._hold)
             return (yield from self._shards.databases[name].with_events(resume))
 
-        calls = Calls(self._shards.databases, on_shard)
+        calls = self._shards.start(on_shard)
         try:
             yield from calls.results(seconds, "resume", "The resume is done")
         except BaseException as failure:
