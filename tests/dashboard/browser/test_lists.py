@@ -1,12 +1,14 @@
 """Finding jobs and changing many of them."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
 from conveyor_pg import NewJob
 from conveyor_pg._ops.search import bulk
 from conveyor_pg.dashboard._pages import lists
-from tests.dashboard.browser.support import IN_BROWSER
+from tests.dashboard.browser.support import IN_BROWSER, poll
 from tests.dashboard.test_lists import fail
 
 pytestmark = IN_BROWSER
@@ -16,11 +18,6 @@ pytestmark = IN_BROWSER
 def no_search_is_slow(monkeypatch):
     for name in ("FIRST_TRY", "QUICK"):
         monkeypatch.setattr(lists, name, 60)
-
-
-def poll(page):
-    """Returns once the page has taken in what a poll would bring."""
-    page.evaluate("import('./static/live.js').then((live) => live.refreshAll())")
 
 
 def confirm(page, button, promise):
@@ -95,7 +92,7 @@ def test_ticks_and_rows_hold_still_and_older_is_older(visit, sync_app, sql):
     poll(page)
     expect(page.locator("#total")).to_have_text("57 jobs")
     expect(rows.first).to_have_text(str(first + 51))
-    confirm(page, "Cancel: the ticked jobs", "This cancels 3 jobs")
+    confirm(page, "Cancel: the ticked jobs", re.compile("This cancels 3 jobs.*Ordered jobs behind"))
     expect(page.locator("tbody .cancelled")).to_have_count(3)
     assert [job.id - first for job in queue.get_jobs("cancelled")] == [51, 50, 49]
 
