@@ -12,6 +12,7 @@ import pydantic
 import pytest
 
 from conveyor_pg import Job, NewJob
+from conveyor_pg.worker.completer import Completer
 from tests.support import PROMPTLY, Recorder, stays, wait_for, wait_for_state
 
 
@@ -468,8 +469,11 @@ def test_sql_can_postpone_a_waiting_job(sync_app, sql):
 
 
 @pytest.mark.slow
-def test_fetches_on_two_connections_keep_priorities_and_the_cap(sync_app, sql):
+def test_fetches_on_two_connections_keep_priorities_and_the_cap(sync_app, sql, monkeypatch):
     queue, ran, most_active = sync_app.queue(), [], 0
+    # A claim keeps its lock on a row that another has just taken, so that job's outcome may wait.
+    waited, send_again = [], Completer._send_again
+    monkeypatch.setattr(Completer, "_send_again", lambda *args: waited.append(send_again(*args)))
 
     async def handler(job):
         ran.append((job.priority, job.id))
@@ -489,7 +493,7 @@ def test_fetches_on_two_connections_keep_priorities_and_the_cap(sync_app, sql):
             sql.value("select count(*) from conveyor.jobs where result = to_jsonb(id)") == len(jobs)
         )
     )
-    assert most_active == 100
+    assert 100 <= most_active <= 100 + len(waited)
 
 
 @pytest.mark.slow
