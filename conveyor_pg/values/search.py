@@ -17,7 +17,9 @@ from conveyor_pg.values.target import Target
 States = JobState | Collection[JobState]
 
 SEARCH_TIMEOUT = "10s"
-UNSTARTED = ("waiting", "delayed", "waiting-children")  # the states that `purge` looks in
+UNSTARTED: tuple[JobState, ...] = ("waiting", "delayed", "waiting-children")  # where `purge` looks
+UNFINISHED: tuple[JobState, ...] = (*UNSTARTED, "active")
+NOT_RUNNING = tuple(state for state in STATES if state != "active")
 
 
 class Where(TypedDict, total=False):

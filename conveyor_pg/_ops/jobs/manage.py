@@ -6,7 +6,8 @@ from typing import Any
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, statement
 from conveyor_pg.errors import InvalidValue
-from conveyor_pg.values.job import STATES, JobState
+from conveyor_pg.values.job import JobState
+from conveyor_pg.values.search import NOT_RUNNING
 from conveyor_pg.values.steps import StepKind
 
 
@@ -64,8 +65,9 @@ def remove(queue_name: str, job_id: int) -> Op[bool]:
         raise InvalidValue(
             f"job {job_id} is needed by its parent, job {parent_id}: cancel it, or remove the parent"
         )
-    states = [state for state in STATES if state != "active"]
-    return (yield from _change("jobs/remove_jobs", job_id, states=states, action="remove"))
+    return (
+        yield from _change("jobs/remove_jobs", job_id, states=list(NOT_RUNNING), action="remove")
+    )
 
 
 def promote(queue_name: str, job_id: int) -> Op[bool]:

@@ -10,9 +10,16 @@ from conveyor_pg._ops import Op, statement
 from conveyor_pg._ops.jobs.manage import advance_flows
 from conveyor_pg._ops.search.scan import Scan, as_array
 from conveyor_pg.errors import DatabaseError, InvalidValue
-from conveyor_pg.values.job import FINISHED, STATES
+from conveyor_pg.values.job import FINISHED
 from conveyor_pg.values.options import Duration
-from conveyor_pg.values.search import UNSTARTED, BulkCount, JobFilter, check_states
+from conveyor_pg.values.search import (
+    NOT_RUNNING,
+    UNFINISHED,
+    UNSTARTED,
+    BulkCount,
+    JobFilter,
+    check_states,
+)
 
 BATCH = 1000
 _AFRESH_BATCH = 50  # Each job may have 10,000 steps to delete.
@@ -21,9 +28,9 @@ _AFRESH_BATCH = 50  # Each job may have 10,000 steps to delete.
 STATES_FOR: dict[str, Sequence[str]] = {
     "retry": FINISHED,
     "retry afresh": FINISHED,
-    "cancel": (*UNSTARTED, "active"),
+    "cancel": UNFINISHED,
     "promote": ("delayed",),
-    "remove": tuple(state for state in STATES if state != "active"),
+    "remove": NOT_RUNNING,
     "clean": FINISHED,
     "purge": UNSTARTED,
 }

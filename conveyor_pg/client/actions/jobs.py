@@ -13,10 +13,9 @@ from conveyor_pg.client.queue import Queue
 from conveyor_pg.client.store import Store
 from conveyor_pg.errors import DatabaseError, NotFound
 from conveyor_pg.values.job import FINISHED, STATES, Job, JobState
+from conveyor_pg.values.search import NOT_RUNNING, UNFINISHED
 from conveyor_pg.values.steps import SignalResult, Step, StepKind
 
-_UNFINISHED = tuple(state for state in STATES if state not in FINISHED)
-_NOT_RUNNING = tuple(state for state in STATES if state != "active")
 _UNEXPECTED = {"paused", "no-worker", "workers-paused", "ordered", "same-key", "expired"}
 _ORDER_GOES_ON = "The later ordered jobs of its group go on without it."
 
@@ -154,7 +153,7 @@ def cancel(store: Store, actor: str | None, *, id: int, dry_run: bool = False) -
     job = find_job(store, id, brief=True)
     if job.state in FINISHED:
         raise _left_alone(store, id)
-    below = _with_those_below(_count_below(store, id, _UNFINISHED))
+    below = _with_those_below(_count_below(store, id, UNFINISHED))
     may_run_on = "It stays active until its handler ends. One that never checks may still complete."
     if is_abandoned(store, job):
         may_run_on = "Its worker is gone, so it stays active until another worker rescues it."
@@ -200,7 +199,7 @@ def remove(store: Store, actor: str | None, *, id: int, dry_run: bool = False) -
     if store._database.run(inspecting.get_standing(id)).is_needed_by_parent:
         reason = f"it is needed by its parent, job {job.parent_id}. Cancel it, or remove the parent"
         raise _left_alone(store, id, reason)
-    count = _count_below(store, id, _NOT_RUNNING)
+    count = _count_below(store, id, NOT_RUNNING)
     running = _count_below(store, id, STATES) - count
     warnings = (f"That leaves {counted(running)} running below it.",) if running > 0 else ()
     below = _with_those_below(count)
