@@ -54,12 +54,12 @@ _stocks: WeakKeyDictionary[Endpoint, _Stock] = WeakKeyDictionary()
 
 
 class SharedConnection(DedicatedConnection):
-    """It holds a session only during `run`, so it may keep no state there."""
+    """It holds a session only during `run` or while it is busy, so it may keep no state there."""
 
     def __init__(self, endpoint: Endpoint, schema: Schema, deadline: float) -> None:
         super().__init__(endpoint, schema, deadline, lock_timeout=_LOCK_TIMEOUT)
         self.is_busy = False
-        """A busy user does not wait its turn, so that busy workers get a connection each."""
+        """A busy user does not wait its turn, and keeps its session from one call to the next until `rest`."""
         self._is_severed = False
         self._stock = _stocks.setdefault(endpoint, _Stock())
         self._stock.users.add(self)
@@ -72,7 +72,8 @@ class SharedConnection(DedicatedConnection):
     async def run(self, op: Op[T]) -> T:
         async with self._lock:
             try:
-                await self._borrow()
+                if self.raw is None:
+                    await self._borrow()
                 return await drivers.drive_async(op, self.execute)
             except DatabaseUnavailable:
                 with self._stock.lock:  # The others lead to the same server.
@@ -80,7 +81,14 @@ class SharedConnection(DedicatedConnection):
                     self._stock.close_idle()
                 raise
             finally:
-                self._give_back()
+                is_sound = self.raw and is_ready(self.raw) and not self._is_severed
+                if not (self.is_busy and is_sound) or self._stock.waiters:
+                    self._give_back()
+
+    def rest(self) -> None:
+        self.is_busy = False
+        if self.raw is not None and not self._lock.locked():
+            self._give_back()
 
     async def check(self) -> None:
         """Raises if no connection can be had."""

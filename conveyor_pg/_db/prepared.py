@@ -111,10 +111,12 @@ async def _run_async(pgconn: pq.abc.PGconn, steps: _Steps[T]) -> T:
             try:
                 await ready.wait(_LONGEST_WAIT)
             finally:
-                with suppress(OSError):  # The socket may have been closed meanwhile.
+                try:
                     loop.remove_reader(socket)
                     if is_writing:
                         loop.remove_writer(socket)
+                except OSError:
+                    pass  # The socket was closed meanwhile.
     except StopIteration as finished:
         result: T = finished.value
         return result

@@ -113,13 +113,12 @@ class Completer:
         batch, self._orphans = self._in_flight.pop(0), []
         if not batch:
             return
-        locked = {(job_id, claim) for job_id, claim, is_still_ours in unrecorded if is_still_ours}
-        lost = {(job_id, claim) for job_id, claim, _ in unrecorded} - locked
+        is_still_ours = {(job_id, claim): is_ours for job_id, claim, is_ours in unrecorded}
         now = datetime.now(UTC)  # The reply does not say when, and asking would cost a round trip.
         is_heard = self._events._listeners["completed"]
         for attempt in batch:
             claim, job, outcome = attempt.claim, attempt.job, attempt.outcome
-            if locked and (claim.id, claim.claim) in locked:
+            if is_still_ours and is_still_ours.get((claim.id, claim.claim)):
                 self._locked.add(attempt)
                 asyncio.get_running_loop().call_later(_LOCKED_RETRY, self._send_again, attempt)
                 continue
@@ -127,7 +126,7 @@ class Completer:
             if attempt.stop_reason is None:  # A stopped handler may be running still.
                 job._channel = None  # This breaks a cycle, which spares the garbage collector.
             assert outcome is not None
-            if lost and (claim.id, claim.claim) in lost:
+            if is_still_ours and (claim.id, claim.claim) in is_still_ours:
                 self.mark_lost(attempt)
             elif attempt.error is not None:
                 job.state = outcome.state

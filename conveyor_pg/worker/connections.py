@@ -32,7 +32,6 @@ class Flight(NamedTuple):
 class ClaimConnections:
     def __init__(self, main: SharedConnection, second: SharedConnection) -> None:
         self.main, self.second = main, second
-        second.is_busy = True
         self.flights: deque[Flight] = deque()  # oldest first
         self._may_overlap_at = 0.0
 
@@ -50,6 +49,7 @@ class ClaimConnections:
     def send(self, fetch: Op[Fetched], outcomes: list[Outcome], slots: int, priority: int) -> None:
         is_main_busy = bool(self.flights) and self.flights[0].connection is self.main
         connection = self.second if is_main_busy else self.main
+        connection.is_busy = True
         task = asyncio.create_task(connection.run(fetch))
         task.add_done_callback(_mark_as_read)
         self.flights.append(Flight(connection, task, outcomes, slots, priority))
@@ -66,6 +66,11 @@ class ClaimConnections:
         if fetched.claims is None or fetched.throttled_for == 0:
             self._may_overlap_at = monotonic() + _REST_AFTER_A_REFUSAL
         return fetched
+
+    def rest(self) -> None:
+        """Lets the store's other workers and chores have them."""
+        self.main.rest()
+        self.second.rest()
 
     async def stop(self, *tasks: asyncio.Task[None] | None) -> None:
         """Ends the tasks that use them, without waiting on the network."""

@@ -70,7 +70,11 @@ class Fetcher:
             if self._is_done:
                 return
             await asyncio.sleep(0)  # Quick handlers all finish in this one turn of the loop.
-            await self._wakeup.wait(rest_until - monotonic())
+            if self._wakeup.is_set:
+                self._wakeup.is_set = False
+            elif (rest := rest_until - monotonic()) > 0:
+                self._connections.rest()
+                await self._wakeup.wait(rest)
 
     def check_for_cancels(self) -> None:
         self._reconciler.request()
@@ -96,12 +100,13 @@ class Fetcher:
         outcomes = await self._prepare_outcomes()
         slots = self._slots.count_free(len(self._completer.unsent))
         self._connections.main.is_busy = bool(outcomes)
+        if self._connections.second.is_busy:
+            self._connections.second.rest()
         if self._rotation is None:
             replies = await self._fetch_from_one(outcomes, slots)
         else:
             replies = await self._fetch_from_several(self._rotation, outcomes, slots)
         await self._start(replies)
-        self._connections.main.is_busy = False
         self._candidate.after_fetch(self._slots.count_free(len(self._completer.unsent)), slots)
         rest_until = await self._after_fetch(outcomes, slots, replies)
         if self._failures:
@@ -150,7 +155,6 @@ class Fetcher:
             # Each call claims no more than it records, so the worker never has too many active.
             taken = sum([flight.slots for flight in connections.flights])
             slots = min(self._slots.count_free(taken) // parts, len(outcomes))
-            connections.main.is_busy = True
             fetch = self._fetch(outcomes, slots, cursor, calls=2)
             connections.send(fetch, outcomes, slots, cursor.priority)
             await asyncio.sleep(0)  # It is on its way before any more handlers start.
