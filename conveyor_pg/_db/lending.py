@@ -59,7 +59,7 @@ class SharedConnection(DedicatedConnection):
     def __init__(self, endpoint: Endpoint, schema: Schema, deadline: float) -> None:
         super().__init__(endpoint, schema, deadline, lock_timeout=_LOCK_TIMEOUT)
         self.is_busy = False
-        """A busy user does not wait its turn, and keeps its session from one call to the next until `rest`."""
+        """A busy user does not wait its turn, and keeps its session until `rest`."""
         self._is_severed = False
         self._stock = _stocks.setdefault(endpoint, _Stock())
         self._stock.users.add(self)
