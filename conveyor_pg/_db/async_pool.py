@@ -137,12 +137,22 @@ class AsyncPool:
         if self._kept is not None:
             self._returning = asyncio.create_task(self._return_kept())
 
+    async def _get_pooled(self) -> _AsyncConnection:
+        """On Python 3.11, psycopg-pool loses a cancellation that comes along with the connection."""
+        task = asyncio.current_task()
+        cancellations = task.cancelling() if task else 0
+        connection = await self._pool.getconn()
+        if task and task.cancelling() > cancellations:
+            await self._pool.putconn(connection)
+            raise asyncio.CancelledError
+        return connection
+
     async def _get_live(self) -> _AsyncConnection:
         kept, self._kept = self._kept, None
-        connection = kept or await self._pool.getconn()
+        connection = kept or await self._get_pooled()
         while not is_alive(connection):
             await self._pool.putconn(connection)
-            connection = await self._pool.getconn()
+            connection = await self._get_pooled()
         return connection
 
     def execute(self, step: Statement) -> Awaitable[Rows]:

@@ -161,3 +161,46 @@ def test_a_greenlet_that_times_out_leaves_its_party_to_go_on(url, sql):
     done = run([sys.executable, "-c", GREEN], url)
     assert json.loads(done.stdout) == [0, 2, 3, 4, 5], done.stderr
     assert sql("select data from conveyor.jobs order by 1") == [(0,), (2,), (3,), (4,), (5,)]
+
+
+def test_a_task_that_is_cancelled_just_as_it_gets_a_connection_stops(url):
+    async def main():
+        async with AsyncStore(url, pool_size=1) as store:
+            queue = AsyncQueue("q", store=store)
+            for turns in range(5):
+                await queue.add("warm")
+                waiting = asyncio.create_task(queue.add("job", dedup_key=True))
+                await queue.add("holder")
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                is_cancelled = waiting.cancel()
+                await asyncio.wait([waiting])
+                assert waiting.cancelled() == is_cancelled
+
+    asyncio.run(main())
+
+
+ENDS_WHILE_CONNECTING = """
+import asyncio, itertools, os, threading
+from conveyor_pg import AsyncQueue, AsyncStore
+
+calls, growing = itertools.count(), threading.Event()
+
+def url():
+    if next(calls):
+        growing.set()
+        threading.Event().wait()
+    return os.environ["CONVEYOR_DATABASE_URL"]
+
+async def main():
+    queue = AsyncQueue("q", store=AsyncStore(url))
+    await asyncio.gather(*[queue.add("job") for _ in range(5)])
+    await asyncio.to_thread(growing.wait)
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.slow
+def test_a_loop_can_end_while_its_pool_is_growing(url):
+    assert run([sys.executable, "-c", ENDS_WHILE_CONNECTING], url).returncode == 0
