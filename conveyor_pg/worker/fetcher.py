@@ -70,7 +70,11 @@ class Fetcher:
             if self._is_done:
                 return
             await asyncio.sleep(0)  # Quick handlers all finish in this one turn of the loop.
-            await self._wakeup.wait(rest_until - monotonic())
+            if self._wakeup.is_set:
+                self._wakeup.is_set = False
+            elif (rest := rest_until - monotonic()) > 0:
+                self._connections.rest()
+                await self._wakeup.wait(rest)
 
     def check_for_cancels(self) -> None:
         self._reconciler.request()
@@ -96,12 +100,13 @@ class Fetcher:
         outcomes = await self._prepare_outcomes()
         slots = self._slots.count_free(len(self._completer.unsent))
         self._connections.main.is_busy = bool(outcomes)
+        if self._connections.second.is_busy:
+            self._connections.second.rest()
         if self._rotation is None:
             replies = await self._fetch_from_one(outcomes, slots)
         else:
             replies = await self._fetch_from_several(self._rotation, outcomes, slots)
         await self._start(replies)
-        self._connections.main.is_busy = False
         self._candidate.after_fetch(self._slots.count_free(len(self._completer.unsent)), slots)
         rest_until = await self._after_fetch(outcomes, slots, replies)
         if self._failures:
@@ -113,8 +118,7 @@ class Fetcher:
         [source] = self._sources
         cursor = source.pacing.before_fetch(monotonic())
         fetched = await self._connections.main.run(self._fetch(outcomes, slots, cursor))
-        if outcomes:
-            self._completer.acknowledge(fetched.unrecorded)
+        self._completer.acknowledge(fetched.unrecorded)
         return [Reply(source, slots, fetched)]
 
     def _fetch(
@@ -130,12 +134,12 @@ class Fetcher:
         self, rotation: Rotation, outcomes: list[Outcome], slots: int
     ) -> list[Reply]:
         asks = rotation.plan(monotonic(), slots, outcomes, self._completer.queues_of_batch())
+        unrecorded: list[tuple[int, int, bool]] = []
         answers: list[Answer] = []
         if asks or outcomes:
             fetch = fetch_from_queues(self._lease, outcomes, slots, asks, last_stall.is_taken())
             unrecorded, answers = await self._connections.main.run(fetch)
-            if outcomes:
-                self._completer.acknowledge(unrecorded)
+        self._completer.acknowledge(unrecorded)
         return rotation.record(monotonic(), slots, answers)
 
     async def _send_ahead(self) -> None:
@@ -151,8 +155,6 @@ class Fetcher:
             # Each call claims no more than it records, so the worker never has too many active.
             taken = sum([flight.slots for flight in connections.flights])
             slots = min(self._slots.count_free(taken) // parts, len(outcomes))
-            completer.set_aside()
-            connections.main.is_busy = True
             fetch = self._fetch(outcomes, slots, cursor, calls=2)
             connections.send(fetch, outcomes, slots, cursor.priority)
             await asyncio.sleep(0)  # It is on its way before any more handlers start.
@@ -179,11 +181,7 @@ class Fetcher:
 
     async def _land(self) -> Reply:
         slots = self._connections.flights[0].slots
-        try:
-            fetched = await self._connections.receive()
-        except BaseException:
-            self._completer.take_back()
-            raise
+        fetched = await self._connections.receive()
         self._completer.acknowledge(fetched.unrecorded)
         return Reply(self._sources[0], slots, fetched)
 
@@ -191,7 +189,7 @@ class Fetcher:
         """The loop is ending. Should it let this run again, it must make up for their replies."""
         while self._connections.flights:
             self._connections.flights.popleft().task.cancel()
-            self._completer.take_back()
+        self._completer.take_back(0)
         self._reconciler.on_fault()
 
     async def _start(self, replies: list[Reply]) -> None:
@@ -213,10 +211,10 @@ class Fetcher:
         run = self._connections.main.run
         while self._completer.has_pause_requests:
             await run(self._completer.write_pauses())
-        outcomes = self._completer.next_batch(most)
+        ready = most or len(self._completer.unsent)  # A job that ends later must wait its turn.
         if not self._progress.is_empty:
             await run(self._progress.flush())
-        return outcomes
+        return self._completer.next_batch(ready)
 
     async def _after_fetch(
         self, outcomes: list[Outcome], slots: int, replies: list[Reply]
@@ -237,6 +235,7 @@ class Fetcher:
 
     def _on_failure(self, error: Exception) -> float:
         self._failures += 1
+        self._completer.take_back(len(self._connections.flights))
         self._reconciler.on_fault()
         for source in self._sources:
             source.forget_position()
