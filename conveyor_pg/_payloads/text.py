@@ -3,9 +3,6 @@
 import json
 from typing import Any
 
-import msgspec
-
-from conveyor_pg._display import printable
 from conveyor_pg.errors import InvalidValue
 
 
@@ -26,8 +23,3 @@ def parse_json(what: str, text: str) -> Any:
         return decoder.decode(text)
     except (ValueError, RecursionError) as error:
         raise InvalidValue(f"{what} is not JSON: {error}") from None
-
-
-def for_editing(text: str) -> str:
-    """The same JSON, indented and with escapes for what cannot be seen. Numbers keep every digit."""
-    return printable(msgspec.json.format(text, indent=2), keep_lines=True, literal=json.dumps)

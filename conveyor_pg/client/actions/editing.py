@@ -1,14 +1,17 @@
 """Adding and editing a job by hand. A payload comes as JSON text, and is stored digit for digit."""
 
 import hashlib
+import json
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+import msgspec
+
 from conveyor_pg import _checks, _payloads
-from conveyor_pg._display import span
+from conveyor_pg._display import printable, span
 from conveyor_pg._ops.enqueue.encoding import check_options
 from conveyor_pg._ops.jobs import editing, inspecting
-from conveyor_pg._payloads.text import for_editing, parse_json
+from conveyor_pg._payloads.text import parse_json
 from conveyor_pg.client.actions import Action, LeftAlone, Reply
 from conveyor_pg.client.actions.jobs import describe, find_job, obstacles, quoted
 from conveyor_pg.client.queue import Queue
@@ -26,11 +29,16 @@ class Editable(NamedTuple):
     digest: str
 
 
+def _for_editing(text: str) -> str:
+    """The same JSON, indented and with escapes for what cannot be seen. Numbers keep every digit."""
+    return printable(msgspec.json.format(text, indent=2), keep_lines=True, literal=json.dumps)
+
+
 def get_editable(store: Store, job_id: int) -> Editable | None:
     """The whole payload, for a form. None if it is too large for one: it is never cut."""
     stored = store._database.run(inspecting.get_data_text(job_id, _EDITABLE_BYTES))
     try:
-        text = stored and for_editing(stored)
+        text = stored and _for_editing(stored)
     except RecursionError:
         return None
     if not text or len(text.encode()) > _EDITABLE_BYTES:

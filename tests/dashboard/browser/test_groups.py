@@ -21,9 +21,8 @@ def test_a_group_is_found_limited_paused_tried_and_resumed(visit, sync_app):
     page.get_by_label("Name contains").fill("qui")
     page.keyboard.press("Enter")
     expect(page.locator("#groups tbody tr")).to_have_count(1)
-    assert [
-        g["group"] for g in page.request.get(page.home + "api/groups?containing=QUI").json()
-    ] == ["Quiet"]
+    [found] = page.request.get(page.home + "api/groups?containing=QUI").json()
+    assert (found["group"], found["total_groups"]) == ("Quiet", 1)
 
     act(page, f"Limit: {about}", concurrency="2")
     expect(page.locator("#groups")).to_contain_text("2 at once")

@@ -103,7 +103,8 @@ def test_a_wide_flow_shows_its_failures_first_and_each_can_be_read_whole(visit, 
 
 def test_a_job_is_added_edited_signalled_run_again_and_removed(visit, sync_app, sql):
     queue, stored = sync_app.queue(), "select data::text from conveyor.jobs"
-    exact = '{"n": 123456789012345678901234567890, "s": "</textarea>\u202eمی\u200cزند", "x": 0.10000000000000000001}'
+    exact = '{"n": 123456789012345678901234567890, "s": "</textarea>\u202eمی\u200cزند", '
+    exact += '"x": 0.10000000000000000001}'
     page = visit()
     page.goto(f"{page.home}jobs?queue_name=q")
     act(page, "Add a job…", job_name="a", data_json=exact, delay="1h")
