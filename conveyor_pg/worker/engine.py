@@ -302,7 +302,7 @@ class Engine:
         expirer = Expirer(queue_name)
         turn = partial(Turn, self.lease.id, interval=settings.heartbeat_interval)
         periodic: dict[Turn, list[Chore]] = {
-            turn(f"{queue_name} {sorted(settings.retention.items())}"): [
+            turn(partial(self._name_turn, queue_name)): [
                 Rescuer(queue_name, self._events, self._seconds_connected),
                 partial(count_finished_jobs, queue_name),
                 Pruner(queue_name, settings.retention, settings.heartbeat_interval),
@@ -311,7 +311,7 @@ class Engine:
             ]
         }
         if queue_name == self.lease.queue_name:
-            periodic[turn("__all__")] = [HistoryPruner(), forget_dead_workers]
+            periodic[turn(lambda: "__all__")] = [HistoryPruner(), forget_dead_workers]
         return Chores(
             periodic=periodic,
             on_request=[
@@ -324,6 +324,11 @@ class Engine:
             wake_worker=source.look_from_the_head,
             report=partial(self._monitor.on_chores_done, queue_name),
         )
+
+    def _name_turn(self, queue_name: str) -> str:
+        """A worker that may not rescue yet must not take the turn from those that may."""
+        is_new = self._seconds_connected() < 3 * self._settings.heartbeat_interval
+        return f"{queue_name} {sorted(self._settings.retention.items())}{' new' if is_new else ''}"
 
     def _seconds_connected(self) -> float:
         """For how long heartbeats have reached the database without a break."""

@@ -9,8 +9,15 @@ from conveyor_pg import AsyncSteps, NewJob
 from conveyor_pg._db import drivers, lending
 from conveyor_pg._notify import listener, watch
 from conveyor_pg._ops import load_sql
+from conveyor_pg.worker.heartbeat import Heartbeat
+from conveyor_pg.worker.maintenance import rescuer, turns
 from tests.support import PROMPTLY, Recorder, count_sleep_locks, wait_for, wait_for_state
 
+HOLDER = "select worker_id from conveyor.chore_turns where chores ~ '^q .*]$'"
+DIE_WITH_A_JOB = """
+    insert into conveyor.worker_leases
+    values ('dead', 'q', null, 'host', 1, 1, false, '1 s', now(), now() - interval '1 min');
+    insert into conveyor.jobs (queue_name, name, state, worker_id) values ('q', 'a', 'active', 'dead')"""
 SESSIONS = """select count(*) from pg_stat_activity
               where datname = current_database() and application_name = 'conveyor-pg'"""
 WATCH_LOCKS = """select count(*) filter (where mode = 'ShareLock'),
@@ -143,16 +150,48 @@ def test_one_worker_does_the_chores_and_none_reads_the_others_claims(sync_app, s
     queue.add_bulk([NewJob("a")] * 3)
     workers = [sync_app.worker(handler, store=sync_app.new_store(), lease=3) for _ in range(3)]
     sync_app.cleanup.callback(handler.gate.set)
-    wait_for(lambda: len(sent("workers/take_chore_turn")) >= 24)
-    assert sent("claim/check_claims") and not sent("claim/get_claims")
-    assert 0 < len(sent("workers/sweep_groups")) <= 9  # of 12 rounds
 
-    holder = "select worker_id from conveyor.chore_turns where chores ~ '^q '"
-    first = sql.value(holder)
+    def count_askers():
+        asks = sent("workers/take_chore_turn")
+        return len({each["worker"] for each in asks if each["chores"].endswith("]")})
+
+    wait_for(lambda: count_askers() == 3 and sql(HOLDER))
+    asks, sweeps = len(sent("workers/take_chore_turn")), len(sent("workers/sweep_groups"))
+    wait_for(lambda: len(sent("workers/take_chore_turn")) >= asks + 18)
+    rounds = (len(sent("workers/take_chore_turn")) - asks) / 2
+    assert len(sent("workers/sweep_groups")) - sweeps < rounds * 0.8
+    assert sent("claim/check_claims") and not sent("claim/get_claims")
+
+    first = sql.value(HOLDER)
     handler.gate.set()
     [leaver] = [worker for worker in workers if worker.id == first]
     leaver.close()
-    wait_for(lambda: sql.value(holder) != first)
+    wait_for(lambda: sql.value(HOLDER) != first)
+
+
+@pytest.mark.slow
+def test_a_worker_that_may_not_rescue_yet_holds_up_no_rescue(sync_app, sql, monkeypatch):
+    def seconds_connected(heartbeat, measure=Heartbeat.seconds_connected):
+        is_newcomer = any(each.lease.concurrency == 7 for each in heartbeat.members)
+        return 0 if is_newcomer else measure(heartbeat)
+
+    monkeypatch.setattr(Heartbeat, "seconds_connected", seconds_connected)
+    monkeypatch.setattr(turns, "_INTERVALS_BEFORE_TAKEOVER", 1000)
+    sync_app.worker({"other": print}, store=sync_app.new_store(), concurrency=7, lease=1)
+    wait_for(lambda: sql("select from conveyor.chore_turns where chores ~ '^q '"))
+    sql(DIE_WITH_A_JOB)
+    sync_app.worker({"other": print}, lease=1)
+    wait_for(lambda: sql.value("select stalls from conveyor.jobs"))
+
+
+@pytest.mark.slow
+def test_a_worker_that_lived_between_two_looks_is_rescued(sync_app, sql, sent, monkeypatch):
+    monkeypatch.setattr(rescuer, "_SURE_AFTER", 1)
+    monkeypatch.setattr(rescuer, "_SWEEP_INTERVAL", 3600)
+    sync_app.worker({"other": print}, lease=1)
+    wait_for(lambda: len(sent("workers/get_live_workers")) > len(sent("workers/rescue_jobs")) + 1)
+    sql(DIE_WITH_A_JOB)
+    wait_for(lambda: sql.value("select stalls from conveyor.jobs"))
 
 
 @pytest.mark.slow

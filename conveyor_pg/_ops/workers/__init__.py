@@ -58,9 +58,10 @@ def take_chore_turn(worker_id: str, chores: str, patience: float) -> Op[bool]:
     return rows == [(True,)]
 
 
-def get_live_workers(queue_name: str) -> Op[set[str]]:
-    [(ids,)] = yield statement("workers/get_live_workers", queue=queue_name)
-    return set(ids)
+def get_live_workers(queue_name: str) -> Op[tuple[set[str], float | None]]:
+    """Also returns when a lease last lapsed."""
+    [(ids, last_lapse)] = yield statement("workers/get_live_workers", queue=queue_name)
+    return set(ids), last_lapse
 
 
 def rescue_jobs(queue_name: str, observed: float) -> Op[list[int]]:

@@ -19,9 +19,8 @@ from conveyor_pg.values.job import Job
 logger = logging.getLogger("conveyor_pg.worker")
 
 _SWEEP_INTERVAL = 60.0
-_SURE_AFTER = (
-    30.0  # Until the database has been in reach for this long, a rescue may spare the dead.
-)
+# Until the database has been in reach for this long, a rescue may spare the dead.
+_SURE_AFTER = 30.0
 _LOOKS_PER_DEATH = 3  # A job whose row is locked is passed over.
 
 
@@ -31,13 +30,15 @@ class Rescuer:
         self._queue_name, self._events, self._connected_for = queue_name, events, connected_for
         self._loop = asyncio.get_running_loop()
         self._alive: set[str] = set()
+        self._last_lapse: float | None = None  # It shows a worker that we never saw alive.
         self._looks_owed, self._sweep_at = 0, 0.0
 
     def __call__(self) -> Op[bool]:
         connected_for = self._connected_for()
-        before, self._alive = self._alive, (yield from workers.get_live_workers(self._queue_name))
-        if before - self._alive or connected_for < _SURE_AFTER:
+        alive, last_lapse = yield from workers.get_live_workers(self._queue_name)
+        if self._alive - alive or last_lapse != self._last_lapse or connected_for < _SURE_AFTER:
             self._looks_owed = _LOOKS_PER_DEATH
+        self._alive, self._last_lapse = alive, last_lapse
         if not self._looks_owed and monotonic() < self._sweep_at:
             return False
         ids = yield from workers.rescue_jobs(self._queue_name, connected_for)
