@@ -108,8 +108,8 @@ class Database:
         finally:
             try:
                 self.run(self.close())
-                for loop, pool in self._opened.async_pools.items():
-                    pool.close_from_outside(loop)
+                for pool in self._opened.async_pools.values():
+                    pool.close_from_outside()
             finally:
                 vars(self).update(before)
 
@@ -146,12 +146,12 @@ class Database:
     def _execute_async(self, step: Statement) -> Awaitable[Rows]:
         opened, loop = self._opened, asyncio.get_running_loop()
         pool = opened.async_pools.get(loop)
-        if pool is None or pool.state.failure:
+        if pool is None or pool.failure:
             pool = AsyncPool(self.endpoint, self.schema, self._pool_size)
             with opened.lock:
                 pools = opened.async_pools | {loop: pool}
                 for ended in [each for each in pools if each.is_closed()]:
-                    pools.pop(ended).close_from_outside(ended)
+                    pools.pop(ended).close_from_outside()
                 opened.async_pools = pools
         return pool.execute(step)
 

@@ -70,7 +70,7 @@ class Pool:
         self._timer: threading.Timer | None = None
         self.failure: ConveyorError | None = None
         """Why the pool is finished. Its callers get this, and the next call makes a new pool."""
-        weakref.finalize(self, _close_idle, self._idle, os.getpid())
+        weakref.finalize(self, close_idle, self._idle, os.getpid())
 
     def execute(self, step: Statement) -> Rows:
         return self._send(step) if step.share is None else self._sharing.execute(step, self._send)
@@ -89,7 +89,7 @@ class Pool:
         """A connection that is in use is closed when its call ends."""
         with self._lock:
             self.failure = self.failure or failure or store_closed()
-            _close_idle(self._idle, os.getpid())
+            close_idle(self._idle, os.getpid())
             while self._hand_over(None):
                 pass
             if self._timer is not None:
@@ -214,8 +214,7 @@ def is_ready(connection: psycopg.BaseConnection[Any]) -> bool:
     return connection.pgconn.transaction_status == _IDLE
 
 
-def _close_idle(idle: deque[tuple[Connection, float]], owner_pid: int) -> None:
-    while (
-        idle and os.getpid() == owner_pid
-    ):  # In a forked child, that would end the parent's sessions.
-        idle.pop()[0].close()
+def close_idle(idle: deque[tuple[Any, float]], owner_pid: int) -> None:
+    """In a forked child it does nothing, as that would end the parent's sessions."""
+    while idle and os.getpid() == owner_pid:
+        idle.pop()[0].pgconn.finish()

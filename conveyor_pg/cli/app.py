@@ -85,7 +85,6 @@ def configure_logging(
 ) -> None:
     """Unless the user has asked for a `level`, a root logger that is already set up is left alone."""
     root = logging.getLogger()
-    logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # We report the same failures.
     if level is None and root.handlers:
         return
     root.setLevel(level or default)

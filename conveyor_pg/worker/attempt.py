@@ -34,6 +34,8 @@ class Attempt(msgspec.Struct, eq=False):
     error: BaseException | None = None
     is_lost: bool = False
     """The database no longer counts this claim, so nothing that it writes is kept."""
+    was_locked: bool = False
+    """Its outcome has had to wait for a lock on the job's row."""
     is_settled: bool = False
     """The database has recorded its outcome, or has refused it for good."""
 

@@ -20,7 +20,8 @@ logger = logging.getLogger("conveyor_pg.worker")
 
 _BATCH_BYTES = 8 * 1024 * 1024
 _ERROR_BYTES = 8 * 1024
-_LOCKED_RETRY = 0.1
+# Most locks are another claim's, which is about to commit. One that lasts is a console's.
+_FIRST_LOCKED_RETRY, _LOCKED_RETRY = 0.005, 0.1
 _PAUSES_AT_ONCE = 200  # Each takes an advisory lock.
 
 
@@ -120,7 +121,9 @@ class Completer:
             claim, job, outcome = attempt.claim, attempt.job, attempt.outcome
             if is_still_ours and is_still_ours.get((claim.id, claim.claim)):
                 self._locked.add(attempt)
-                asyncio.get_running_loop().call_later(_LOCKED_RETRY, self._send_again, attempt)
+                delay = _LOCKED_RETRY if attempt.was_locked else _FIRST_LOCKED_RETRY
+                attempt.was_locked = True
+                asyncio.get_running_loop().call_later(delay, self._send_again, attempt)
                 continue
             attempt.is_settled = True
             if attempt.stop_reason is None:  # A stopped handler may be running still.
