@@ -3,8 +3,6 @@
 import json
 from typing import Any
 
-import msgspec
-
 from conveyor_pg.errors import InvalidValue
 
 
@@ -25,11 +23,3 @@ def parse_json(what: str, text: str) -> Any:
         return decoder.decode(text)
     except (ValueError, RecursionError) as error:
         raise InvalidValue(f"{what} is not JSON: {error}") from None
-
-
-def for_editing(text: str) -> str:
-    """The same JSON, indented and with escapes for what cannot be seen. Numbers keep every digit."""
-    return "".join(
-        char if char.isprintable() or char == "\n" else json.dumps(char)[1:-1]
-        for char in msgspec.json.format(text, indent=2)
-    )
