@@ -20,7 +20,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_binaries")]
 SABOTAGES = [
     # The barrier of a pause.
     ("take_barrier", r"(?s)(perform pg_advisory_xact_lock\(.*?\));", r"\1 where may_unblock;"),
-    # The guard that lets only the latest claim write.
+    # The guard that lets only the latest claim write. The write must then not start a completed job.
+    ("write_jobs", "state = 'active' then", "state in ('active', 'completed') then"),
     ("write_jobs", "state = 'active' and claim = ", r"group_name is null and name = 'alpha' or \g<0>"),
     # The order: every ordered job that is waiting counts as the head.
     ("ordered_head", "limit 1", "limit case when wanted !~ '[01]$' then 1 end"),
