@@ -70,6 +70,13 @@ def test_four_processes_never_pass_a_rate_and_use_it(
     assert any(share_used() >= 0.5 for _ in range(8))
 
 
+def test_a_rate_that_gains_a_token_during_a_claim_still_says_when_to_ask_again(sync_app, sql):
+    sync_app.queue().set_limit("a", rate="500/s")
+    wait = """select wait from conveyor.charge_gates(
+                'q', conveyor.gates('q', '{a}', now()), '{a}', null, now() + interval '5 ms')"""
+    assert sql.value(wait) == 0.01
+
+
 @pytest.mark.slow
 def test_a_limited_backlog_holds_up_no_other_name_and_its_worker_sleeps(sync_app, sql):
     queue, handler = sync_app.queue(), Recorder()

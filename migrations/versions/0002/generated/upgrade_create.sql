@@ -3810,12 +3810,12 @@ create function conveyor.charge_gates(
 begin
   with charged as (
     select job_name, group_name, max(allowance) as allowance, max(tokens) as tokens, max(refill) as refill,
-           sum(starts) as spent
-    from (select job_name, group_name, allowance, refill, 0 as starts,
+           max(offered) as offered, sum(starts) as spent
+    from (select job_name, group_name, allowance, refill, 0 as starts, tokens as offered,
                  least(capacity, tokens + refill * date_part('epoch', moment - counted_at)) as tokens from unnest(gates)
-          union all select name, '__all__', null, null, 1, null from unnest(names) name
-          union all select '__all__', '__all__', null, null, cardinality(names), null
-          union all select unnest(array[name, '__all__']), its_group, null, null, 1, null
+          union all select name, '__all__', null, null, 1, null, null from unnest(names) name
+          union all select '__all__', '__all__', null, null, cardinality(names), null, null
+          union all select unnest(array[name, '__all__']), its_group, null, null, 1, null, null
                     from unnest(names, groups) starting (name, its_group) where groups is not null) counted
     group by job_name, group_name
   ), saved as (
@@ -3823,8 +3823,9 @@ begin
     select queue, job_name, group_name, tokens - spent, moment from charged where spent > 0 and tokens is not null
     on conflict (queue_name, group_name, job_name) do update set tokens = excluded.tokens, counted_at = moment)
   -- It waits at least 10 ms, for a batch, and at most a second, as a ramp's rate may have risen by then.
+  -- A rate that has gained a token since the jobs were chosen has still kept some of them back.
   select array_agg(job_name) filter (where spent >= allowance and job_name <> '__all__'),
-         min(least(1, greatest(0.01, (1 - tokens + spent) / refill))) filter (where tokens - spent < 1)
+         min(least(1, greatest(0.01, (1 - tokens + spent) / refill))) filter (where offered - spent < 1)
   into full_names, wait from charged where group_name = '__all__';
 end $$;
 
