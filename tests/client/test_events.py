@@ -162,7 +162,7 @@ def test_worker_events_follow_a_job_and_come_after_the_commit(app, queue, sql, c
 
 
 @pytest.mark.slow
-def test_stalled_and_error_events(app, queue, sql):
+def test_stalled_and_error_events(app, queue, sql, console):
     stalled, failed, errors = [], [], []
     worker = app.worker(Recorder(), lease=1)
     worker.events.on("stalled", stalled.append)
@@ -172,7 +172,10 @@ def test_stalled_and_error_events(app, queue, sql):
            values ('q', 'once', 'active', 1, 0, 'gone'), ('q', 'thrice', 'active', 1, 2, 'gone')""")
     wait_for(lambda: len(stalled) == 2 and failed)
     assert [event.job.name for event in failed] == ["thrice"]
-    sql("""select pg_terminate_backend(pid) from pg_stat_activity
-           where datname = current_database() and pid <> pg_backend_pid()""")
-    assert "connection to PostgreSQL was lost" in str(wait_for(lambda: errors)[0].error)
+    # A session that ends while it is idle is quietly replaced, so this one ends in a fetch.
+    console("lock table conveyor.jobs")
+    kill = """select pg_terminate_backend(pid) from pg_stat_activity
+              where datname = current_database() and wait_event_type = 'Lock'"""
+    wait_for(lambda: [sql(kill)] and any("was lost" in str(event.error) for event in errors))
+    console.rollback()
     wait_for_state(queue, queue.add("a"), "completed")

@@ -39,6 +39,7 @@ create table conveyor.uncounted_jobs (
   weight      bigint not null
 ) with (vacuum_truncate = off);
 create index uncounted_by_time on conveyor.uncounted_jobs (queue_name, finished_at);
+alter table conveyor.uncounted_jobs replica identity full;
 comment on table conveyor.uncounted_jobs is 'conveyor-pg: private; endings that have left jobs before they were counted';
 
 -- A job in a sample, which stands for `weight` jobs.
