@@ -47,7 +47,8 @@ class _Stock:
 
     def close_idle(self, keep: int = 0, unused_for: float = 0) -> None:
         while len(self.idle) > keep and monotonic() - self.idle[0][1] >= unused_for:
-            self.idle.popleft()[0].pgconn.finish()
+            connection, _ = self.idle.popleft()  # With no name, it would be deleted while open.
+            connection.pgconn.finish()
 
 
 _stocks: WeakKeyDictionary[Endpoint, _Stock] = WeakKeyDictionary()
