@@ -217,4 +217,5 @@ def is_ready(connection: psycopg.BaseConnection[Any]) -> bool:
 def close_idle(idle: deque[tuple[Any, float]], owner_pid: int) -> None:
     """In a forked child it does nothing, as that would end the parent's sessions."""
     while idle and os.getpid() == owner_pid:
-        idle.pop()[0].pgconn.finish()
+        connection, _ = idle.pop()
+        connection.pgconn.finish()
