@@ -19,11 +19,13 @@ class Adapter(Contestant):
     def settings(concurrency, distant):
         return [{"polling_interval_sec": s, "pool_size": 20} for s in (0.001, 0.01, 0.1)]
 
-    def _launch(self, queues, **limits):
+    def _launch(self, queues):
         config = {"name": "bench", "system_database_url": self.url, "log_level": "ERROR"}
         DBOS(config=config | {"application_version": "1", "sys_db_pool_size": self.pool_size})
         DBOS.listen_queues(queues)
         DBOS.launch()
+
+    def _register(self, **limits):
         DBOS.register_queue(
             "q", partition_concurrency=self.partitions, on_conflict="always_update", **limits
         )
@@ -35,6 +37,7 @@ class Adapter(Contestant):
                 await asyncio.sleep(seconds)
 
         await asyncio.to_thread(self._launch, [])
+        await asyncio.to_thread(self._register)
         self.client = DBOSClient(
             system_database_url=self.url, system_database_pool_size=self.pool_size
         )
@@ -65,9 +68,11 @@ class Adapter(Contestant):
                 self.client.enqueue_in_transaction(connection, options, data)
 
     async def start(self, handler, concurrency, **setting):
+        """The settings are stored first, as a running queue takes seconds to shorten its polls."""
         self.handler = handler
+        await asyncio.to_thread(self._register, worker_concurrency=concurrency, **setting)
         await asyncio.to_thread(DBOS.destroy)
-        await asyncio.to_thread(self._launch, ["q"], worker_concurrency=concurrency, **setting)
+        await asyncio.to_thread(self._launch, ["q"])
 
     async def start_steps(self, jobs, steps, is_async):
         """Its workflows are called directly, which is quicker than through one of its queues."""
