@@ -3,7 +3,9 @@
 python -m benchmarks.paired [COMMIT] [--only WORD]
 
 A shared machine's speed drifts by a quarter within a minute. So each version has its own process and
-database on one server, and they take turns in short slices. The figure is the median ratio of neighbours.
+database on one server, and they take turns in short slices. A match's figure is the median ratio of
+neighbours. Two processes of the same code can differ by 5% for as long as they live, so there are several
+matches, each with new processes, and the versions take turns to be set up first.
 """
 
 import asyncio
@@ -126,24 +128,35 @@ def race(server, trees, workload, size, rounds):
     return [each[1:] for each in rates]  # The first slice warms up.
 
 
+def compare(server, now, before, workload, size, rounds, matches):
+    """The median rate of each tree, and the ratio in each match."""
+    news, olds, ratios = [], [], []
+    for match in range(matches):
+        order = -1 if match % 2 else 1
+        new, old = race(server, [now, before][::order], workload, size, rounds)[::order]
+        ratios.append(statistics.median(n / o for n, o in zip(new, old, strict=True)))
+        news += new
+        olds += old
+    return statistics.median(news), statistics.median(olds), ratios
+
+
 @click.command()
 @click.argument("commit", default="d613aa7")
 @click.option("--only", default="", help="Run the workloads whose title contains this.")
-@click.option("--rounds", default=40, show_default=True)
-def main(commit, only, rounds):
+@click.option("--matches", default=8, show_default=True)
+@click.option("--rounds", default=6, show_default=True, help="The slices of each, in a match.")
+def main(commit, only, matches, rounds):
     """Race this checkout against COMMIT, by default the last release."""
     settings = {"shared_buffers": "1GB", "max_wal_size": "8GB", "autovacuum": "off"}
     with tempfile.TemporaryDirectory() as earlier, LocalPostgres(settings=settings) as server:
         archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
-        click.echo(f"| Jobs/s | Now | {commit} | Ratio (quartiles) |\n|---|---|---|---|")
-        for title, (workload, size) in WORKLOADS.items():
+        click.echo(f"| Jobs/s | Now | {commit} | Ratio (range) |\n|---|---|---|---|")
+        for title, load in WORKLOADS.items():
             if only in title:
-                now, before = race(server, [ROOT.resolve(), earlier], workload, size, rounds)
-                ratios = [new / old for new, old in zip(now, before, strict=True)]
-                low, median, high = statistics.quantiles(ratios)
-                speeds = " | ".join(f"{statistics.median(each):,.0f}" for each in (now, before))
-                click.echo(f"| {title} | {speeds} | {median:.2f} ({low:.2f} to {high:.2f}) |")
+                new, old, ratios = compare(server, ROOT.resolve(), earlier, *load, rounds, matches)
+                ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+                click.echo(f"| {title} | {new:,.0f} | {old:,.0f} | {ratio} |")
 
 
 if __name__ == "__main__":
