@@ -30,6 +30,17 @@ def test_def_runs_in_a_thread_and_async_def_on_the_loop(app, queue):
         assert done.created_at <= done.started_at <= done.finished_at
 
 
+def test_no_def_handler_waits_for_a_thread_behind_those_that_block(app, queue):
+    blocking = 24
+    everyone = threading.Barrier(blocking, timeout=PROMPTLY)
+    app.worker({"quick": lambda job: None, "block": lambda job: everyone.wait()}, concurrency=40)
+    for quick_per_blocking in (0, 1, 5, 20):
+        names = (["quick"] * quick_per_blocking + ["block"]) * blocking
+        jobs = queue.add_bulk([NewJob(name, max_attempts=1) for name in names])
+        wait_for(lambda jobs=jobs: queue.get_job(jobs[-1].id).finished_at)
+        assert not everyone.broken
+
+
 def test_a_handler_sees_the_job_as_stored(app, queue):
     handler = Recorder(is_open=False)
     app.worker(handler)
