@@ -120,9 +120,9 @@ class AsyncPool:
         while self._needs_more:
             try:
                 self._open.add(connection := await self._connect())
-            except ConveyorError as error:
+            except Exception as error:
                 if not self._open:
-                    return self._end(error)
+                    return self._end(translate(error, self._schema, connected=False))
                 # A server that is full still serves the connections that we have.
                 await asyncio.sleep(_REST_IF_REFUSED)
             else:

@@ -1,3 +1,4 @@
+import asyncio
 import threading
 import time
 import traceback
@@ -8,6 +9,8 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict
 
 from conveyor_pg import (
+    AsyncQueue,
+    AsyncStore,
     ConveyorError,
     DatabaseUnavailable,
     Queue,
@@ -16,7 +19,7 @@ from conveyor_pg import (
     migrate,
 )
 from conveyor_pg.embedded import free_port
-from tests.support import changed, wait_for
+from tests.support import PROMPTLY, changed, wait_for
 
 
 def as_uri(url, scheme="postgresql", credentials=None):
@@ -156,3 +159,18 @@ def test_callers_that_wait_for_a_connection_all_learn_why_none_can_be_opened(syn
     with ThreadPoolExecutor(20) as threads:
         calls = [threads.submit(queue.add, "a") for _ in range(100)]
     assert all('"nowhere" does not exist' in str(call.exception()) for call in calls)
+
+
+def test_an_async_caller_learns_of_any_error_that_stops_a_connection_opening(url, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    async def add():
+        async with AsyncStore(lambda: url) as store, asyncio.timeout(PROMPTLY):
+            with monkeypatch.context() as patch:
+                patch.setattr(threading.Thread, "start", refuse)
+                with pytest.raises(DatabaseUnavailable, match="can't start new thread"):
+                    await AsyncQueue("q", store=store).add("a")
+            await AsyncQueue("q", store=store).add("a")
+
+    asyncio.run(add())
