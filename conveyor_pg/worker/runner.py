@@ -137,6 +137,8 @@ class Runner:
     async def release_all(self, cleanup_seconds: float) -> None:
         """Stops every handler and gives its jobs back, whether or not it has returned."""
         calls = self._slots.calls
+        if self._processes is None:
+            self._for_def.close()  # No handler may begin on a job that is given back.
         for call in calls:
             self.stop(call, "release")
         if self._processes is not None:

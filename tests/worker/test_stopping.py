@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from conveyor_pg import JobTimeout, Middleware, NewJob, Unrecoverable
+from conveyor_pg.worker.executors.thread import ThreadExecutor
 from tests.support import Recorder, stays, wait_for, wait_for_state
 
 
@@ -187,3 +188,23 @@ def test_its_job_is_still_rescued_if_its_process_is_stopped_or_killed(
     assert wait_for_state(queue, job, "completed", 60).stalls == 1
     process.kill()
     wait_for(lambda: not standby.is_running() or standby.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_a_def_handler_does_not_begin_after_its_job_is_released(sync_app, monkeypatch):
+    """Beside handlers that compute, a thread can wait seconds for its turn to take a call."""
+    threads, turn, serve = [], threading.Event(), ThreadExecutor._serve
+
+    def serve_late(executor):
+        threads.append(threading.current_thread())
+        turn.wait(60)
+        serve(executor)
+
+    monkeypatch.setattr(ThreadExecutor, "_serve", serve_late)
+    queue, handler = sync_app.queue(), Recorder()
+    worker, job = sync_app.worker(handler), queue.add("a")
+    wait_for(lambda: threads)
+    worker.close(0)
+    turn.set()
+    threads[0].join(20)
+    assert not handler.jobs
+    assert queue.get_job(job.id).state == "waiting"

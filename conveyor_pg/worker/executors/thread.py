@@ -42,6 +42,9 @@ class ThreadExecutor(BlockingExecutor):
                 self._wake_one()
 
     def close(self) -> None:
+        """A call that no thread has taken yet is never made."""
+        with self._lock:
+            self._waiting.clear()
         for _ in range(self._threads):
             self._wakeups.put(False)
 
