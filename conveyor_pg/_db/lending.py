@@ -75,6 +75,9 @@ class SharedConnection(DedicatedConnection):
             try:
                 if self.raw is None:
                     await self._borrow()
+                else:  # Each call renews the loan, so that others know it is worth waiting for.
+                    with self._stock.lock:
+                        self._stock.lent_at[self] = monotonic()
                 return await drivers.drive_async(op, self.execute)
             except DatabaseUnavailable:
                 with self._stock.lock:  # The others lead to the same server.
@@ -104,6 +107,7 @@ class SharedConnection(DedicatedConnection):
         self.close()
         with self._stock.lock:
             self._stock.users.discard(self)
+            self._stock.lent_at.pop(self, None)
             if not self._stock.users:
                 self._stock.close_idle()
 

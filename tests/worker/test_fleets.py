@@ -2,16 +2,17 @@
 
 import signal
 import threading
+import time
 
 import pytest
 
-from conveyor_pg import AsyncSteps, NewJob
+from conveyor_pg import AsyncSteps, NewJob, Snooze
 from conveyor_pg._db import drivers, lending
 from conveyor_pg._notify import listener, watch
 from conveyor_pg._ops import load_sql
 from conveyor_pg.worker.heartbeat import Heartbeat
 from conveyor_pg.worker.maintenance import rescuer, turns
-from tests.support import PROMPTLY, Recorder, count_sleep_locks, wait_for, wait_for_state
+from tests.support import PROMPTLY, Recorder, changed, count_sleep_locks, wait_for, wait_for_state
 
 HOLDER = "select worker_id from conveyor.chore_turns where chores ~ '^q .*]$'"
 DIE_WITH_A_JOB = """
@@ -221,3 +222,35 @@ def test_an_idle_process_holds_three_connections_and_a_slow_chore_delays_nothing
     wait_for_state(queue, queue.add("a"), "completed", PROMPTLY)
     wait_for(lambda: sql.value(last_beat) > before, PROMPTLY)
     console.rollback()
+
+
+def test_a_worker_that_never_rests_shares_the_last_connection_of_a_full_server(
+    new_role, sync_app, sql, monkeypatch
+):
+    monkeypatch.setattr(lending, "_WAIT_IF_REFUSED", 0.1)
+    sync_app.store.grant(role := new_role(), "worker")
+    sql(f"alter role {role} connection limit 3")
+    store = sync_app.new_store(changed(sync_app.url, user=role, password="secret"))
+    ran = []
+
+    async def for_ever(job):
+        ran.append(time.monotonic())
+        raise Snooze(0)
+
+    sync_app.worker(other := Recorder(), "other", store=store)
+    sync_app.worker(for_ever, store=store)
+    sync_app.queue().add("a")
+    wait_for(lambda: ran and ran[-1] - ran[0] > 0.4)
+    sync_app.queue("other").add("a")
+    wait_for(lambda: other.jobs, PROMPTLY)
+
+
+def test_a_store_forgets_a_worker_that_closes_while_it_is_busy(sync_app):
+    sync_app.worker(Recorder(), "other")
+    worker = sync_app.worker(handler := Recorder(is_open=False))
+    sync_app.queue().add("a")
+    wait_for(lambda: handler.jobs)
+    worker.close(0)
+    stock = lending._stocks[sync_app.store._database.endpoint]
+    with stock.lock:
+        assert stock.lent_at.keys() <= stock.users
