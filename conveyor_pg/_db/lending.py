@@ -62,6 +62,7 @@ class SharedConnection(DedicatedConnection):
         self.is_busy = False
         """A busy user does not wait its turn, and keeps its session until `rest`."""
         self._is_severed = False
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._stock = _stocks.setdefault(endpoint, _Stock())
         self._stock.users.add(self)
 
@@ -114,13 +115,23 @@ class SharedConnection(DedicatedConnection):
     async def _borrow(self) -> None:
         if self._is_stopping:
             raise asyncio.CancelledError
+        self._loop = asyncio.get_running_loop()
         if await self._wait_for_one(0 if self.is_busy else _QUICK_LOAN):
             return
         try:
             await self.connect()
         except DatabaseUnavailable:  # A server that is full still serves the sessions that we have.
+            self._recall_loans()
             if not await self._wait_for_one(_WAIT_IF_REFUSED, only_open=True):
                 raise
+
+    def _recall_loans(self) -> None:
+        """A busy user may make no call, and so hand nothing over, until ours has ended."""
+        with self._stock.lock:
+            keepers = [user for user in self._stock.lent_at if user.is_busy and user.raw]
+        for keeper in keepers:
+            if keeper._loop is not None:
+                call_on(keeper._loop, keeper.rest)
 
     async def _wait_for_one(self, patience: float, only_open: bool = False) -> bool:
         """Takes an idle connection. It waits while some loan is younger than `patience`."""

@@ -1,5 +1,6 @@
 """What a fleet of workers costs the server. Every worker here polls once a minute."""
 
+import asyncio
 import signal
 import threading
 import time
@@ -254,3 +255,25 @@ def test_a_store_forgets_a_worker_that_closes_while_it_is_busy(sync_app):
     stock = lending._stocks[sync_app.store._database.endpoint]
     with stock.lock:
         assert stock.lent_at.keys() <= stock.users
+
+
+def test_a_full_server_makes_a_busy_worker_give_up_a_connection_that_it_is_not_using(
+    new_role, sync_app, sql, monkeypatch
+):
+    """Its fetcher may be waiting for the other of its two connections, and so cannot rest."""
+    monkeypatch.setattr(lending, "_WAIT_IF_REFUSED", PROMPTLY)
+    sync_app.store.grant(role := new_role(), "worker")
+    sql(f"alter role {role} connection limit 1")
+    database = sync_app.new_store(changed(sync_app.url, user=role, password="secret"))._database
+
+    async def take_turns():
+        pair = [lending.SharedConnection(database.endpoint, database.schema, 20) for _ in "ab"]
+        try:
+            for connection in pair * 2:
+                connection.is_busy = True
+                await connection.check()
+        finally:
+            for connection in pair:
+                connection.leave()
+
+    asyncio.run(take_turns())
