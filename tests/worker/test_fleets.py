@@ -228,7 +228,6 @@ def test_an_idle_process_holds_three_connections_and_a_slow_chore_delays_nothing
 def test_a_worker_that_never_rests_shares_the_last_connection_of_a_full_server(
     new_role, sync_app, sql, monkeypatch
 ):
-    monkeypatch.setattr(lending, "_WAIT_IF_REFUSED", 0.1)
     sync_app.store.grant(role := new_role(), "worker")
     sql(f"alter role {role} connection limit 3")
     store = sync_app.new_store(changed(sync_app.url, user=role, password="secret"))
@@ -240,6 +239,7 @@ def test_a_worker_that_never_rests_shares_the_last_connection_of_a_full_server(
 
     sync_app.worker(other := Recorder(), "other", store=store)
     sync_app.worker(for_ever, store=store)
+    monkeypatch.setattr(lending, "_WAIT_IF_REFUSED", 0.1)
     sync_app.queue().add("a")
     wait_for(lambda: ran and ran[-1] - ran[0] > 0.4)
     sync_app.queue("other").add("a")
