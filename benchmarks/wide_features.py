@@ -449,6 +449,34 @@ def edit_one(url, size):
     return command(url, "jobs", "update", last.id, "--data", json.dumps(ANSWER))
 
 
+# Finding and mending. `wide` has the same calls in Python.
+
+
+def among_failed(url, size, request):
+    """One call that has to read or change every job."""
+    add(url, size, grouped=True)
+    fail = """update conveyor.jobs set state = 'failed', started_at = now(), finished_at = now(),
+              errors = jsonb_build_array(jsonb_build_object(
+                'attempt', 1, 'at', now(), 'type', 'Error' || mod(id, 7), 'message', data::text))"""
+    sql(url, fail)
+    settle(url)
+    return partial(dashboard(url), *request) if type(request) is tuple else command(url, *request)
+
+
+for title, (words, request) in {
+    "count by text": (["jobs", "count", "--text", "ŁÓDŹ"], ("api/count?text=%C5%81%C3%93D%C5%B9",)),
+    "failures": (["failures"], ("api/failures",)),
+    "retry all": (
+        ["jobs", "retry", "--queue", "q", "--yes"],
+        ("api/retry-jobs", {"queue_name": "q"}),
+    ),
+    "export": (["jobs", "export", "--format", "csv"], ("api/export?format=csv",)),
+    "run times": (["run-times"], ("api/run-times",)),
+}.items():
+    case(f"finding, {title}, command line", 5000, among_failed, request=words)
+    case(f"finding, {title}, dashboard", 5000, among_failed, request=request)
+
+
 def scale(url, title, factor):
     function, size = CASES[title]
     size = int(size * factor)

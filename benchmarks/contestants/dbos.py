@@ -17,7 +17,7 @@ class Adapter(Contestant):
 
     @staticmethod
     def settings(concurrency, distant):
-        return [{"polling_interval_sec": s, "pool_size": 20} for s in (0.001, 0.01, 0.1)]
+        return [{"polling_interval_sec": s, "pool_size": 20} for s in (0.01, 0.001, 0.1)]
 
     def _launch(self, queues):
         config = {"name": "bench", "system_database_url": self.url, "log_level": "ERROR"}
