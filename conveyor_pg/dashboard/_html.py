@@ -1,6 +1,7 @@
 """Rendering. Whatever a user wrote is escaped, and its control characters are spelt out."""
 
 import json
+import re
 from datetime import UTC, datetime, timedelta
 from typing import Any
 from urllib.parse import urlencode
@@ -14,12 +15,20 @@ from conveyor_pg._figures import count, short_time
 from conveyor_pg.values.target import Target
 
 _LONGEST_JSON = 20_000
+_LONGEST_WORD = 24
 
 
 def _finalize(value: object) -> object:
     if isinstance(value, str) and not isinstance(value, Markup):
         return printable(value, keep_lines=True)
     return "" if value is None else value
+
+
+def _breakable(name: str) -> Markup:
+    """A long name may wrap after a dot, a slash or an underscore, as it would after a hyphen."""
+    name = printable(name, keep_lines=True)
+    parts = re.split(r"(?<=[._/])(?=[^._/])", name) if len(name) > _LONGEST_WORD else [name]
+    return Markup("<wbr>").join(parts)
 
 
 def _moment(value: datetime) -> Markup:
@@ -81,6 +90,7 @@ _environment.filters |= {
     "compact": _compact,
     "span": span,
     "exact_span": exact_span,
+    "breakable": _breakable,
     "clock": _clock,
     "moment": _moment,
     "utc": _utc,

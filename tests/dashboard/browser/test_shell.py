@@ -76,6 +76,19 @@ def test_markup_is_inert_and_every_page_fits_a_dark_phone(visit, sync_app):
     assert not queue.is_paused(name)
 
 
+def test_on_a_phone_the_bulk_buttons_and_the_tallest_dialog_fit(visit, sync_app):
+    job = sync_app.queue().add("send")
+    page = visit(390)
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto(f"{page.home}jobs?job_name=send")
+    expect(page.get_by_role("button", name="Remove all")).to_be_in_viewport(ratio=1)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    page.goto(f"{page.home}job?id={job.id}")
+    page.get_by_role("button", name="Edit").click()
+    expect(page.get_by_role("dialog").locator(".preview")).not_to_be_empty()
+    expect(page.get_by_role("button", name="Save")).to_be_in_viewport(ratio=1)
+
+
 def test_a_page_on_another_port_cannot_use_the_signed_in_cookie(visit, sync_app):
     page = visit()
     with serving(Starlette(routes=[Mount("/", HTMLResponse("another site"))])) as other:
@@ -100,3 +113,16 @@ def test_on_a_laptop_the_top_bar_is_one_line_and_no_word_is_broken(visit, sync_a
         for width in (900, 1024, 1280, 1440):
             page.set_viewport_size({"width": width, "height": 720})
             assert page.evaluate(LAYOUT) == [True, True, []], (path, width)
+
+
+def test_long_python_names_wrap_and_push_no_button_off_a_small_laptop(visit, sync_app):
+    name = "billing.tasks.reconcile_subscription_invoices_with_ledger"
+    queue = sync_app.queue("customer_data_platform_exports")
+    sync_app.worker({name: print}, queue.name)
+    queue.cron("0 9 * * MON", name, tz="America/Argentina/Buenos_Aires")
+    queue.set_breaker(name)
+    page = visit(900)
+    for path in ("workers", "schedules", "limits"):
+        page.goto(page.home + path)
+        expect(page.locator("tbody")).to_contain_text(name)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 900, path
