@@ -36,6 +36,7 @@ class Pacing:
         self._cursor_expires_at = 0.0
         self._next_due = math.inf
         self._busy_until = 0.0
+        self._was_idle = False
         self._last_poll = 0.0
         self._began_at = 0.0
         self._cost_with_cursor, self._cost_from_head = math.inf, 0.0
@@ -75,6 +76,7 @@ class Pacing:
             # If another worker does them, nobody tells us when they are next due.
             self._next_due = min(self._next_due, now + CHORE_RECHECK)
         until, wants_notify = self._choose_rest(now, slots, fetched)
+        self._was_idle = wants_notify is True
         return Rest(min(until, self._next_due), wants_notify)
 
     def _time_the_cursor(self, now: float, cost: float) -> None:
@@ -95,6 +97,9 @@ class Pacing:
             self._last_poll = 0
         if len(claims) > 1 and fetched.throttled_for is None:
             self._busy_until = now + BUSY_PERIOD
+        if len(claims) == slots == 1 and self._was_idle:
+            # One job is no sign of a backlog, and to stop sleeping would cost two more fetches.
+            return now + self._poll_interval, None
         if len(claims) == slots:  # No slot is free, so the next event is a job that finishes.
             last, self._cursor = self._cursor, self._cursor_after(claims)
             if last is not None and self._cursor is not None and slots:

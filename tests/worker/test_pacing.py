@@ -30,6 +30,14 @@ def test_a_full_worker_spares_producers_the_notify_and_goes_on_from_its_last_job
     assert pacing.before_fetch(1.01) == B
 
 
+def test_an_idle_worker_with_one_slot_takes_a_lone_job_in_two_fetches(pacing):
+    fetch(pacing, 1, 1, [])
+    assert fetch(pacing, 2, 1, [A]) == (2 + POLL, None)
+    assert fetch(pacing, 2.01, 1, []) == (2.01 + POLL, True)
+    fetch(pacing, 3, 1, [B])
+    assert fetch(pacing, 3.01, 1, [C]) == (3.01 + POLL, False)
+
+
 def test_the_cursor_expires_however_busy_the_worker_is(pacing):
     fetch(pacing, 1, 1, [A])
     fetch(pacing, 1 + CURSOR_LIFETIME / 2, 1, [B])
