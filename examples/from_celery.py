@@ -1,4 +1,4 @@
-"""The shop in docs/from-celery.md, ported. Run it against a migrated database:
+"""The shop in docs/guides/from-celery.md, ported. Run it against a migrated database:
 
 python examples/from_celery.py
 """

@@ -1,4 +1,4 @@
-"""Writes docs/api.md from the public signatures and docstrings: `make reference`."""
+"""Writes docs/reference/api.md from the public signatures and docstrings: `make reference`."""
 
 import ast
 import importlib
@@ -12,7 +12,7 @@ from typing import get_args
 
 from conveyor_pg.values.status import Obstacle
 
-PAGE = Path(__file__).parent.parent / "docs/api.md"
+PAGE = Path(__file__).parent.parent / "docs/reference/api.md"
 INTRODUCTION = """\
 # Python reference
 
@@ -21,7 +21,7 @@ This page is the whole public API; anything else may change. It is made from the
 `AsyncStore`, `AsyncQueue`, `AsyncTask`, `AsyncDefinition`, `AsyncSteps`, `AsyncShards`, `AsyncWorker` and
 `AsyncWorkerGroup` have their twins' methods and arguments. Whatever waits on the database is awaited, or
 entered with `async with`. An async store, queue or task also has `.sync`, its twin.
-[Django](django.md) and [monitoring](monitoring.md) have their own pages.
+[Django](../guides/django.md) and [monitoring](../operations/monitoring.md) have their own pages.
 """
 SECTIONS = {
     "Stores and queues": "conveyor_pg: migrate Store Queue Task Definition Shards",
@@ -48,8 +48,8 @@ SECTIONS = {
 ALIASES = """\
 | In a signature | Means |
 |---|---|
-| `Duration` | A `timedelta`, a number of seconds, or [text](jobs.md#options) such as `"90s"`. |
-| `JobState` | One of the [states](jobs.md#a-job). |
+| `Duration` | A `timedelta`, a number of seconds, or [text](../guides/jobs.md#options) such as `"90s"`. |
+| `JobState` | One of the [states](../guides/jobs.md#a-job). |
 | `States` | A `JobState`, or several. |
 | `Handlers` | A function of the job, a mapping from names to such, or a list of tasks and definitions. |
 | `Calls` | A tuple of arguments, or a dict of them by name, for each job. |

@@ -1,4 +1,4 @@
-# Run this before each rollout, and wait for it to complete. See docs/deploying.md.
+# Run this before each rollout, and wait for it to complete. See docs/operations/deploying.md.
 apiVersion: batch/v1
 kind: Job
 metadata:

@@ -1,4 +1,4 @@
-"""A shop whose orders and jobs commit together. docs/django.md says how to run it."""
+"""A shop whose orders and jobs commit together. docs/guides/django.md says how to run it."""
 
 import os
 import sys

@@ -172,7 +172,7 @@ def test_the_manuals_index_spares_a_search_the_scan(sync_app, sql):
     queue = sync_app.queue()
     with pytest.raises(SearchTimeout):
         queue.get_jobs(data={"customer": 7}, timeout=0)
-    manual = (ROOT / "docs/finding.md").read_text().splitlines()
+    manual = (ROOT / "docs/guides/finding.md").read_text().splitlines()
     sql(next(line for line in manual if line.startswith("CREATE INDEX")))
     with sql.transaction():
         assert ids(queue.get_jobs(data={"customer": 7}, timeout=0, connection=sql)) == [7]

@@ -171,6 +171,6 @@ def test_without_django_tasks_a_worker_must_be_named(url):
 
 def test_the_manuals_code_is_the_examples():
     sources = {line.strip() for path in SHOP.rglob("*.py") for line in path.read_text().split("\n")}
-    page = (ROOT / "docs/django.md").read_text("utf-8")
+    page = (ROOT / "docs/guides/django.md").read_text("utf-8")
     blocks = re.findall(r"^```py\n# \S+\.py\n(.*?)^```", page, re.M | re.S)
     assert blocks and {line.strip() for line in "".join(blocks).split("\n")} <= sources

@@ -224,7 +224,7 @@ def test_the_alerts_and_the_manual_name_only_what_is_exported(sync_app):
         for name, selector in re.findall(r"conveyor_(\w+)(\{.*?\})?", rule["expr"]):
             matching = dict(re.findall(r'(\w+)="(\w+)"', selector))
             assert scrape(name, *labels, *re.findall(r"(\w+)!=", selector), **matching), rule
-    manual = (ROOT / "docs/monitoring.md").read_text("utf-8")
+    manual = (ROOT / "docs/operations/monitoring.md").read_text("utf-8")
     assert set(re.findall(r"^\| `(conveyor_\w+)`", manual, re.M)) == {
         re.sub(r"_(bucket|count|sum)$", "", sample.name)
         for sample in scrape.samples

@@ -297,7 +297,7 @@ def test_every_operation_and_argument_is_in_the_manual():
 
 
 def manual():
-    return (ROOT / "docs/dashboard.md").read_text("utf-8")
+    return (ROOT / "docs/operations/dashboard.md").read_text("utf-8")
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from examples import emails
 from tests.conftest import Sql
 from tests.support import CLI, ROOT, changed, environment, kill, wait_for
 
-GUIDE = (ROOT / "docs/deploying.md").read_text("utf-8")
+GUIDE = (ROOT / "docs/operations/deploying.md").read_text("utf-8")
 OBJECTS = {
     each["kind"]: each
     for path in (ROOT / "docker/kubernetes").glob("*.yaml")

@@ -14,7 +14,7 @@ from conveyor_pg.cli import main
 from scripts import reference
 from tests.support import ROOT, environment, run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -89,7 +89,7 @@ def test_the_example_that_was_ported_from_celery(url):
 @pytest.mark.slow
 def test_the_webhooks_example_shows_what_its_page_does(url):
     done = run([sys.executable, "examples/webhooks.py"], url)
-    [shown] = blocks(ROOT / "docs/groups.md", "console")
+    [shown] = blocks(ROOT / "docs/guides/groups.md", "console")
     figures = re.compile(r"after \d+|than [1-4] ")
     assert done.stderr == "" and figures.sub("", done.stdout) in figures.sub("", shown)
     flood_jobs_ahead = int(re.findall(r"after (\d+) of 2000", done.stdout)[0])
@@ -109,7 +109,7 @@ def test_links_lead_somewhere():
 
 
 def test_every_command_and_option_is_in_the_manual():
-    manual = (ROOT / "docs/cli.md").read_text("utf-8")
+    manual = (ROOT / "docs/reference/cli.md").read_text("utf-8")
 
     def check(group, prefix):
         for name, command in group.commands.items():

@@ -54,7 +54,9 @@ def installed(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.xdist_group("wheel")
 def test_plain_alembic_can_use_the_wheels_revisions(installed, empty_url, tmp_path):
-    [ini] = re.findall(r"```ini\n(.*?)```", (ROOT / "docs/upgrading.md").read_text("utf-8"), re.S)
+    [ini] = re.findall(
+        r"```ini\n(.*?)```", (ROOT / "docs/operations/upgrading.md").read_text("utf-8"), re.S
+    )
     (tmp_path / "alembic.ini").write_text(ini)
     python = installed / "python"
     where = run(

@@ -202,7 +202,7 @@ def test_so_can_an_async_one_across_event_loops(url):
 
 @pytest.mark.slow
 def test_the_manuals_tests_pass_with_the_fixtures_each_on_its_own_database(tmp_path, server_url):
-    manual = (ROOT / "docs/testing.md").read_text("utf-8")
+    manual = (ROOT / "docs/guides/testing.md").read_text("utf-8")
     for name, source in re.findall(r"```py\n# (\w+\.py)\n(.*?)```", manual, re.S):
         (tmp_path / name).write_text(source)
     (tmp_path / "test_isolation.py").write_text(

@@ -1,6 +1,6 @@
 -- Choosing and locking the next jobs, in (priority, id) order, at a cost that does not depend on
 -- how many jobs are held. Each scan orders by exactly one index's columns, and the caller turns
--- sorting off, so stale statistics cannot change a plan. docs/architecture.md has a diagram.
+-- sorting off, so stale statistics cannot change a plan. The architecture page has a diagram.
 
 -- The worker that is claiming, and what it may take.
 create type conveyor.claimant as (
