@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import itertools
+import os
 import re
 import textwrap
 from enum import Enum
@@ -21,7 +22,7 @@ This page is the whole public API; anything else may change. It is made from the
 `AsyncStore`, `AsyncQueue`, `AsyncTask`, `AsyncDefinition`, `AsyncSteps`, `AsyncShards`, `AsyncWorker` and
 `AsyncWorkerGroup` have their twins' methods and arguments. Whatever waits on the database is awaited, or
 entered with `async with`. An async store, queue or task also has `.sync`, its twin.
-[Django](../guides/django.md) and [monitoring](../operations/monitoring.md) have their own pages.
+[Django](django.md) and [monitoring](monitoring.md) have their own pages.
 """
 SECTIONS = {
     "Stores and queues": "conveyor_pg: migrate Store Queue Task Definition Shards",
@@ -48,8 +49,8 @@ SECTIONS = {
 ALIASES = """\
 | In a signature | Means |
 |---|---|
-| `Duration` | A `timedelta`, a number of seconds, or [text](../guides/jobs.md#options) such as `"90s"`. |
-| `JobState` | One of the [states](../guides/jobs.md#a-job). |
+| `Duration` | A `timedelta`, a number of seconds, or [text](jobs.md#options) such as `"90s"`. |
+| `JobState` | One of the [states](jobs.md#a-job). |
 | `States` | A `JobState`, or several. |
 | `Handlers` | A function of the job, a mapping from names to such, or a list of tasks and definitions. |
 | `Calls` | A tuple of arguments, or a dict of them by name, for each job. |
@@ -121,6 +122,12 @@ def describe(name, thing):
     return [*lines, prose(thing.__doc__), "", *listed, *([""] if listed else [])]
 
 
+def link_to_page(link):
+    """A docstring names a page of the manual without its folder."""
+    [found] = PAGE.parent.parent.rglob(link[1])
+    return f"]({os.path.relpath(found, PAGE.parent)}"
+
+
 def page():
     lines = [INTRODUCTION, ALIASES]
     for title, listing in SECTIONS.items():
@@ -131,7 +138,8 @@ def page():
     lines = [
         re.sub(r"Annotated\[(\w+), .*\]", r"\1", line).replace(" | UnsetType", "") for line in lines
     ]
-    return re.sub(rf"\b({'|'.join(PLAINER)})\b", lambda found: PLAINER[found[0]], "\n".join(lines))
+    text = re.sub(rf"\b({'|'.join(PLAINER)})\b", lambda found: PLAINER[found[0]], "\n".join(lines))
+    return re.sub(r"\]\(([\w-]+\.md)", link_to_page, text)
 
 
 if __name__ == "__main__":
