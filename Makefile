@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PI
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses $(PROCESSES) --dist loadgroup
 HAVE_SERVER := $(BIN)/python -c "import conveyor_pg.embedded as e; e.find_binaries()" 2>/dev/null
 
-.PHONY: demo test test-quick lint reference revision bench soak
+.PHONY: demo test test-quick lint docs reference revision bench soak
 .SECONDARY:
 
 demo: $(VENV)/core.stamp
@@ -25,6 +25,11 @@ lint: $(VENV)/lint.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# A broken link, or a page that the index lacks, is a warning, and so fails the build.
+docs: $(VENV)/docs.stamp
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs/site --doctree-dir .cache/doctrees . .cache/site
+	@echo "Open .cache/site/index.html"
 
 reference: $(VENV)/test.stamp
 	$(BIN)/python -m scripts.reference

@@ -130,8 +130,3 @@ def test_the_reference_is_current_and_has_every_public_name():
     for module in (conveyor_pg, dashboard, testing):
         for name in module.__all__:
             assert re.search(rf"### {name}\n|`{name}`", page), name
-
-
-def test_every_page_is_in_the_readme():
-    readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
