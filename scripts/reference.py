@@ -1,9 +1,10 @@
-"""Writes docs/api.md from the public signatures and docstrings: `make reference`."""
+"""Writes docs/reference/api.md from the public signatures and docstrings: `make reference`."""
 
 import ast
 import importlib
 import inspect
 import itertools
+import os
 import re
 import textwrap
 from enum import Enum
@@ -12,7 +13,7 @@ from typing import get_args
 
 from conveyor_pg.values.status import Obstacle
 
-PAGE = Path(__file__).parent.parent / "docs/api.md"
+PAGE = Path(__file__).parent.parent / "docs/reference/api.md"
 INTRODUCTION = """\
 # Python reference
 
@@ -121,6 +122,12 @@ def describe(name, thing):
     return [*lines, prose(thing.__doc__), "", *listed, *([""] if listed else [])]
 
 
+def link_to_page(link):
+    """A docstring names a page of the manual without its folder."""
+    [found] = PAGE.parent.parent.rglob(link[1])
+    return f"]({os.path.relpath(found, PAGE.parent)}"
+
+
 def page():
     lines = [INTRODUCTION, ALIASES]
     for title, listing in SECTIONS.items():
@@ -131,7 +138,8 @@ def page():
     lines = [
         re.sub(r"Annotated\[(\w+), .*\]", r"\1", line).replace(" | UnsetType", "") for line in lines
     ]
-    return re.sub(rf"\b({'|'.join(PLAINER)})\b", lambda found: PLAINER[found[0]], "\n".join(lines))
+    text = re.sub(rf"\b({'|'.join(PLAINER)})\b", lambda found: PLAINER[found[0]], "\n".join(lines))
+    return re.sub(r"\]\(([\w-]+\.md)", link_to_page, text)
 
 
 if __name__ == "__main__":
