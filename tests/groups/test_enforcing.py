@@ -193,6 +193,19 @@ def test_a_groups_canaries_wait_for_room_under_a_names_limit(sync_app, queue):
     wait_for(lambda: sorted(recorder.ids) == sorted(passed))
 
 
+def test_a_canary_that_is_debounced_into_a_paused_group_is_held_there(sync_app, queue):
+    key = {"dedup_key": "k", "dedup_scope": "queue", "dedup_replace": True}
+    job = queue.add("job", group="a", **key)
+    fill(queue, "b", 1, "other")
+    queue.pause("job")
+    queue.pause(group="b")
+    assert queue.canary(1, "job") == [job.id]
+    assert queue.add("job", group="b", **key).id == job.id
+    assert drained(sync_app) == []
+    queue.resume(group="b")
+    assert job.id in [each.id for each in drained(sync_app)]
+
+
 def test_room_in_a_group_goes_to_its_best_job_whichever_worker_runs_it(sync_app, queue):
     fill(queue, "a", 3, "x", priority=5)
     queue.set_group_limit(concurrency=1)

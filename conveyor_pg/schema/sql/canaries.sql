@@ -8,7 +8,7 @@ create table conveyor.canaries (
   pause_name  text collate "C" not null,
   pause_hold  text collate "C" not null,
   pause_group text collate "C" not null default '__all__',
-  group_name  text collate "C"  -- the job's own
+  group_name  text collate "C"  -- the job's own, when it was given the pass
 );
 create index canaries_by_pause on conveyor.canaries (pause_queue, pause_name, pause_hold, pause_group);
 create index canaries_by_group on conveyor.canaries (queue_name, group_name);
@@ -41,11 +41,13 @@ returns boolean language sql stable
     select from conveyor.pauses_covering(queue, name) p
     where (p.queue_name, p.job_name, p.hold) <> (pause_queue, pause_name, pause_hold));
 
--- Whether no pause but the pass's own holds its job, which has this name.
-create function conveyor.pass_frees(pass conveyor.canaries, name text) returns boolean language plpgsql stable as $$
+-- Whether no pause but the pass's own holds its job. The caller gives the job's name and group as they are
+-- now, since a debounce may have changed them.
+create function conveyor.pass_frees(pass conveyor.canaries, name text, its_group text) returns boolean
+language plpgsql stable as $$
 begin
   return not exists (
-    select from conveyor.pauses_holding(pass.queue_name, name, pass.group_name) p
+    select from conveyor.pauses_holding(pass.queue_name, name, its_group) p
     where (p.queue_name, p.job_name, p.hold, p.group_name)
        <> (pass.pause_queue, pass.pause_name, pass.pause_hold, pass.pause_group));
 end $$;
@@ -120,7 +122,7 @@ begin
       select id, name, priority, attempt, group_name, ordered,
              (id, queue, pause.queue_name, pause.job_name, pause.hold, its_group, group_name)::conveyor.canaries as pass
       from conveyor.jobs where id = near_id and (state = 'waiting' and not conveyor.is_expired(state, expires_at)) is true offset 0) j
-    where conveyor.pass_frees(pass, name)
+    where conveyor.pass_frees(pass, name, j.group_name)
       and (not ordered or id = (select head.id from conveyor.ordered_head(queue, j.group_name) head))
       and not exists (select from conveyor.canaries where job_id = j.id offset 0)
     order by attempt, priority, row_number() over (partition by group_name order by attempt, priority, id), id

@@ -132,7 +132,7 @@ begin
     select job.* from (select * from conveyor.canaries where queue_name = queue limit reach) pass, lateral (
       select id, name::text, group_name::text from conveyor.jobs
       where id = pass.job_id and (state = 'waiting' and not conveyor.is_expired(state, expires_at)
-                                  and conveyor.pass_frees(pass, name)) is true offset 0) job;
+                                  and conveyor.pass_frees(pass, name, group_name)) is true offset 0) job;
   if conveyor.is_held(queue, '__all__') then
     return;
   end if;

@@ -218,7 +218,7 @@ begin
       select j.ctid from conveyor.jobs j, lateral (
         select from conveyor.canaries where job_id = j.id for update skip locked) still_issued
       where id = (canary.pass).job_id and (
-        is_allowed and state = 'waiting' and conveyor.pass_frees(canary.pass, name)
+        is_allowed and state = 'waiting' and conveyor.pass_frees(canary.pass, name, j.group_name)
         and (not ordered or id = (select id from conveyor.ordered_head(who.queue, j.group_name)))) is true),
       array[canary.group_name], gates);
     wait := least(wait, one.wait);
