@@ -193,6 +193,24 @@ def test_a_groups_canaries_wait_for_room_under_a_names_limit(sync_app, queue):
     wait_for(lambda: sorted(recorder.ids) == sorted(passed))
 
 
+def test_a_canary_whose_group_is_locked_for_a_moment_still_starts(sync_app, sql, console, queue):
+    """The lock goes after the claim has stepped over the canary, and before it reads the line."""
+    fill(queue, "ab", 1)
+    queue.pause(group="a")
+    [canary] = queue.canary(1, group="a")
+    sql("delete from conveyor.group_checks")  # The group has a ticket already.
+    sql("""create function stall() returns trigger language plpgsql as
+           'begin perform pg_advisory_xact_lock(1); return null; end';
+           create trigger stall after update on conveyor.jobs execute function stall()""")
+    console("select pg_advisory_xact_lock(conveyor.group_lock_key('q', 'a'))")
+    console("select pg_advisory_xact_lock(1)")
+    sync_app.worker(recorder := Recorder(), concurrency=9)
+    is_stalled = "select from pg_stat_activity where %s = any (pg_blocking_pids(pid))"
+    wait_for(lambda: sql(is_stalled, console.info.backend_pid))
+    console.commit()
+    wait_for(lambda: canary in recorder.ids, PROMPTLY)
+
+
 def test_a_canary_that_is_debounced_into_a_paused_group_is_held_there(sync_app, queue):
     key = {"dedup_key": "k", "dedup_scope": "queue", "dedup_replace": True}
     job = queue.add("job", group="a", **key)

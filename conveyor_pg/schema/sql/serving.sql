@@ -206,6 +206,8 @@ begin
     exit when started = free or '__all__' = any (full_names);
     continue when canary.name = any (full_names);
     if not pg_try_advisory_xact_lock(conveyor.group_lock_key(who.queue, canary.group_name)) then
+      -- This claim may yet get the lock and drop a paused group's tickets, and then none would come here again.
+      perform conveyor.recheck_groups(who.queue, canary.group_name);
       wait := 0;
       continue;
     end if;
