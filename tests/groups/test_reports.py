@@ -163,6 +163,14 @@ def test_many_groups_make_no_long_report_and_no_series(operator, sync_app, sql, 
     assert registry.get_sample_value("conveyor_groups_held_by_failure", {"queue": "q"}) == 1
 
 
+def test_explain_says_that_release_0_1_takes_no_job_with_steps(operator, sync_app, sql):
+    job = sync_app.queue().add("a")
+    sql("update conveyor.jobs set has_steps = true, min_revision = 2")
+    sql(LEASE, "old", 1)
+    answer = operator.explain(job.id)
+    assert answer.obstacles == ["no-worker"] and "has had steps" in answer.text
+
+
 def test_explain_names_what_the_group_waits_for(operator, sync_app, sql):
     def says(job, obstacles, *phrases):
         answer = operator.explain(job.id)

@@ -48,7 +48,7 @@ declare
   is_suspended boolean;
 begin
   select id, queue_name, name, state, attempt, worker_id, run_at, failure_cause, superseded_by,
-         is_key_shared, group_name, expires_at into job
+         is_key_shared, group_name, expires_at, min_revision into job
   from conveyor.jobs where id = job_id;
   if not found then
     raise no_data_found using message = format(
@@ -128,18 +128,21 @@ begin
     where job.state = 'delayed' and job.run_at > statement_timestamp() and not is_suspended;
   is_blocked := is_blocked or is_suspended or found;
 
-  -- A worker of release 0.1 takes no job that has a group or expires.
+  -- A worker of release 0.1 takes no job that has a group, expires or has steps.
   select string_agg(id, ', ') filter (where is_able) as ids, string_agg(id, ', ') filter (where not is_able) as outdated,
          array_agg(id) filter (where is_able and not paused) as unpaused,
          sum(concurrency) filter (where is_able and not paused) as slots into able
-  from (select worker_id, job.group_name is null and job.expires_at is null or revision > 1 as is_able from conveyor.served_queues
+  from (select worker_id, job.group_name is null and job.min_revision is null or revision > 1 as is_able
+        from conveyor.served_queues
         where queue_name = job.queue_name and (job_names is null or job.name = any (job_names))) takers,
        lateral (select id, paused, concurrency from conveyor.workers where id = worker_id offset 0) w;
   if able.ids is null then
     return query select 'no-worker', case when able.outdated is null
       then format('No live worker of this queue takes %s.', to_json(job.name))
       else format('Every worker that takes %s is of release 0.1, which takes no job that %s. Upgrade %s.',
-                  to_json(job.name), case when job.group_name is null then 'expires' else 'has a group' end, able.outdated) end;
+                  to_json(job.name),
+                  case when job.group_name is not null then 'has a group' when job.expires_at is not null then 'expires'
+                       else 'has had steps or an expiry' end, able.outdated) end;
   elsif able.slots is null then
     return query select 'workers-paused', format('Every worker that takes it is paused: %s.', able.ids);
   elsif not is_blocked then
