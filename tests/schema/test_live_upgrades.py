@@ -201,9 +201,11 @@ def test_a_superusers_upgrade_leaves_everything_with_its_owner(new_role, server_
 
 
 @pytest.mark.slow
-def test_a_downgrade_keeps_jobs_and_loses_data_only_when_forced(url, sql):
+def test_a_downgrade_keeps_jobs_and_loses_data_only_when_forced(sync_app, url, sql):
+    sync_app.queue().every("1h", "a", group="acme")
     sql("insert into conveyor.jobs (queue_name, name, min_revision) values ('q', 'a', 2)")
     assert "would lose data: 1 jobs" in (done := downgrade(url)).stdout + done.stderr
+    assert "1 schedules whose jobs expire or have a group" in done.stdout + done.stderr
     assert revision_of(sql) == REVISION
     assert downgrade(url, "0001", "-x", "force=true").returncode == 0
     assert revision_of(sql) == "0001" and sql("select name from conveyor.jobs") == [("a",)]

@@ -4,7 +4,8 @@ declare
   lost constant text := concat_ws(', ',
     (select nullif(count(*), 0) || ' jobs with options that 0.1 lacks' from conveyor.jobs
      where min_revision is not null or group_name is not null),
-    (select nullif(count(*), 0) || ' schedules whose jobs expire' from conveyor.schedules where job ? 'expires'),
+    (select nullif(count(*), 0) || ' schedules whose jobs expire or have a group' from conveyor.schedules
+     where job ?| '{expires,groups}'),
     (select nullif(count(*), 0) || ' links of chains' from conveyor.jobs where on_child_failure ^@ 'pass ' and state <> 'completed'),
     (select nullif(count(*), 0) || ' steps and signals' from conveyor.steps),
     (select nullif(count(*), 0) || ' pauses of groups' from conveyor.paused_groups),
