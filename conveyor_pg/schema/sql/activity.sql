@@ -138,7 +138,7 @@ create function conveyor.count_activity(queue text, job_name text, since timesta
 returns table (came timestamptz, went timestamptz, finished timestamptz, outcome text, jobs bigint)
 language plpgsql stable set enable_seqscan = off set jit = off set plan_cache_mode = force_custom_plan as $$
 declare
-  queues constant text[] := case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end;
+  queues constant text[] := conveyor.queues_of(queue);
 begin
   return query
     select date_bin(step, greatest(created_at, run_at, since), since), null::timestamptz, null::timestamptz,

@@ -9,9 +9,6 @@ begin
   return array(select id from conveyor.jobs j where id = any (ids) and conveyor.job_matches(j, filter) is true);
 end $$;
 
-create function conveyor.common_ids(ids bigint[], others bigint[]) returns bigint[] language sql immutable
-  return case when ids = others then ids else array(select unnest(ids) intersect select unnest(others)) end;
-
 -- The jobs that an action on `ids` would change, with their descendants. It would also lock `above`, and the keys of `keyed`.
 create function conveyor.reach_of(
   action text, ids bigint[], states text[], out reached bigint[], out keyed bigint[], out above bigint[]

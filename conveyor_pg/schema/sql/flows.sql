@@ -59,8 +59,8 @@ begin
           lateral (select id from conveyor.jobs where parent_id = parent and state = wanted limit 1) child limit 1);
 end $$;
 
-create function conveyor.has_unfinished_child(parent bigint) returns boolean language sql stable
-  return conveyor.child_in(parent, '{waiting,active,waiting-children,delayed}') is not null;
+create function conveyor.unfinished_child(parent bigint) returns bigint language sql stable
+  return conveyor.child_in(parent, '{waiting,active,waiting-children,delayed}');
 
 create function conveyor.fails_with_child(on_child_failure text) returns boolean language sql immutable
   return on_child_failure not in ('ignore', 'steps');
@@ -68,7 +68,7 @@ create function conveyor.fails_with_child(on_child_failure text) returns boolean
 -- Whether a job that is in waiting-children must stay there for its children.
 create function conveyor.must_wait_for_children(parent bigint, on_child_failure text) returns boolean language sql stable
   return case on_child_failure when 'steps' then conveyor.awaits_only_children(parent)
-                               else conveyor.has_unfinished_child(parent) end;
+                               else conveyor.unfinished_child(parent) is not null end;
 
 -- A child that a parent has failed for. It runs as its owner, so that any role can have a job explained.
 create function conveyor.child_to_blame(parent bigint) returns bigint language plpgsql stable

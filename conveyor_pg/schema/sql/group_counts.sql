@@ -116,7 +116,7 @@ begin
       where (queue_name, stage, group_name) = (each_queue, each_stage, wanted)
         and (conveyor.name_covers(job_name, each_queue, name) and not conveyor.is_expired(state, expires_at)
              and (is_active or state = 'waiting' or state = 'delayed' and run_at <= statement_timestamp())) is true) end)
-    from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) each_queue,
+    from unnest(conveyor.queues_of(queue)) each_queue,
          unnest(case when is_active then '{active,ordered}' else '{waiting,delayed,ordered}' end::text[]) each_stage);
 end $$;
 

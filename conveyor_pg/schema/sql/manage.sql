@@ -14,8 +14,8 @@ set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
   select array_agg(id) from tree
 $$;
 
-create function conveyor.count_common(ids bigint[], others bigint[]) returns integer language sql immutable
-  return (select count(*) from (select unnest(ids) intersect select unnest(others)) common);
+create function conveyor.common_ids(ids bigint[], others bigint[]) returns bigint[] language sql immutable
+  return case when ids = others then ids else array(select unnest(ids) intersect select unnest(others)) end;
 
 -- Takes every lock that a change needs, in the order of an add: the keys of the jobs in `keyed`, and
 -- then rows by id. A transaction of several adds has no order, so this also lets go of all that it has
@@ -82,7 +82,7 @@ begin
           except select unnest(reached)) missed (id)
     having count(*) > 0;
   end if;
-  return conveyor.count_common(ids, changed);
+  return cardinality(conveyor.common_ids(ids, changed));
 end $$;
 
 -- Whether a parent is running, or has steps that would read its children's results in a replay.
@@ -189,7 +189,7 @@ begin
 end $$;
 
 create function conveyor.restart_jobs(ids bigint[]) returns integer language sql as $$
-  select conveyor.count_common(ids, conveyor.restart_with_flows(ids))
+  select cardinality(conveyor.common_ids(ids, conveyor.restart_with_flows(ids)))
 $$;
 
 -- For consoles: select conveyor.retry_jobs('emails', 'send-email');
@@ -258,11 +258,12 @@ begin
   return coalesce(reached, '{}');
 end $$;
 
+-- Only release 0.1 calls these two.
 create function conveyor.remove_jobs(ids bigint[], states text[], if_finished boolean) returns integer language sql as $$
-  select conveyor.count_common(
-    ids, conveyor.remove_with_flows(ids, states, case when if_finished then 'clean' else 'remove' end))
+  select cardinality(conveyor.common_ids(
+    ids, conveyor.remove_with_flows(ids, states, case when if_finished then 'clean' else 'remove' end)))
 $$;
 
 create function conveyor.purge_jobs(ids bigint[]) returns integer language sql as $$
-  select conveyor.count_common(ids, conveyor.remove_with_flows(ids, '{waiting,delayed,waiting-children}', 'purge'))
+  select cardinality(conveyor.common_ids(ids, conveyor.remove_with_flows(ids, '{waiting,delayed,waiting-children}', 'purge')))
 $$;

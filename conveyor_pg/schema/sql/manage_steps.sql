@@ -96,7 +96,7 @@ declare
   changed constant bigint[] := conveyor.restart_with_flows(ids, with_completed);
   below constant bigint[] := conveyor.with_descendants(ids);
 begin
-  perform conveyor.forget_steps(array(select unnest(changed) intersect select unnest(below)));
+  perform conveyor.forget_steps(conveyor.common_ids(changed, below));
   return changed || array(select unnest(below) except select unnest(conveyor.with_descendants(ids)));
 end $$;
 

@@ -42,6 +42,10 @@ language sql stable rows 10 set enable_seqscan = off set enable_sort = off set j
   union select queue from served where queue <> ''
 $$;
 
+-- The queues that a target means: its own, or with '__all__' every one that is known.
+create function conveyor.queues_of(queue text) returns text[] language sql stable
+  return case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end;
+
 create function conveyor.known_names(queue text) returns setof text
 language sql stable set enable_sort = off set jit = off as $$
   select name from conveyor.waiting_heads(queue)
@@ -90,8 +94,7 @@ begin
     end if;
   end if;
   if unknown is null and job_name <> '__all__' then
-    known := array(select conveyor.known_names(q) from unnest(
-      case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) q);
+    known := array(select conveyor.known_names(q) from unnest(conveyor.queues_of(queue)) q);
     if job_name <> all (known) then
       unknown := job_name;
       subject := conveyor.describe_target(queue, job_name);
@@ -129,13 +132,12 @@ create function conveyor.warn_if_unknown_group(what text, queue text, job_name t
 language plpgsql set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
 set plan_cache_mode = force_generic_plan as $$
 declare
-  queues text[] := array[queue];
+  queues text[];
 begin
   if nullif(current_setting('conveyor_pg.unknown_groups', true), '')::integer >= 20 then
     return;
-  elsif queue = '__all__' then
-    queues := array(select conveyor.known_queues());
   end if;
+  queues := conveyor.queues_of(queue);
   if given in (select conveyor.groups_near(q, given, 1) from unnest(queues) q) then
     if job_name = '__all__' or conveyor.has_job_named(queue, job_name) then
       return;

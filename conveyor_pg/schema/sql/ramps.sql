@@ -61,8 +61,7 @@ begin
     raise check_violation using message = 'a ramp must last longer than zero';
   end if;
   insert into conveyor.ramps (queue_name, job_name, duration, group_name)
-  select q, name, length, wanted_group
-  from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) q
+  select q, name, length, wanted_group from unnest(conveyor.queues_of(queue)) q
   on conflict (queue_name, group_name, job_name) do update set duration = excluded.duration, started_at = null;
   perform conveyor.record('ramp', queue, name, 'over ' || date_part('epoch', length) || ' s',
                           nullif(wanted_group, '__all__'));

@@ -8,7 +8,7 @@
 create function conveyor.have_finished(parent bigint, children bigint[]) returns boolean language plpgsql stable
 set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
-  unfinished constant bigint := conveyor.child_in(parent, '{waiting,active,waiting-children,delayed}');
+  unfinished constant bigint := conveyor.unfinished_child(parent);
 begin
   if unfinished is null or unfinished = any (children) then
     return unfinished is null;
