@@ -64,8 +64,9 @@ end $$;
 
 -- How many groups other than this one may have work at a priority or a better one, among the first
 -- thousand tickets. It runs as its owner, since tickets are private.
-create function conveyor.count_rivals(queue text, own_group text, worst_priority integer, out groups bigint, out has_more boolean)
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+create function conveyor.count_other_groups(
+  queue text, own_group text, worst_priority integer, out groups bigint, out has_more boolean
+) language plpgsql stable security definer set search_path = pg_catalog, pg_temp
 set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
 declare
   most constant integer := 1000;

@@ -7,7 +7,7 @@ declare
   job record;
   takers record;
   busy record;
-  rivals record;
+  others record;
   ahead integer;
 begin
   select id, queue_name, name, priority, group_name, ordered, expires_at into job from conveyor.jobs where id = job_id;
@@ -29,7 +29,7 @@ begin
   from (select distinct queue_name from conveyor.served_queues where worker_id = any (workers)) queues (served), lateral (
     select count(*) from conveyor.jobs where state = 'active' and queue_name = served and worker_id in (select unnest(workers))
   ) counted (jobs);
-  select * into rivals from conveyor.count_rivals(job.queue_name, job.group_name, job.priority);
+  select * into others from conveyor.count_other_groups(job.queue_name, job.group_name, job.priority);
   if job.group_name is null then
     -- By name, and up to a bound, so that a held backlog is neither counted nor walked.
     select count(*) into ahead from (
@@ -46,10 +46,10 @@ begin
   return query select 'waiting-its-turn', concat(
     'It is waiting its turn: ',
     case when takers.are_lifo then 'newer jobs go first' else concat(ahead, case ahead when most then ' or more' end, ' ahead of it') end,
-    case when job.group_name is not null then ' in its group' when rivals.groups > 0 and not takers.are_lifo then ' with no group' end,
-    case when rivals.groups > 0 then concat(
-      ', ', rivals.groups, case when rivals.has_more then ' or more' end,
-      case when rivals.groups = 1 and not rivals.has_more then ' other group' else ' other groups' end, ' taking turns') end,
+    case when job.group_name is not null then ' in its group' when others.groups > 0 and not takers.are_lifo then ' with no group' end,
+    case when others.groups > 0 then concat(
+      ', ', others.groups, case when others.has_more then ' or more' end,
+      case when others.groups = 1 and not others.has_more then ' other group' else ' other groups' end, ' taking turns') end,
     format(case when takers.have_batches then ', and %s jobs running in %s slots' else ', and %s of %s slots busy' end, busy.jobs, slots),
     case when busy.elsewhere > 0 then format(' (%s for other queues)', busy.elsewhere) end, '.');
 end $$;

@@ -3,11 +3,15 @@
 --
 -- It locks job rows, then the pause table, then the barrier, and waits for none of them.
 --
+-- fetch_several.sql takes the same steps for several queues, and a change here belongs there too. They are
+-- apart so that a worker of one queue does not pay for its loops and its JSON.
+--
 -- Release 0.1 decodes the reply strictly, and may still be running. So only a caller that gives
 -- `runs_groups` gets the reply's last four elements.
 
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon". `filled` is how many slots those
 -- jobs fill. It may complete jobs too, if it is given any. Only then is `all_recorded` not null.
+-- `may_leave_room` says that a limit or a group may have room which this worker has not used.
 create function conveyor.claim_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint, skips_last_stalls boolean,
   inout ticket_cursor float8[] default null, reach bigint default null,
@@ -151,7 +155,8 @@ begin
           where queue_name = queue order by due_at limit 1);
 end $$;
 
--- `runs_groups` is true once the worker has claimed a job that has a group.
+-- Returns the reply, a JSON array whose elements are the fields of the class Fetched in _ops/claim.
+-- `runs_groups` is true once one of the worker's claims has found tickets, and null for release 0.1.
 create function conveyor.settle_and_claim(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
   completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,

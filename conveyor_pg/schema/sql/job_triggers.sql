@@ -10,7 +10,8 @@ create unlogged table conveyor.watchers (
 );
 comment on table conveyor.watchers is 'conveyor-pg: private; subscribers to lifecycle events';
 
--- Whether a new job's id is the lowest of this statement so far. The setting has that id, negated while it is the only one.
+-- Whether a new job's id is the lowest of its statement so far, so that the trigger below must fire for it.
+-- A setting remembers that id. It is negative while there is only one such job, which allows a shortcut.
 create function conveyor.opens_insert(id bigint) returns boolean language plpgsql as $$
 declare
   lowest constant bigint := nullif(current_setting('conveyor_pg.lowest_id', true), '')::bigint;
@@ -30,7 +31,7 @@ security definer set search_path = pg_catalog, pg_temp
 set enable_seqscan = off set enable_sort = off set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
   is_alone constant boolean := current_setting('conveyor_pg.lowest_id') like '-%';
-  forgotten constant text := set_config('conveyor_pg.lowest_id', '', true);
+  forgotten constant text := set_config('conveyor_pg.lowest_id', '', true);  -- cheaper than PERFORM
   has_expiries boolean;
 begin
   if is_alone and new.expires_at is null and new.state = 'waiting' and new.group_name::conveyor.label is not null then

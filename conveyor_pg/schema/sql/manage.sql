@@ -63,7 +63,7 @@ declare
   reached constant bigint[] := conveyor.unfinished_among(conveyor.with_descendants(conveyor.unfinished_among(ids)));
   changed bigint[];
   stepping bigint[];
-  asked integer;
+  asked integer;  -- It is counted only so that the notifications are sent.
 begin
   perform conveyor.lock_jobs(reached);
   with cancelled as (

@@ -14,8 +14,10 @@ begin
     least(cap, greatest(base, base * 2 ^ least(greatest(attempt, 1) - 1, 60) * (0.8 + 0.4 * random()))));
 end $$;
 
--- Records every ending but completion, which is in start.sql: a retry, a final failure, or a job given back with its attempt unspent. If
--- someone has asked to cancel the job, any of those cancels it. An error that names `steps` is their ChildFailed.
+-- Records a retry, a final failure, or a job given back with its attempt unspent. Completions are in start.sql.
+-- If someone has asked to cancel the job, any of those cancels it. Returns whether every one was recorded.
+--
+-- An error with the key `steps` is the ChildFailed of those steps, which spends no attempt.
 create function conveyor.return_jobs(worker text, outcomes jsonb) returns boolean
 language plpgsql as $$
 declare

@@ -46,7 +46,8 @@ begin
 end $$;
 
 -- Whether a group has a better job than this worker's, which only a rival can start. The last of the group's
--- room is then left to it, or else the worker whose jobs end would refill that room for ever.
+-- room is then left to it, or else the worker whose jobs end would refill that room for ever. This does for a
+-- group's limit what share_room does for a queue's, but writes no note, as there may be a million groups.
 create function conveyor.owes_rival(who conveyor.claimant, wanted text, own_priority integer, own_id bigint)
 returns boolean language plpgsql as $$
 begin
@@ -77,17 +78,19 @@ declare
   further constant float8 := least(10, greatest(1, 8 * (back - since)));
   gates conveyor.gate[];
   gate conveyor.gate;
-  -- These run beside `gates`. A group's own gate is at its place, and the others are found by their keys.
-  allowed integer[];
-  room integer[];
-  keys text[];
+  allowed integer[];  -- for each gate, how many jobs it allowed when this call began
+  room integer[];     -- for each gate, how many of those are left
+  -- The groups' own gates come first, each at its group's place. The rest are found by their keys.
   own_count integer := 0;
+  keys text[];
+  -- The positions in `gates` of those that bind the job at hand.
   of_group integer;
   of_name integer;
   of_lane integer;
+  binding integer;
   job record;
-  place bigint := 0;
-  given integer;
+  place bigint := 0;  -- of that job's group in `groups`
+  given integer;      -- how many jobs that group has had in this turn
   next_turn float8;
   chosen tid[] := '{}';
   chosen_groups text[] := '{}';
@@ -114,7 +117,7 @@ begin
   end if;
 
   for job in select * from conveyor.redeem_tickets(who, groups, level, since, back, share) loop
-    if job.id is null then
+    if job.id is null then  -- The lane is held up by something that will end by itself.
       to_check := to_check || groups[job.place];
       check_times := check_times || job.paused_until;
       continue;
@@ -142,6 +145,7 @@ begin
         to_check := to_check || groups[place];  -- in case the rival goes away
         check_times := check_times || (clock_timestamp() + '1 s');
       end if;
+      -- A lane that was full already gets no ticket. Whatever makes room will issue one.
       continue when allowed[of_group] = 0 or allowed[of_lane] = 0;
     end if;
     if given < share and free > 0 and job.may_start
@@ -151,8 +155,8 @@ begin
       given := given + 1;
       free := free - 1;
       if gates is not null then
-        foreach of_lane in array array_remove(array[of_group, of_name, of_lane], null) loop
-          room[of_lane] := room[of_lane] - 1;
+        foreach binding in array array_remove(array[of_group, of_name, of_lane], null) loop
+          room[binding] := room[binding] - 1;
         end loop;
       end if;
     else

@@ -19,7 +19,7 @@ create table conveyor.steps (
 ) with (autovacuum_vacuum_scale_factor = 0.05, autovacuum_vacuum_threshold = 10000, vacuum_truncate = off);
 comment on table conveyor.steps is 'conveyor-pg: the steps and signals of jobs, until those jobs are deleted';
 
--- As in _ops/steps. `place` is its position in the call.
+-- The class Request in _ops/steps explains these fields.
 create type conveyor.step_request as (
   place integer, id bigint, claim bigint, kind text collate "C", name text collate "C", result json, seconds float8,
   writes boolean, loads boolean, pausable boolean
@@ -58,8 +58,8 @@ declare
     select r from json_populate_recordset(null::conveyor.step_request, given) r);
   can_read_pauses boolean := true;
   owned conveyor.step_request[];
-  unmarked bigint[];
-  has_more boolean;
+  unmarked bigint[];  -- the jobs that are getting their first step
+  must_read boolean;  -- Some request needs more of an answer than that its result was stored.
   lost integer[] := '{}';
   busy integer[] := '{}';
   held integer[] := '{}';
@@ -72,7 +72,7 @@ begin
   end;
   select coalesce(array_agg(r), '{}'), array_agg(r.id) filter (where writes and is_marked is not true),
          bool_or(loads or pausable or kind <> 'run')
-  into owned, unmarked, has_more
+  into owned, unmarked, must_read
   from unnest(requests) r, lateral (
     select queue_name, group_name, has_steps and min_revision >= 2 as is_marked from conveyor.jobs
     where id = r.id and (state = 'active' and claim = r.claim and worker_id = worker) is true
@@ -94,7 +94,7 @@ begin
       awaited_by = case when (old.due_at <= statement_timestamp()) is not true then excluded.awaited_by end
   where old.finished_at is null;
 
-  if has_more then
+  if must_read then
     perform conveyor.take_children_step(id, claim, name, result #>> '{}') from unnest(owned) where kind = 'children';
     select coalesce(json_agg(json_build_array(place, s.kind, s.name, s.result, finished_at is not null, has_timed_out, child_ids)), '[]'),
            array(select place from unnest(owned) where case when pausable then conveyor.is_held_while_running(id) end)

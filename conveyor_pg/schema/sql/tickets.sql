@@ -7,10 +7,10 @@
 -- claim deletes only tickets that it can see, and can then see their jobs too.
 
 create table conveyor.tickets (
-  turn       float8 not null default date_part('epoch', clock_timestamp()),
+  turn       float8 not null default date_part('epoch', clock_timestamp()),  -- The lowest is served first.
   first_id   bigint not null,  -- The lane's jobs are at this id or after it.
   priority   integer not null,
-  ordered    boolean not null,
+  ordered    boolean not null,  -- The lane is the group's ordered head.
   queue_name text collate "C" not null,
   group_name text collate "C" not null,
   name       text collate "C" not null,
@@ -139,11 +139,13 @@ end $$;
 
 -- For jobs that have just completed, which fire no trigger: lets their groups go on, if they were
 -- ordered or under a limit. The barrier keeps a limit from being set between this look and the commit.
-create function conveyor.release_groups(queue text, ids bigint[], shuns_barrier boolean) returns boolean language plpgsql
+-- Without it, every group is taken to have a limit. A call that `has_resumed` a group must not take it, as
+-- two that did would deadlock when they crossed it at commit.
+create function conveyor.release_groups(queue text, ids bigint[], has_resumed boolean) returns boolean language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
 declare
   is_unsure constant boolean := case
-    when shuns_barrier then true else not pg_try_advisory_xact_lock_shared(conveyor.group_barrier_lock_key(queue)) end;
+    when has_resumed then true else not pg_try_advisory_xact_lock_shared(conveyor.group_barrier_lock_key(queue)) end;
   groups text[];
   others text[];
 begin

@@ -63,8 +63,8 @@ end $$;
 -- `ticket_cursor` is [priority, turn], where the worker's last claim found the line to begin. Like the
 -- cursor in claim.sql, it skips dead index entries and is trusted within its own priority only.
 --
--- `claimed` is as from start_jobs, and `started` is null for "cannot tell now". `wait` is the seconds until it is worth asking
--- again, and 0 if another claim is serving the groups that come next.
+-- `claimed` is as from start_jobs, and `started` is null for "cannot tell now". `wait` is the seconds until
+-- it is worth asking again, and 0 if another claim is serving the groups that come next.
 create function conveyor.take_turns(
   who conveyor.claimant, is_gated boolean, slots integer, last_priority integer, last_id bigint,
   inout ticket_cursor float8[], out claimed text, out started integer, out wait float8
@@ -83,21 +83,21 @@ declare
   gated text[] := '{}';     -- the names that have reached their limits
   names text[];
   name_gates conveyor.gate[];
-  level integer := ticket_cursor[1];
-  since float8 := ticket_cursor[2];
+  level integer := ticket_cursor[1];  -- the priority that is being served
+  since float8 := ticket_cursor[2];   -- the turn from which the line is read
   is_from_head boolean := ticket_cursor is null;
   first conveyor.tickets;
   line conveyor.tickets[];
-  reach integer := 0;
+  extra_places integer := 0;  -- how many more tickets to read than the free slots need
   is_whole_line boolean;
   groups text[];
   turns float8[];
   free integer;
-  quantum integer;
-  places integer;
-  share integer;
-  ahead integer;
-  back float8;
+  turn_size integer;  -- how many jobs a turn is, when the line is long
+  places integer;     -- how many tickets to read
+  share integer;      -- how many jobs each group gets in this round
+  ahead integer;      -- how many of the groups come before the jobs that have none
+  back float8;        -- the turn of a ticket that goes to the back of the line now
   part record;
 begin
   begin
@@ -126,6 +126,7 @@ begin
   if has_canaries then
     select * into claimed, started, wait from conveyor.serve_canaries(who, rules, slots);
   end if;
+  -- The cursor is no use if a ticket has a better priority.
   if is_from_head or conveyor.next_tickets(who, gated, best, 0, level - 1::bigint, 1, false) <> '{}' then
     is_from_head := true;
     level := best;
@@ -133,6 +134,7 @@ begin
   end if;
 
   while started < slots loop
+    -- Find the front of the line, and first start any jobs with no group that have a better priority.
     first := case when '__all__' <> all (who.held) then (conveyor.next_tickets(
       who, gated, level, since, case when is_from_head then worst else level end, 1, false))[1] end;
     if first.turn is null and not is_from_head then
@@ -161,11 +163,12 @@ begin
     elsif not exists (select from conveyor.first_before(queue, level + 1::bigint)) then
       ticket_cursor := array[level, since];
     end if;
-    if reach > 100 and clock_timestamp() > stop_at then
+    if extra_places > 100 and clock_timestamp() > stop_at then
       wait := 0.001;
       exit;
     end if;
 
+    -- Lock the groups at the front, and divide the free slots among them.
     free := slots - started;
     if is_gated then
       part := conveyor.room_for_ticket(who, first, free);
@@ -174,9 +177,9 @@ begin
       exit when free = 0;
     end if;
     -- Only a ticket that has been served has a stride, so its age is the time that a round has taken.
-    quantum := case when started = 0 and first.stride is not null and not (first.ordered or is_gated or rules.has_limits)
-                     and since > date_part('epoch', clock_timestamp()) - 0.2 then greatest(1, least(4, free / 8)) else 1 end;
-    places := (free + quantum - 1) / quantum + reach;
+    turn_size := case when started = 0 and first.stride is not null and not (first.ordered or is_gated or rules.has_limits)
+                       and since > date_part('epoch', clock_timestamp()) - 0.2 then greatest(1, least(4, free / 8)) else 1 end;
+    places := (free + turn_size - 1) / turn_size + extra_places;
     line := conveyor.next_tickets(who, gated, level, since, level, places, true);
     if line = '{}' then
       wait := 0;
@@ -186,8 +189,9 @@ begin
     from (select group_name, min(turn) as turn from unnest(line) group by 1 order by 2) firsts;
     back := date_part('epoch', clock_timestamp());
     is_whole_line := cardinality(line) < places or (line[cardinality(line)]).turn > back + 0.1;
-    share := case when is_whole_line then greatest(1, free / cardinality(groups)) else quantum end;
+    share := case when is_whole_line then greatest(1, free / cardinality(groups)) else turn_size end;
 
+    -- The jobs with no group get a share if their turn has come. They lock the name '', which no group has.
     ahead := width_bucket(ungrouped_turn, turns);
     if has_ungrouped and ahead < free and (ahead < cardinality(groups) or is_whole_line) then
       has_ungrouped := last_id > 0 or (select priority from conveyor.first_before(queue, level + 1::bigint)) is not null;
@@ -212,6 +216,7 @@ begin
       groups := groups[:ahead];  -- If those that are ahead prove to be blocked, the jobs with no group are next.
     end if;
 
+    -- Serve the groups.
     if is_gated then
       names := array(select name from unnest(line) union select '__all__');
       name_gates := conveyor.gates(queue, names, clock_timestamp());
@@ -223,7 +228,7 @@ begin
     wait := least(wait, part.wait);
     gated := gated || part.full_names;
     -- While it finds nothing but blocked groups, it reads ever more of the line at once.
-    reach := case when part.started = 0 then least(2 * reach + 8, 1000) else 0 end;
+    extra_places := case when part.started = 0 then least(2 * extra_places + 8, 1000) else 0 end;
   end loop;
 end $$;
 revoke execute on function conveyor.take_turns from public;
