@@ -107,7 +107,8 @@ class Install:
 
     def upgrade(self, start: str, *steps: Step) -> None:
         """Runs the steps on a database at the revision `start`, without stopping its queues."""
-        if self._has_run_a_file if self._context.as_sql else self.query(_IS_NEW):
+        is_first_install = self._has_run_a_file if self._context.as_sql else self.query(_IS_NEW)
+        if is_first_install:  # Nobody else can see the tables yet.
             for step in steps:
                 for statement in step.statements:
                     self.execute(statement)

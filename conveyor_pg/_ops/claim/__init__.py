@@ -131,7 +131,8 @@ def fetch_next_jobs(
 ) -> Op[Fetched]:
     """Records `outcomes` and claims up to `slots` jobs, in one commit.
 
-    `stride` is how far apart the ids of the worker's last jobs were, if it knows.
+    `stride` is how far apart the ids of the worker's last jobs were, if it knows. A `cursor` that
+    has a group is no place among the jobs that have none, so only its priority is sent.
     """
     params = _outcome_params(outcomes) | {
         "worker": lease.id,
@@ -223,8 +224,7 @@ def check_claims(lease: Lease, ids: Sequence[int]) -> Op[dict[tuple[int, int], b
     """The part of `get_claims` that is about these jobs, at a cost that other workers do not add to."""
     if not ids:
         return {}
-    listed = "{" + ",".join(map(str, ids)) + "}"
-    rows = yield statement("claim/check_claims", ids=listed, worker=lease.id)
+    rows = yield statement("claim/check_claims", ids=_array(list(ids)), worker=lease.id)
     return {(job_id, claim): is_cancelled for job_id, claim, is_cancelled in rows}
 
 

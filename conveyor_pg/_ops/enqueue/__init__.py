@@ -258,14 +258,9 @@ def _walk_flow(batch: JobEncoder, roots: list[NewJob], above: _Parent) -> Iterat
             if children:
                 seen[id(new)] = new
                 ordered_name = run.name if run.ordered else parent.ordered_name
-                handed_down = (
-                    run.queue_name,
-                    batch.group,
-                    ordered_name,
-                    run.expires,
-                    run.expires_at,
-                )
-                todo.append((children, _Parent(len(batch.data), *handed_down)))
+                expiry = run.expires, run.expires_at
+                this = _Parent(len(batch.data), run.queue_name, batch.group, ordered_name, *expiry)
+                todo.append((children, this))
 
 
 def _add_flow(root: NewJob, meta: Mapping[str, str]) -> Op[Job[Any]]:

@@ -56,15 +56,15 @@ def wait_until_finished(
     """Looks at growing intervals. A job that outlasts the first few is watched as well."""
     limit = _checks.optional_seconds("timeout", timeout)
     deadline = time.monotonic() + (float("inf") if limit is None else limit)
-    changed: list[Future[None]] = [Future()]
+    changed: Future[None] = Future()
 
     def on_change(change: Any) -> None:
-        if change.type in FINISHED and not changed[0].done():
-            changed[0].set_result(None)
+        if change.type in FINISHED and not changed.done():
+            changed.set_result(None)
 
     with ExitStack() as watching:
         for look in itertools.count():
-            changed[0] = Future()
+            changed = Future()
             rows = yield statement("jobs/locate_job", queue=queue_name, id=_checks.job_id(job_id))
             is_over = not rows or rows[0][0] in FINISHED
             job = (yield from get_job(queue_name, job_id)) if is_over else None
@@ -76,9 +76,8 @@ def wait_until_finished(
                 )
             if look == 3:
                 watching.enter_context(watch(queue_name, on_change, job_id))
-            yield Wait(
-                min(0.002 * 2 ** min(look, 9), max(0, deadline - time.monotonic())), changed[0]
-            )
+            interval = 0.002 * 2 ** min(look, 9)
+            yield Wait(min(interval, max(0, deadline - time.monotonic())), changed)
     return None
 
 

@@ -54,9 +54,8 @@ def count_descendants(ids: list[int], states: Sequence[JobState]) -> Op[int]:
 
 
 def remove(queue_name: str, job_id: int) -> Op[bool]:
-    if not (
-        rows := (yield statement("jobs/locate_job", queue=queue_name, id=_checks.job_id(job_id)))
-    ):
+    rows = yield statement("jobs/locate_job", queue=queue_name, id=_checks.job_id(job_id))
+    if not rows:
         return False
     [(state, parent_id, is_needed)] = rows
     if state == "active":
@@ -65,9 +64,7 @@ def remove(queue_name: str, job_id: int) -> Op[bool]:
         raise InvalidValue(
             f"job {job_id} is needed by its parent, job {parent_id}: cancel it, or remove the parent"
         )
-    return (
-        yield from _change("jobs/remove_jobs", job_id, states=list(NOT_RUNNING), action="remove")
-    )
+    return (yield from _change("jobs/remove_jobs", job_id, states=list(NOT_RUNNING)))
 
 
 def promote(queue_name: str, job_id: int) -> Op[bool]:

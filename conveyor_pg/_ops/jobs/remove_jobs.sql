@@ -1,1 +1,1 @@
-select conveyor.remove_with_flows(%(ids)s::bigint[], %(states)s::text[], %(action)s)
+select conveyor.remove_with_flows(%(ids)s::bigint[], %(states)s::text[], 'remove')

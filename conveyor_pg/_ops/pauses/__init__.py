@@ -11,7 +11,7 @@ from conveyor_pg.values.options import Duration
 from conveyor_pg.values.pauses import OfGroups, Pause, PauseChange, Resumed, this_user
 from conveyor_pg.values.target import Target, from_row
 
-_GROUPS_REMAINING = 10
+_GROUPS_REMAINING = 10  # how many pauses of groups a resume lists as still in force
 _KINDS = get_args(OfGroups)  # in the order of `conveyor.kind_of_entry`
 
 

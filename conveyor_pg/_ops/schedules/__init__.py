@@ -196,17 +196,8 @@ def _now() -> Op[datetime]:
 def _from_row(row: tuple[Any, ...]) -> Schedule:
     queue_name, key, job, *rest, overlap, set_name = row
     template = decode(job)
-    [group] = template.get("groups", [None])
-    fields = [
-        queue_name,
-        key,
-        template["name"],
-        template["data"][0],
-        *rest,
-        group,
-        overlap,
-        set_name,
-    ]
+    name, data, [group] = template["name"], template["data"][0], template.get("groups", [None])
+    fields = [queue_name, key, name, data, *rest, group, overlap, set_name]
     return Schedule(*fields)
 
 

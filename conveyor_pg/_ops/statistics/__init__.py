@@ -10,11 +10,12 @@ from conveyor_pg.values.statistics import Activity, RunTimes
 from conveyor_pg.values.target import Target
 
 # In seconds. These are the lengths and the ages in resolutions(), in statistics.sql.
+# A quarter is a quarter of a minute.
 _QUARTER, _MINUTE, _HOUR = 15, 60, 3600
 _QUARTERS_KEPT, _MINUTES_KEPT, _HOURS_KEPT = _HOUR, 48 * _HOUR, 720 * _HOUR
 
 _REPORT_BY_MINUTE_UP_TO = 6 * _HOUR
-_LATEST_COMMIT = 15.0
+_LATEST_COMMIT = 15.0  # how long after its `finished_at` a job's end is taken to have committed
 
 
 def count_finished_jobs(queue_name: str, margin: float = _LATEST_COMMIT) -> Op[bool]:

@@ -18,11 +18,11 @@ class Request(msgspec.Struct, omit_defaults=True, gc=False):
     name: str | None = None
     result: msgspec.Raw = _NOTHING  # For children, the jobs to add.
     seconds: float | None = None  # until a sleep ends, or a wait times out
-    writes: bool = False
-    loads: bool = False
-    pausable: bool = False
+    writes: bool = False  # It may store a step, so the job must be marked as having some.
+    loads: bool = False  # The reply must have all of the job's steps.
+    pausable: bool = False  # The reply must say whether a pause covers the job.
     # The worker fills these in.
-    place: int = 0
+    place: int = 0  # among the requests of one call
     id: int = 0
     claim: int = 0
 

@@ -47,6 +47,7 @@ def retire_worker(lease: Lease) -> Op[None]:
 
 
 def forget_dead_workers() -> Op[bool]:
+    """Like any chore, it returns whether there is more to do."""
     yield statement("workers/forget_dead_workers")
     return False
 
