@@ -235,6 +235,9 @@ def test_the_demo_pauses_resumes_and_leaves_nothing_behind(local_binaries, publi
     assert (done.returncode, done.stderr) == (0, "")
     assert "INSERT INTO paused_job_names" in done.stdout
     assert re.search(r"send-email +PAUSED +0 +[1-9]", done.stdout)
+    _, paused, resumed = done.stdout.split("conveyor.paused_groups")
+    assert re.search(r"acme +PAUSED +0 +[1-9]\d* +0 +0 +0 *\n *29 others +live +\d+ +0 ", paused)
+    assert re.search(r"acme +live +\d+ +0 ", resumed)
     assert re.search(r"([\d,]+) of \1 jobs completed", done.stdout)
     assert list(public_folder.iterdir()) == []
 
