@@ -35,7 +35,7 @@ JobState = Literal[
 ]
 StopReason = Literal["timeout", "cancel", "release"]
 STATES: tuple[JobState, ...] = get_args(JobState)
-FINISHED = ("completed", "failed", "cancelled")
+FINISHED: tuple[JobState, ...] = ("completed", "failed", "cancelled")
 
 
 def parse_state(text: object) -> object:

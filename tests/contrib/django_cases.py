@@ -181,9 +181,10 @@ class Stores(TransactionTestCase):
         queue.add_bulk([NewJob("good"), NewJob("bad"), NewJob("bad", max_attempts=2, backoff="1h")])
         leaves = [NewJob("good", queue_name="q"), NewJob("later", queue_name="z")]
         store.add_flow(NewJob("root", queue_name="a", children=leaves))
+        queue.add("good", dedup_key="throttled", dedup_window="1h")
         Worker("q", handler, store=store).drain()
         call_command("migrate", verbosity=0)
-        assert len(store.get_jobs()) == 6
+        assert len(store.get_jobs()) == 7
         store.pause_all(hold="left over")
         queue.set_limit(rate="1/h")
         queue.set_breaker("bad")
@@ -191,6 +192,7 @@ class Stores(TransactionTestCase):
         call_command("flush", interactive=False)
         assert store.get_jobs() == store.get_pauses() == store.get_schedules() == []
         assert queue.get_limits() == queue.get_breakers() == []
+        assert not queue.add("good", dedup_key="throttled").is_duplicate
 
 
 class Handlers(TransactionTestCase):

@@ -8,13 +8,12 @@ from django.core import checks
 from django.db import connections, router
 from django.db.models.signals import post_migrate, pre_migrate
 
-from conveyor_pg import JobState, Queue, migrate
+from conveyor_pg import Queue, migrate
+from conveyor_pg._checks import ALL
 from conveyor_pg.contrib.django._internals import is_testing
 from conveyor_pg.contrib.django._stores import get_store, get_url
+from conveyor_pg.values.job import FINISHED
 from conveyor_pg.values.target import Target
-
-_UNFINISHED: tuple[JobState, ...] = ("waiting-children", "waiting", "delayed", "active")
-_FINISHED: tuple[JobState, ...] = ("completed", "failed", "cancelled")
 
 
 class ConveyorConfig(AppConfig):
@@ -23,9 +22,8 @@ class ConveyorConfig(AppConfig):
     verbose_name = "conveyor-pg"
 
     def ready(self) -> None:
-        pre_migrate.connect(
-            _migrate, sender=self
-        )  # It goes first, so a data migration can add jobs.
+        # Our tables come before Django's, so that a data migration can add jobs.
+        pre_migrate.connect(_migrate, sender=self)
         post_migrate.connect(_flush, sender=self)
         checks.register(_check_driver, checks.Tags.compatibility)
 
@@ -70,12 +68,5 @@ def _flush(using: str, plan: object = None, **kwargs: Any) -> None:
         Queue(of_group.queue_name, store=store).clear_group_limit(of_group.group)
     for breaker in store.get_breakers():
         Queue(breaker.queue_name, store=store).clear_breaker(breaker.job_name)
-    queues = [Queue(name, store=store) for name in store.get_queue_names()]
-    for queue in queues:
-        queue.purge()
-        for state in _UNFINISHED:
-            for job in queue.get_jobs(state, limit=10_000):
-                queue.cancel(job.id)
-    for queue in queues:  # This is a second pass, because a flow may span queues.
-        for state in _FINISHED:
-            queue.clean(state)
+    store.cancel_jobs(ALL)
+    store.remove_jobs(ALL, state=FINISHED)  # `clean` would keep a job with an open dedup_window.
