@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -40,8 +40,6 @@ from conveyor_pg.dashboard._reads import READS, as_json
 logger = logging.getLogger("conveyor_pg.dashboard")
 
 _UNKNOWN = "It is not known whether this happened. Look before you try again."
-
-_Serve = Callable[[Request, str], Awaitable[Response]]
 
 
 class Dashboard:
@@ -90,17 +88,23 @@ class Dashboard:
         self, path: str, method: str, serve: Callable[..., Any], function: Callable[..., object]
     ) -> Route:
         async def endpoint(request: Request) -> Response:
+            user = None
             try:
-                response = await self._authorize(request, partial(serve, function))
+                verdict = await self._identify(request)
+                if isinstance(verdict, Response):
+                    response = verdict
+                else:
+                    response = await serve(function, request, user := verdict)
             except (ConveyorError, HTTPException) as error:
-                response = _refusal(error, is_api=path.startswith("/api"))
+                response = _refusal(error, path.startswith("/api"), self._session(user))
             response.headers.update(HEADERS)
             return response
 
         name = function.__name__.replace("_", "-")
         return Route(path.format("" if name == "overview" else name), endpoint, methods=[method])
 
-    async def _authorize(self, request: Request, serve: _Serve) -> Response:
+    async def _identify(self, request: Request) -> str | Response:
+        """The user's name, or the hook's own response."""
         verdict = await run_in_threadpool(self._authenticate, request)
         if inspect.isawaitable(verdict):
             verdict = await verdict
@@ -110,7 +114,11 @@ class Dashboard:
             raise HTTPException(401, "You are not signed in.")
         if not isinstance(verdict, str):
             raise TypeError(f"authenticate must return a name, not {type(verdict).__name__}")
-        return await serve(request, verdict)
+        return verdict
+
+    def _session(self, user: str | None) -> Context:
+        """What the top bar of every page needs."""
+        return {"user": user, "read_only": self._read_only or user is None}
 
     async def _page(self, page: Callable[..., Context], request: Request, user: str) -> Response:
         query = _arguments.from_query(page, request, is_strict=False)
@@ -120,7 +128,7 @@ class Dashboard:
             if "names" not in context:  # of the queues, for a page's filter
                 context["names"] = self._store.get_queue_names()
             context["live_workers"] = cache(self._store.get_workers)
-            return render(page.__name__, context | {"user": user, "read_only": self._read_only})
+            return render(page.__name__, context | self._session(user))
 
         return HTMLResponse(await run_in_threadpool(html))
 
@@ -174,7 +182,7 @@ def _json(value: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, media_type="application/json")
 
 
-def _refusal(error: ConveyorError | HTTPException, is_api: bool) -> Response:
+def _refusal(error: ConveyorError | HTTPException, is_api: bool, session: Context) -> Response:
     headers = None
     if isinstance(error, SearchTimeout) and is_api:
         so_far = {"found": as_json(error.found), "after": str(error.after)}
@@ -192,7 +200,7 @@ def _refusal(error: ConveyorError | HTTPException, is_api: bool) -> Response:
     if is_api:
         response = _json({"error": message}, status)
     else:
-        context = {"status": status, "message": message, "user": None, "read_only": True}
+        context = session | {"status": status, "message": message}
         response = HTMLResponse(render("error", context), status)
     response.headers.update(headers or {})  # such as WWW-Authenticate, from a hook
     return response

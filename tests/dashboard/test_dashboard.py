@@ -202,6 +202,16 @@ def test_a_mistake_is_named_and_never_widens_a_pause(web, sync_app):
         assert web.get(path).status_code == web.get(f"api/{path}").status_code == status
 
 
+def test_an_error_page_keeps_the_top_bar_for_those_who_are_signed_in(mount):
+    def offered(**options):
+        page = mount(**options).get("job?id=1").text
+        return 'id="search"' in page, 'data-dialog="pause-any"' in page, "<dialog" in page
+
+    assert offered(allow_anyone=True) == (True, True, True)
+    assert offered(allow_anyone=True, read_only=True) == (True, False, False)
+    assert offered(authenticate=lambda request: None) == (False, False, False)
+
+
 def test_a_missing_database_is_said_plainly(mount, sync_app, url):
     nowhere = sync_app.new_store(changed(url, host="127.0.0.1", port=free_port()))
     response = mount(nowhere, allow_anyone=True).get("")

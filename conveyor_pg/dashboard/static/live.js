@@ -84,7 +84,11 @@ async function refresh(region, { isAsked = false, from } = {}) {
     if (!response.ok || response.redirected || !fresh) {
       throw new Error($("#problem", page)?.textContent ?? "reload it, or sign in again.");
     }
-    if (isMain && $("#problem")) return location.reload(); // an error page has no dialogs
+    if (isMain && $("#problem")) {
+      // An error page lacks the real page's own dialogs. A reload must not close one that is in use.
+      if (!$("dialog[open]")) location.reload();
+      return;
+    }
     patch(region, fresh, isAsked ? KEPT : LEFT_ALONE);
     region.classList.remove("is-stale");
     if (isMain) {

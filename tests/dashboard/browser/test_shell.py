@@ -34,6 +34,15 @@ def test_old_figures_never_look_current(visit, sql):
     expect(page.locator("#stale")).to_contain_text("updates are off")
 
 
+def test_an_error_page_can_still_pause(visit, sync_app):
+    page = visit()
+    page.goto(f"{page.home}job?id=1")
+    expect(page.locator("h1")).to_have_text("Not found")
+    act(page, "Pause…", queue_name="__all__")
+    expect(page.get_by_role("status")).to_contain_text("Paused every job")
+    assert sync_app.queue().is_paused()
+
+
 def test_markup_is_inert_and_every_page_fits_a_dark_phone(visit, sync_app):
     def handler(job):
         job.log(MARKUP)
