@@ -88,6 +88,14 @@ def test_a_groups_pause_is_named_and_its_button_lifts_only_that_pause(web, sync_
         ]
 
 
+def test_groups_are_found_by_text_that_looks_like_a_wildcard(web, sync_app):
+    queue = sync_app.queue()
+    queue.add("a", group="50% off")
+    queue.pause(group="all", reason="unpaid")
+    assert "50% off" in web.get("groups", params={"containing": "%"}).text
+    assert "unpaid" in web.get("groups?containing=all").text
+
+
 def test_a_state_may_be_in_capitals_or_spelt_canceled(web, sync_app):
     queue = sync_app.queue()
     queue.add("waits")

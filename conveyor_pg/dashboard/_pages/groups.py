@@ -1,8 +1,9 @@
 """The busiest groups, or those that someone looks for, with their pauses and limits."""
 
 import time
+from contextlib import suppress
 
-from conveyor_pg import Pause, Store
+from conveyor_pg import InvalidValue, Pause, Store
 from conveyor_pg.client.actions.pauses import find_canaries
 from conveyor_pg.dashboard._pages.common import QUICK, Context, Page
 
@@ -19,8 +20,9 @@ def groups(store: Store, *, queue_name: str | None = None, containing: str = "")
     wanted = dict.fromkeys(filter(None, [containing, *(g.group for g in shown if g.paused)]))
     pauses: list[Pause] = []
     for group in wanted:
-        if len(pauses) <= _MOST_PAUSES and group.strip("_").lower() != "all":
-            pauses += [p for p in store.get_pauses(queue_name, group=group) if p.group]
+        if len(pauses) <= _MOST_PAUSES:
+            with suppress(InvalidValue):  # The text that is looked for need not be a valid name.
+                pauses += [p for p in store.get_pauses(queue_name, group=group) if p.group]
     if not containing:
         pauses += [p for p in store.get_pauses(queue_name, limit=_MOST_PAUSES + 1) if p.group]
     pauses = list(dict.fromkeys(pauses))
