@@ -9,6 +9,7 @@ import msgspec
 from conveyor_pg._database import Database
 from conveyor_pg._db.dedicated import DedicatedConnection
 from conveyor_pg._db.endpoint import Endpoint, Url
+from conveyor_pg._display import span
 from conveyor_pg._notify.listener import has_own_session
 from conveyor_pg._ops import Op, Rows, Statement, statement
 from conveyor_pg._ops.reports import get_status
@@ -92,7 +93,7 @@ def _durability(unsafe: list[str]) -> Finding:
 def _oldest_transaction(age: timedelta | None, what: str | None, remedy: str | None) -> Finding:
     if age is None:
         return Finding("transactions", "none that this role can see is open")
-    message = f"the oldest, {what}, has been open for {age}"
+    message = f"the oldest, {what}, has been open for {span(age)}"
     if age < _OLD_TRANSACTION:
         return Finding("transactions", message)
     return Finding("transactions", f"{message}, and keeps vacuum from removing dead rows", remedy)
@@ -142,7 +143,7 @@ def _old_pauses(status: Status) -> list[Finding]:
     return [
         Finding(
             "pauses",
-            f"for {pause.age}, holding {pause.held:,} jobs: {pause}",
+            f"for {span(pause.age)}, holding {pause.held:,} jobs: {pause}",
             f"if it was forgotten, run: {pause.resume_command}",
         )
         for pause in status.pauses

@@ -10,6 +10,7 @@ from conveyor_pg._payloads.text import parse_json
 from conveyor_pg.cli.app import json_option, main, with_store
 from conveyor_pg.cli.job_file import JobFile
 from conveyor_pg.cli.output import console, print_json, say
+from conveyor_pg.client.actions import counted
 
 
 @main.command()
@@ -84,7 +85,5 @@ def _add_file(queue: Queue, file: TextIO, as_json: bool) -> None:
     if as_json:
         print_json({"added": len(jobs) - duplicates, "duplicates": duplicates})
     else:
-        say(
-            f"Added {len(jobs) - duplicates:,} jobs"
-            + (f"; {duplicates:,} were duplicates." if duplicates else ".")
-        )
+        skipped = f", and skipped {counted(duplicates, 'duplicate')}" if duplicates else ""
+        say(f"Added {counted(len(jobs) - duplicates)}{skipped}.")

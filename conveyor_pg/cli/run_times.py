@@ -3,7 +3,7 @@
 import click
 
 from conveyor_pg import Store
-from conveyor_pg._figures import HOW_EXACT, short_time
+from conveyor_pg._display import HOW_EXACT, short_time
 from conveyor_pg.cli.app import json_option, main, with_store
 from conveyor_pg.cli.output import cell, console, print_json, say, table
 

@@ -27,7 +27,7 @@ from conveyor_pg import (
     WorkerInfo,
 )
 from conveyor_pg._checks import ALL
-from conveyor_pg._display import span
+from conveyor_pg._display import exact_span, span, with_spans
 from conveyor_pg.cli.app import json_option, main, report, with_store, with_store_or_shards
 from conveyor_pg.cli.output import cell, console, name_or_all, print_json, say, table
 from conveyor_pg.cli.shards import show_each
@@ -138,8 +138,8 @@ def group_limits_table(limits: list[GroupLimit], total: int) -> RenderableType:
 def _ramps(ramps: list[Ramp], of_groups: int) -> RenderableType:
     listed = [r for r in ramps if r.group is not None][:SHOWN]
     rows = (
-        (r.queue_name, r.group, name_or_all(r.job_name), f"{r.per_second:,.1f}/s", r.duration,
-         r.started_at or "not yet")
+        (r.queue_name, r.group, name_or_all(r.job_name), f"{r.per_second:,.1f}/s",
+         exact_span(r.duration), r.started_at or "not yet")
         for r in [r for r in ramps if r.group is None] + listed
     )  # fmt: skip
     shown = table("Ramps", "queue, group, job name, rate now, over, started", rows, "No ramps.")
@@ -158,8 +158,8 @@ def _breaker_state(breaker: Breaker) -> Text:
 def breakers_table(breakers: list[Breaker]) -> RenderableType:
     rows = (
         (b.queue_name, b.job_name, _breaker_state(b),
-         f"{b.failures} in {span(b.within)}" + (" per group" if b.per_group else ""),
-         b.cooldown, b.ramp, b.retry_at)
+         f"{b.failures} in {exact_span(b.within)}" + (" per group" if b.per_group else ""),
+         exact_span(b.cooldown), exact_span(b.ramp), b.retry_at)
         for b in breakers
     )  # fmt: skip
     return table(
@@ -300,7 +300,7 @@ def history(
     rows = (
         (c.happened_at, c.action, name_or_all(c.queue_name), name_or_all(c.job_name),
          "(each)" if c.group == ALL else c.group, c.worker_id, c.hold, c.expires_at, c.actor,
-         c.reason or c.detail)
+         c.reason or (c.detail and with_spans(c.detail)))
         for c in changes
     )  # fmt: skip
     headers = "when, action, queue, job name, group, worker, hold, until, by, reason or detail"

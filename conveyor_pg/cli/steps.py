@@ -7,10 +7,11 @@ from collections.abc import Iterator
 import click
 
 from conveyor_pg import Queue, SignalResult, Step, Store
+from conveyor_pg._display import quoted
 from conveyor_pg._payloads.text import parse_json
 from conveyor_pg.cli.app import Exit, json_option, main, with_store
 from conveyor_pg.cli.output import cell, print_json, say
-from conveyor_pg.client.actions.jobs import SIGNAL_VERDICTS, quoted
+from conveyor_pg.client.actions.jobs import SIGNAL_VERDICTS
 
 _FIRST, _LAST = 5, 15
 _RESULT_CHARS = 100

@@ -1,11 +1,13 @@
 """The filter of jobs as it arrives from a form, a query or a JSON body, and in words."""
 
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any, NamedTuple, Self, TypedDict
 
 import msgspec
 
 from conveyor_pg import _checks
+from conveyor_pg._display import either, exact_span
 from conveyor_pg.errors import InvalidValue
 from conveyor_pg.values.job import JobState
 from conveyor_pg.values.search import JobFilter, check_states
@@ -64,10 +66,6 @@ def parse_states(text: str) -> tuple[JobState, ...]:
     return check_states(text.split(","))
 
 
-def either(words: tuple[str, ...]) -> str:
-    return " or ".join(filter(None, (", ".join(words[:-1]), words[-1])))
-
-
 def _from_text(key: str, value: Any) -> Any:
     if not isinstance(value, str):
         return value
@@ -88,10 +86,9 @@ def _in_words(key: str, value: Any) -> str:
         return f"whose {key} contains {msgspec.json.encode(value).decode():.200}"
     if key in ("since", "until"):
         try:
-            _checks.seconds(key, value)
-        except (ValueError, TypeError):
+            return f"{key} {exact_span(timedelta(seconds=_checks.seconds(key, value)))} ago"
+        except (ValueError, TypeError):  # It is a time, and not a duration.
             return f"{key} {value}"
-        return f"{key} {value}{'' if isinstance(value, str) else 's'} ago"
     if key == "ids":
         return f"among the {len(set(value)):,} chosen"
     lead = {

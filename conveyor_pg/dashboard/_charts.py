@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from conveyor_pg import Activity, Pause, PauseChange
-from conveyor_pg._figures import count, short_time
+from conveyor_pg._display import count, short_time
 from conveyor_pg.values.target import Target
 
 _RATES = [("a second", 1), ("a minute", 60), ("an hour", 3600)]
@@ -157,11 +157,7 @@ def bands(points: list[Activity], history: list[PauseChange], in_force: list[Pau
         return text if len(text) <= _LONGEST_LABEL else f"{text[:_LONGEST_LABEL]}…"
 
     return [
-        Band(
-            x(start),
-            max(x(end) - x(start), 0.3),
-            label(what),
-        )
+        Band(x(start), max(x(end) - x(start), 0.3), label(what))
         for start, end, what in spans
         if end > left
     ]

@@ -10,8 +10,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import jinja2
 from markupsafe import Markup
 
-from conveyor_pg._display import exact_span, printable, span
-from conveyor_pg._figures import count, short_time
+from conveyor_pg._display import count, exact_span, printable, short_time, span, utc, with_spans
 from conveyor_pg.values.target import Target
 
 _LONGEST_JSON = 20_000
@@ -36,12 +35,8 @@ def _moment(value: datetime) -> Markup:
     ago = timedelta(seconds=round((datetime.now(UTC) - value).total_seconds()))
     text = f"in {span(-ago)}" if ago < timedelta(0) else f"{span(ago)} ago"
     return Markup('<time datetime="{}" title="{}">{}</time>').format(
-        value.isoformat(), _utc(value), text
+        value.isoformat(), utc(value), text
     )
-
-
-def _utc(value: datetime) -> str:
-    return f"{value.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def _clock(value: datetime, zone: str | None) -> str:
@@ -49,7 +44,7 @@ def _clock(value: datetime, zone: str | None) -> str:
     try:
         return f"{value.astimezone(ZoneInfo(zone) if zone else UTC):%a %Y-%m-%d %H:%M:%S %Z}"
     except (ZoneInfoNotFoundError, ValueError):
-        return _utc(value)
+        return utc(value)
 
 
 def _pretty(value: object) -> str:
@@ -93,7 +88,8 @@ _environment.filters |= {
     "breakable": _breakable,
     "clock": _clock,
     "moment": _moment,
-    "utc": _utc,
+    "utc": utc,
+    "with_spans": with_spans,
     "pretty": _pretty,
 }
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from conveyor_pg import _checks
+from conveyor_pg._display import either
 from conveyor_pg._event_loop import running_loop
 from conveyor_pg.errors import InvalidValue
 from conveyor_pg.values.job import Job
@@ -102,7 +103,7 @@ class Events:
 
     def _of_type(self, type: str) -> tuple[Listener, ...]:
         if not isinstance(type, str) or type not in self._listeners:
-            raise InvalidValue(f"there is no event {type!r}; there are {list(self._listeners)}")
+            raise InvalidValue(f"there is no event {type!r}: use {either(list(self._listeners))}")
         return self._listeners[type]
 
     def _emit(self, event: JobEvent | ErrorEvent | WorkerEvent) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self, TypedDict
 import msgspec
 
 from conveyor_pg import _checks, _payloads
+from conveyor_pg._display import either
 from conveyor_pg.errors import InvalidType, InvalidValue
 from conveyor_pg.values.job import STATES, JobState, parse_state
 from conveyor_pg.values.options import Duration
@@ -129,7 +130,7 @@ def check_states(value: object, allowed: Sequence[str] = STATES) -> tuple[JobSta
     given = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     for state in given or [value]:
         if parse_state(state) not in allowed:
-            raise InvalidValue(f"state must be one of {list(allowed)}, not {state!r}")
+            raise InvalidValue(f"state must be one of {either(allowed)}, not {state!r}")
     return tuple(state for state in STATES if state in map(parse_state, given))
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from datetime import UTC, datetime
 
 import pytest
@@ -20,6 +21,19 @@ def command(url, tmp_path):
         return CliRunner().invoke(main, [*words, "--url", url])
 
     return command
+
+
+def test_a_duration_is_shown_in_its_largest_units_and_a_setting_is_not_rounded(sync_app, command):
+    queue = sync_app.queue()
+    queue.add("a")
+    queue.pause(), queue.resume(ramp=3000)
+    queue.set_breaker("a", within=1.5, cooldown=3605)
+    assert re.search(r"in 1\.5s +1h 5s", command("breaker", "q").stdout)
+    history = command("history").stdout
+    assert "over 50m" in history and "within 1.5s; cooldown 1h 5s" in history
+    assert "a timeout of 1.5s" in command("jobs", "update", "1", "--timeout", "1.5").stdout
+    old = ("--all-queues", "--state", "failed", "--older-than", "3600", "--dry-run")
+    assert "until 1h ago" in command("jobs", "remove", *old).stdout
 
 
 def test_a_state_may_be_in_capitals_or_spelt_canceled(sync_app, command):

@@ -79,7 +79,7 @@ def test_clean_purge_and_remove_take_only_what_they_name(app, queue, sql):
     assert queue.purge("a", dry_run=True) == queue.purge("a") == 1200
     with pytest.raises(ValueError, match="is running"):
         queue.remove(running.id)
-    with pytest.raises(ValueError, match="state must be one of"):
+    with pytest.raises(ValueError, match="one of completed, failed or cancelled, not 'waiting'"):
         queue.clean("waiting")
     counts = {state: count for state, count in queue.get_job_counts().items() if count}
     assert counts == {"completed": 2, "failed": 3, "active": 1, "waiting": 600, "delayed": 1}
@@ -144,7 +144,7 @@ LINES = [
 def test_a_file_loads_the_same_however_it_was_saved(cli, sync_app, tmp_path, text):
     (tmp_path / "jobs.jsonl").write_bytes(text.encode())
     done = cli("add", "q", "--file", tmp_path / "jobs.jsonl", "--priority", 3)
-    assert (done.stdout, done.stderr) == ("Added 2 jobs; 1 were duplicates.\n", "")
+    assert (done.stdout, done.stderr) == ("Added 2 jobs, and skipped 1 duplicate.\n", "")
     assert [
         (j.name, j.data, j.state, j.priority) for j in sync_app.queue().get_jobs(oldest_first=True)
     ] == [

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from conveyor_pg import _checks, _payloads
-from conveyor_pg._display import printable, span
+from conveyor_pg._display import exact_span, printable, quoted
 from conveyor_pg._ops.enqueue.encoding import check_options
 from conveyor_pg._ops.jobs import editing, inspecting
 from conveyor_pg._payloads.text import parse_json
 from conveyor_pg.client.actions import Action, LeftAlone, Reply
-from conveyor_pg.client.actions.jobs import describe, find_job, obstacles, quoted
+from conveyor_pg.client.actions.jobs import describe, find_job, obstacles
 from conveyor_pg.client.queue import Queue
 from conveyor_pg.client.store import Store
 from conveyor_pg.values.job import FINISHED, Job
@@ -58,7 +58,7 @@ def _as_typed(name: str, text: str, **options: Any) -> NewJob:
 
 
 def _length(what: str, duration: Any) -> str:
-    return span(timedelta(seconds=_checks.seconds(what, duration)))
+    return exact_span(timedelta(seconds=_checks.seconds(what, duration)))
 
 
 def _describe_change(key: str, value: Any) -> str:

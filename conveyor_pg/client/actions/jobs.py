@@ -1,11 +1,10 @@
 """What an operator can do to one job by its id."""
 
-import json
 from datetime import UTC, datetime
 from typing import Any
 
 from conveyor_pg import _checks, _payloads
-from conveyor_pg._display import span
+from conveyor_pg._display import quoted, span, utc
 from conveyor_pg._ops.jobs import inspecting, manage
 from conveyor_pg._payloads.text import parse_json
 from conveyor_pg.client.actions import Action, LeftAlone, Reply, counted
@@ -56,10 +55,6 @@ def get_latest_steps(store: Store, job_id: int, limit: int, chars: int) -> tuple
     return store._database.run(inspecting.get_latest_steps(job_id, limit, chars))
 
 
-def quoted(name: str) -> str:
-    return json.dumps(name, ensure_ascii=False)
-
-
 def describe(job: Job[Any]) -> str:
     return f"job {job.id} {quoted(job.name)}"
 
@@ -74,9 +69,7 @@ def obstacles(store: Store, job_id: int) -> tuple[str, ...]:
 
 
 def _when(moment: datetime) -> str:
-    return (
-        f"in {span(moment - datetime.now(UTC))}, at {moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
-    )
+    return f"in {span(moment - datetime.now(UTC))}, at {utc(moment)}"
 
 
 def _left_alone(store: Store, job_id: int, reason: str | None = None) -> LeftAlone:

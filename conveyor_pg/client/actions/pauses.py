@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from conveyor_pg import _checks
-from conveyor_pg._display import exact_span, quoted, span
+from conveyor_pg._display import exact_span, quoted, span, utc
 from conveyor_pg._ops import limits, pauses
 from conveyor_pg.client.actions import Action, Reply, counted
 from conveyor_pg.client.actions.slips import missing_units, unknown_names
@@ -42,7 +42,7 @@ def _is_at(pause: Pause, target: Target, hold: str | None) -> bool:
 def _until(end: datetime | None) -> str:
     if end is None:
         return "until it is resumed"
-    return f"until {end.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC (in {span(end - datetime.now(UTC))})"
+    return f"until {utc(end)} (in {span(end - datetime.now(UTC))})"
 
 
 def _length(what: str, duration: str | float | None) -> timedelta | None:

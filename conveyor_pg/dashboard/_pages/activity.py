@@ -3,7 +3,7 @@
 from typing import Literal, get_args
 
 from conveyor_pg import Store
-from conveyor_pg._figures import HOW_EXACT
+from conveyor_pg._display import HOW_EXACT
 from conveyor_pg.dashboard import _charts
 from conveyor_pg.dashboard._pages.common import Context, Page
 

@@ -51,7 +51,7 @@ def test_a_job_that_is_asked_to_stop_or_whose_worker_died_says_so(visit, sync_ap
     sync_app.worker(handler)
     wait_for(lambda: handler.jobs)
     page = show(visit(), job)
-    expect(preview(page, "Cancel: job 1")).to_contain_text('This asks job 1 "a" to stop.')
+    expect(preview(page, "Cancel: job 1")).to_contain_text("This asks job 1 'a' to stop.")
     expect(confirm(page)).to_contain_text("has been asked to stop")
     page.reload()
     expect(page.locator("h1")).to_contain_text("Asked to stop")
