@@ -1,7 +1,6 @@
 """Tasks: definitions whose payload is the arguments of a function."""
 
 import functools
-import importlib
 import inspect
 import pickle
 import sys
@@ -164,7 +163,10 @@ class BaseTask(BaseDefinition[dict[str, Any]], Generic[P, R]):
         return self._save_schedule(self._data_type.bind(args, kwargs), self._given, **timing)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """A task is pickled by reference, as a function is."""
+        """A task is pickled by its function's name, as the function itself would be.
+
+        A worker's child process also finds one under any other global name: see `pickling.py`.
+        """
         if self._original is not None:
             return functools.partial(
                 self._original.using, connection=self._connection, **self._given
@@ -174,18 +176,9 @@ class BaseTask(BaseDefinition[dict[str, Any]], Generic[P, R]):
             found = getattr(found, part, None)
         if found is self:
             return str(self.__qualname__)
-        # After `resize = queue.task(images.resize)`, the function's own name is not the task's.
-        for module_name, module in list(sys.modules.items()):
-            for attribute, value in list(getattr(module, "__dict__", {}).items()):
-                if value is self:
-                    return _import_task, (module_name, attribute)
         raise pickle.PicklingError(
-            f"another process cannot import {self!r}: define it at the top level of a module"
+            f"another process cannot import {self!r}: decorate a function at the top level of a module"
         )
-
-
-def _import_task(module: str, attribute: str) -> Any:
-    return getattr(importlib.import_module(module), attribute)
 
 
 def _refusal(method: str, ours: str) -> property:

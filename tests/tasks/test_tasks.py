@@ -28,6 +28,7 @@ from conveyor_pg import (
     get_current_job,
 )
 from conveyor_pg.testing import assert_enqueued, run_due_jobs, running
+from conveyor_pg.worker.executors.process.pickling import Packer
 from tests.support import Blocking, wait_for
 
 offline = Queue("q", store=Store())
@@ -220,7 +221,8 @@ def test_with_retry_on_any_other_error_is_final_but_a_timeout_is_not(sync_app):
 
 def test_a_task_is_still_its_function_and_pickles_by_reference():
     assert (resize(7), resize.name, resize.__doc__) == ("7 at 200", "resize", "Makes it smaller.")
-    assert pickle.loads(pickle.dumps([resize, double])) == [resize, double]
+    assert pickle.loads(pickle.dumps(resize)) is resize
+    assert pickle.loads(Packer().pack([resize, double])) == [resize, double]
     assert pickle.loads(pickle.dumps(resize.using(priority=1))).new(1).options == {
         "max_attempts": 5,
         "priority": 1,
