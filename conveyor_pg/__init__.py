@@ -53,16 +53,9 @@ from conveyor_pg.values.events import (
 from conveyor_pg.values.job import Job, JobState, get_current_job
 from conveyor_pg.values.log_fields import JobLogFilter
 from conveyor_pg.values.middleware import Middleware
-from conveyor_pg.values.options import (
-    Duration,
-    JobChanges,
-    JobOptions,
-    NewJob,
-    NewSchedule,
-    ScheduleOptions,
-)
+from conveyor_pg.values.options import Duration, JobOptions, NewJob, NewSchedule
 from conveyor_pg.values.pauses import GroupPauseStatus, Pause, PauseChange, PauseStatus, Resumed
-from conveyor_pg.values.search import BulkCount, BulkOptions, Failure, Where
+from conveyor_pg.values.search import BulkCount, Failure
 from conveyor_pg.values.statistics import Activity, RunTimes
 from conveyor_pg.values.status import (
     Backlog,
@@ -95,7 +88,6 @@ __all__ = [
     "Batch",
     "Breaker",
     "BulkCount",
-    "BulkOptions",
     "ChildFailed",
     "ConveyorError",
     "DatabaseError",
@@ -117,7 +109,6 @@ __all__ = [
     "JobAttempt",
     "JobCancelled",
     "JobChange",
-    "JobChanges",
     "JobError",
     "JobEvent",
     "JobFailed",
@@ -145,7 +136,6 @@ __all__ = [
     "RunTimes",
     "RunningJob",
     "Schedule",
-    "ScheduleOptions",
     "SchemaError",
     "SearchTimeout",
     "ShardError",
@@ -164,7 +154,6 @@ __all__ = [
     "Task",
     "Unrecoverable",
     "WaitTimeout",
-    "Where",
     "Worker",
     "WorkerEvent",
     "WorkerGroup",

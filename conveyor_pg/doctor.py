@@ -121,7 +121,7 @@ def _unserved(status: Status) -> list[Finding]:
         for row in status.backlog
         if row.runnable
         and not any(
-            worker.takes(row.queue_name, row.name) and not worker.paused
+            worker._takes(row.queue_name, row.name) and not worker.paused
             for worker in status.workers
         )
     ]

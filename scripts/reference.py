@@ -18,6 +18,7 @@ INTRODUCTION = """\
 # Python reference
 
 This page is the whole public API; anything else may change. It is made from the source.
+The headings under "Keywords" only name the lists that signatures unpack, and are not for importing.
 
 `AsyncStore`, `AsyncQueue`, `AsyncTask`, `AsyncDefinition`, `AsyncSteps`, `AsyncShards`, `AsyncWorker` and
 `AsyncWorkerGroup` have their twins' methods and arguments. Whatever waits on the database is awaited, or
@@ -26,9 +27,11 @@ entered with `async with`. An async store, queue or task also has `.sync`, its t
 """
 SECTIONS = {
     "Stores and queues": "conveyor_pg: migrate Store Queue Task Definition Shards",
-    "Jobs": "conveyor_pg: Job JobError JobAttempt NewJob JobOptions JobChanges NewSchedule "
-    "ScheduleOptions chain get_current_job",
-    "Finding and statistics": "conveyor_pg: Where BulkOptions BulkCount Failure RunTimes",
+    "Jobs": "conveyor_pg: Job JobError JobAttempt NewJob JobOptions NewSchedule chain "
+    "get_current_job",
+    "Keywords for edits and schedules": "conveyor_pg.values.options: JobChanges ScheduleOptions",
+    "Keywords for finding jobs": "conveyor_pg.values.search: Where BulkOptions",
+    "Finding and statistics": "conveyor_pg: BulkCount Failure RunTimes",
     "Workers": "conveyor_pg: Worker WorkerGroup Batch Middleware Snooze Unrecoverable PauseJobName "
     "PauseGroup",
     "Steps": "conveyor_pg: Steps Step SignalResult SignalTimeout Suspended",

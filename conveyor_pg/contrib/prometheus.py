@@ -158,7 +158,7 @@ def _queue_samples(status: Status, known: dict[str, list[str]]) -> Iterator[_Sam
             yield "jobs", (queue, name, state), getattr(row, state) if row else 0
         age = row.oldest_runnable_age if row else None
         yield "oldest_runnable_age_seconds", (queue, name), age.total_seconds() if age else 0
-        eligible = sum(worker.takes(queue, name) for worker in active[queue])
+        eligible = sum(worker._takes(queue, name) for worker in active[queue])
         yield "eligible_workers", (queue, name), eligible
     for queue in sorted({*known, *active, *paused}):
         yield "workers", (queue, "active"), len(active[queue])

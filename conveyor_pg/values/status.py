@@ -89,7 +89,7 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     pause_reason: str | None = None
     """Why it was paused from outside."""
 
-    def takes(self, queue_name: str, job_name: str) -> bool:
+    def _takes(self, queue_name: str, job_name: str) -> bool:
         """Whether it has a handler for such a job, paused or not."""
         names = self.job_names_by_queue.get(queue_name, ())
         return names is None or job_name in names
