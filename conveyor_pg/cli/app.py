@@ -126,6 +126,17 @@ def main() -> None:
     """
 
 
+def stacked(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """One decorator that stands for these, written one above the other."""
+
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
 def _only_one(context: click.Context, option: click.Parameter, urls: tuple[str, ...]) -> str | None:
     if urls[1:]:
         raise click.UsageError(
@@ -137,11 +148,6 @@ def _only_one(context: click.Context, option: click.Parameter, urls: tuple[str, 
 
 _URL_HELP = "The database, if not the one in the environment."
 _SCHEMA_HELP = "Our schema, if not CONVEYOR_SCHEMA or `conveyor`."
-
-
-def database_options(command: Command) -> Command:
-    url = click.option("--url", multiple=True, callback=_only_one, help=_URL_HELP)
-    return url(click.option("--schema", help=_SCHEMA_HELP)(command))
 
 
 def with_databases(command: Command) -> Command:
@@ -187,7 +193,8 @@ def with_store(command: Command) -> Command:
         with Store(url, schema=schema) as store:
             command(store, **arguments)
 
-    return database_options(run)
+    url = click.option("--url", multiple=True, callback=_only_one, help=_URL_HELP)
+    return url(click.option("--schema", help=_SCHEMA_HELP)(run))
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -11,10 +11,10 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn
 from conveyor_pg import BulkCount, Store
 from conveyor_pg._checks import ALL, seconds
 from conveyor_pg._display import printable
-from conveyor_pg.cli.app import Command, Exit, json_option, with_store
+from conveyor_pg.cli.app import Command, Exit, json_option, stacked, with_store
 from conveyor_pg.cli.filters import filter_options
 from conveyor_pg.cli.jobs import jobs, yes_option
-from conveyor_pg.cli.output import console, print_json
+from conveyor_pg.cli.output import console, print_json, warn
 from conveyor_pg.client.actions import Action, LeftAlone, Reply, bulk, counted, perform
 from conveyor_pg.client.actions import jobs as one_job
 from conveyor_pg.client.actions.jobs import find_job
@@ -23,7 +23,9 @@ from conveyor_pg.client.listing import newest_id
 from conveyor_pg.values.search import UNSTARTED
 
 
-class _Manner(NamedTuple):
+class _Flags(NamedTuple):
+    """Whether a change is previewed, confirmed and made, and how it is reported."""
+
     yes: bool
     dry_run: bool
     as_json: bool
@@ -36,8 +38,7 @@ class _Manner(NamedTuple):
         is_answer = self.dry_run or not is_preview
         if not (is_answer and self.as_json):
             click.echo(printable(reply.message), err=not is_answer)
-        for warning in reply.warnings:
-            click.echo(printable(f"Warning: {warning}"), err=True)
+        warn(reply)
 
     def confirm(self) -> None:
         if not self.yes:
@@ -49,7 +50,7 @@ class _Manner(NamedTuple):
 
 
 def _change_command(states: tuple[str, ...]) -> Callable[[Command], Command]:
-    options = [
+    return stacked(
         click.argument("job_ids", type=int, nargs=-1),
         click.option("--queue", help="In place of ids: the matching jobs of this queue."),
         click.option("--all-queues", is_flag=True, help="The matching jobs of every queue."),
@@ -58,14 +59,7 @@ def _change_command(states: tuple[str, ...]) -> Callable[[Command], Command]:
         yes_option,
         json_option,
         with_store,
-    ]
-
-    def decorate(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
+    )
 
 
 def _change(
@@ -79,37 +73,37 @@ def _change(
     queue: str | None,
     all_queues: bool,
     fields: dict[str, Any],
-    **manner: bool,
+    **flags: bool,
 ) -> None:
-    """`states` are the ones that a filter takes if it names none."""
+    """Applies `one` to each id, or `call` to a filter. `states` are the filter's if it names none."""
     if [bool(job_ids), queue is not None, all_queues].count(True) != 1 or (job_ids and fields):
         raise click.UsageError("give either job ids, or --queue or --all-queues with any filters")
     if job_ids:
-        return _act_on_ids(one, store, job_ids, _Manner(**manner))
+        return _act_on_ids(one, store, job_ids, _Flags(**flags))
     chosen = Selection.parse({"queue_name": queue, "state": states, **fields})
-    return _act_on_matches(many, call, store, chosen, _Manner(**manner))
+    return _act_on_matches(many, call, store, chosen, _Flags(**flags))
 
 
-def _act_on_ids(action: Action, store: Store, job_ids: tuple[int, ...], manner: _Manner) -> None:
+def _act_on_ids(action: Action, store: Store, job_ids: tuple[int, ...], flags: _Flags) -> None:
     """Says what it would do to each job, asks once, and says what happened to each."""
-    chosen = {job_id: find_job(store, job_id).state for job_id in job_ids}
+    chosen = {job_id: find_job(store, job_id, brief=True).state for job_id in job_ids}
 
     def apply(job_id: int, dry_run: bool) -> bool:
         # A job that completes while the question is open must not be run again unasked.
         is_again = getattr(action, "func", None) is one_job.retry and chosen[job_id] == "completed"
         extra = {"completed": True} if is_again else {}
         try:
-            manner.tell(perform(action, store, None, id=job_id, dry_run=dry_run, **extra), dry_run)
+            flags.tell(perform(action, store, None, id=job_id, dry_run=dry_run, **extra), dry_run)
         except LeftAlone as refusal:
             click.echo(printable(str(refusal)), err=True)
             return False
         return True
 
-    able = [job_id for job_id in chosen if not manner.looks_first or apply(job_id, dry_run=True)]
-    if able and not manner.dry_run:
-        manner.confirm()
+    able = [job_id for job_id in chosen if not flags.looks_first or apply(job_id, dry_run=True)]
+    if able and not flags.dry_run:
+        flags.confirm()
         able = [job_id for job_id in able if apply(job_id, dry_run=False)]
-    manner.conclude(len(able))
+    flags.conclude(len(able))
     if len(able) < len(chosen):
         sys.exit(Exit.FAILED)
 
@@ -119,7 +113,7 @@ def _act_on_matches(
     call: Callable[..., BulkCount],
     store: Store,
     chosen: Selection,
-    manner: _Manner,
+    flags: _Flags,
 ) -> None:
     """Jobs that are added while the question is open are left alone."""
     arguments = chosen.arguments | {"queue_name": chosen.queue_name or ALL}
@@ -130,14 +124,14 @@ def _act_on_matches(
             "Counted" if dry_run else action.did,
             partial(call, **arguments, through=through, dry_run=dry_run),
         )
-        manner.tell(action.describe(chosen, bulk.Tally.of_whole(count), dry_run), dry_run)
+        flags.tell(action.describe(chosen, bulk.Tally.of_whole(count), dry_run), dry_run)
         return count
 
-    count = apply(dry_run=True) if manner.looks_first else None
-    if count != 0 and not manner.dry_run:
-        manner.confirm()
+    count = apply(dry_run=True) if flags.looks_first else None
+    if count != 0 and not flags.dry_run:
+        flags.confirm()
         count = apply(dry_run=False)
-    manner.conclude(count or 0)
+    flags.conclude(count or 0)
 
 
 def _with_progress(did: str, call: Callable[..., BulkCount]) -> BulkCount:

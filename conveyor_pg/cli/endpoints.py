@@ -19,13 +19,13 @@ from conveyor_pg.cli.app import Command
 logger = logging.getLogger("conveyor_pg")
 
 
-class Reply(NamedTuple):
+class Response(NamedTuple):
     status: HTTPStatus
     text: str
     content_type: str = "text/plain; charset=utf-8"
 
 
-Pages = Mapping[str, Callable[[], Reply]]
+Pages = Mapping[str, Callable[[], Response]]
 
 
 def address_options(purpose: str) -> Callable[[Command], Command]:
@@ -81,18 +81,18 @@ class _Request(BaseHTTPRequestHandler):
     timeout = 10
 
     def do_GET(self) -> None:
-        self.wfile.write(self._begin_reply())
+        self.wfile.write(self._send_headers())
 
     def do_HEAD(self) -> None:
-        self._begin_reply()
+        self._send_headers()
 
-    def _begin_reply(self) -> bytes:
+    def _send_headers(self) -> bytes:
         pages = self.server.pages
         page = pages.get(self.path.partition("?")[0])
-        reply = page() if page else Reply(HTTPStatus.NOT_FOUND, f"try {', '.join(pages)}\n")
-        body = reply.text.encode()
-        self.send_response(reply.status)
-        self.send_header("Content-Type", reply.content_type)
+        response = page() if page else Response(HTTPStatus.NOT_FOUND, f"try {', '.join(pages)}\n")
+        body = response.text.encode()
+        self.send_response(response.status)
+        self.send_header("Content-Type", response.content_type)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         return body

@@ -6,14 +6,15 @@ from typing import Any
 
 import click
 
-from conveyor_pg.cli.app import Command
+from conveyor_pg.cli.app import Command, stacked
 from conveyor_pg.values.job import STATES, parse_state
 
 name_option = click.option("--job-name", metavar="NAME", help="Only jobs of this name.")
+group_option = click.option("--group", metavar="GROUP", help="Only jobs of this group.")
 
 _OPTIONS = {
     "job_name": name_option,
-    "group": click.option("--group", metavar="GROUP", help="Only jobs of this group."),
+    "group": group_option,
     "data": click.option("--data", metavar="JSON", help="The payload contains this."),
     "text": click.option("--text", help="In any case, in the name, payload, result or errors."),
     "meta": click.option("--meta", metavar="KEY=VALUE", multiple=True, help="The meta has this."),
@@ -47,10 +48,7 @@ def filter_options(states: tuple[str, ...] = STATES) -> Callable[[Command], Comm
                 fields["meta"] = _parse_meta(fields["meta"])
             command(fields=fields, **arguments)
 
-        decorated: Command = run
-        for option in reversed(options.values()):
-            decorated = option(decorated)
-        return decorated
+        return stacked(*options.values())(run)
 
     return decorate
 

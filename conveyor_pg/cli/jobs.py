@@ -9,7 +9,7 @@ import click
 
 from conveyor_pg import Failure, Job, NotFound, Queue, SearchTimeout, Store
 from conveyor_pg._display import exact_span, printable
-from conveyor_pg.cli.app import Command, Exit, json_option, main, with_store
+from conveyor_pg.cli.app import Exit, json_option, main, stacked, with_store
 from conveyor_pg.cli.filters import filter_options
 from conveyor_pg.cli.output import console, print_json, say, table
 from conveyor_pg.client.export import Format, export_jobs
@@ -24,13 +24,13 @@ def jobs() -> None:
     """List, count, export, show, edit, retry, cancel, promote and remove jobs."""
 
 
-def _search_options(command: Command) -> Command:
-    queue = click.argument("queue", required=False)
-    after = click.option(
-        "--after", type=int, metavar="ID", help="Go on with the jobs below this id."
-    )
-    timeout = click.option("--timeout", metavar="10s", help="How long to search for.")
-    return queue(after(timeout(json_option(with_store(command)))))
+_search_options = stacked(
+    click.argument("queue", required=False),
+    click.option("--after", type=int, metavar="ID", help="Go on with the jobs below this id."),
+    click.option("--timeout", metavar="10s", help="How long to search for."),
+    json_option,
+    with_store,
+)
 
 
 def _print_search(
@@ -39,7 +39,10 @@ def _print_search(
     as_json: bool,
     show: Callable[[Any, bool], object],
 ) -> None:
-    """`show` gets what was found, and whether that is all. As JSON, a part has another shape than a whole."""
+    """Runs a search and prints it. `show` gets what was found, and whether the search finished.
+
+    The JSON of an unfinished search has another shape, so that no script takes it for the whole.
+    """
     try:
         found = search(**{key: value for key, value in paging.items() if value is not None})
     except SearchTimeout as stop:

@@ -7,7 +7,7 @@ import click
 from conveyor_pg import NotFound, Queue, Store
 from conveyor_pg._checks import ALL
 from conveyor_pg.cli.app import json_option, main, with_store
-from conveyor_pg.cli.filters import name_option
+from conveyor_pg.cli.filters import group_option, name_option
 from conveyor_pg.cli.output import console, print_json, say, tell
 from conveyor_pg.cli.status import SHOWN, breakers_table, group_limits_table, limits_table
 from conveyor_pg.client.actions import limits as actions
@@ -80,7 +80,7 @@ def limit(
 @click.argument("queue")
 @click.argument("count", type=int)
 @name_option
-@click.option("--group", metavar="GROUP", help="Only jobs of this group.")
+@group_option
 @json_option
 @with_store
 def canary(

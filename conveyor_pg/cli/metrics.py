@@ -17,7 +17,7 @@ from conveyor_pg import AsyncWorker, ConveyorError, Store, Worker
 from conveyor_pg._checks import seconds
 from conveyor_pg._display import printable
 from conveyor_pg.cli.app import Exit, main, with_store
-from conveyor_pg.cli.endpoints import Reply, address_options, serving
+from conveyor_pg.cli.endpoints import Response, address_options, serving
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -44,7 +44,7 @@ def metrics(store: Store, port: int | None, host: str, timeout: str) -> None:
         text = _scrape(registry).text
         click.echo(printable(text, keep_lines=True) if sys.stdout.isatty() else text, nl=False)
         sys.exit(0 if "\nconveyor_up 1" in text else Exit.NO_DATABASE)
-    pages = {"/live": lambda: Reply(HTTPStatus.OK, "ok\n"), "/metrics": lambda: _scrape(registry)}
+    pages = {"/live": lambda: Response(HTTPStatus.OK, "ok\n"), "/metrics": lambda: _scrape(registry)}
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), serving(pages, host, port):
         while True:
@@ -52,10 +52,10 @@ def metrics(store: Store, port: int | None, host: str, timeout: str) -> None:
 
 
 @contextmanager
-def workers_page(has_children: bool) -> Iterator[Callable[[], Reply]]:
+def workers_page(has_children: bool) -> Iterator[Callable[[], Response]]:
     """/metrics for `conveyor-pg worker`. Enter it before any of its processes starts."""
     if not _is_installed():
-        yield lambda: Reply(HTTPStatus.NOT_IMPLEMENTED, f"{_MISSING}\n")
+        yield lambda: Response(HTTPStatus.NOT_IMPLEMENTED, f"{_MISSING}\n")
         return
     from prometheus_client import REGISTRY, CollectorRegistry, multiprocess
 
@@ -96,8 +96,8 @@ def _is_installed() -> bool:
     return find_spec("prometheus_client") is not None
 
 
-def _scrape(registry: "CollectorRegistry") -> Reply:
+def _scrape(registry: "CollectorRegistry") -> Response:
     from prometheus_client import generate_latest
 
     text = generate_latest(registry).decode()
-    return Reply(HTTPStatus.OK, text, "text/plain; version=0.0.4; charset=utf-8")
+    return Response(HTTPStatus.OK, text, "text/plain; version=0.0.4; charset=utf-8")

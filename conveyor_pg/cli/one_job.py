@@ -7,16 +7,16 @@ from typing import Any, TextIO
 import click
 
 from conveyor_pg import InvalidValue, Job, JobAttempt, Queue, Store
-from conveyor_pg._display import printable, span
+from conveyor_pg._display import span
 from conveyor_pg.cli.app import json_option, with_store
 from conveyor_pg.cli.jobs import jobs
-from conveyor_pg.cli.output import cell, print_json, say
+from conveyor_pg.cli.output import cell, print_json, say, tell
 from conveyor_pg.cli.steps import describe_steps
 from conveyor_pg.client.actions import editing, perform
 from conveyor_pg.client.actions.jobs import find_job
 from conveyor_pg.values.steps import NO_TIMEOUT
 
-_IF_SET = ("meta", "ordered")
+_IF_SET = ("meta", "ordered")  # These fields are left out when they are empty or false.
 
 
 @jobs.command()
@@ -96,6 +96,4 @@ def update(
     reply = perform(editing.edit, store, id=job_id, **changes)
     if as_json:
         return print_json({"message": reply.message, "warnings": reply.warnings})
-    for warning in reply.warnings:
-        click.echo(printable(f"Warning: {warning}"), err=True)
-    return say(reply.message)
+    return tell(reply)

@@ -23,6 +23,10 @@ def tell(reply: Reply, *, is_quiet: bool = False) -> None:
     """Prints an action's words. Its warnings go to stderr, even when stdout is kept for JSON."""
     if not is_quiet:
         say(reply.message)
+    warn(reply)
+
+
+def warn(reply: Reply) -> None:
     for warning in reply.warnings:
         click.echo(f"Warning: {printable(warning)}", err=True)
 

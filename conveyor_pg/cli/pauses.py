@@ -9,29 +9,23 @@ import click
 
 from conveyor_pg import Pause, Queue, Resumed, RunningJob, ShardError, Shards, Store, WaitTimeout
 from conveyor_pg._checks import ALL, optional_seconds
-from conveyor_pg.cli.app import Command, Exit, json_option, main, with_store_or_shards
+from conveyor_pg.cli.app import Exit, json_option, main, stacked, with_store_or_shards
+from conveyor_pg.cli.filters import group_option, name_option
 from conveyor_pg.cli.output import cell, console, print_json, say, tell
 from conveyor_pg.cli.shards import show_each
 from conveyor_pg.client.actions import Reply, pauses, perform, shards
 from conveyor_pg.values.target import Target
 
-
-def target_options(command: Command) -> Command:
-    decorators: list[Callable[[Command], Command]] = [
-        click.argument("queue", required=False),
-        click.option("--all", "every_queue", is_flag=True, help="Every queue, present or future."),
-        click.option("--worker", metavar="ID", help="One worker, until its process ends."),
-        click.option("--job-name", metavar="NAME", help="Only jobs of this name."),
-        click.option("--group", metavar="GROUP", help="Only jobs of this group."),
-        click.option(
-            "--hold", default="default", help="Pauses under different holds are independent."
-        ),
-        click.option("--reason", help="Why, for the history."),
-        json_option,
-    ]
-    for decorator in reversed(decorators):
-        command = decorator(command)
-    return command
+target_options = stacked(
+    click.argument("queue", required=False),
+    click.option("--all", "every_queue", is_flag=True, help="Every queue, present or future."),
+    click.option("--worker", metavar="ID", help="One worker, until its process ends."),
+    name_option,
+    group_option,
+    click.option("--hold", default="default", help="Pauses under different holds are independent."),
+    click.option("--reason", help="Why, for the history."),
+    json_option,
+)
 
 
 def _queue_name(queue: str | None, every_queue: bool, worker: str | None) -> str:

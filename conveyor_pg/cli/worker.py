@@ -32,7 +32,7 @@ from conveyor_pg import (
 from conveyor_pg._checks import seconds
 from conveyor_pg.cli import metrics
 from conveyor_pg.cli.app import Exit, configure_logging, main, report
-from conveyor_pg.cli.endpoints import Reply, address_options, serving
+from conveyor_pg.cli.endpoints import Response, address_options, serving
 from conveyor_pg.worker.lifecycle import SHUTDOWN_TIMEOUT
 from conveyor_pg.worker.own_loop import OwnLoop
 from conveyor_pg.worker.supervisor.probes import PASSING, HealthReporter, SharedHealth, probe
@@ -161,8 +161,8 @@ def _serving_probes(
         yield healths
 
 
-def _probe(path: str, healths: list[SharedHealth | None]) -> Reply:
-    return Reply(*probe(path, healths))
+def _probe(path: str, healths: list[SharedHealth | None]) -> Response:
+    return Response(*probe(path, healths))
 
 
 def _serve_in_child(plan: _Plan, shared: SharedHealth | None) -> None:

@@ -93,10 +93,10 @@ class _DefinitionOfData(BaseDefinition[T]):
     def new(self, data: T, **options: Unpack[JobOptions]) -> NewJob:
         """This job as a `NewJob`, for a flow or a mixed batch."""
         self._data_type.encode(data)  # so that the error is raised where the mistake is
-        [new] = self._news([data], options)
+        [new] = self._new_jobs([data], options)
         return new
 
-    def _news(self, items: Iterable[T], options: JobOptions) -> Iterable[NewJob]:
+    def _new_jobs(self, items: Iterable[T], options: JobOptions) -> Iterable[NewJob]:
         if not isinstance(items, Iterable) or isinstance(items, str | bytes | dict):
             raise _checks.wrong_type("data", "a list of payloads", items)
         merged: Any = check_options(options, self._options) if options else self._options
@@ -153,8 +153,8 @@ class Definition(_DefinitionOfData[T]):
         self, data: Iterable[T], *, connection: Any = None, **options: Unpack[JobOptions]
     ) -> list[Job[T]]:
         """One job for each item, or none at all."""
-        news = self._news(data, options)
-        return list(self._queue.add_bulk(news, connection=connection))
+        new_jobs = self._new_jobs(data, options)
+        return list(self._queue.add_bulk(new_jobs, connection=connection))
 
     def cron(self, expression: str, data: T, **options: Unpack[ScheduleOptions]) -> Schedule:
         """`Queue.cron`, with this definition's name and options."""
@@ -178,8 +178,8 @@ class AsyncDefinition(_DefinitionOfData[T]):
         self, data: Iterable[T], *, connection: Any = None, **options: Unpack[JobOptions]
     ) -> list[Job[T]]:
         """One job for each item, or none at all."""
-        news = self._news(data, options)
-        return list(await self._queue.add_bulk(news, connection=connection))
+        new_jobs = self._new_jobs(data, options)
+        return list(await self._queue.add_bulk(new_jobs, connection=connection))
 
     async def cron(self, expression: str, data: T, **options: Unpack[ScheduleOptions]) -> Schedule:
         """`AsyncQueue.cron`, with this definition's name and options."""

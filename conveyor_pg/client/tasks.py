@@ -141,7 +141,7 @@ class BaseTask(BaseDefinition[dict[str, Any]], Generic[P, R]):
         new, queue = self._new(self._data_type.bind(args, kwargs)), self._queue
         return enqueue.add_job(self.queue_name, new, queue._defaults, queue._middleware)
 
-    def _news(self, calls: Calls) -> Iterable[NewJob]:
+    def _new_jobs(self, calls: Calls) -> Iterable[NewJob]:
         if not isinstance(calls, Iterable) or isinstance(calls, str | bytes | dict):
             raise _checks.wrong_type("calls", "a list of tuples or dicts of arguments", calls)
         bind = self._data_type.bind
@@ -209,7 +209,7 @@ class Task(BaseTask[P, R]):
 
     def add_bulk(self, calls: Calls) -> list[Job[dict[str, Any]]]:
         """One job for each tuple of arguments, or dict of them by name, or else none at all."""
-        return list(self._queue.add_bulk(self._news(calls), connection=self._connection))
+        return list(self._queue.add_bulk(self._new_jobs(calls), connection=self._connection))
 
     def cron(self, expression: str, /, *args: P.args, **kwargs: P.kwargs) -> Schedule:
         """`Queue.cron`, with these arguments. The schedule's options go in `using`."""
@@ -249,7 +249,7 @@ class AsyncTask(BaseTask[P, R]):
 
     async def add_bulk(self, calls: Calls) -> list[Job[dict[str, Any]]]:
         """One job for each tuple of arguments, or dict of them by name, or else none at all."""
-        return list(await self._queue.add_bulk(self._news(calls), connection=self._connection))
+        return list(await self._queue.add_bulk(self._new_jobs(calls), connection=self._connection))
 
     async def cron(self, expression: str, /, *args: P.args, **kwargs: P.kwargs) -> Schedule:
         """`AsyncQueue.cron`, with these arguments. The schedule's options go in `using`."""

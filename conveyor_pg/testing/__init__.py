@@ -27,6 +27,7 @@ from conveyor_pg.client.tasks import BaseTask
 from conveyor_pg.testing.waits import send_signal, skip_sleep, time_out
 from conveyor_pg.values.job import build_job, current_job
 from conveyor_pg.values.options import DEFAULT_MAX_ATTEMPTS
+from conveyor_pg.values.search import UNSTARTED
 
 __all__ = [
     "assert_enqueued",
@@ -63,10 +64,8 @@ def make_job(
     a wait that has a timeout raises `SignalTimeout`.
     """
     _payloads.encode("data", data, write_instance)  # refuses what `add` would
-    now, channel = (
-        datetime.now(UTC),
-        InMemoryChannel(should_stop, steps or {}, signals or {}, skip_waits),
-    )
+    now = datetime.now(UTC)
+    channel = InMemoryChannel(should_stop, steps or {}, signals or {}, skip_waits)
     job = build_job(
         next(_ids), "test", "test", data, "active", 0, 1, DEFAULT_MAX_ATTEMPTS, now, now, now, None
     )
@@ -175,7 +174,7 @@ def get_enqueued(
     return [
         job
         for job in found
-        if job.state in ("waiting", "delayed", "waiting-children")
+        if job.state in UNSTARTED
         and _contains(job.data, wanted)
         and all(getattr(job, field) == value for field, value in fields.items())
     ]

@@ -8,7 +8,7 @@ from conveyor_pg import _checks
 from conveyor_pg._checks import ALL
 from conveyor_pg._display import exact_span, quoted
 from conveyor_pg.client.actions import Action, Reply, counted
-from conveyor_pg.client.actions.slips import missing_units, unknown_names
+from conveyor_pg.client.actions.mistakes import missing_units, unknown_names
 from conveyor_pg.client.queue import Queue
 from conveyor_pg.client.store import Store
 from conveyor_pg.errors import InvalidValue, NotFound
@@ -16,7 +16,7 @@ from conveyor_pg.values.status import Breaker, GroupLimit, Limit
 from conveyor_pg.values.target import Target
 
 
-def _limited(queue_name: str, job_name: str | None, group: str | None) -> Target:
+def _limit_target(queue_name: str, job_name: str | None, group: str | None) -> Target:
     """The group "__all__" stands for the default of each group."""
     if job_name is not None and group is not None:
         raise InvalidValue("a limit is on a job name or on a group, not on both")
@@ -35,7 +35,7 @@ def _allowance(concurrency: int | None, rate: str | None) -> str:
     return " and ".join(filter(None, [f"{concurrency:,} at once" if concurrency else None, rate]))
 
 
-def _fallback(queue: Queue, target: Target) -> str:
+def _describe_default(queue: Queue, target: Target) -> str:
     """What binds a group where its own limit is blank."""
     if target.group in (None, ALL) or not (
         default := _find_limit(queue, target._replace(group=ALL))
@@ -56,8 +56,8 @@ def set_limit(
     rate: str | UnsetType | None = UNSET,
     dry_run: bool = False,
 ) -> Reply:
-    queue, target = Queue(queue_name, store=store), _limited(queue_name, job_name, group)
-    fallback = _fallback(queue, target)
+    queue, target = Queue(queue_name, store=store), _limit_target(queue_name, job_name, group)
+    fallback = _describe_default(queue, target)
     limit: Limit | GroupLimit
     if dry_run:
         limit = _find_limit(queue, target) or Limit(queue_name, job_name, None, None)
@@ -98,7 +98,7 @@ def clear_limit(
     group: str | None = None,
     dry_run: bool = False,
 ) -> Reply:
-    queue, target = Queue(queue_name, store=store), _limited(queue_name, job_name, group)
+    queue, target = Queue(queue_name, store=store), _limit_target(queue_name, job_name, group)
     others = "Any other limit on these jobs stays."
     if dry_run:
         if limit := _find_limit(queue, target):
@@ -129,7 +129,7 @@ def breaker_settings(breaker: Breaker) -> dict[str, str]:
     }
 
 
-def _typed(what: str, value: str | float | None) -> str:
+def _as_setting(what: str, value: str | float | None) -> str:
     if value is None:
         return "0s" if what == "ramp" else "the default"
     if what in ("failures", "per_group"):
@@ -175,7 +175,7 @@ def set_breaker(
         "ramp": ramp,
         "per_group": per_group,
     }
-    typed = {what: _typed(what, value) for what, value in given.items() if value is not UNSET}
+    typed = {what: _as_setting(what, value) for what, value in given.items() if value is not UNSET}
     changes = ", ".join(
         f"{what.replace('_', ' ')} to {text}"
         for what, text in typed.items()

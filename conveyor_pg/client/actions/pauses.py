@@ -7,7 +7,7 @@ from conveyor_pg import _checks
 from conveyor_pg._display import exact_span, quoted, span, utc
 from conveyor_pg._ops import limits, pauses
 from conveyor_pg.client.actions import Action, Reply, counted
-from conveyor_pg.client.actions.slips import missing_units, unknown_names
+from conveyor_pg.client.actions.mistakes import missing_units, unknown_names
 from conveyor_pg.client.queue import Queue
 from conveyor_pg.client.store import Store
 from conveyor_pg.errors import NotFound
@@ -61,7 +61,7 @@ def _with_both_authors(standing: Pause, actor: str, reason: str | None) -> str |
     return f"{theirs.encode()[:room].decode(errors='ignore')}\n{added}".lstrip()
 
 
-def _jobs_of(store: Store, target: Target) -> str:
+def _describe_reach(store: Store, target: Target) -> str:
     """How many jobs a pause would reach. The backlog is not counted by group."""
     if target.group is not None:
         return "Running jobs finish, and no other starts."
@@ -104,7 +104,7 @@ def pause(
             ends.append(standing.expires_at)
     if dry_run:
         end = None if None in ends else max(filter(None, ends))
-        message = f"This pauses {what}, {_until(end)}. {_jobs_of(store, target)}"
+        message = f"This pauses {what}, {_until(end)}. {_describe_reach(store, target)}"
         return Reply(message, None, warnings + unknown_names(store, target))
     made = store.pause_job_name(
         queue_name, job_name, group=group, reason=reason, duration=duration, hold=hold, actor=actor
@@ -217,13 +217,13 @@ def _find_worker(store: Store, id: str) -> WorkerInfo:
     raise NotFound(f"no live worker has the id {id!r}: see `conveyor-pg workers`")
 
 
-def _name(worker: WorkerInfo) -> str:
+def _describe_worker(worker: WorkerInfo) -> str:
     queues = ", ".join(map(quoted, worker.queue_names))
     return f"Worker {worker.id} of {'queues' if worker.queue_names[1:] else 'queue'} {queues}"
 
 
-def _state(worker: WorkerInfo) -> str:
-    return f"{_name(worker)} is {'paused' if worker.paused else 'taking jobs'}; {worker.running} running."
+def _describe_state(worker: WorkerInfo) -> str:
+    return f"{_describe_worker(worker)} is {'paused' if worker.paused else 'taking jobs'}; {worker.running} running."
 
 
 def pause_worker(
@@ -235,10 +235,10 @@ def pause_worker(
     )
     if dry_run:
         running = counted(worker.running, "running job")
-        message = f"{_name(worker)} will finish {running}, and take no more until it is resumed or restarted."
+        message = f"{_describe_worker(worker)} will finish {running}, and take no more until it is resumed or restarted."
         return Reply(message, None, already)
     worker = store.pause_worker(id, reason=reason, actor=actor)
-    return Reply(_state(worker), worker, already)
+    return Reply(_describe_state(worker), worker, already)
 
 
 def resume_worker(
@@ -246,10 +246,10 @@ def resume_worker(
 ) -> Reply:
     if not dry_run:
         worker = store.resume_worker(id, reason=reason, actor=actor)
-        return Reply(_state(worker), worker)
+        return Reply(_describe_state(worker), worker)
     if (worker := _find_worker(store, id)).paused_locally:
-        return Reply(f"{_name(worker)} will stay paused, as its own process has paused it too.")
-    return Reply(f"{_name(worker)} will take jobs again.")
+        return Reply(f"{_describe_worker(worker)} will stay paused, as its own process has paused it too.")
+    return Reply(f"{_describe_worker(worker)} will take jobs again.")
 
 
 ACTIONS: list[Action] = [pause, resume, canary, pause_worker, resume_worker]

@@ -62,7 +62,7 @@ class ShardSet:
     def _unanswered(self, target: Target) -> dict[Future[Resumed], str]:
         return {f: name for f, (name, of) in self._resumes_under_way.copy().items() if of == target}
 
-    def _outwait(self, resumes: dict[Future[Resumed], str], name: str) -> Op[None]:
+    def _wait_for_resumes(self, resumes: dict[Future[Resumed], str], name: str) -> Op[None]:
         for resume in [resume for resume, shard in resumes.items() if shard == name]:
             yield Wait(self.reply_timeout, resume)
             if not resume.done():
@@ -85,23 +85,23 @@ class ShardSet:
             made = yield from once()
             if name not in earlier.values():
                 return made
-            yield from self._outwait(earlier, name)
+            yield from self._wait_for_resumes(earlier, name)
             return (yield from once())
 
-        _check(once())
+        _check_arguments(once())
         earlier = self._unanswered(target)
         return (yield from self.finish_pause(self.change(on_shard)))
 
     def finish_pause(self, calls: Calls[T]) -> Op[dict[str, T]]:
         try:
-            return (yield from self.paused_by(calls, self.reply_timeout, "The pause is in force"))
+            return (yield from self.wait_for_pauses(calls, self.reply_timeout, "The pause is in force"))
         except ShardError as error:
             error.add_note(
                 "Jobs may still start on a shard that failed. It is safe to pause again."
             )
             raise
 
-    def paused_by(self, calls: Calls[T], seconds: float, done: str) -> Op[dict[str, T]]:
+    def wait_for_pauses(self, calls: Calls[T], seconds: float, done: str) -> Op[dict[str, T]]:
         """Waits for the pauses, and logs the warnings that hold for the shards as a whole."""
         try:
             return (yield from calls.results(seconds, "pause", done))
@@ -124,13 +124,13 @@ class ShardSet:
         def on_shard(name: str) -> Op[Resumed]:
             """Where the hold is already lifted, a second call must not skip a failed ordered job."""
             if target.group is not None and not force:
-                yield from self._outwait(earlier, name)
+                yield from self._wait_for_resumes(earlier, name)
                 held = yield from pauses.get_pauses(target)
                 if (target, hold) not in [(Target.of(pause), pause.hold) for pause in held]:
                     return Resumed([], held)
             return (yield from once())
 
-        _check(once())
+        _check_arguments(once())
         earlier = self._unanswered(target)
         calls = self.change(on_shard)
         for name, future in calls.futures.items():
@@ -143,7 +143,7 @@ class ShardSet:
             raise
 
     def get_status(self, target: Target, groups: int, exact: bool) -> Op[dict[str, Status]]:
-        _check(reports.get_status(target, groups, exact))
+        _check_arguments(reports.get_status(target, groups, exact))
         calls = self.call(lambda _: reports.get_status(target, groups, exact))
         return (yield from calls.results(self.reply_timeout, "read the status", "It was read"))
 
@@ -162,12 +162,12 @@ class ShardSet:
     ) -> Op[None]:
         limit = _checks.optional_seconds("timeout", timeout)
         # Two handlers' windows can open in another order on each shard, so one says which was first.
-        judge = min(self.databases)
+        arbiter = min(self.databases)
 
         def look(waited: float) -> Op[list[RunningJob]]:
             def on_shard(name: str) -> Op[tuple[list[RunningJob], set[str]]]:
                 running = yield from idle.get_running(target, time.monotonic() - watched_since)
-                window = windows[name] if windows and name == judge else None
+                window = windows[name] if windows and name == arbiter else None
                 return running, (yield from idle.not_waited_for(window))
 
             calls = self.call(on_shard)
@@ -177,7 +177,7 @@ class ShardSet:
             found: list[RunningJob] = [
                 idle.RunningOnShard(*msgspec.structs.astuple(job), shard=name)
                 for name, (running, _) in seen.items()
-                for job in idle.without(seen[judge][1], running)
+                for job in idle.without(seen[arbiter][1], running)
             ]
             return sorted(
                 found, key=lambda job: job.started_at.timestamp() if job.started_at else 0
@@ -196,10 +196,10 @@ class Window:
     def open(self, reason: str | None, timeout: Duration | None) -> Op[dict[str, Pause]]:
         shards, started = self._shards, time.monotonic()
         limit = _checks.optional_seconds("timeout", timeout)
-        _check(pauses.pause(self._target, reason))
+        _check_arguments(pauses.pause(self._target, reason))
         self._pausing = shards.change(lambda _: pauses.pause(self._target, reason, hold=self._hold))
         try:
-            taken = yield from shards.paused_by(self._pausing, shards.time_to_reply(limit), "")
+            taken = yield from shards.wait_for_pauses(self._pausing, shards.time_to_reply(limit), "")
             yield from shards.wait_until_idle(self._target, limit, windows=taken, started=started)
         except GeneratorExit:
             raise
@@ -247,6 +247,6 @@ class Window:
         )
 
 
-def _check(op: Op[Any]) -> None:
+def _check_arguments(op: Op[Any]) -> None:
     """An operation checks its arguments before its first step, so bad input reaches no shard."""
     next(op)

@@ -23,7 +23,7 @@ _QUIET_TURNS = 10
 _POLL_SECONDS = 0.005
 
 
-def _now(work: Coroutine[Any, Any, T]) -> T:
+def _run_to_end(work: Coroutine[Any, Any, T]) -> T:
     if running_loop() is not None:
         work.close()
         raise InvalidType("Steps would block this event loop: use AsyncSteps, and await it")
@@ -61,12 +61,12 @@ class Steps(BaseSteps):
         The result is read back as `result_type`, by default the function's return annotation. With
         `connection`, it is stored in that transaction, and commits with your own writes.
         """
-        result: T = _now(self._run(name, function, args, kwargs, connection, result_type))
+        result: T = _run_to_end(self._run(name, function, args, kwargs, connection, result_type))
         return result
 
     def sleep(self, name: str, duration: Duration) -> None:
         """Free the slot, and go on once this long has passed since the step was first reached."""
-        _now(self._sleep(name, duration))
+        _run_to_end(self._sleep(name, duration))
 
     @overload
     def wait_for(self, name: str, timeout: Duration | None = None, *, data_type: type[T]) -> T: ...
@@ -76,7 +76,7 @@ class Steps(BaseSteps):
     ) -> Any: ...
     def wait_for(self, name: str, timeout: Duration | None = None, *, data_type: Any = None) -> Any:
         """Free the slot until this signal comes, and return its data. Raises `SignalTimeout`."""
-        return _now(self._wait_for(name, timeout, data_type))
+        return _run_to_end(self._wait_for(name, timeout, data_type))
 
     def children(
         self,
@@ -90,7 +90,7 @@ class Steps(BaseSteps):
         If one has failed or been cancelled, this raises `ChildFailed`, or with "ignore" returns that
         error in the child's place.
         """
-        return _now(self._children(name, jobs, on_child_failure))
+        return _run_to_end(self._children(name, jobs, on_child_failure))
 
     async def _send(self, request: bytes) -> bytes:
         replies: SimpleQueue[bytes] = SimpleQueue()
