@@ -41,7 +41,7 @@ Writer = Callable[[Any, int], bytes]
 
 
 class Unstorable(Exception):
-    """Gathers the path to the value on its way up the stack."""
+    """A value cannot be stored. Each container that it passes on the way up adds its key to `path`."""
 
     def __init__(self, kind: type[Exception], problem: str) -> None:
         self.kind, self.problem = kind, problem
@@ -53,7 +53,7 @@ class Unstorable(Exception):
 
 
 def write_whole(value: object, depth: int) -> bytes:
-    """For what is only ever read as plain JSON, such as a result."""
+    """`write`, refusing what would lose a part. It is for values that are read as plain JSON."""
     encoded = write(value, depth)
     _refuse_losses(_decode(encoded), value)
     return encoded
@@ -183,7 +183,7 @@ def _refuse_inexact_time(value: object) -> None:
 
 
 def _dump(value: Any, by_alias: bool) -> object:
-    """What msgspec cannot write: a model, or a scalar's subclass, such as Django's SafeString."""
+    """Converts what msgspec cannot write: a model, or a subclass of a scalar, such as SafeString."""
     if isinstance(value, str | int | float):
         return _decode(_encode(_storable(value, 0, write)))
     if not is_model(type(value)):
@@ -212,7 +212,7 @@ def _refuse_what_pydantic_masks(values: Any) -> None:
 
 
 def _refuse_losses(plain: Any, value: Any) -> None:
-    """`plain` is the JSON that was written for `value`."""
+    """Raises if `plain`, the JSON that was written for `value`, lacks a key, a field or a zone."""
     value = unwrapped(value)
     if type(plain) is not dict and type(plain) is not list:
         return _refuse_inexact_time(value)
@@ -238,7 +238,7 @@ def _refuse_losses(plain: Any, value: Any) -> None:
 
 
 def readable(text: str, limit: int) -> str:
-    """Cut in the middle, and with escapes for what PostgreSQL cannot store."""
+    """The text with escapes for what PostgreSQL cannot store, and its middle cut if over `limit`."""
     if len(text) > limit:
         text = (
             f"{text[: limit // 2]}[... {len(text) - limit:,} characters ...]{text[-limit // 2 :]}"

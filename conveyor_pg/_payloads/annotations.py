@@ -21,7 +21,7 @@ def resolve(annotation: Any, names: dict[str, Any]) -> Any:
 
 
 def visible_names(function: Any, instance: Any = None) -> dict[str, Any]:
-    """What an annotation that is a string can see. `functools.wraps` copies them outwards."""
+    """The names that the function's string annotations may use, whether or not it is wrapped."""
     names = vars(typing) | getattr(function, "__globals__", {})
     function = inspect.unwrap(function)
     names |= getattr(function, "__globals__", {})

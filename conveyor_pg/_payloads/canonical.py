@@ -13,12 +13,12 @@ _EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 
 
 def canonical(name: str, data: object, encoded: bytes) -> bytes:
-    """`encoded` is the JSON of `data`. Stored keys are made from this, so it must not change."""
+    """What `dedup_key=True` is made from, given the JSON of `data`. Keys are stored, so keep it as is."""
     return _encode([name, _normalized(msgspec.json.decode(encoded), data)])
 
 
 def _normalized(plain: Any, value: Any) -> Any:
-    """`value` is what `plain` was written for. Only it can tell a set from a list."""
+    """The one spelling of `plain`, the JSON of `value`. Only `value` can tell a set from a list."""
     if type(plain) is float:
         return int(plain) if plain.is_integer() else plain
     if type(plain) is str and type(value) is str:

@@ -15,6 +15,8 @@ ABSENT: Any = object()
 
 
 class Layout(NamedTuple):
+    """A class's fields, and the JSON keys that stand for them."""
+
     attributes: tuple[str, ...]
     """Everything that makes up an instance's value."""
     stored: tuple[str, ...]

@@ -1,1 +1,1 @@
-"""Optional integrations. Each needs the extra of its name, and uses only the public API."""
+"""Optional integrations. Each needs the extra of its name."""

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-_ERRORS_KEPT = 50  # as in the function with_error
+_ERRORS_KEPT = 50  # The SQL function with_error keeps this many.
 
 
 class JobError(msgspec.Struct, frozen=True):
@@ -40,9 +40,10 @@ class JobAttempt(msgspec.Struct, frozen=True):
 def list_attempts(
     errors: Sequence[JobError], logs: Sequence[str], latest: JobAttempt | None
 ) -> list[JobAttempt]:
-    """`latest` is the job's last run, which is left out if one of the errors ended it.
+    """One attempt for each error, and `latest`, the job's last run, unless an error ended that run.
 
-    A line whose attempt is not known, as that attempt's error has no mark or is no longer kept, goes to none.
+    Each error's `logs_end` divides the log among them. Where that is missing, or earlier errors have
+    been dropped, the lines in doubt go to no attempt.
     """
     attempts: list[JobAttempt] = []
     start = None if len(errors) >= _ERRORS_KEPT else 0

@@ -27,9 +27,8 @@ class Middleware:
                     yield
     """
 
-    _stays_in_worker = (
-        False  # It is entered in the worker, even around a handler in a child process.
-    )
+    # If true, it is entered in the worker, even around a handler that runs in a child process.
+    _stays_in_worker = False
 
     def around_add(
         self, queue_name: str, jobs: Sequence[NewJob]
@@ -49,7 +48,7 @@ class Middleware:
         """Raises if handlers must not run in child processes just now."""
 
     def _listen_to(self, events: Events) -> None:
-        """Called at each start of a worker, so that ours can hear of failures outside a handler."""
+        """Called at each start of a worker. Sentry uses it to hear of failures outside a handler."""
 
 
 @asynccontextmanager

@@ -7,9 +7,8 @@ from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 Duration = timedelta | float | str
 """A timedelta, a number of seconds, or text such as "90s" or "in 5 minutes"."""
 
-DEFAULT_MAX_ATTEMPTS = (
-    10  # As the schema has it. An add returns its jobs without reading them back.
-)
+# This repeats the schema's default, because an add returns its jobs without reading them back.
+DEFAULT_MAX_ATTEMPTS = 10
 
 
 class JobOptions(TypedDict, total=False):
@@ -99,7 +98,7 @@ class Origin(NamedTuple):
     encode: Callable[[object], bytes]
     queue_defaults: Mapping[str, Any]
     options: Mapping[str, Any]
-    read_result: Callable[[object], Any] | None = None  # a task's
+    read_result: Callable[[object], Any] | None = None  # Only a task declares its result's type.
 
 
 class NewJob:
@@ -138,7 +137,8 @@ class NewJob:
         self.children = children
         self.on_child_failure = on_child_failure
         self._origin: Origin | None = None
-        self._result_goes_to: str | None = None  # In a chain: a parameter, or "" for all its data.
+        # In a chain, the parameter that gets the last link's result, or "" if that is all the data.
+        self._result_goes_to: str | None = None
 
     def __repr__(self) -> str:
         options = "".join(f", {key}={value!r}" for key, value in self.options.items())

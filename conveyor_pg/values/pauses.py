@@ -61,12 +61,12 @@ class Pause(_WithGroup, frozen=True):
         )
 
 
-class _Counted(Pause, frozen=True, kw_only=True):
+class _WithEstimate(Pause, frozen=True, kw_only=True):
     is_estimate: bool = False
     """Whether `held` comes from a sample, which only `get_status(exact=False)` allows."""
 
 
-class PauseStatus(_Counted, frozen=True):
+class PauseStatus(_WithEstimate, frozen=True):
     """A pause, with the waiting jobs that it holds and the covered jobs that still run."""
 
     age: timedelta

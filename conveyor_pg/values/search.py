@@ -146,7 +146,7 @@ def _check_data(what: str, value: object) -> str:
 
 
 def _is_hollow(value: object) -> bool:
-    """Whether it has nothing but lists and objects. Every list contains the empty one."""
+    """Whether it holds no scalar at any depth. As a filter, that would match far too many jobs."""
     parts = list(value.values()) if isinstance(value, dict) else value
     return isinstance(parts, list) and all(map(_is_hollow, parts))
 

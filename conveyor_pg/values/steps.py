@@ -9,7 +9,7 @@ import msgspec
 StepKind = Literal["run", "sleep", "signal", "children"]
 
 NO_TIMEOUT = datetime(9000, 1, 1, tzinfo=UTC)
-"""The `run_at` of a job that only a signal can wake, as in the function wake_time."""
+"""The `run_at` that the SQL function wake_time gives a job that only a signal can wake."""
 
 
 class Step(msgspec.Struct, frozen=True):

@@ -27,6 +27,8 @@ _ON_RETRY = {
 
 
 class Tally(msgspec.Struct, frozen=True):
+    """The result of a bulk action: a `BulkCount`'s figures, and how far the search has got."""
+
     count: int
     descendants: int
     running: int
@@ -74,6 +76,8 @@ class _Position(NamedTuple):
 
 
 class BulkAction(NamedTuple):
+    """One kind of bulk change: the words that describe it, and the method that makes it."""
+
     verb: str
     does: str
     did: str

@@ -51,6 +51,7 @@ def _digest(text: str) -> str:
 
 
 def _as_typed(name: str, text: str, **options: Any) -> NewJob:
+    """A job whose payload is this JSON text. It is checked, but not decoded and written again."""
     _payloads.encode("the payload", parse_json("the payload", text))
     new = NewJob(name, text, **options)
     new._origin = _AS_TYPED
@@ -145,10 +146,8 @@ def add(
     options = {"group": group, "priority": priority, "max_attempts": max_attempts, "delay": delay}
     queue, checked = Queue(queue_name, store=store), check_options(options)
     new = _as_typed(_checks.name("the job's name", job_name), data_json or "null", **checked)
-    where = f"to the queue {quoted(queue_name)}" + (
-        f", in the group {quoted(group)}" if group else ""
-    )
-    what = f"{where}, {_describe_change('delay', delay or 0)}"
+    in_group = f", in the group {quoted(group)}" if group else ""
+    what = f"to the queue {quoted(queue_name)}{in_group}, {_describe_change('delay', delay or 0)}"
     if dry_run:
         is_known = job_name in store.get_job_names().get(queue_name, ())
         doubts = () if is_known else ("That queue knows no job of this name. Check the spelling.",)

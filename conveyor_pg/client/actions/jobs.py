@@ -39,6 +39,7 @@ def find_job(store: Store, job_id: int, *, brief: bool = False) -> Job[Any]:
 
 
 def is_abandoned(store: Store, job: Job[Any]) -> bool:
+    """Whether it is active, but its worker is no longer live."""
     return job.state == "active" and all(w.id != job.worker_id for w in store.get_workers())
 
 
@@ -96,7 +97,7 @@ def retry(
     completed: bool = False,
     dry_run: bool = False,
 ) -> Reply:
-    """A completed job runs again only with `completed`, as it may have failed when it was last seen."""
+    """A completed job runs again only with `completed`: the person may have last seen it failed."""
     job = find_job(store, id, brief=True)
     standing = store._database.run(inspecting.get_standing(id))
     if job.state not in FINISHED or (job.state == "completed" and not completed):
@@ -215,10 +216,8 @@ def signal(
     data_json: str | None = None,
     dry_run: bool = False,
 ) -> Reply:
-    job, data = (
-        find_job(store, id, brief=True),
-        parse_json("the signal's data", data_json or "null"),
-    )
+    job = find_job(store, id, brief=True)
+    data = parse_json("the signal's data", data_json or "null")
     _payloads.encode("the signal's data", data)
     waits = [step for step in get_latest_steps(store, id, 1000, 0)[0] if step.finished_at is None]
     is_awaited = ("signal", _checks.name("the signal's name", name)) in (

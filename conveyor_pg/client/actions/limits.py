@@ -36,7 +36,7 @@ def _allowance(concurrency: int | None, rate: str | None) -> str:
 
 
 def _describe_default(queue: Queue, target: Target) -> str:
-    """What binds a group where its own limit is blank."""
+    """A sentence on the default for each group, if the target is one group and there is a default."""
     if target.group in (None, ALL) or not (
         default := _find_limit(queue, target._replace(group=ALL))
     ):
@@ -120,6 +120,7 @@ def _find_breaker(queue: Queue, job_name: str) -> Breaker | None:
 
 
 def breaker_settings(breaker: Breaker) -> dict[str, str]:
+    """Its settings as they would be typed into a form."""
     return {
         "failures": str(breaker.failures),
         "within": exact_span(breaker.within),

@@ -85,10 +85,8 @@ def pause(
     hold: str = "default",
     dry_run: bool = False,
 ) -> Reply:
-    target, length = (
-        Target.parse_explicit(queue_name, job_name, group),
-        _length("duration", duration),
-    )
+    target = Target.parse_explicit(queue_name, job_name, group)
+    length = _length("duration", duration)
     what = f"{target} under hold {quoted(_checks.name('hold', hold))}"
     warnings = missing_units(duration=duration)
     ends = [None if length is None else datetime.now(UTC) + length]
@@ -151,7 +149,7 @@ def describe_resume(
     resumed: Resumed,
     dry_run: bool = False,
 ) -> Reply:
-    """`hold` is None if every hold was asked for."""
+    """Says what a resume lifted, and what still holds the jobs. `hold` is None if it was forced."""
     length, remaining = _length("ramp", ramp), resumed.remaining
     is_held = any(Target.of(pause).covers(target) for pause in remaining)
     said = [f"{'This lifts' if dry_run else 'Lifted'}: {pause}." for pause in resumed.lifted]

@@ -41,7 +41,7 @@ class Calls(Generic[T]):
                 self.futures[name].set_exception(error)
 
     def results(self, seconds: float, failed_to: str, done: str) -> Op[dict[str, T]]:
-        """Waits for every shard. The words are for the error, as in "pause" and "Paused"."""
+        """Waits for every shard. An error reads "could not {failed_to} on ..." and "{done} on ..."."""
         started = time.monotonic()
         for limit in sorted({min(_REPORT_AFTER, seconds), seconds}):
             for future in self.futures.values():

@@ -28,6 +28,8 @@ _IDENTIFY = Statement("select pg_postmaster_start_time(), current_database()::te
 
 
 class ShardSet:
+    """The databases of a `Shards` or an `AsyncShards`, by name."""
+
     def __init__(self, databases: Sequence[Database], reply_timeout: Duration) -> None:
         if not databases:
             raise InvalidValue("give at least one store, as in Shards(Store(url_a), Store(url_b))")
@@ -41,10 +43,11 @@ class ShardSet:
         self._first_with: dict[object, str] = {}
 
     def start(self, operation: Callable[[str], Op[T]]) -> Calls[T]:
+        """Starts the operation on every shard. It is given that shard's name."""
         return Calls(self.databases, lambda name: self.databases[name].run(operation(name)))
 
     def call(self, operation: Callable[[str], Op[T]]) -> Calls[T]:
-        """Two URLs can lead to one database, and then a shard is probably missing. So one of them fails."""
+        """`start`, but it fails where two URLs lead to one database, as a shard is probably missing."""
 
         def on_shard(name: str) -> Op[T]:
             if name not in self._identities:
@@ -57,6 +60,7 @@ class ShardSet:
         return self.start(on_shard)
 
     def change(self, operation: Callable[[str], Op[T]]) -> Calls[T]:
+        """`call`, for an operation that emits pause events."""
         return self.call(lambda name: self.databases[name].with_events(operation(name)))
 
     def _unanswered(self, target: Target) -> dict[Future[Resumed], str]:

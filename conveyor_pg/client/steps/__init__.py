@@ -24,6 +24,7 @@ _POLL_SECONDS = 0.005
 
 
 def _run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine with no event loop, which works because a sync step never suspends."""
     if running_loop() is not None:
         work.close()
         raise InvalidType("Steps would block this event loop: use AsyncSteps, and await it")

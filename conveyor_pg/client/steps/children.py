@@ -15,7 +15,7 @@ from conveyor_pg.values.options import NewJob
 
 
 def read_given(children: Iterable[NewJob]) -> list[NewJob]:
-    """Of an iterator that never ends, it reads only enough to pass the limit."""
+    """The children as a checked list. It stops just past the limit, as an iterator may never end."""
     if not isinstance(children, Iterable) or isinstance(children, str | bytes | dict):
         raise _checks.wrong_type("children", "a list of NewJob", children)
     given = list(islice(children, enqueue.MAX_STEP_JOBS + 1))
@@ -39,7 +39,10 @@ def are_loaded(step: Stored, loaded: dict[int, Job[Any]]) -> bool:
 def read_results(
     parent: Job[Any], step: Stored, loaded: dict[int, Job[Any]], given: list[NewJob], ignore: bool
 ) -> list[Any]:
-    """`given` only lends its tasks' types, by name, since a replay may give another list."""
+    """Each child's result, in the order stored, or its `ChildFailed` if failures are ignored.
+
+    A replay may give another list, so `given` only supplies each task's result type, by its name.
+    """
     readers: dict[tuple[str | None, str], Callable[[object], Any]] = {
         (new.queue_name, new.name): new._origin.read_result
         for new in given

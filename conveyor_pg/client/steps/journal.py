@@ -21,7 +21,8 @@ class Journal:
         self.claim = 0  # 0 until the stored steps have been loaded
         self.loading: asyncio.Event | None = None  # set when the latest load ends
         self.schema = ""
-        self.checked_at = {False: 0.0, True: 0.0}  # when the worker last said "go on", by pausable
+        # When the worker last allowed a step to begin: without regard to pauses, and with it.
+        self.checked_at = {False: 0.0, True: 0.0}
         self.must_yield = False
         self.has_work_left = False  # A step was turned away, so the job must not wait for others.
         self.under_way: set[str] = set()  # the steps that are running or being written
@@ -34,6 +35,7 @@ class Journal:
         self._bytes = 0
 
     def use(self, name: str) -> None:
+        """Refuses a name that this attempt has used. `setdefault` makes that safe across threads."""
         if self._used.setdefault(name, mine := object()) is not mine:
             raise InvalidValue(
                 f"this job has already had a step named {name!r}, and a replay could not tell the "

@@ -25,7 +25,7 @@ class ResultType:
         self._declared = None if kind is Any else DataType("a step", kind)
 
     def encode(self, what: str, value: object) -> bytes:
-        """One that does not fit its type is stored all the same, so that its work is not done again."""
+        """A result that does not fit its type is stored anyway, so that its work is not repeated."""
         if self._declared is not None and type(value) not in SCALARS:
             with suppress(InvalidType, InvalidValue):
                 return self._declared.encode(value)

@@ -224,7 +224,7 @@ def get_workers() -> WorkerGroup:
 
 
 def _run_task(alias: str, job: Job[Any]) -> Any:
-    """It takes the backend's name, which a child process can be sent."""
+    """The handler of every task. It takes the backend's alias, as a backend cannot be pickled."""
     task, call = task_backends[alias]._read(job)
     return _run(task, call, job, job._worker().worker_id)
 
@@ -333,7 +333,7 @@ def _read_record(job: Job[Any]) -> _Record:
 
 
 def _fit(worker_ids: list[str], attempts: int) -> list[str]:
-    """Django counts attempts by these, but an id is stored a moment after its attempt begins."""
+    """One id for each attempt, as Django counts them. One that is not yet stored is blank."""
     return (worker_ids + [""] * attempts)[:attempts]
 
 
