@@ -1,11 +1,10 @@
 """What an operator can do to one job by its id."""
 
-import json
 from datetime import UTC, datetime
 from typing import Any
 
 from conveyor_pg import _checks, _payloads
-from conveyor_pg._display import span
+from conveyor_pg._display import quoted, span, utc
 from conveyor_pg._ops.jobs import inspecting, manage
 from conveyor_pg._payloads.text import parse_json
 from conveyor_pg.client.actions import Action, LeftAlone, Reply, counted
@@ -40,6 +39,7 @@ def find_job(store: Store, job_id: int, *, brief: bool = False) -> Job[Any]:
 
 
 def is_abandoned(store: Store, job: Job[Any]) -> bool:
+    """Whether it is active, but its worker is no longer live."""
     return job.state == "active" and all(w.id != job.worker_id for w in store.get_workers())
 
 
@@ -56,10 +56,6 @@ def get_latest_steps(store: Store, job_id: int, limit: int, chars: int) -> tuple
     return store._database.run(inspecting.get_latest_steps(job_id, limit, chars))
 
 
-def quoted(name: str) -> str:
-    return json.dumps(name, ensure_ascii=False)
-
-
 def describe(job: Job[Any]) -> str:
     return f"job {job.id} {quoted(job.name)}"
 
@@ -74,9 +70,7 @@ def obstacles(store: Store, job_id: int) -> tuple[str, ...]:
 
 
 def _when(moment: datetime) -> str:
-    return (
-        f"in {span(moment - datetime.now(UTC))}, at {moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
-    )
+    return f"in {span(moment - datetime.now(UTC))}, at {utc(moment)}"
 
 
 def _left_alone(store: Store, job_id: int, reason: str | None = None) -> LeftAlone:
@@ -103,7 +97,7 @@ def retry(
     completed: bool = False,
     dry_run: bool = False,
 ) -> Reply:
-    """A completed job runs again only with `completed`, as it may have failed when it was last seen."""
+    """A completed job runs again only with `completed`: the person may have last seen it failed."""
     job = find_job(store, id, brief=True)
     standing = store._database.run(inspecting.get_standing(id))
     if job.state not in FINISHED or (job.state == "completed" and not completed):
@@ -222,10 +216,8 @@ def signal(
     data_json: str | None = None,
     dry_run: bool = False,
 ) -> Reply:
-    job, data = (
-        find_job(store, id, brief=True),
-        parse_json("the signal's data", data_json or "null"),
-    )
+    job = find_job(store, id, brief=True)
+    data = parse_json("the signal's data", data_json or "null")
     _payloads.encode("the signal's data", data)
     waits = [step for step in get_latest_steps(store, id, 1000, 0)[0] if step.finished_at is None]
     is_awaited = ("signal", _checks.name("the signal's name", name)) in (
