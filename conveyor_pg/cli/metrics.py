@@ -44,7 +44,10 @@ def metrics(store: Store, port: int | None, host: str, timeout: str) -> None:
         text = _scrape(registry).text
         click.echo(printable(text, keep_lines=True) if sys.stdout.isatty() else text, nl=False)
         sys.exit(0 if "\nconveyor_up 1" in text else Exit.NO_DATABASE)
-    pages = {"/live": lambda: Response(HTTPStatus.OK, "ok\n"), "/metrics": lambda: _scrape(registry)}
+    pages = {
+        "/live": lambda: Response(HTTPStatus.OK, "ok\n"),
+        "/metrics": lambda: _scrape(registry),
+    }
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), serving(pages, host, port):
         while True:

@@ -214,7 +214,9 @@ def test_a_pass_goes_only_to_a_job_that_could_then_start(sync_app, sql):
     assert queue.canary(3, "a") == [ordered[0], free[0], *plain]
     assert queue.canary(1, "a", group="free") == free[1:2]
     assert queue.canary(9, "a") == free[2:]
-    frees = "select conveyor.pass_frees(c, 'a', group_name) from conveyor.canaries c where job_id = %s"
+    frees = (
+        "select conveyor.pass_frees(c, 'a', group_name) from conveyor.canaries c where job_id = %s"
+    )
     assert (sql.value(frees, unpaid[0]), sql.value(frees, free[0])) == (False, True)
     queue.resume("a")
     assert sql("select job_id from conveyor.canaries order by 1") == [(unpaid[0],), (*other_name,)]

@@ -112,7 +112,9 @@ def test_it_is_one_worker_that_counts_for_each_queue(sync_app, sql, cli):
     assert [each.id for each in store.get_workers("b")] == [worker.id]
     assert info.queue_names == worker.queue_names == ["a", "b"]
     assert (
-        info._takes("b", "only-b") and not info._takes("a", "only-b") and not info._takes("c", "same")
+        info._takes("b", "only-b")
+        and not info._takes("a", "only-b")
+        and not info._takes("c", "same")
     )
     assert "a, b" in cli("workers").stdout
     assert json.loads(cli("workers", "b", "--json").stdout)[0]["queue_names"] == ["a", "b"]

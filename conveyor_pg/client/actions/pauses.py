@@ -221,7 +221,8 @@ def _describe_worker(worker: WorkerInfo) -> str:
 
 
 def _describe_state(worker: WorkerInfo) -> str:
-    return f"{_describe_worker(worker)} is {'paused' if worker.paused else 'taking jobs'}; {worker.running} running."
+    state = "paused" if worker.paused else "taking jobs"
+    return f"{_describe_worker(worker)} is {state}; {worker.running} running."
 
 
 def pause_worker(
@@ -233,8 +234,8 @@ def pause_worker(
     )
     if dry_run:
         running = counted(worker.running, "running job")
-        message = f"{_describe_worker(worker)} will finish {running}, and take no more until it is resumed or restarted."
-        return Reply(message, None, already)
+        effect = f"will finish {running}, and take no more until it is resumed or restarted"
+        return Reply(f"{_describe_worker(worker)} {effect}.", None, already)
     worker = store.pause_worker(id, reason=reason, actor=actor)
     return Reply(_describe_state(worker), worker, already)
 
@@ -246,7 +247,9 @@ def resume_worker(
         worker = store.resume_worker(id, reason=reason, actor=actor)
         return Reply(_describe_state(worker), worker)
     if (worker := _find_worker(store, id)).paused_locally:
-        return Reply(f"{_describe_worker(worker)} will stay paused, as its own process has paused it too.")
+        return Reply(
+            f"{_describe_worker(worker)} will stay paused, as its own process has paused it too."
+        )
     return Reply(f"{_describe_worker(worker)} will take jobs again.")
 
 

@@ -98,7 +98,9 @@ class ShardSet:
 
     def finish_pause(self, calls: Calls[T]) -> Op[dict[str, T]]:
         try:
-            return (yield from self.wait_for_pauses(calls, self.reply_timeout, "The pause is in force"))
+            return (
+                yield from self.wait_for_pauses(calls, self.reply_timeout, "The pause is in force")
+            )
         except ShardError as error:
             error.add_note(
                 "Jobs may still start on a shard that failed. It is safe to pause again."
@@ -203,7 +205,9 @@ class Window:
         _check_arguments(pauses.pause(self._target, reason))
         self._pausing = shards.change(lambda _: pauses.pause(self._target, reason, hold=self._hold))
         try:
-            taken = yield from shards.wait_for_pauses(self._pausing, shards.time_to_reply(limit), "")
+            taken = yield from shards.wait_for_pauses(
+                self._pausing, shards.time_to_reply(limit), ""
+            )
             yield from shards.wait_until_idle(self._target, limit, windows=taken, started=started)
         except GeneratorExit:
             raise

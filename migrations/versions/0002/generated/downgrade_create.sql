@@ -1493,6 +1493,36 @@ language sql stable set enable_sort = off set jit = off as $$
   union select unnest(job_names) from conveyor.worker_leases where queue_name = queue
 $$;
 
+create or replace function conveyor.warn_if_unknown(what text, queue text, job_name text) returns void
+language plpgsql set jit = off as $$
+declare
+  known text[];
+  unknown text;
+  subject text;
+begin
+  if conveyor.has_job_named(queue, job_name) then
+    return;
+  elsif queue <> '__all__' then
+    known := array(select conveyor.known_queues());
+    if queue <> all (known) then
+      unknown := queue;
+      subject := 'queue ' || to_json(queue)::text;
+    end if;
+  end if;
+  if unknown is null and job_name <> '__all__' then
+    known := array(select conveyor.known_names(q) from unnest(
+      case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) q);
+    if job_name <> all (known) then
+      unknown := job_name;
+      subject := conveyor.describe_target(queue, job_name);
+    end if;
+  end if;
+  if unknown is not null then
+    raise warning 'the % stands, but no job or worker is known for %.%', what, subject, coalesce(
+      ' Did you mean ' || to_json(conveyor.closest_name(unknown, known || '__all__'::text))::text || '?', '');
+  end if;
+end $$;
+
 -- From the indexes, whatever the planner believes: most of the table is finished jobs. A job that is
 -- due counts as waiting even if no worker is there to promote it.
 create function conveyor.count_backlog(queue text) returns table (name text, state text, jobs bigint)
@@ -1554,6 +1584,41 @@ create view conveyor.pause_status as
          date_trunc('second', statement_timestamp() - p.paused_at) as age,
          coalesce(t.held, 0) as held, coalesce(t.running, 0) as running
   from conveyor.active_pauses p left join totals t using (queue_name, job_name);
+
+-- The past, from the jobs that are still stored. Time after `since` is cut into steps.
+-- A row counts the jobs that began to wait in one step, stopped waiting in another, and finished in a
+-- third. Only a job's latest wait is known.
+create or replace function conveyor.count_activity(queue text, job_name text, since timestamptz, step interval)
+returns table (came timestamptz, went timestamptz, finished timestamptz, outcome text, jobs bigint)
+language plpgsql stable set enable_seqscan = off set jit = off set plan_cache_mode = force_custom_plan as $$
+declare
+  queues constant text[] := case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end;
+begin
+  return query
+    select date_bin(step, greatest(created_at, run_at, since), since), null::timestamptz, null::timestamptz,
+           null::text, count(*)
+    from conveyor.jobs
+    where queue_name = any (queues) and (job_name = '__all__' or name = job_name)
+      and (state = 'waiting' or state = 'delayed' and run_at <= statement_timestamp())
+    group by 1
+    union all
+    select date_bin(step, greatest(created_at, run_at, since), since),
+           date_bin(step, greatest(started_at, since), since), null, null, count(*)
+    from conveyor.jobs
+    where state = 'active' and queue_name = any (queues) and (job_name = '__all__' or name = job_name)
+    group by 1, 2
+    union all
+    select counted.*
+    from unnest(queues) q, unnest('{completed,failed,cancelled}'::text[]) ending,
+         conveyor.names_in_state(q, ending) known (name), lateral (
+      select date_bin(step, greatest(created_at, run_at, since), since),
+             date_bin(step, greatest(case when started_at >= run_at then started_at else finished_at end, since), since),
+             date_bin(step, finished_at, since), ending, count(*)
+      from conveyor.jobs j
+      where state = ending and state <> 'waiting' and queue_name = q and j.name = known.name and finished_at >= since
+      group by 1, 2, 3) counted
+    where job_name in (known.name, '__all__');
+end $$;
 
 -- Active jobs, less those of a worker that is presumed dead. Needs jobs_by_state.
 create or replace function conveyor.running_jobs(queue text, job_name text, observed interval)

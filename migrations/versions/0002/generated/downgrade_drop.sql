@@ -16,7 +16,7 @@ drop function conveyor.explain_turn(bigint,text[],bigint);
 
 drop function conveyor.count_ahead_in_group(text,text,integer,bigint,integer);
 
-drop function conveyor.count_rivals(text,text,integer);
+drop function conveyor.count_other_groups(text,text,integer);
 
 drop function conveyor.explain_group(bigint);
 
@@ -114,8 +114,6 @@ drop function conveyor.change_jobs(text,bigint[],jsonb,boolean);
 
 drop function conveyor.reach_of(text,bigint[],text[]);
 
-drop function conveyor.common_ids(bigint[],bigint[]);
-
 drop function conveyor.matching_among(bigint[],jsonb);
 
 drop function conveyor.scan_jobs(jsonb,bigint[],bigint,bigint,integer,double precision);
@@ -167,6 +165,8 @@ drop view conveyor.job_times;
 drop function conveyor.warn_if_unknown_group(text,text,text,text);
 
 drop function conveyor.groups_near(text,text,integer);
+
+drop function conveyor.queues_of(text);
 
 drop procedure conveyor.fetch_from_queues(text,jsonb,integer,bigint[],bigint[],jsonb,jsonb,boolean,text);
 
@@ -294,7 +294,7 @@ drop function conveyor.front_of_name(text,text,integer);
 
 drop function conveyor.front_of_group(text,text,text,integer);
 
-drop function conveyor.pass_frees(conveyor.canaries,text);
+drop function conveyor.pass_frees(conveyor.canaries,text,text);
 
 drop function conveyor.is_held_only_by(text,text,text,text,text);
 
@@ -410,7 +410,7 @@ drop function conveyor.unfinished_among(bigint[]);
 
 drop function conveyor.lock_jobs(bigint[],bigint[]);
 
-drop function conveyor.count_common(bigint[],bigint[]);
+drop function conveyor.common_ids(bigint[],bigint[]);
 
 drop trigger deleted on conveyor.jobs;
 
@@ -446,7 +446,7 @@ drop function conveyor.must_wait_for_children(bigint,text);
 
 drop function conveyor.fails_with_child(text);
 
-drop function conveyor.has_unfinished_child(bigint);
+drop function conveyor.unfinished_child(bigint);
 
 drop function conveyor.child_in(bigint,text[]);
 

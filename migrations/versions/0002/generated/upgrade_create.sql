@@ -292,11 +292,13 @@ comment on function conveyor.run_group_checks(text) is 'conveyor-pg: private';
 
 -- For jobs that have just completed, which fire no trigger: lets their groups go on, if they were
 -- ordered or under a limit. The barrier keeps a limit from being set between this look and the commit.
-create function conveyor.release_groups(queue text, ids bigint[], shuns_barrier boolean) returns boolean language plpgsql
+-- Without it, every group is taken to have a limit. A call that `has_resumed` a group must not take it, as
+-- two that did would deadlock when they crossed it at commit.
+create function conveyor.release_groups(queue text, ids bigint[], has_resumed boolean) returns boolean language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
 declare
   is_unsure constant boolean := case
-    when shuns_barrier then true else not pg_try_advisory_xact_lock_shared(conveyor.group_barrier_lock_key(queue)) end;
+    when has_resumed then true else not pg_try_advisory_xact_lock_shared(conveyor.group_barrier_lock_key(queue)) end;
   groups text[];
   others text[];
 begin
@@ -1130,8 +1132,8 @@ declare
     select r from json_populate_recordset(null::conveyor.step_request, given) r);
   can_read_pauses boolean := true;
   owned conveyor.step_request[];
-  unmarked bigint[];
-  has_more boolean;
+  unmarked bigint[];  -- the jobs that are getting their first step
+  must_read boolean;  -- Some request needs more of an answer than that its result was stored.
   lost integer[] := '{}';
   busy integer[] := '{}';
   held integer[] := '{}';
@@ -1144,7 +1146,7 @@ begin
   end;
   select coalesce(array_agg(r), '{}'), array_agg(r.id) filter (where writes and is_marked is not true),
          bool_or(loads or pausable or kind <> 'run')
-  into owned, unmarked, has_more
+  into owned, unmarked, must_read
   from unnest(requests) r, lateral (
     select queue_name, group_name, has_steps and min_revision >= 2 as is_marked from conveyor.jobs
     where id = r.id and (state = 'active' and claim = r.claim and worker_id = worker) is true
@@ -1166,7 +1168,7 @@ begin
       awaited_by = case when (old.due_at <= statement_timestamp()) is not true then excluded.awaited_by end
   where old.finished_at is null;
 
-  if has_more then
+  if must_read then
     perform conveyor.take_children_step(id, claim, name, result #>> '{}') from unnest(owned) where kind = 'children';
     select coalesce(json_agg(json_build_array(place, s.kind, s.name, s.result, finished_at is not null, has_timed_out, child_ids)), '[]'),
            array(select place from unnest(owned) where case when pausable then conveyor.is_held_while_running(id) end)
@@ -1335,8 +1337,10 @@ begin
           from jsonb_array_elements(errors) with ordinality each (error, place));
 end $$;
 
--- Records every ending but completion, which is in start.sql: a retry, a final failure, or a job given back with its attempt unspent. If
--- someone has asked to cancel the job, any of those cancels it. An error that names `steps` is their ChildFailed.
+-- Records a retry, a final failure, or a job given back with its attempt unspent. Completions are in start.sql.
+-- If someone has asked to cancel the job, any of those cancels it. Returns whether every one was recorded.
+--
+-- An error with the key `steps` is the ChildFailed of those steps, which spends no attempt.
 create or replace function conveyor.return_jobs(worker text, outcomes jsonb) returns boolean
 language plpgsql as $$
 declare
@@ -1906,7 +1910,7 @@ $$;
 create function conveyor.have_finished(parent bigint, children bigint[]) returns boolean language plpgsql stable
 set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
-  unfinished constant bigint := conveyor.child_in(parent, '{waiting,active,waiting-children,delayed}');
+  unfinished constant bigint := conveyor.unfinished_child(parent);
 begin
   if unfinished is null or unfinished = any (children) then
     return unfinished is null;
@@ -2054,8 +2058,8 @@ begin
           lateral (select id from conveyor.jobs where parent_id = parent and state = wanted limit 1) child limit 1);
 end $$;
 
-create function conveyor.has_unfinished_child(parent bigint) returns boolean language sql stable
-  return conveyor.child_in(parent, '{waiting,active,waiting-children,delayed}') is not null;
+create function conveyor.unfinished_child(parent bigint) returns bigint language sql stable
+  return conveyor.child_in(parent, '{waiting,active,waiting-children,delayed}');
 
 create function conveyor.fails_with_child(on_child_failure text) returns boolean language sql immutable
   return on_child_failure not in ('ignore', 'steps');
@@ -2063,7 +2067,7 @@ create function conveyor.fails_with_child(on_child_failure text) returns boolean
 -- Whether a job that is in waiting-children must stay there for its children.
 create function conveyor.must_wait_for_children(parent bigint, on_child_failure text) returns boolean language sql stable
   return case on_child_failure when 'steps' then conveyor.awaits_only_children(parent)
-                               else conveyor.has_unfinished_child(parent) end;
+                               else conveyor.unfinished_child(parent) is not null end;
 
 -- A child that a parent has failed for. It runs as its owner, so that any role can have a job explained.
 create function conveyor.child_to_blame(parent bigint) returns bigint language plpgsql stable
@@ -2262,7 +2266,8 @@ begin
   end if;
 end $$;
 
--- Whether a new job's id is the lowest of this statement so far. The setting has that id, negated while it is the only one.
+-- Whether a new job's id is the lowest of its statement so far, so that the trigger below must fire for it.
+-- A setting remembers that id. It is negative while there is only one such job, which allows a shortcut.
 create function conveyor.opens_insert(id bigint) returns boolean language plpgsql as $$
 declare
   lowest constant bigint := nullif(current_setting('conveyor_pg.lowest_id', true), '')::bigint;
@@ -2282,7 +2287,7 @@ security definer set search_path = pg_catalog, pg_temp
 set enable_seqscan = off set enable_sort = off set plan_cache_mode = force_generic_plan set jit = off as $$
 declare
   is_alone constant boolean := current_setting('conveyor_pg.lowest_id') like '-%';
-  forgotten constant text := set_config('conveyor_pg.lowest_id', '', true);
+  forgotten constant text := set_config('conveyor_pg.lowest_id', '', true);  -- cheaper than PERFORM
   has_expiries boolean;
 begin
   if is_alone and new.expires_at is null and new.state = 'waiting' and new.group_name::conveyor.label is not null then
@@ -2426,8 +2431,8 @@ set enable_seqscan = off set enable_bitmapscan = off set jit = off as $$
   select array_agg(id) from tree
 $$;
 
-create function conveyor.count_common(ids bigint[], others bigint[]) returns integer language sql immutable
-  return (select count(*) from (select unnest(ids) intersect select unnest(others)) common);
+create function conveyor.common_ids(ids bigint[], others bigint[]) returns bigint[] language sql immutable
+  return case when ids = others then ids else array(select unnest(ids) intersect select unnest(others)) end;
 
 -- Takes every lock that a change needs, in the order of an add: the keys of the jobs in `keyed`, and
 -- then rows by id. A transaction of several adds has no order, so this also lets go of all that it has
@@ -2475,7 +2480,7 @@ declare
   reached constant bigint[] := conveyor.unfinished_among(conveyor.with_descendants(conveyor.unfinished_among(ids)));
   changed bigint[];
   stepping bigint[];
-  asked integer;
+  asked integer;  -- It is counted only so that the notifications are sent.
 begin
   perform conveyor.lock_jobs(reached);
   with cancelled as (
@@ -2494,7 +2499,7 @@ begin
           except select unnest(reached)) missed (id)
     having count(*) > 0;
   end if;
-  return conveyor.count_common(ids, changed);
+  return cardinality(conveyor.common_ids(ids, changed));
 end $$;
 
 -- Whether a parent is running, or has steps that would read its children's results in a replay.
@@ -2601,7 +2606,7 @@ begin
 end $$;
 
 create or replace function conveyor.restart_jobs(ids bigint[]) returns integer language sql as $$
-  select conveyor.count_common(ids, conveyor.restart_with_flows(ids))
+  select cardinality(conveyor.common_ids(ids, conveyor.restart_with_flows(ids)))
 $$;
 
 -- Those of the jobs that are in one of `states`, and that an action may take.
@@ -2661,13 +2666,14 @@ begin
   return coalesce(reached, '{}');
 end $$;
 
+-- Only release 0.1 calls these two.
 create or replace function conveyor.remove_jobs(ids bigint[], states text[], if_finished boolean) returns integer language sql as $$
-  select conveyor.count_common(
-    ids, conveyor.remove_with_flows(ids, states, case when if_finished then 'clean' else 'remove' end))
+  select cardinality(conveyor.common_ids(
+    ids, conveyor.remove_with_flows(ids, states, case when if_finished then 'clean' else 'remove' end)))
 $$;
 
 create or replace function conveyor.purge_jobs(ids bigint[]) returns integer language sql as $$
-  select conveyor.count_common(ids, conveyor.remove_with_flows(ids, '{waiting,delayed,waiting-children}', 'purge'))
+  select cardinality(conveyor.common_ids(ids, conveyor.remove_with_flows(ids, '{waiting,delayed,waiting-children}', 'purge')))
 $$;
 
 -- The waits that a job is suspended for. A job that is delayed for a retry has none. This and count_steps run as
@@ -2773,7 +2779,7 @@ declare
   changed constant bigint[] := conveyor.restart_with_flows(ids, with_completed);
   below constant bigint[] := conveyor.with_descendants(ids);
 begin
-  perform conveyor.forget_steps(array(select unnest(changed) intersect select unnest(below)));
+  perform conveyor.forget_steps(conveyor.common_ids(changed, below));
   return changed || array(select unnest(below) except select unnest(conveyor.with_descendants(ids)));
 end $$;
 
@@ -3556,8 +3562,7 @@ begin
     raise check_violation using message = 'a ramp must last longer than zero';
   end if;
   insert into conveyor.ramps (queue_name, job_name, duration, group_name)
-  select q, name, length, wanted_group
-  from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) q
+  select q, name, length, wanted_group from unnest(conveyor.queues_of(queue)) q
   on conflict (queue_name, group_name, job_name) do update set duration = excluded.duration, started_at = null;
   perform conveyor.record('ramp', queue, name, 'over ' || date_part('epoch', length) || ' s',
                           nullif(wanted_group, '__all__'));
@@ -3593,11 +3598,13 @@ returns boolean language sql stable
     select from conveyor.pauses_covering(queue, name) p
     where (p.queue_name, p.job_name, p.hold) <> (pause_queue, pause_name, pause_hold));
 
--- Whether no pause but the pass's own holds its job, which has this name.
-create function conveyor.pass_frees(pass conveyor.canaries, name text) returns boolean language plpgsql stable as $$
+-- Whether no pause but the pass's own holds its job. The caller gives the job's name and group as they are
+-- now, since a debounce may have changed them.
+create function conveyor.pass_frees(pass conveyor.canaries, name text, its_group text) returns boolean
+language plpgsql stable as $$
 begin
   return not exists (
-    select from conveyor.pauses_holding(pass.queue_name, name, pass.group_name) p
+    select from conveyor.pauses_holding(pass.queue_name, name, its_group) p
     where (p.queue_name, p.job_name, p.hold, p.group_name)
        <> (pass.pause_queue, pass.pause_name, pass.pause_hold, pass.pause_group));
 end $$;
@@ -3672,7 +3679,7 @@ begin
       select id, name, priority, attempt, group_name, ordered,
              (id, queue, pause.queue_name, pause.job_name, pause.hold, its_group, group_name)::conveyor.canaries as pass
       from conveyor.jobs where id = near_id and (state = 'waiting' and not conveyor.is_expired(state, expires_at)) is true offset 0) j
-    where conveyor.pass_frees(pass, name)
+    where conveyor.pass_frees(pass, name, j.group_name)
       and (not ordered or id = (select head.id from conveyor.ordered_head(queue, j.group_name) head))
       and not exists (select from conveyor.canaries where job_id = j.id offset 0)
     order by attempt, priority, row_number() over (partition by group_name order by attempt, priority, id), id
@@ -4737,7 +4744,8 @@ begin
 end $$;
 
 -- Whether a group has a better job than this worker's, which only a rival can start. The last of the group's
--- room is then left to it, or else the worker whose jobs end would refill that room for ever.
+-- room is then left to it, or else the worker whose jobs end would refill that room for ever. This does for a
+-- group's limit what share_room does for a queue's, but writes no note, as there may be a million groups.
 create function conveyor.owes_rival(who conveyor.claimant, wanted text, own_priority integer, own_id bigint)
 returns boolean language plpgsql as $$
 begin
@@ -4768,17 +4776,19 @@ declare
   further constant float8 := least(10, greatest(1, 8 * (back - since)));
   gates conveyor.gate[];
   gate conveyor.gate;
-  -- These run beside `gates`. A group's own gate is at its place, and the others are found by their keys.
-  allowed integer[];
-  room integer[];
-  keys text[];
+  allowed integer[];  -- for each gate, how many jobs it allowed when this call began
+  room integer[];     -- for each gate, how many of those are left
+  -- The groups' own gates come first, each at its group's place. The rest are found by their keys.
   own_count integer := 0;
+  keys text[];
+  -- The positions in `gates` of those that bind the job at hand.
   of_group integer;
   of_name integer;
   of_lane integer;
+  binding integer;
   job record;
-  place bigint := 0;
-  given integer;
+  place bigint := 0;  -- of that job's group in `groups`
+  given integer;      -- how many jobs that group has had in this turn
   next_turn float8;
   chosen tid[] := '{}';
   chosen_groups text[] := '{}';
@@ -4805,7 +4815,7 @@ begin
   end if;
 
   for job in select * from conveyor.redeem_tickets(who, groups, level, since, back, share) loop
-    if job.id is null then
+    if job.id is null then  -- The lane is held up by something that will end by itself.
       to_check := to_check || groups[job.place];
       check_times := check_times || job.paused_until;
       continue;
@@ -4833,6 +4843,7 @@ begin
         to_check := to_check || groups[place];  -- in case the rival goes away
         check_times := check_times || (clock_timestamp() + '1 s');
       end if;
+      -- A lane that was full already gets no ticket. Whatever makes room will issue one.
       continue when allowed[of_group] = 0 or allowed[of_lane] = 0;
     end if;
     if given < share and free > 0 and job.may_start
@@ -4842,8 +4853,8 @@ begin
       given := given + 1;
       free := free - 1;
       if gates is not null then
-        foreach of_lane in array array_remove(array[of_group, of_name, of_lane], null) loop
-          room[of_lane] := room[of_lane] - 1;
+        foreach binding in array array_remove(array[of_group, of_name, of_lane], null) loop
+          room[binding] := room[binding] - 1;
         end loop;
       end if;
     else
@@ -4897,6 +4908,8 @@ begin
     exit when started = free or '__all__' = any (full_names);
     continue when canary.name = any (full_names);
     if not pg_try_advisory_xact_lock(conveyor.group_lock_key(who.queue, canary.group_name)) then
+      -- This claim may yet get the lock and drop a paused group's tickets, and then none would come here again.
+      perform conveyor.recheck_groups(who.queue, canary.group_name);
       wait := 0;
       continue;
     end if;
@@ -4909,7 +4922,7 @@ begin
       select j.ctid from conveyor.jobs j, lateral (
         select from conveyor.canaries where job_id = j.id for update skip locked) still_issued
       where id = (canary.pass).job_id and (
-        is_allowed and state = 'waiting' and conveyor.pass_frees(canary.pass, name)
+        is_allowed and state = 'waiting' and conveyor.pass_frees(canary.pass, name, j.group_name)
         and (not ordered or id = (select id from conveyor.ordered_head(who.queue, j.group_name)))) is true),
       array[canary.group_name], gates);
     wait := least(wait, one.wait);
@@ -4972,8 +4985,8 @@ end $$;
 -- `ticket_cursor` is [priority, turn], where the worker's last claim found the line to begin. Like the
 -- cursor in claim.sql, it skips dead index entries and is trusted within its own priority only.
 --
--- `claimed` is as from start_jobs, and `started` is null for "cannot tell now". `wait` is the seconds until it is worth asking
--- again, and 0 if another claim is serving the groups that come next.
+-- `claimed` is as from start_jobs, and `started` is null for "cannot tell now". `wait` is the seconds until
+-- it is worth asking again, and 0 if another claim is serving the groups that come next.
 create function conveyor.take_turns(
   who conveyor.claimant, is_gated boolean, slots integer, last_priority integer, last_id bigint,
   inout ticket_cursor float8[], out claimed text, out started integer, out wait float8
@@ -4992,21 +5005,21 @@ declare
   gated text[] := '{}';     -- the names that have reached their limits
   names text[];
   name_gates conveyor.gate[];
-  level integer := ticket_cursor[1];
-  since float8 := ticket_cursor[2];
+  level integer := ticket_cursor[1];  -- the priority that is being served
+  since float8 := ticket_cursor[2];   -- the turn from which the line is read
   is_from_head boolean := ticket_cursor is null;
   first conveyor.tickets;
   line conveyor.tickets[];
-  reach integer := 0;
+  extra_places integer := 0;  -- how many more tickets to read than the free slots need
   is_whole_line boolean;
   groups text[];
   turns float8[];
   free integer;
-  quantum integer;
-  places integer;
-  share integer;
-  ahead integer;
-  back float8;
+  turn_size integer;  -- how many jobs a turn is, when the line is long
+  places integer;     -- how many tickets to read
+  share integer;      -- how many jobs each group gets in this round
+  ahead integer;      -- how many of the groups come before the jobs that have none
+  back float8;        -- the turn of a ticket that goes to the back of the line now
   part record;
 begin
   begin
@@ -5035,6 +5048,7 @@ begin
   if has_canaries then
     select * into claimed, started, wait from conveyor.serve_canaries(who, rules, slots);
   end if;
+  -- The cursor is no use if a ticket has a better priority.
   if is_from_head or conveyor.next_tickets(who, gated, best, 0, level - 1::bigint, 1, false) <> '{}' then
     is_from_head := true;
     level := best;
@@ -5042,6 +5056,7 @@ begin
   end if;
 
   while started < slots loop
+    -- Find the front of the line, and first start any jobs with no group that have a better priority.
     first := case when '__all__' <> all (who.held) then (conveyor.next_tickets(
       who, gated, level, since, case when is_from_head then worst else level end, 1, false))[1] end;
     if first.turn is null and not is_from_head then
@@ -5070,11 +5085,12 @@ begin
     elsif not exists (select from conveyor.first_before(queue, level + 1::bigint)) then
       ticket_cursor := array[level, since];
     end if;
-    if reach > 100 and clock_timestamp() > stop_at then
+    if extra_places > 100 and clock_timestamp() > stop_at then
       wait := 0.001;
       exit;
     end if;
 
+    -- Lock the groups at the front, and divide the free slots among them.
     free := slots - started;
     if is_gated then
       part := conveyor.room_for_ticket(who, first, free);
@@ -5083,9 +5099,9 @@ begin
       exit when free = 0;
     end if;
     -- Only a ticket that has been served has a stride, so its age is the time that a round has taken.
-    quantum := case when started = 0 and first.stride is not null and not (first.ordered or is_gated or rules.has_limits)
-                     and since > date_part('epoch', clock_timestamp()) - 0.2 then greatest(1, least(4, free / 8)) else 1 end;
-    places := (free + quantum - 1) / quantum + reach;
+    turn_size := case when started = 0 and first.stride is not null and not (first.ordered or is_gated or rules.has_limits)
+                       and since > date_part('epoch', clock_timestamp()) - 0.2 then greatest(1, least(4, free / 8)) else 1 end;
+    places := (free + turn_size - 1) / turn_size + extra_places;
     line := conveyor.next_tickets(who, gated, level, since, level, places, true);
     if line = '{}' then
       wait := 0;
@@ -5095,8 +5111,9 @@ begin
     from (select group_name, min(turn) as turn from unnest(line) group by 1 order by 2) firsts;
     back := date_part('epoch', clock_timestamp());
     is_whole_line := cardinality(line) < places or (line[cardinality(line)]).turn > back + 0.1;
-    share := case when is_whole_line then greatest(1, free / cardinality(groups)) else quantum end;
+    share := case when is_whole_line then greatest(1, free / cardinality(groups)) else turn_size end;
 
+    -- The jobs with no group get a share if their turn has come. They lock the name '', which no group has.
     ahead := width_bucket(ungrouped_turn, turns);
     if has_ungrouped and ahead < free and (ahead < cardinality(groups) or is_whole_line) then
       has_ungrouped := last_id > 0 or (select priority from conveyor.first_before(queue, level + 1::bigint)) is not null;
@@ -5121,6 +5138,7 @@ begin
       groups := groups[:ahead];  -- If those that are ahead prove to be blocked, the jobs with no group are next.
     end if;
 
+    -- Serve the groups.
     if is_gated then
       names := array(select name from unnest(line) union select '__all__');
       name_gates := conveyor.gates(queue, names, clock_timestamp());
@@ -5132,7 +5150,7 @@ begin
     wait := least(wait, part.wait);
     gated := gated || part.full_names;
     -- While it finds nothing but blocked groups, it reads ever more of the line at once.
-    reach := case when part.started = 0 then least(2 * reach + 8, 1000) else 0 end;
+    extra_places := case when part.started = 0 then least(2 * extra_places + 8, 1000) else 0 end;
   end loop;
 end $$;
 revoke execute on function conveyor.take_turns(conveyor.claimant,boolean,integer,integer,bigint,double precision[]) from public;
@@ -5388,6 +5406,7 @@ comment on function conveyor.sweep_groups(text,text,text) is 'conveyor-pg: priva
 
 -- `claimed` is a JSON array, or null for "cannot tell now, ask again soon". `filled` is how many slots those
 -- jobs fill. It may complete jobs too, if it is given any. Only then is `all_recorded` not null.
+-- `may_leave_room` says that a limit or a group may have room which this worker has not used.
 create function conveyor.claim_jobs(
   worker text, queue text, slots integer, last_priority integer, last_id bigint, skips_last_stalls boolean,
   inout ticket_cursor float8[] default null, reach bigint default null,
@@ -5531,7 +5550,8 @@ begin
           where queue_name = queue order by due_at limit 1);
 end $$;
 
--- `runs_groups` is true once the worker has claimed a job that has a group.
+-- Returns the reply, a JSON array whose elements are the fields of the class Fetched in _ops/claim.
+-- `runs_groups` is true once one of the worker's claims has found tickets, and null for release 0.1.
 create function conveyor.settle_and_claim(
   worker text, queue text, slots integer, last_priority integer, last_id bigint,
   completed_ids bigint[], completed_claims bigint[], results jsonb, returned jsonb,
@@ -5835,6 +5855,10 @@ language sql stable rows 10 set enable_seqscan = off set enable_sort = off set j
   union select queue from served where queue <> ''
 $$;
 
+-- The queues that a target means: its own, or with '__all__' every one that is known.
+create function conveyor.queues_of(queue text) returns text[] language sql stable
+  return case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end;
+
 create or replace function conveyor.known_names(queue text) returns setof text
 language sql stable set enable_sort = off set jit = off as $$
   select name from conveyor.waiting_heads(queue)
@@ -5842,6 +5866,35 @@ language sql stable set enable_sort = off set jit = off as $$
         from unnest('{delayed,waiting-children,active,completed,failed,cancelled}'::text[]) state
   union select unnest(job_names) from conveyor.served_queues where queue_name = queue
 $$;
+
+create or replace function conveyor.warn_if_unknown(what text, queue text, job_name text) returns void
+language plpgsql set jit = off as $$
+declare
+  known text[];
+  unknown text;
+  subject text;
+begin
+  if conveyor.has_job_named(queue, job_name) then
+    return;
+  elsif queue <> '__all__' then
+    known := array(select conveyor.known_queues());
+    if queue <> all (known) then
+      unknown := queue;
+      subject := 'queue ' || to_json(queue)::text;
+    end if;
+  end if;
+  if unknown is null and job_name <> '__all__' then
+    known := array(select conveyor.known_names(q) from unnest(conveyor.queues_of(queue)) q);
+    if job_name <> all (known) then
+      unknown := job_name;
+      subject := conveyor.describe_target(queue, job_name);
+    end if;
+  end if;
+  if unknown is not null then
+    raise warning 'the % stands, but no job or worker is known for %.%', what, subject, coalesce(
+      ' Did you mean ' || to_json(conveyor.closest_name(unknown, known || '__all__'::text))::text || '?', '');
+  end if;
+end $$;
 
 -- The groups that sort next to a name in each stage of jobs_by_group: `most` on each side, the name
 -- itself included if it is a group's. Each is one probe.
@@ -5869,13 +5922,12 @@ create function conveyor.warn_if_unknown_group(what text, queue text, job_name t
 language plpgsql set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off
 set plan_cache_mode = force_generic_plan as $$
 declare
-  queues text[] := array[queue];
+  queues text[];
 begin
   if nullif(current_setting('conveyor_pg.unknown_groups', true), '')::integer >= 20 then
     return;
-  elsif queue = '__all__' then
-    queues := array(select conveyor.known_queues());
   end if;
+  queues := conveyor.queues_of(queue);
   if given in (select conveyor.groups_near(q, given, 1) from unnest(queues) q) then
     if job_name = '__all__' or conveyor.has_job_named(queue, job_name) then
       return;
@@ -6269,9 +6321,6 @@ begin
   return array(select id from conveyor.jobs j where id = any (ids) and conveyor.job_matches(j, filter) is true);
 end $$;
 
-create function conveyor.common_ids(ids bigint[], others bigint[]) returns bigint[] language sql immutable
-  return case when ids = others then ids else array(select unnest(ids) intersect select unnest(others)) end;
-
 -- The jobs that an action on `ids` would change, with their descendants. It would also lock `above`, and the keys of `keyed`.
 create function conveyor.reach_of(
   action text, ids bigint[], states text[], out reached bigint[], out keyed bigint[], out above bigint[]
@@ -6557,7 +6606,7 @@ begin
       where (queue_name, stage, group_name) = (each_queue, each_stage, wanted)
         and (conveyor.name_covers(job_name, each_queue, name) and not conveyor.is_expired(state, expires_at)
              and (is_active or state = 'waiting' or state = 'delayed' and run_at <= statement_timestamp())) is true) end)
-    from unnest(case queue when '__all__' then array(select conveyor.known_queues()) else array[queue] end) each_queue,
+    from unnest(conveyor.queues_of(queue)) each_queue,
          unnest(case when is_active then '{active,ordered}' else '{waiting,delayed,ordered}' end::text[]) each_stage);
 end $$;
 
@@ -6959,6 +7008,41 @@ begin
     order by completed + failed desc, 1, 2;
 end $$;
 
+-- Works out activity from the jobs that are still stored, for steps that are finer than the statistics.
+-- A row counts the jobs that began to wait in one step after `since`, stopped waiting in another, and finished
+-- in a third. Only a job's latest wait is known.
+create or replace function conveyor.count_activity(queue text, job_name text, since timestamptz, step interval)
+returns table (came timestamptz, went timestamptz, finished timestamptz, outcome text, jobs bigint)
+language plpgsql stable set enable_seqscan = off set jit = off set plan_cache_mode = force_custom_plan as $$
+declare
+  queues constant text[] := conveyor.queues_of(queue);
+begin
+  return query
+    select date_bin(step, greatest(created_at, run_at, since), since), null::timestamptz, null::timestamptz,
+           null::text, count(*)
+    from conveyor.jobs
+    where queue_name = any (queues) and (job_name = '__all__' or name = job_name)
+      and (state = 'waiting' or state = 'delayed' and run_at <= statement_timestamp())
+    group by 1
+    union all
+    select date_bin(step, greatest(created_at, run_at, since), since),
+           date_bin(step, greatest(started_at, since), since), null, null, count(*)
+    from conveyor.jobs
+    where state = 'active' and queue_name = any (queues) and (job_name = '__all__' or name = job_name)
+    group by 1, 2
+    union all
+    select counted.*
+    from unnest(queues) q, unnest('{completed,failed,cancelled}'::text[]) ending,
+         conveyor.names_in_state(q, ending) known (name), lateral (
+      select date_bin(step, greatest(created_at, run_at, since), since),
+             date_bin(step, greatest(case when started_at >= run_at then started_at else finished_at end, since), since),
+             date_bin(step, finished_at, since), ending, count(*)
+      from conveyor.jobs j
+      where state = ending and state <> 'waiting' and queue_name = q and j.name = known.name and finished_at >= since
+      group by 1, 2, 3) counted
+    where job_name in (known.name, '__all__');
+end $$;
+
 create function conveyor.most_passed_over() returns integer language sql immutable return 1000;
 
 -- How many more jobs the limit and the ramp of a name, a group or both let start. Either may be '__all__'.
@@ -7084,7 +7168,7 @@ begin
     select job.* from (select * from conveyor.canaries where queue_name = queue limit reach) pass, lateral (
       select id, name::text, group_name::text from conveyor.jobs
       where id = pass.job_id and (state = 'waiting' and not conveyor.is_expired(state, expires_at)
-                                  and conveyor.pass_frees(pass, name)) is true offset 0) job;
+                                  and conveyor.pass_frees(pass, name, group_name)) is true offset 0) job;
   if conveyor.is_held(queue, '__all__') then
     return;
   end if;
@@ -7369,8 +7453,9 @@ end $$;
 
 -- How many groups other than this one may have work at a priority or a better one, among the first
 -- thousand tickets. It runs as its owner, since tickets are private.
-create function conveyor.count_rivals(queue text, own_group text, worst_priority integer, out groups bigint, out has_more boolean)
-language plpgsql stable security definer set search_path = pg_catalog, pg_temp
+create function conveyor.count_other_groups(
+  queue text, own_group text, worst_priority integer, out groups bigint, out has_more boolean
+) language plpgsql stable security definer set search_path = pg_catalog, pg_temp
 set enable_seqscan = off set enable_bitmapscan = off set enable_sort = off set jit = off as $$
 declare
   most constant integer := 1000;
@@ -7391,7 +7476,7 @@ begin
     groups := groups + 1;
   end if;
 end $$;
-comment on function conveyor.count_rivals(text,text,integer) is 'conveyor-pg: anyone may run it';
+comment on function conveyor.count_other_groups(text,text,integer) is 'conveyor-pg: anyone may run it';
 
 -- How many of its own group's waiting jobs come before a job, up to a bound. It steps over held names.
 create function conveyor.count_ahead_in_group(queue text, wanted text, job_priority integer, job_id bigint, most integer)
@@ -7419,7 +7504,7 @@ declare
   job record;
   takers record;
   busy record;
-  rivals record;
+  others record;
   ahead integer;
 begin
   select id, queue_name, name, priority, group_name, ordered, expires_at into job from conveyor.jobs where id = job_id;
@@ -7441,7 +7526,7 @@ begin
   from (select distinct queue_name from conveyor.served_queues where worker_id = any (workers)) queues (served), lateral (
     select count(*) from conveyor.jobs where state = 'active' and queue_name = served and worker_id in (select unnest(workers))
   ) counted (jobs);
-  select * into rivals from conveyor.count_rivals(job.queue_name, job.group_name, job.priority);
+  select * into others from conveyor.count_other_groups(job.queue_name, job.group_name, job.priority);
   if job.group_name is null then
     -- By name, and up to a bound, so that a held backlog is neither counted nor walked.
     select count(*) into ahead from (
@@ -7458,10 +7543,10 @@ begin
   return query select 'waiting-its-turn', concat(
     'It is waiting its turn: ',
     case when takers.are_lifo then 'newer jobs go first' else concat(ahead, case ahead when most then ' or more' end, ' ahead of it') end,
-    case when job.group_name is not null then ' in its group' when rivals.groups > 0 and not takers.are_lifo then ' with no group' end,
-    case when rivals.groups > 0 then concat(
-      ', ', rivals.groups, case when rivals.has_more then ' or more' end,
-      case when rivals.groups = 1 and not rivals.has_more then ' other group' else ' other groups' end, ' taking turns') end,
+    case when job.group_name is not null then ' in its group' when others.groups > 0 and not takers.are_lifo then ' with no group' end,
+    case when others.groups > 0 then concat(
+      ', ', others.groups, case when others.has_more then ' or more' end,
+      case when others.groups = 1 and not others.has_more then ' other group' else ' other groups' end, ' taking turns') end,
     format(case when takers.have_batches then ', and %s jobs running in %s slots' else ', and %s of %s slots busy' end, busy.jobs, slots),
     case when busy.elsewhere > 0 then format(' (%s for other queues)', busy.elsewhere) end, '.');
 end $$;
@@ -7513,7 +7598,7 @@ declare
   is_suspended boolean;
 begin
   select id, queue_name, name, state, attempt, worker_id, run_at, failure_cause, superseded_by,
-         is_key_shared, group_name, expires_at into job
+         is_key_shared, group_name, expires_at, min_revision into job
   from conveyor.jobs where id = job_id;
   if not found then
     raise no_data_found using message = format(
@@ -7593,18 +7678,21 @@ begin
     where job.state = 'delayed' and job.run_at > statement_timestamp() and not is_suspended;
   is_blocked := is_blocked or is_suspended or found;
 
-  -- A worker of release 0.1 takes no job that has a group or expires.
+  -- A worker of release 0.1 takes no job that has a group, expires or has steps.
   select string_agg(id, ', ') filter (where is_able) as ids, string_agg(id, ', ') filter (where not is_able) as outdated,
          array_agg(id) filter (where is_able and not paused) as unpaused,
          sum(concurrency) filter (where is_able and not paused) as slots into able
-  from (select worker_id, job.group_name is null and job.expires_at is null or revision > 1 as is_able from conveyor.served_queues
+  from (select worker_id, job.group_name is null and job.min_revision is null or revision > 1 as is_able
+        from conveyor.served_queues
         where queue_name = job.queue_name and (job_names is null or job.name = any (job_names))) takers,
        lateral (select id, paused, concurrency from conveyor.workers where id = worker_id offset 0) w;
   if able.ids is null then
     return query select 'no-worker', case when able.outdated is null
       then format('No live worker of this queue takes %s.', to_json(job.name))
       else format('Every worker that takes %s is of release 0.1, which takes no job that %s. Upgrade %s.',
-                  to_json(job.name), case when job.group_name is null then 'expires' else 'has a group' end, able.outdated) end;
+                  to_json(job.name),
+                  case when job.group_name is not null then 'has a group' when job.expires_at is not null then 'expires'
+                       else 'has had steps or an expiry' end, able.outdated) end;
   elsif able.slots is null then
     return query select 'workers-paused', format('Every worker that takes it is paused: %s.', able.ids);
   elsif not is_blocked then
