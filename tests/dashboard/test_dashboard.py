@@ -88,6 +88,14 @@ def test_a_groups_pause_is_named_and_its_button_lifts_only_that_pause(web, sync_
         ]
 
 
+def test_groups_are_found_by_text_that_looks_like_a_wildcard(web, sync_app):
+    queue = sync_app.queue()
+    queue.add("a", group="50% off")
+    queue.pause(group="all", reason="unpaid")
+    assert "50% off" in web.get("groups", params={"containing": "%"}).text
+    assert "unpaid" in web.get("groups?containing=all").text
+
+
 def test_a_state_may_be_in_capitals_or_spelt_canceled(web, sync_app):
     queue = sync_app.queue()
     queue.add("waits")
@@ -200,6 +208,16 @@ def test_a_mistake_is_named_and_never_widens_a_pause(web, sync_app):
     assert sync_app.store.get_pauses() == []
     for path, status in {"job?id=1": 404, "job?id=x": 400, "jobs?state=x": 400}.items():
         assert web.get(path).status_code == web.get(f"api/{path}").status_code == status
+
+
+def test_an_error_page_keeps_the_top_bar_for_those_who_are_signed_in(mount):
+    def offered(**options):
+        page = mount(**options).get("job?id=1").text
+        return 'id="search"' in page, 'data-dialog="pause-any"' in page, "<dialog" in page
+
+    assert offered(allow_anyone=True) == (True, True, True)
+    assert offered(allow_anyone=True, read_only=True) == (True, False, False)
+    assert offered(authenticate=lambda request: None) == (False, False, False)
 
 
 def test_a_missing_database_is_said_plainly(mount, sync_app, url):

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from conveyor_pg import _checks, _payloads
-from conveyor_pg._display import printable, span
+from conveyor_pg._display import exact_span, printable, quoted
 from conveyor_pg._ops.enqueue.encoding import check_options
 from conveyor_pg._ops.jobs import editing, inspecting
 from conveyor_pg._payloads.text import parse_json
 from conveyor_pg.client.actions import Action, LeftAlone, Reply
-from conveyor_pg.client.actions.jobs import describe, find_job, obstacles, quoted
+from conveyor_pg.client.actions.jobs import describe, find_job, obstacles
 from conveyor_pg.client.queue import Queue
 from conveyor_pg.client.store import Store
 from conveyor_pg.values.job import FINISHED, Job
@@ -51,6 +51,7 @@ def _digest(text: str) -> str:
 
 
 def _as_typed(name: str, text: str, **options: Any) -> NewJob:
+    """A job whose payload is this JSON text. It is checked, but not decoded and written again."""
     _payloads.encode("the payload", parse_json("the payload", text))
     new = NewJob(name, text, **options)
     new._origin = _AS_TYPED
@@ -58,7 +59,7 @@ def _as_typed(name: str, text: str, **options: Any) -> NewJob:
 
 
 def _length(what: str, duration: Any) -> str:
-    return span(timedelta(seconds=_checks.seconds(what, duration)))
+    return exact_span(timedelta(seconds=_checks.seconds(what, duration)))
 
 
 def _describe_change(key: str, value: Any) -> str:
@@ -145,10 +146,8 @@ def add(
     options = {"group": group, "priority": priority, "max_attempts": max_attempts, "delay": delay}
     queue, checked = Queue(queue_name, store=store), check_options(options)
     new = _as_typed(_checks.name("the job's name", job_name), data_json or "null", **checked)
-    where = f"to the queue {quoted(queue_name)}" + (
-        f", in the group {quoted(group)}" if group else ""
-    )
-    what = f"{where}, {_describe_change('delay', delay or 0)}"
+    in_group = f", in the group {quoted(group)}" if group else ""
+    what = f"to the queue {quoted(queue_name)}{in_group}, {_describe_change('delay', delay or 0)}"
     if dry_run:
         is_known = job_name in store.get_job_names().get(queue_name, ())
         doubts = () if is_known else ("That queue knows no job of this name. Check the spelling.",)
