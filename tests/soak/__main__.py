@@ -4,7 +4,8 @@ import time
 
 import click
 
-from tests.soak.run import Soak, shuffled_faults
+from tests.soak.run import shuffled_faults
+from tests.soak.upgrade import UpgradingSoak
 
 
 @click.command()
@@ -15,7 +16,7 @@ def main(seed, jobs, faults):
     """The long soak. Exits 1 if any promise was broken."""
     logging.basicConfig(level="ERROR")
     began = time.monotonic()
-    figures, violations = Soak(seed, jobs, shuffled_faults(seed, faults)).run()
+    figures, violations = UpgradingSoak(seed, jobs, shuffled_faults(seed, faults)).run()
     for name, value in {**figures, "seconds": round(time.monotonic() - began)}.items():
         click.echo(f"{name}: {value}")
     for kind, cases in violations.items():

@@ -10,16 +10,29 @@ from typing import NamedTuple
 
 from tests.soak.check_steps import StepRecord
 
+BATCH_SIZE = 8
+LONGEST_CLAIM = 0.5  # seconds from a claim's look at a job's expiry to the start that it records
+MAIN_QUEUE = "soak"  # the one that has limits
+
 
 class Run(NamedTuple):
     claimed_at: float
     began_at: float
     pid: int
+    queue: str
     name: str
     group: str | None
 
 
+class Stored(NamedTuple):
+    state: str
+    result: float | None
+    group: str | None
+    finished_at: float | None
+
+
 class PauseWindow(NamedTuple):
+    queue: str
     job_name: str | None
     group: str | None
     active: set  # (id, claimed_at) of the jobs that were active just after the pause committed
@@ -28,7 +41,7 @@ class PauseWindow(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """A worker was killed, frozen or cut off: the only faults that may make a job run again."""
+    """A worker was killed, frozen or cut off, or lost a child. Only those may make a job run again."""
 
     pid: int
     from_time: float
@@ -58,6 +71,9 @@ class Record:
     cuts: list = field(default_factory=list)
     cancelled: set = field(default_factory=set)
     keyed: dict = field(default_factory=lambda: defaultdict(list))  # key: [(id, when add returned)]
+    expiring: dict = field(default_factory=dict)  # id: when it expires
+    batches: list = field(default_factory=list)  # (ids, how many kinds of job)
+    crashes: int = 0
     early_parents: list = field(default_factory=list)
     ticks: dict = field(default_factory=lambda: defaultdict(set))
     runs: dict = field(default_factory=lambda: defaultdict(list))
@@ -66,29 +82,51 @@ class Record:
     resources: dict = field(default_factory=lambda: defaultdict(list))
     steps: StepRecord = field(default_factory=StepRecord)
 
-    def read_workers(self, folder):
+    def read(self, path):
+        for line in path.read_text().split("\n")[:-1]:
+            self.note(*json.loads(line))
+
+    def read_all(self, folder):
         for path in folder.glob("*.jsonl"):
-            pid = int(path.stem)
-            for line in path.read_text().split("\n")[:-1]:
-                match json.loads(line):
-                    case ["run", job_id, name, group, claimed_at, began_at]:
-                        self.runs[job_id].append(Run(claimed_at, began_at, pid, name, group))
-                    case ["end", job_id, claimed_at, ended_at]:
-                        self.ends[job_id, claimed_at] = ended_at
-                    case ["failed", job_id, claimed_at]:
-                        self.planned_failures.add((job_id, claimed_at))
-                    case ["early parent", job_id]:
-                        self.early_parents.append(job_id)
-                    case ["tick", job_id, due_at]:
-                        self.ticks[due_at].add(job_id)
-                    case ["step ran", job_id, name, claimed_at, ended_at]:
-                        self.steps.ran[job_id, name].append((claimed_at, ended_at))
-                    case ["step returned", job_id, name, value]:
-                        self.steps.returned[job_id, name].add(value)
-                    case ["resources", *sample]:
-                        self.resources[pid].append(sample)
+            self.read(path)
         for runs in self.runs.values():
             runs.sort()
+
+    def note(self, *fields):
+        match fields:
+            case ["added", ids]:
+                self.added.update(ids)
+            case ["ordered", job_id, line, *times]:
+                self.ordered[line][job_id] = Call(*times)
+            case ["keyed", job_id, key, added_at]:
+                self.keyed[key].append((job_id, added_at))
+            case ["expiring", job_id, expires_at]:
+                self.expiring[job_id] = expires_at
+            case ["cancelled", job_id]:
+                self.cancelled.add(job_id)
+            case ["run", job_id, *run]:
+                self.runs[job_id].append(Run(*run))
+            case ["end", job_id, claimed_at, ended_at]:
+                self.ends[job_id, claimed_at] = ended_at
+            case ["failed", job_id, claimed_at]:
+                self.planned_failures.add((job_id, claimed_at))
+            case ["batch", *batch]:
+                self.batches.append(batch)
+            case ["crashed", pid, at]:
+                self.cuts.append(Cut(pid, at, at))
+                self.crashes += 1
+            case ["early parent", job_id]:
+                self.early_parents.append(job_id)
+            case ["tick", job_id, due_at]:
+                self.ticks[due_at].add(job_id)
+            case ["step ran", job_id, name, claimed_at, ended_at]:
+                self.steps.ran[job_id, name].append((claimed_at, ended_at))
+            case ["step returned", job_id, name, value]:
+                self.steps.returned[job_id, name].add(value)
+            case ["resources", pid, *sample]:
+                self.resources[pid].append(sample)
+            case _:
+                raise ValueError(fields)
 
     def was_cut(self, run, before):
         return any(
@@ -108,10 +146,27 @@ class Record:
 
 
 def lost(record, stored):
-    """`stored` maps each job's id to its state, result and group."""
+    """`stored` maps each job's id to its `Stored`."""
+
+    def is_accounted_for(job_id, job):
+        if job.state == "cancelled":
+            return job.finished_at >= record.expiring.get(job_id, math.inf)
+        return job.state == "completed" and bool(record.runs.get(job_id))
+
+    return [i for i in record.added if i not in stored or not is_accounted_for(i, stored[i])]
+
+
+def started_when_expired(record):
     return [
-        i for i in record.added if i not in record.runs or stored.get(i, [None])[0] != "completed"
+        job_id
+        for job_id, expires_at in record.expiring.items()
+        if any(run.claimed_at > expires_at + LONGEST_CLAIM for run in record.runs.get(job_id, []))
     ]
+
+
+def bad_batches(record):
+    """A batch is within its size, and its jobs have one queue, name and group."""
+    return [ids for ids, kinds in record.batches if len(ids) > BATCH_SIZE or kinds > 1]
 
 
 def unexplained_repeats(record):
@@ -129,7 +184,9 @@ def stale_results(record, stored):
     return [
         job_id
         for job_id, runs in record.runs.items()
-        if stored.get(job_id, [None])[0] == "completed" and stored[job_id][1] != runs[-1].claimed_at
+        if (job := stored.get(job_id))
+        and job.state == "completed"
+        and job.result != runs[-1].claimed_at
     ]
 
 
@@ -147,7 +204,8 @@ def active_under_a_pause(record, windows):
         for job_id, runs in record.runs.items()
         for run in runs
         for window in next_window(run)
-        if window.job_name in (None, run.name)
+        if window.queue == run.queue
+        and window.job_name in (None, run.name)
         and window.group in (None, run.group)
         and run.began_at > window.from_time
         and (job_id, run.claimed_at) not in window.active
@@ -179,7 +237,8 @@ def out_of_order(record):
     def overtakes(later, earlier, adds):
         if adds[earlier] != adds[later] and adds[earlier].confirmed_at > adds[later].asked_at:
             return False
-        last_claim = record.runs[earlier][-1].claimed_at if record.runs.get(earlier) else math.inf
+        runs = record.runs.get(earlier)
+        last_claim = runs[-1].claimed_at if runs else record.expiring.get(earlier, math.inf)
         return any(run.claimed_at < last_claim for run in record.runs.get(later, []))
 
     return [
@@ -203,7 +262,7 @@ def over_their_limits(record, subject_of, limit_at):
     """Of the jobs that run together, the last to be claimed must have found room."""
     jobs = defaultdict(list)
     for job_id, runs in record.runs.items():
-        if runs and (subject := subject_of(runs[0])):
+        if runs and runs[0].queue == MAIN_QUEUE and (subject := subject_of(runs[0])):
             jobs[subject].append(job_id)
     return [
         subject
@@ -266,11 +325,13 @@ def violations(record, stored):
         "a name went over its limit": names_over_their_limits(record),
         "a group went over its limit": groups_over_their_limits(record),
         "a group was stranded": sorted(
-            {g for state, _, g in stored.values() if g and state == "waiting"}
+            {job.group for job in stored.values() if job.group and job.state == "waiting"}
         ),
         "not cancelled": [
-            i for i in record.cancelled if stored[i][0] not in ("cancelled", "completed")
+            i for i in record.cancelled if stored[i].state not in ("cancelled", "completed")
         ],
+        "started after it had expired": started_when_expired(record),
+        "a batch was too large or mixed": bad_batches(record),
         "parent ran without its children's results": record.early_parents,
         "tick fired twice": [ids for ids in record.ticks.values() if len(ids) > 1],
         "two unfinished jobs with one key": overlapping_keys(record),

@@ -75,7 +75,7 @@ def ran_on_under_a_pause(record):
         found += [
             job_id
             for window in windows
-            if window.from_time < last and first < window.to_time
+            if window.from_time < last and first < window.to_time and window.queue == run.queue
             and window.job_name in (None, run.name) and window.group in (None, run.group)
             and sum(window.from_time < when < window.to_time for when in times) > 1
         ]  # fmt: skip

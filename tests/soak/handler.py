@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import resource
+import signal
 import threading
 import time
 from pathlib import Path
@@ -14,6 +15,7 @@ from tests.soak.notes import write
 LEASE = float(os.environ["SOAK_LEASE"])
 # A child process inherits this from its worker.
 WORKER_PID = int(os.environ.setdefault("SOAK_WORKER_PID", str(os.getpid())))
+BORN_AT = time.monotonic()
 
 
 async def handle(job, take_steps=None):
@@ -26,6 +28,9 @@ async def handle(job, take_steps=None):
 
 
 async def follow_plan(job, claimed_at, take_steps):
+    if "crash" in job.data and os.getpid() != WORKER_PID and time.monotonic() > BORN_AT + 5:
+        write("crashed", WORKER_PID, time.time())
+        os.kill(os.getpid(), signal.SIGKILL)
     if "children" in job.data and job.data["children"] != sum(bool(c.result) for c in job.children):
         write("early parent", job.id)
     if "tick" in job.data:
@@ -50,12 +55,13 @@ async def follow_plan(job, claimed_at, take_steps):
 def report_resources():
     while True:
         peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        write("resources", threading.active_count(), len(list(Path("/dev/fd").iterdir())), peak_mib)
+        files = len(list(Path("/dev/fd").iterdir()))
+        write("resources", WORKER_PID, threading.active_count(), files, peak_mib)
         time.sleep(1)
 
 
 logging.getLogger("conveyor_pg.worker").addFilter(
-    lambda entry: "as planned" not in entry.getMessage()
+    lambda entry: not any(word in entry.getMessage() for word in ("as planned", "SIGKILL"))
 )
 if os.getpid() == WORKER_PID:
     threading.Thread(target=report_resources, daemon=True).start()

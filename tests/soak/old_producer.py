@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import conveyor_pg
 from conveyor_pg import Store
@@ -10,12 +11,10 @@ from tests.soak.producer import Producer
 
 assert not hasattr(conveyor_pg, "Batch"), f"{conveyor_pg.__file__} is not release 0.1"
 quota, is_over = 0, threading.Event()
-with Store() as store:
+with Store() as store, ThreadPoolExecutor() as threads:
     producer = Producer(store, sys.argv[1], write, lambda: producer.count < quota)
-    thread = threading.Thread(target=producer.run, args=[is_over])
-    thread.start()
+    producing = threads.submit(producer.run, is_over)
     for line in sys.stdin:
         quota = float(line)
     is_over.set()
-    thread.join()
-sys.exit(not producer.has_ended_well)
+    producing.result()

@@ -18,11 +18,10 @@ class Producer:
     def __init__(self, store, seed, note, is_behind):
         self.store, self.queue = store, Queue("soak", store=store)
         self.random, self.note, self.is_behind = random.Random(seed), note, is_behind
-        self.count, self.has_ended_well = 0, False
+        self.count = 0
 
     def run(self, is_over):
         has_schedule = False
-        others = [self._add_flow, self._add_keyed, self._add_and_cancel, self._add_snoozer]
         while not is_over.wait(0.005):
             with suppress(DatabaseError):
                 # Its ticks go ahead of any backlog.
@@ -32,8 +31,10 @@ class Producer:
                 # It never stops, as a fault must find work in flight.
                 self._add_many(self.random.randint(1, 200) if self.is_behind() else 3)
                 if self.random.random() < 0.3:
-                    self.random.choice(others)()
-        self.has_ended_well = True
+                    self.random.choice(self._rare_adds())()
+
+    def _rare_adds(self):
+        return [self._add_flow, self._add_keyed, self._add_and_cancel, self._add_snoozer]
 
     def _promise(self, jobs):
         self.count += len(jobs)
@@ -100,7 +101,7 @@ class Producer:
 
 
 class NewProducer(Producer):
-    """Once the soak allows them, it also uses groups, order, expiry and a second queue."""
+    """It also uses groups, order, expiry, breakers and a second queue."""
 
     key_options = (("dedup_scope", "queue"),)  # as release 0.1 has it
 
@@ -109,12 +110,20 @@ class NewProducer(Producer):
         super().__init__(soak.store, seed, soak.record.note, soak.is_behind)
 
     def _choose_queue(self):
-        is_aside = self.soak.has_new_features and self.random.random() < 0.2
-        return self.soak.queues["side" if is_aside else "soak"]
+        return self.soak.queues["side" if self.random.random() < 0.2 else "soak"]
+
+    def _rare_adds(self):
+        return [*super()._rare_adds(), self._add_outage]
+
+    def _add_outage(self):
+        """These fail until a moment from now, which opens a breaker."""
+        if self.random.random() < 0.2:
+            data, group = {"down until": time.time() + 0.5}, f"hook-{self.random.randrange(3)}7"
+            options = {"priority": -1, "max_attempts": 100, "backoff": 0, "max_stalls": 100}
+            new = NewJob("delta", data, group=group, **options)
+            self._promise(self._choose_queue().add_bulk([new] * 5))
 
     def _add_many(self, count):
-        if not self.soak.has_new_features:
-            return super()._add_many(count)
         queue, batch = self._choose_queue(), [self._new_featured_job() for _ in range(count)]
         asked_at, added = time.time(), queue.add_bulk(batch)
         confirmed_at = time.time()
@@ -122,8 +131,8 @@ class NewProducer(Producer):
             if job.ordered:
                 self.note("ordered", job.id, f"{queue.name}/{job.group}", asked_at, confirmed_at)
             if expires_at := new.options.get("expires_at"):
-                self.note("expiring", job.id, asked_at, expires_at.timestamp())
-        return self._promise(added)
+                self.note("expiring", job.id, expires_at.timestamp())
+        self._promise(added)
 
     def _new_featured_job(self):
         """Groups come and go, so that later work cannot cover for a group that was stranded."""
@@ -139,4 +148,6 @@ class NewProducer(Producer):
             seconds = rng.choice([-0.001, rng.uniform(0, 0.3), rng.uniform(0, 5)])
             new.options["expires_at"] = datetime.fromtimestamp(time.time() + seconds, UTC)
             new.data["failures"] = rng.random() < 0.3
+        elif rng.random() < 0.02:
+            new.data["crash"] = True
         return new

@@ -7,6 +7,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -15,27 +16,33 @@ import psycopg
 from conveyor_pg import DatabaseError, NewJob, Queue, Store
 from tests.cluster import TERMINATE, Cluster
 from tests.soak import check, check_steps
+from tests.soak.producer import NAMES, NewProducer
 from tests.support import CLI, ROOT, environment, kill, wait_for
 
 LEASE = 4
 WORKERS = 3
-MAX_CONNECTIONS = 5 * WORKERS  # two that claim, the listener, the heartbeat and maintenance
-NAMES = ["alpha", "beta", "gamma"]
+PRODUCERS = 2
+MAX_CONNECTIONS = 3 * WORKERS + 2 * 5  # for each process, and for each of the five workers in them
 FAULTS = ["kill", "freeze", "partition", "lose_reply", "terminate", "restart", "crash", "fail_over"]
 ACTIVE = "select id, started_at from conveyor.jobs where state = 'active'"
 HOLD = "soak"  # A resume under the default hold could skip a failed ordered job.
-PAUSE_NAME = "insert into paused_job_names values ('soak', %s, %s)"
+PAUSE_NAME = "insert into paused_job_names values (%s, %s, %s)"
 PAUSE_GROUP = """insert into conveyor.paused_groups (queue_name, job_name, hold, group_name)
-                 values ('soak', %s, %s, %s)"""
-BUSY_GROUPS = """select group_name from conveyor.jobs where state = 'active' and group_name like 'tenant%'
-                 order by id desc"""
+                 values (%s, %s, %s, %s)"""
+BUSY_GROUPS = """select queue_name, group_name from conveyor.jobs
+                 where state = 'active' and group_name like 'tenant%' order by id desc"""
 RETRY = """select conveyor.restart_jobs(array(
              select id from conveyor.jobs where state = 'failed' and data ? 'doomed'))"""
-# With no ticket and no check, a grouped job that is waiting is stranded, and not worth waiting for.
+# With no ticket, check or open breaker, a waiting job with a group is stranded, and will never end.
 UNFINISHED = """select count(*) from conveyor.jobs
                 where state not in ('completed', 'cancelled') and (
                   state <> 'waiting' or group_name is null
-                  or exists (table conveyor.tickets) or exists (table conveyor.group_checks))"""
+                  or exists (table conveyor.tickets) or exists (table conveyor.group_checks)
+                  or exists (select from conveyor.paused_groups where hold = 'breaker'))"""
+STORED = "select id, state, result, group_name, date_part('epoch', finished_at) from conveyor.jobs"
+OPENINGS = (
+    "select count(*) from conveyor.pause_history where hold = 'breaker' and action = 'paused'"
+)
 AWAITED = "select job_id, name from conveyor.steps where kind = 'signal' and finished_at is null"
 STEPS = """select job_id, name, result, date_part('epoch', created_at) from conveyor.steps
            where kind = 'run'"""
@@ -51,57 +58,98 @@ NO_SWEEP = """create or replace function conveyor.sweep_groups(
 class Soak:
     # A name has a limit for only part of the time, as its queue then claims in another way.
     name_limits = (None, None, None, 4, 12)
+    producer_class = NewProducer
 
     def __init__(self, seed, jobs, faults):
         """`faults` is a list of names."""
         self.seed, self.jobs, self.faults = seed, jobs, faults
         self.random = random.Random(seed)
         self.record, self.done = check.Record(), Counter()
-        self.is_over = threading.Event()
+        self.is_over, self.has_new_features, self.tasks = threading.Event(), False, []
 
     def run(self):
         with ExitStack() as self.cleanup:
             self.folder = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
             self.cluster = self.cleanup.enter_context(Cluster())
             self._prepare_database()
-            self.queue = Queue("soak", store=self.cleanup.enter_context(Store(self.cluster.url)))
+            self.store = self.cleanup.enter_context(Store(self.cluster.url))
+            self.queues = {name: Queue(name, store=self.store) for name in ("soak", "side")}
+            self.queue = self.queues[check.MAIN_QUEUE]
             self.routes = [self.cluster.proxied() for _ in range(WORKERS)]
-            self.workers = [self._spawn(slot) for slot in range(WORKERS)]
-            wait_for(lambda: len(self.queue.store.get_workers()) == WORKERS, 60)
-            self.queue.every(0.1, "alpha", {"tick": True}, priority=-1)  # ahead of any backlog
+            self.workers = [self._spawn_worker(slot) for slot in range(WORKERS)]
+            for worker in self.workers:
+                self._wait_for_start(worker)
             self._make_trouble()
             self.queue.remove_schedule("alpha")
             return self._judge()
+
+    def quota(self):
+        """How many jobs are due by now. They are spread over the faults."""
+        return self.jobs * (self.done.total() + 1) / max(len(self.faults), 1)
+
+    def is_behind(self):
+        return len(self.record.added) < self.quota()
 
     def _prepare_database(self):
         self.cluster.sql(NO_SWEEP)
         self.cluster.sql("create table charges (job_id bigint)")
 
-    def _spawn(self, slot):
-        env = environment(self.routes[slot][0], SOAK_FOLDER=str(self.folder), SOAK_LEASE=str(LEASE))
-        env["SOAK_DIRECT_URL"] = self.cluster.url
-        command = [*CLI, "worker", "tests.soak.worker:worker", "--log-level", "ERROR"]
-        self.cleanup.callback(kill, process := subprocess.Popen(command, cwd=ROOT, env=env))
+    def _worker_command(self, module):
+        return [*CLI, "worker", f"tests.soak.{module}:worker", "--log-level", "ERROR"]
+
+    def _environment(self, url, **more):
+        settings = {"SOAK_FOLDER": str(self.folder), "SOAK_LEASE": str(LEASE)}
+        return environment(url, SOAK_DIRECT_URL=self.cluster.url, **settings, **more)
+
+    def _spawn_worker(self, slot):
+        env = self._environment(self.routes[slot][0], SOAK_SLOT=str(slot))
+        process = subprocess.Popen(self._worker_command("worker"), cwd=ROOT, env=env)
+        self.cleanup.callback(kill, process)
         return process
 
+    def _wait_for_start(self, worker):
+        is_live = "select 1 from conveyor.workers where pid = %s"
+        wait_for(lambda: self.cluster.sql(is_live, worker.pid), 60, 0.1)
+
+    def _start_worker(self, slot):
+        self.workers[slot] = self._spawn_worker(slot)
+        self._wait_for_start(self.workers[slot])
+
+    def _in_background(self, function, *arguments):
+        self.tasks.append(self.threads.submit(function, *arguments))
+
     def _make_trouble(self):
-        threads = [threading.Thread(target=self._produce, args=[n]) for n in range(2)]
-        threads += [
-            threading.Thread(target=self._pause_and_resume, args=[of]) for of in (False, True)
-        ]
-        threads += [threading.Thread(target=t) for t in (self._change_limits, self._drive_steps)]
-        for thread in threads:
-            thread.start()
-        try:
-            for fault in self.faults:
-                time.sleep(self.random.uniform(0.2, 1))
-                getattr(self, fault)(self._aim(self.random.randrange(WORKERS)))
-                self.done[fault] += 1
-            wait_for(lambda: len(self.record.added) >= self.jobs, 3600, 0.1)
-        finally:
-            self.is_over.set()
-            for thread in threads:
-                thread.join()
+        with ThreadPoolExecutor(8) as self.threads:
+            try:
+                self._in_background(self._pause_and_resume, False)
+                self._follow_plan()
+                wait_for(lambda: len(self.record.added) >= self.jobs, 3600, 0.1)
+            finally:
+                self.is_over.set()
+        for task in self.tasks:
+            task.result()
+
+    def _follow_plan(self):
+        self._start_new_features()
+        for fault in self.faults:
+            self._cause(fault)
+
+    def _start_new_features(self):
+        for queue in self.queues.values():
+            settings = {"cooldown": 0.2, "ramp": None, "per_group": queue is self.queue}
+            self._insist(queue.set_breaker, "delta", 3, **settings)
+        self.has_new_features = True
+        for number in range(PRODUCERS):
+            producer = self.producer_class(self, f"{self.seed} producer {number}")
+            self._in_background(producer.run, self.is_over)
+        self._in_background(self._pause_and_resume, True)
+        self._in_background(self._change_limits)
+        self._in_background(self._drive_steps)
+
+    def _cause(self, fault):
+        time.sleep(self.random.uniform(0.2, 1))
+        getattr(self, fault)(self._aim(self.random.randrange(WORKERS)))
+        self.done[fault] += 1
 
     def _aim(self, slot):
         """Prefers a worker that is running a job with steps, as those jobs are few."""
@@ -110,92 +158,6 @@ class Soak:
             turns = [(slot + turn) % WORKERS for turn in range(WORKERS)]
             return next((each for each in turns if self.workers[each].pid in busy), slot)
         return slot
-
-    def _produce(self, number):
-        rng = random.Random(f"{self.seed} producer {number}")
-        while not self.is_over.wait(0.005):
-            # Spread over the faults, but never stop: a fault must find work in flight.
-            share = (self.done.total() + 1) / max(len(self.faults), 1)
-            size = rng.randint(1, 200) if len(self.record.added) < self.jobs * share else 3
-            batch = [self._new_job(rng) for _ in range(size)]
-            with suppress(DatabaseError):  # not acknowledged, so not promised
-                asked_at, added = time.time(), self.queue.add_bulk(batch)
-                call = check.Call(asked_at, time.time())
-                self.record.added.update(job.id for job in added)
-                for job in added:
-                    if job.ordered:
-                        self.record.ordered[job.group][job.id] = call
-                if rng.random() < 0.3:
-                    rng.choice(
-                        [self._add_flow, self._add_keyed, self._add_and_cancel, self._add_snoozer]
-                    )(rng)
-
-    def _new_job(self, rng):
-        """Groups come and go, so that later work cannot cover for a group that was stranded."""
-        age = len(self.record.added)
-        tenant, order = (
-            f"tenant-{age // 300 + rng.randrange(10)}",
-            f"order-{age // 30 + rng.randrange(30)}",
-        )
-        group = rng.choices([None, tenant, order], [70, 20, 10])[0]
-        ordered = group is not None and rng.random() < (0.1 if group == tenant else 0.7)
-        data = {
-            "sleep": rng.choices([0, 0.005, 0.3], [30, 69, 1] if group else [80, 19, 1])[0],
-            "failures": rng.random() < 0.02,
-        }
-        is_doomed = ordered and rng.random() < 0.02
-        return NewJob(
-            rng.choice(NAMES),
-            {"doomed": True} if is_doomed else data,
-            group=group,
-            ordered=ordered,
-            priority=rng.randint(0, 2),
-            delay=rng.choices([0, 0.2], [95, 5])[0],
-            max_attempts=1 if is_doomed else 3,
-            backoff=0.05,
-            max_stalls=100,
-        )
-
-    def _add_flow(self, rng):
-        def node(depth):
-            children = [node(depth - 1) for _ in range(rng.randint(1, 3) if depth else 0)]
-            data = {"children": len(children), "failures": rng.random() < 0.1}
-            return NewJob(
-                rng.choice(NAMES),
-                data,
-                queue_name="soak",
-                children=children,
-                backoff=0.05,
-                max_stalls=100,
-            )
-
-        level = [self.queue.store.add_flow(node(2))]
-        while level:
-            self.record.added.update(job.id for job in level)
-            level = [child for job in level for child in job.children]
-
-    def _add_keyed(self, rng):
-        job = self.queue.add(
-            rng.choice(NAMES),
-            {"sleep": 0.02},
-            dedup_key=rng.choice("abc"),
-            dedup_scope="queue",
-            max_stalls=100,
-        )
-        self.record.added.add(job.id)
-        if not job.is_duplicate:
-            self.record.keyed[job.dedup_key].append((job.id, time.time()))
-
-    def _add_and_cancel(self, rng):
-        job = self.queue.add(rng.choice(NAMES), {"sleep": 2}, priority=rng.choice([-1, 3]))
-        time.sleep(0.005)
-        self.queue.cancel(job.id)
-        self.record.cancelled.add(job.id)
-
-    def _add_snoozer(self, rng):
-        self.record.added.add(
-            self.queue.add(rng.choice(NAMES), {"snooze": True}, max_stalls=100).id
-        )
 
     def _drive_steps(self):
         """Adds a few jobs with steps and pauses their group under them. A few are signalled early."""
@@ -212,7 +174,8 @@ class Soak:
                 time.sleep(0.15)
                 self._signal(rng, [(early, "approval"), (early, "reminder")])
                 self._signal(rng, self.cluster.sql(AWAITED))
-                steps.pauses.append(check.PauseWindow(None, group, set(), from_time, time.time()))
+                window = check.PauseWindow("soak", None, group, set(), from_time, time.time())
+                steps.pauses.append(window)
             self._insist(self.queue.resume, group=group, hold=HOLD)
 
     def _add_stepped(self, rng, group):
@@ -237,34 +200,44 @@ class Soak:
             self._insist(send, job_id, name, rng.random())
 
     def _pause_and_resume(self, of_groups):
-        """One thread pauses names and the queue, and another pauses groups that are at work."""
-        rng, console = random.Random(f"{self.seed} pauser {of_groups}"), None
-        windows = self.record.group_pauses if of_groups else self.record.pauses
+        """One thread pauses names and queues, and another pauses groups that are at work."""
+        rng = random.Random(f"{self.seed} pauser {of_groups}")
         while not self.is_over.wait(rng.uniform(0.02, 0.2)):
-            name, group = rng.choice([*NAMES, *[None] * (9 if of_groups else 1)]), None
-            try:
-                if console is None or console.closed:
-                    console = psycopg.connect(
-                        self.cluster.url, autocommit=True, target_session_attrs="primary"
-                    )
-                if of_groups:
-                    [group] = rng.choice(console.execute(BUSY_GROUPS).fetchall() or [["nobody"]])
-                if rng.random() < 0.5:
-                    self.queue.pause(name, group=group, hold=HOLD)
-                elif of_groups:
-                    console.execute(PAUSE_GROUP, [name or "__all__", HOLD, group])
-                else:
-                    console.execute(PAUSE_NAME, [name or "__all__", HOLD])
-                active = {(job_id, at.timestamp()) for job_id, at in console.execute(ACTIVE)}
-                from_time = time.time()
-                time.sleep(rng.choices([0.1 if of_groups else 0.02, 1], [95, 5])[0])
-                windows.append(check.PauseWindow(name, group, active, from_time, time.time()))
-                console.execute(RETRY)
-            except (DatabaseError, psycopg.Error):
-                pass
-            self._insist(self.queue.resume, name, group=group, hold=HOLD)
-        if console is not None:
-            console.close()
+            with suppress(psycopg.Error), self._console() as console:
+                while not self.is_over.wait(rng.uniform(0.02, 0.2)):
+                    self._pause_once(rng, console, of_groups)
+
+    def _console(self):
+        return psycopg.connect(self.cluster.url, autocommit=True, target_session_attrs="primary")
+
+    def _pause_once(self, rng, console, of_groups):
+        """Until the upgrade is over it uses only SQL, as this release's client needs its own schema."""
+        queue, group = rng.choices(["soak", "side"], [4, self.has_new_features])[0], None
+        name = rng.choice([*NAMES, *[None] * (9 if of_groups else 1)])
+        if of_groups:
+            queue, group = rng.choice(
+                console.execute(BUSY_GROUPS).fetchall() or [[queue, "nobody"]]
+            )
+        windows = self.record.group_pauses if of_groups else self.record.pauses
+        try:
+            if self.has_new_features and rng.random() < 0.5:
+                self.queues[queue].pause(name, group=group, hold=HOLD)
+            elif of_groups:
+                console.execute(PAUSE_GROUP, [queue, name or "__all__", HOLD, group])
+            else:
+                console.execute(PAUSE_NAME, [queue, name or "__all__", HOLD])
+            active = {(job_id, at.timestamp()) for job_id, at in console.execute(ACTIVE)}
+            from_time = time.time()
+            time.sleep(rng.choices([0.1 if of_groups else 0.02, 1], [95, 5])[0])
+            windows.append(check.PauseWindow(queue, name, group, active, from_time, time.time()))
+            console.execute(RETRY)
+        except DatabaseError:
+            pass
+        finally:
+            if self.has_new_features:
+                self._insist(self.queues[queue].resume, name, group=group, hold=HOLD)
+            else:
+                self._insist(self.cluster.sql, "delete from paused_job_names where hold = %s", HOLD)
 
     def _change_limits(self):
         rng, queue, record = random.Random(f"{self.seed} limits"), self.queue, self.record
@@ -284,7 +257,7 @@ class Soak:
 
     def _insist(self, function, *arguments, **options):
         def has_worked():
-            with suppress(DatabaseError):
+            with suppress(DatabaseError, psycopg.OperationalError):
                 function(*arguments, **options)
                 return True
 
@@ -303,12 +276,7 @@ class Soak:
         began = time.time()
         kill(self.workers[slot])
         self.record.cuts.append(check.Cut(self.workers[slot].pid, began, time.time()))
-        self.workers[slot] = new = self._spawn(slot)
-        wait_for(
-            lambda: self.cluster.sql("select 1 from conveyor.workers where pid = %s", new.pid),
-            60,
-            0.1,
-        )
+        self._start_worker(slot)
 
     def freeze(self, slot):
         send = self.workers[slot].send_signal
@@ -358,17 +326,14 @@ class Soak:
         while (now := unfinished()) and time.monotonic() < since + 8 * LEASE:
             left, since = now, since if now == left else time.monotonic()
             time.sleep(0.2)
-        self.queue.store.close()
+        self.store.close()
         connections = "select count(*) from pg_stat_activity where application_name = 'conveyor-pg'"
         with suppress(AssertionError):
             wait_for(lambda: self.cluster.sql(connections)[0][0] <= MAX_CONNECTIONS, 15, 0.2)
         [(open_now,)] = self.cluster.sql(connections)
-        stored = {
-            row[0]: row[1:]
-            for row in self.cluster.sql("select id, state, result, group_name from conveyor.jobs")
-        }
+        stored = {job_id: check.Stored(*rest) for job_id, *rest in self.cluster.sql(STORED)}
         record = self.record
-        record.read_workers(self.folder)
+        record.read_all(self.folder)
         sql = self.cluster.sql
         charges, children = (
             [row[0] for row in sql(query)] for query in ("table charges", CHILDREN)
@@ -378,8 +343,12 @@ class Soak:
         )
         if open_now > MAX_CONNECTIONS:
             violations["leaked connections"] = [open_now]
+        return self._count() | {"connections at the end": open_now}, violations
+
+    def _count(self):
+        record = self.record
         samples = max(record.resources.values(), key=len)
-        figures = {
+        return {
             "jobs": len(record.added),
             "pauses": len(record.pauses),
             "pauses of groups": len(record.group_pauses),
@@ -399,6 +368,10 @@ class Soak:
             "steps repeated before they were stored": sum(
                 len(runs) - 1 for runs in record.steps.ran.values()
             ),
+            "jobs that could expire": len(record.expiring),
+            "batches of several jobs": sum(len(ids) > 1 for ids, _ in record.batches),
+            "children that crashed": record.crashes,
+            "openings of breakers": self.cluster.sql(OPENINGS)[0][0],
             "ticks": len(record.ticks),
             "faults": dict(self.done),
             "runs repeated after a fault": sum(
@@ -410,9 +383,7 @@ class Soak:
                 samples[len(samples) // 4],
                 samples[-1],
             ],
-            "connections at the end": open_now,
         }
-        return figures, violations
 
 
 def shuffled_faults(seed, count):

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 import psycopg
 
 from conveyor_pg import AsyncSteps, DatabaseError, NewJob, SignalTimeout, Snooze
+from conveyor_pg.values.steps import Suspended
 from tests.soak.check_steps import CHILDREN
 
 PLAIN_STEPS = "abcdef"
@@ -19,7 +20,13 @@ class StepHandler:
 
     async def __call__(self, job, claimed_at):
         try:
-            await self._take_steps(job, claimed_at)
+            if "steps" in job.data:
+                await self._take_steps(job, claimed_at)
+            if seconds := job.data.get("slow step"):  # No other claim has a step of this name.
+                await AsyncSteps(job).run(f"slow {claimed_at}", asyncio.sleep, seconds, claimed_at)
+        except Suspended:
+            self._write("failed", job.id, claimed_at)
+            raise
         except (psycopg.Error, DatabaseError):  # on the handler's own connection
             self._write("failed", job.id, claimed_at)
             raise Snooze(0.05) from None

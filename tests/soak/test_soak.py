@@ -9,6 +9,7 @@ import pytest
 
 from conveyor_pg import NewJob
 from tests.soak.check import Cut
+from tests.soak.producer import NewProducer
 from tests.soak.run import FAULTS, Soak, shuffled_faults
 from tests.soak.sabotage import rewrite
 from tests.support import wait_for, wait_for_state
@@ -25,6 +26,8 @@ SABOTAGES = [
     ("write_jobs", "state = 'active' and claim = ", r"group_name is null and name = 'alpha' or \g<0>"),
     # The order: every ordered job that is waiting counts as the head.
     ("ordered_head", "limit 1", "limit case when wanted !~ '[01]$' then 1 end"),
+    # The look at a job's expiry.
+    ("is_expired", r"statement_timestamp\(\)", r"\g<0> - interval '2 s'"),
     # The counts of running jobs, of a group and of a name.
     ("count_running", r"\(queue, 'active', wanted\)", r"\g<0> and wanted !~ '[234]$'"),
     ("gates", "and name = gated", "and false"),
@@ -48,6 +51,7 @@ SYMPTOMS = {
     "result from a stale claim": "",
     "ordered jobs overlapped": "[01]$",
     "ordered jobs started out of order": "[01]$",
+    "started after it had expired": "",
     "a group went over its limit": "[234]$",
     "a name went over its limit": "",
     "a group was stranded": "[56]$",
@@ -62,10 +66,20 @@ SYMPTOMS = {
 }
 
 
+class CrowdingProducer(NewProducer):
+    def _new_featured_job(self):
+        """Two groups are in nearly every claim, with jobs that are slow enough to overlap."""
+        options = {"priority": -1, "max_stalls": 100}
+        limited = NewJob("gamma", {"sleep": 0.3}, group="tenant-2", **options)
+        ordered = NewJob("beta", {"sleep": 0.3}, group="busy-0", ordered=True, **options)
+        return self.random.choices([limited, ordered, super()._new_featured_job()], [5, 2, 93])[0]
+
+
 class SabotagedSoak(Soak):
     """It makes each race easy to lose."""
 
     name_limits = (None, 2, 2)
+    producer_class = CrowdingProducer
 
     def _prepare_database(self):
         super()._prepare_database()
@@ -75,18 +89,15 @@ class SabotagedSoak(Soak):
         self.quick_claim = rewrite(self.cluster.sql, "write_jobs", "return written;", slowly)
         self.cluster.sql("select conveyor.set_group_limit('soak', 'busy-0', 1000)")
 
-    def _new_job(self, rng):
-        """Two groups are in nearly every claim, with jobs that are slow enough to overlap."""
-        options = {"priority": -1, "max_stalls": 100}
-        limited = NewJob("gamma", {"sleep": 0.3}, group="tenant-2", **options)
-        ordered = NewJob("beta", {"sleep": 0.3}, group="busy-0", ordered=True, **options)
-        return rng.choices([limited, ordered, super()._new_job(rng)], [5, 2, 93])[0]
-
     def freeze(self, _):
         """Freezes a worker in the middle of a job, until another has completed that job."""
         job = self.queue.add("alpha", {"slow step": 1}, priority=-2, max_stalls=100)
-        line, files = f'["run", {job.id},', list(self.folder.glob("*.jsonl"))
-        [pid] = wait_for(lambda: [int(f.stem) for f in files if line in f.read_text()], 60, 0.02)
+
+        def find_worker():
+            notes = "".join(file.read_text() for file in self.folder.glob("*.jsonl"))
+            return re.search(rf'\["run", {job.id}, \S+ \S+ (\d+),', notes)
+
+        pid = int(wait_for(find_worker, 60, 0.02)[1])
         began = time.time()
         os.kill(pid, signal.SIGSTOP)
         wait_for_state(self.queue, job, "completed", 60)
@@ -105,6 +116,7 @@ def test_every_promise_holds_through_every_kind_of_fault():
     assert figures["pauses"] > 5 and figures["pauses of groups"] > 5
     assert figures["ordered jobs"] > 500 and figures["changes of limits"] > 5
     assert figures["jobs with steps"] > 10 and figures["signals"]["duplicate"] > 5
+    assert figures["jobs that could expire"] > 100 and figures["batches of several jobs"] > 10
 
 
 def test_the_checker_notices_each_safeguard_that_is_removed():

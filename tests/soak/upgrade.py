@@ -28,7 +28,7 @@ class UpgradingSoak(Soak):
         return process
 
     def _spawn_old(self, command, url, **options):
-        env = self._environment(url) | {"PYTHONPATH": f"{self.release}{os.pathsep}{ROOT}"}
+        env = self._environment(url, PYTHONPATH=f"{self.release}{os.pathsep}{ROOT}")
         process = subprocess.Popen(command, cwd=self.release, env=env, text=True, **options)
         self.cleanup.callback(kill, process)
         return process
@@ -38,7 +38,7 @@ class UpgradingSoak(Soak):
         faults = list(self.faults)
 
         def cause(count):
-            for fault in [each for each in faults if each != "kill_child"][:count]:
+            for fault in faults[:count]:
                 faults.remove(fault)
                 for producer in self.old_producers:
                     print(self.quota() / PRODUCERS, file=producer.stdin, flush=True)
@@ -46,7 +46,9 @@ class UpgradingSoak(Soak):
 
         for number in range(PRODUCERS):
             command = [sys.executable, "-m", "tests.soak.old_producer", f"{self.seed} old {number}"]
-            self.old_producers += [self._spawn_old(command, self.cluster.url, stdin=subprocess.PIPE)]
+            self.old_producers += [
+                self._spawn_old(command, self.cluster.url, stdin=subprocess.PIPE)
+            ]
         cause(len(faults) // 5)
         with ThreadPoolExecutor() as threads:
             migration = threads.submit(self._migrate)
@@ -57,8 +59,8 @@ class UpgradingSoak(Soak):
         for slot in range(WORKERS):
             self._replace_worker(slot)
             cause(1)
-        for number in range(PRODUCERS):
-            self._replace_producer(number)
+        while self.old_producers:
+            self._stop_producer(self.old_producers.pop())
         self._start_new_features()
         for fault in faults:
             self._cause(fault)
@@ -77,13 +79,11 @@ class UpgradingSoak(Soak):
         old.terminate()
         assert old.wait(60) == 0
 
-    def _replace_producer(self, number):
-        old = self.old_producers.pop()
+    def _stop_producer(self, old):
         old.stdin.close()
         assert old.wait(60) == 0
         self.record.read(notes := self.folder / f"{old.pid}.jsonl")
         notes.unlink()
-        self._start_producer(number)
 
     def _count(self):
         runs = (run for runs in self.record.runs.values() for run in runs)

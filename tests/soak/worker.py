@@ -18,7 +18,7 @@ async def handle(job):
 
 async def handle_all(jobs):
     kinds = {(job.queue_name, job.name, job.group) for job in jobs}
-    write("batch", [job.id for job in jobs], len(kinds), sum(job.ordered for job in jobs))
+    write("batch", [job.id for job in jobs], len(kinds))
     return await asyncio.gather(*map(handle, jobs), return_exceptions=True)
 
 

@@ -9,6 +9,8 @@ pytest.register_assert_rewrite("tests.together.features")
 @pytest.fixture(scope="session")
 def shared_store(server_url, template):
     """Each test has queues of its own, which is far cheaper than a database of its own."""
-    with new_database(server_url, f"template {template} strategy file_copy") as url:
-        with Store(url) as store:
-            yield store
+    with (
+        new_database(server_url, f"template {template} strategy file_copy") as url,
+        Store(url) as store,
+    ):
+        yield store
