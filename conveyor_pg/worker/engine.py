@@ -108,7 +108,8 @@ class Engine:
         self._drain, self._plan, self._pause_state = drain, plan, pause_state
         self._database, self._settings = database, settings
         self._handlers, self._events = handlers, events
-        self._endpoint = database.endpoint  # With no URL, this raises in the caller of start().
+        # With no URL or a bad schema, this raises in the caller of start().
+        self._endpoint, self._schema = database.endpoint, database.schema
         self.lease = Lease(
             secrets.token_hex(6),
             [_served_queue(table, drain is not None) for table in handlers.values()],
@@ -211,20 +212,26 @@ class Engine:
                 await self._unregister()
             finally:
                 self._connections.close()
-                self._database.running_workers.pop(self, None)
-                self.stopped.set_result(None)
+                self.mark_stopped()
+
+    def mark_stopped(self) -> None:
+        """Ends every wait for it. That is also needed if `run` is cancelled before its first line."""
+        self._database.running_workers.pop(self, None)
+        self.started.cancel()
+        if not self.stopped.done():
+            self.stopped.set_result(None)
 
     def _build(self, inline_loop: OwnLoop | None) -> None:
         settings, lease, events, slots = self._settings, self.lease, self._events, self._slots
         interval = settings.heartbeat_interval
         new_connection = partial(
-            SharedConnection, self._endpoint, self._database.schema, max(2 * interval, 5)
+            SharedConnection, self._endpoint, self._schema, max(2 * interval, 5)
         )
         self._connections = ClaimConnections(new_connection(), new_connection())
         self._completer = completer = Completer(lease.id, events, self._fetcher_wakeup.set)
         progress = ProgressWriter(lease.id, self._fetcher_wakeup.set)
         self._loader = Loader(self._connections.main, self._database.run)
-        self._steps = StepWriter(lease.id, self._database.schema.name, self._connections, slots)
+        self._steps = StepWriter(lease.id, self._schema.name, self._connections, slots)
         self._runner = runner = Runner(
             lease.id,
             self._handlers,

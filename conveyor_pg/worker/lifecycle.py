@@ -41,6 +41,8 @@ class BaseLifecycle:
         return [engine for engine in engines if engine and engine.lease.pid == os.getpid()]
 
     def _start(self, drain: Drain | None = None, until: float = math.inf) -> Op[None]:
+        """If it fails, it closes what it has started, and leaves alone what was running before."""
+        earlier = self._engines()
         try:
             for engine in [member._launch(drain) for member in self._members]:
                 while not engine.started.done():
@@ -49,12 +51,13 @@ class BaseLifecycle:
                     yield Wait(1, engine.started)
                 engine.started.result()
         except BaseException:
-            yield from self._close(0)
+            yield from self._close(0, but=earlier)
             raise
 
-    def _close(self, timeout: Duration | None) -> Op[None]:
+    def _close(self, timeout: Duration | None, but: Sequence[Engine] = ()) -> Op[None]:
         seconds = _checks.optional_seconds("timeout", timeout)
-        for closing in [engine.stop(seconds, self._is_blocking) for engine in self._engines()]:
+        engines = [engine for engine in self._engines() if engine not in but]
+        for closing in [engine.stop(seconds, self._is_blocking) for engine in engines]:
             yield from closing
 
     def _run(
@@ -65,10 +68,13 @@ class BaseLifecycle:
         until = math.inf
         if max_time is not None:
             until = monotonic() + _checks.seconds("max_time", max_time, at_least=0.001)
+        self._was_told_to_exit = False
         with self._closing_on_os_signals(seconds, signal.SIGINT, signal.SIGTERM):
             yield from self._start(Drain(len(self._members)) if until_empty else None, until)
             engines = self._engines()
             try:
+                if self._was_told_to_exit:  # The signal may have come before there was an engine.
+                    yield from self._close(seconds)
                 for engine in engines:
                     yield from engine.wait(until=until)
                 if monotonic() >= until:

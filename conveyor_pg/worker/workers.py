@@ -254,6 +254,7 @@ class AsyncWorker(_BaseWorker[AsyncStore], AsyncLifecycle):
     def _spawn(self, engine: Engine) -> None:
         _tasks.add(task := asyncio.create_task(engine.run(), name="conveyor-worker"))
         task.add_done_callback(_tasks.discard)
+        task.add_done_callback(lambda _: engine.mark_stopped())
 
 
 _in_background: set[Engine] = set()

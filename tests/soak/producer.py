@@ -145,7 +145,7 @@ class NewProducer(Producer):
         if ordered and rng.random() < 0.02:
             new.data, new.options["max_attempts"] = {"doomed": True}, 1
         elif rng.random() < 0.05:  # It has expired already, or will in the queue, or after a run.
-            seconds = rng.choice([-0.001, rng.uniform(0, 0.3), rng.uniform(0, 5)])
+            seconds = rng.choice([-1, rng.uniform(0, 0.3), rng.uniform(0, 5)])
             new.options["expires_at"] = datetime.fromtimestamp(time.time() + seconds, UTC)
             new.data["failures"] = rng.random() < 0.3
         elif rng.random() < 0.02:

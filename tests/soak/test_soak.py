@@ -27,7 +27,7 @@ SABOTAGES = [
     # The order: every ordered job that is waiting counts as the head.
     ("ordered_head", "limit 1", "limit case when wanted !~ '[01]$' then 1 end"),
     # The look at a job's expiry.
-    ("is_expired", r"statement_timestamp\(\)", r"\g<0> - interval '2 s'"),
+    ("may_take", "job.expires_at is null", "true"),
     # The counts of running jobs, of a group and of a name.
     ("count_running", r"\(queue, 'active', wanted\)", r"\g<0> and wanted !~ '[234]$'"),
     ("gates", "and name = gated", "and false"),
@@ -90,17 +90,20 @@ class SabotagedSoak(Soak):
         self.cluster.sql("select conveyor.set_group_limit('soak', 'busy-0', 1000)")
 
     def freeze(self, _):
-        """Freezes a worker in the middle of a job, until another has completed that job."""
-        job = self.queue.add("alpha", {"slow step": 1}, priority=-2, max_stalls=100)
+        """Freezes a worker in the middle of some jobs, until others have completed them."""
+        plans = [{"slow step": 1}, {"sleep": 1}] * 4
+        new = [NewJob("alpha", plan, priority=-2, max_stalls=100) for plan in plans]
+        jobs = self.queue.add_bulk(new)
 
         def find_worker():
             notes = "".join(file.read_text() for file in self.folder.glob("*.jsonl"))
-            return re.search(rf'\["run", {job.id}, \S+ \S+ (\d+),', notes)
+            return re.search(rf'\["run", {jobs[0].id}, \S+ \S+ (\d+),', notes)
 
         pid = int(wait_for(find_worker, 60, 0.02)[1])
         began = time.time()
         os.kill(pid, signal.SIGSTOP)
-        wait_for_state(self.queue, job, "completed", 60)
+        for job in jobs:
+            wait_for_state(self.queue, job, "completed", 60)
         os.kill(pid, signal.SIGCONT)
         self.record.cuts.append(Cut(pid, began, time.time()))
 
