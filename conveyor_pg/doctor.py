@@ -1,7 +1,6 @@
 """Looks for what makes a queue slow or stuck: `for finding in examine(url): ...`."""
 
 import asyncio
-import secrets
 from datetime import timedelta
 
 import msgspec
@@ -10,8 +9,8 @@ from conveyor_pg._database import Database
 from conveyor_pg._db.dedicated import DedicatedConnection
 from conveyor_pg._db.endpoint import Endpoint, Url
 from conveyor_pg._display import span
-from conveyor_pg._notify.listener import has_own_session
-from conveyor_pg._ops import Op, Rows, Statement, statement
+from conveyor_pg._notify.pooler import has_own_session, hears_while_idle
+from conveyor_pg._ops import Op, Rows, statement
 from conveyor_pg._ops.reports import get_status
 from conveyor_pg._ops.schedules import describe_unusable
 from conveyor_pg._sql import Schema
@@ -156,23 +155,13 @@ async def _examine_notify(database: Database) -> Finding:
         return DedicatedConnection(endpoint, database.schema, deadline=5)
 
     listener, sender = new_connection(database.listen_endpoint), new_connection(database.endpoint)
-    heard: list[object] = []
-    channel = f"doctor_{secrets.token_hex(8)}"
     try:
-        problem = "a transaction pooler is in the way"
-        if (
-            await has_own_session(listener, new_connection(database.listen_endpoint))
-            and listener.raw
-        ):
+        if not await has_own_session(listener, new_connection(database.listen_endpoint)):
+            problem = "a transaction pooler is in the way"
+        elif not await hears_while_idle(listener, sender):
             problem = "it does not reach the listening connection"
-            listener.raw.add_notify_handler(heard.append)
-            await listener.execute(Statement(f"listen {channel}", {}))
-            await sender.execute(Statement(f"notify {channel}", {}))
-            for _ in range(20):
-                await listener.execute(Statement("select 1", {}))  # reads any notification
-                if heard:
-                    return Finding("NOTIFY", "it arrives, so workers wake at once")
-                await asyncio.sleep(0.1)
+        else:
+            return Finding("NOTIFY", "it arrives, so workers wake at once")
     except DatabaseError as error:
         problem = str(error)
     finally:

@@ -12,6 +12,7 @@ from conveyor_pg._db.endpoint import Endpoint
 from conveyor_pg._db.service import Service
 from conveyor_pg._notify.job_events import JobSubscription, Watchers
 from conveyor_pg._notify.pause_events import HistoryReader, PauseSubscription, WorkerFollower
+from conveyor_pg._notify.pooler import GET_PID, has_own_session
 from conveyor_pg._notify.sleep_locks import Sleeper, SleepLocks
 from conveyor_pg._notify.subscription import Dispatcher, Subscription
 from conveyor_pg._notify.watch import Candidate, Watch
@@ -34,7 +35,6 @@ _LISTEN = (
     Statement("set idle_session_timeout = '5s'", {}),
     Statement("listen conveyor", {}),
 )
-_GET_PID = Statement("select pg_backend_pid()", {})
 
 
 class Listener(Service[Candidate | WorkerFollower | Subscription]):
@@ -120,7 +120,7 @@ class Listener(Service[Candidate | WorkerFollower | Subscription]):
             )
             for step in _LISTEN:
                 await self.connection.execute(step)
-            [(pid,)] = await self.connection.execute(_GET_PID)
+            [(pid,)] = await self.connection.execute(GET_PID)
             await self.connection.execute(Statement(f"listen conveyor_pg_reserve_{pid:d}", {}))
             self._locks = SleepLocks(self._watch.sleepers)
         elif not self._has_warned:
@@ -219,26 +219,3 @@ class Listener(Service[Candidate | WorkerFollower | Subscription]):
 
     def on_stop(self) -> None:
         self._dispatcher.close()
-
-
-async def has_own_session(connection: DedicatedConnection, other: DedicatedConnection) -> bool:
-    """Whether a connection keeps one server session, found out without leaving any state on it.
-
-    Any proxy hides the backend's pid. Only a transaction pooler also moves a client between
-    backends, or lends one backend to two clients.
-    """
-    own = await connection.execute(_GET_PID)
-    if connection.raw is not None and own == [(connection.raw.info.backend_pid,)]:
-        return True
-    try:
-        for _ in range(3):
-            if await other.execute(_GET_PID) == own:
-                return False
-            if [await connection.execute(_GET_PID), await connection.execute(_GET_PID)] != [
-                own,
-                own,
-            ]:
-                return False
-        return True
-    finally:
-        other.close()

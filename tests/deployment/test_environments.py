@@ -2,6 +2,7 @@
 
 import threading
 from datetime import timedelta
+from itertools import cycle
 
 import pytest
 from psycopg.conninfo import conninfo_to_dict
@@ -141,6 +142,20 @@ def test_a_session_of_its_own_restores_wakeups(pgbouncer, sync_app, url, sql, ca
     queue = sync_app.queue(store=store)
     wait_for_state(queue, queue.add("a"), "completed", PROMPTLY)
     assert "listen_url" not in caplog.text
+
+
+@pytest.mark.slow
+def test_two_poolers_behind_one_address_do_not_pass_for_a_session(pgbouncer, sync_app, sql, caplog):
+    """Each has one backend, so no client ever changes its backend or meets another's."""
+    poolers = cycle([pgbouncer(extra="default_pool_size = 1") for _ in range(2)])
+    store = sync_app.new_store(listen_url=lambda: next(poolers))
+    sync_app.worker(Recorder(), store=store, poll_interval=0.1)
+    assert "listen_url=" in caplog.text
+    queue = sync_app.queue()
+    wait_for_state(queue, queue.add("a"), "completed")
+    for _ in range(2):
+        with Sql.connect(next(poolers)) as next_client:
+            assert next_client("select pg_listening_channels()") == []
 
 
 def problems(url, **options):
