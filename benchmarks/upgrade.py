@@ -48,6 +48,8 @@ def measure(release, url, jobs, reader_seconds):
         fleet.wait_for("tours", 1)
         longest = show("during the upgrade", fleet)
         fleet.check_slots()
+        if any(each.report()["late heartbeats"] for each in (fleet.producer, fleet.worker)):
+            raise SystemExit("a heartbeat timed out")
         return longest
 
 

@@ -39,18 +39,22 @@ PART_OF_THE_TOUR = (
     r"|'parent' in 'tour' failed: ChildFailed"
 )
 OWNER_URL = os.environ["OWNER_URL"]
+# A short lease gives its heartbeat a second, which a busy machine may not manage.
+LATE_HEARTBEAT = r"^heartbeat will retry: .*(did not answer in|lock timeout)"
 
 store = Store()
 stopping = threading.Event()
 all_slots = threading.Barrier(SLOTS)
 errors, sent = [], set()
-counts = {"adds": 0, "jobs": 0, "tours": 0}
+counts = {"adds": 0, "jobs": 0, "tours": 0, "late heartbeats": 0}
 longest = {"add": 0.0, "job": 0.0}
 
 
 class ErrorLog(logging.Handler):
     def emit(self, record):
-        if not re.search(PART_OF_THE_TOUR, record.getMessage()):
+        if re.search(LATE_HEARTBEAT, record.getMessage()):
+            counts["late heartbeats"] += 1
+        elif not re.search(PART_OF_THE_TOUR, record.getMessage()):
             errors.append(self.format(record))
 
 
