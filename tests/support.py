@@ -29,11 +29,12 @@ PROMPTLY = 3
 
 
 def wait_for(condition, timeout=20, interval=0.005):
-    """Returns the first true value of `condition()`."""
-    deadline = time.monotonic() + timeout
+    """Returns the first true value of `condition()`. It looks less often as time goes by."""
+    began_at = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout} s"
-        time.sleep(interval)
+        waited = time.monotonic() - began_at
+        assert waited < timeout, f"still false after {timeout} s"
+        time.sleep(max(interval, min(waited / 20, 0.05)))
     return value
 
 

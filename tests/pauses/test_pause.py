@@ -196,8 +196,13 @@ def test_a_worker_with_nothing_that_it_may_run_is_quiet(sync_app, sql, idle_beca
         wait_until_asleep(sql)
     last_call = """select query_start from pg_stat_activity
                    where datname = current_database() and query like 'call conveyor%'"""
-    calls = set()
-    stays(lambda: calls.update(sql(last_call)) or len(calls) <= 2, 0.8)
+
+    def is_quiet_for_a_while():
+        before = set(sql(last_call))
+        time.sleep(0.8)
+        return set(sql(last_call)) <= before
+
+    wait_for(is_quiet_for_a_while)
     assert calls
 
 

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psycopg
@@ -19,12 +19,12 @@ from tests.soak import check, check_steps
 from tests.soak.producer import NAMES, NewProducer
 from tests.support import CLI, ROOT, environment, kill, wait_for
 
-LEASE = 4
 WORKERS = 3
 PRODUCERS = 2
 MAX_CONNECTIONS = 3 * WORKERS + 2 * 5  # for each process, and for each of the five workers in them
 FAULTS = ["kill", "freeze", "partition", "lose_reply", "terminate", "restart", "crash", "fail_over"]
 ACTIVE = "select id, started_at from conveyor.jobs where state = 'active'"
+RENEWED_SINCE = "select pid from conveyor.worker_leases where seen_at > to_timestamp(%s)"
 HOLD = "soak"  # A resume under the default hold could skip a failed ordered job.
 PAUSE_NAME = "insert into paused_job_names values (%s, %s, %s)"
 PAUSE_GROUP = """insert into conveyor.paused_groups (queue_name, job_name, hold, group_name)
@@ -59,6 +59,8 @@ class Soak:
     # A name has a limit for only part of the time, as its queue then claims in another way.
     name_limits = (None, None, None, 4, 12)
     producer_class = NewProducer
+    lease = 6
+    patience = 40  # seconds in which no job ends, after which none will
 
     def __init__(self, seed, jobs, faults):
         """`faults` is a list of names."""
@@ -98,7 +100,7 @@ class Soak:
         return [*CLI, "worker", f"tests.soak.{module}:worker", "--log-level", "ERROR"]
 
     def _environment(self, url, **more):
-        settings = {"SOAK_FOLDER": str(self.folder), "SOAK_LEASE": str(LEASE)}
+        settings = {"SOAK_FOLDER": str(self.folder), "SOAK_LEASE": str(self.lease)}
         return environment(url, SOAK_DIRECT_URL=self.cluster.url, **settings, **more)
 
     def _spawn_worker(self, slot):
@@ -267,7 +269,7 @@ class Soak:
         """For less than the lease or for more, at random. Only the longer may repeat a job."""
         is_long, began = self.random.random() < 0.5, time.time()
         begin()
-        time.sleep(LEASE + 1.5 if is_long else 0.5)
+        time.sleep(self.lease + 1.5 if is_long else 0.5)
         end()
         return check.Cut(self.workers[slot].pid, began, time.time()), is_long
 
@@ -304,16 +306,40 @@ class Soak:
         self.cluster.sql(TERMINATE)
 
     def restart(self, slot):
-        self.cluster.primary.stop()
-        self.cluster.primary.start()
+        with self._outage():
+            self.cluster.primary.stop()
+            self.cluster.primary.start()
 
     def crash(self, slot):
-        self.cluster.primary.stop(crash=True)
-        time.sleep(self.random.choice([0, LEASE + 1]))
-        self.cluster.primary.start()
+        with self._outage():
+            self.cluster.primary.stop(crash=True)
+            time.sleep(self.random.choice([0, self.lease + 1]))
+            self.cluster.primary.start()
 
     def fail_over(self, slot):
-        self.cluster.fail_over()
+        with self._outage():
+            self.cluster.fail_over()
+
+    @contextmanager
+    def _outage(self):
+        """An outage explains no repeat, except on a worker that is slow to reconnect after it.
+
+        A worker has half of its lease for that. We allow a quarter, as we are late to start the clock.
+        """
+        began = time.time()
+        yield
+        ended = time.time()
+
+        def missing():
+            renewed = {pid for (pid,) in self.cluster.sql(RENEWED_SINCE, ended)}
+            return {worker.pid for worker in self.workers} - renewed
+
+        late = set()
+        while absent := missing():
+            assert time.time() < ended + 60, f"the workers {absent} never reconnected"
+            time.sleep(0.1)
+            late |= absent if time.time() > ended + self.lease / 4 else set()
+        self.record.cuts += [check.Cut(pid, began, time.time()) for pid in late]
 
     def _judge(self):
         def unfinished():
@@ -323,7 +349,7 @@ class Soak:
 
         # Until all is done, or nothing has moved for long enough for any rescue.
         left, since = None, time.monotonic()
-        while (now := unfinished()) and time.monotonic() < since + 8 * LEASE:
+        while (now := unfinished()) and time.monotonic() < since + self.patience:
             left, since = now, since if now == left else time.monotonic()
             time.sleep(0.2)
         self.store.close()

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import time
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -72,7 +73,9 @@ class CrowdingProducer(NewProducer):
         options = {"priority": -1, "max_stalls": 100}
         limited = NewJob("gamma", {"sleep": 0.3}, group="tenant-2", **options)
         ordered = NewJob("beta", {"sleep": 0.3}, group="busy-0", ordered=True, **options)
-        return self.random.choices([limited, ordered, super()._new_featured_job()], [5, 2, 93])[0]
+        expired = NewJob("alpha", {}, expires_at=datetime.now(UTC) - timedelta(hours=1), **options)
+        kinds = [limited, ordered, expired, super()._new_featured_job()]
+        return self.random.choices(kinds, [5, 2, 1, 92])[0]
 
 
 class SabotagedSoak(Soak):
@@ -80,6 +83,7 @@ class SabotagedSoak(Soak):
 
     name_limits = (None, 2, 2)
     producer_class = CrowdingProducer
+    lease, patience = 3, 9
 
     def _prepare_database(self):
         super()._prepare_database()
