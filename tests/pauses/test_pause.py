@@ -1,6 +1,7 @@
 """Pausing at the three levels, and the caveats that come with it."""
 
 import itertools
+import time
 
 import pytest
 
@@ -203,7 +204,7 @@ def test_a_worker_with_nothing_that_it_may_run_is_quiet(sync_app, sql, idle_beca
         return set(sql(last_call)) <= before
 
     wait_for(is_quiet_for_a_while)
-    assert calls
+    assert sql(last_call)
 
 
 @pytest.mark.parametrize("is_limited", [False, True])
