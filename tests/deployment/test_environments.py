@@ -69,25 +69,29 @@ def exercise(app, caplog):
     )
 
 
-@pytest.mark.parametrize(
-    "setting",
-    [
+UNUSUAL_DEFAULTS = {
+    "formats": [
         "default_transaction_isolation = 'repeatable read'",
-        "default_transaction_isolation = 'serializable'",
-        "statement_timeout = '2s'",
-        "idle_in_transaction_session_timeout = '1s'",
-        "idle_session_timeout = '300ms'",
-        "search_path = ''",
         "timezone = 'Asia/Kathmandu'",
         "datestyle = 'German, DMY'",
         "intervalstyle = 'iso_8601'",
         "extra_float_digits = -10",
         "client_encoding = 'LATIN1'",
     ],
-)
+    "strictness": ["default_transaction_isolation = 'serializable'", "search_path = ''"],
+    "timeouts": [
+        "statement_timeout = '2s'",
+        "idle_in_transaction_session_timeout = '1s'",
+        "idle_session_timeout = '300ms'",
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", UNUSUAL_DEFAULTS)
 @pytest.mark.slow
-def test_a_database_with_unusual_defaults(empty_url, caplog, psql, setting):
-    psql(f"alter database {conninfo_to_dict(empty_url)['dbname']} set {setting}")
+def test_a_database_with_unusual_defaults(empty_url, caplog, psql, kind):
+    for setting in UNUSUAL_DEFAULTS[kind]:
+        psql(f"alter database {conninfo_to_dict(empty_url)['dbname']} set {setting}")
     migrate(empty_url)
     app = App(empty_url)
     with app.cleanup:

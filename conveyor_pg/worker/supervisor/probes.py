@@ -13,7 +13,7 @@ State = Literal["ok", "starting", "stopping", "refused", "no-database", "stopped
 _STATES: tuple[State, ...] = get_args(State)  # from best to worst
 
 _BEAT_SECONDS = 0.1
-_SILENT_SECONDS = 30  # the default lease: by then the process's jobs have gone to others
+_SILENT_SECONDS = 30  # as long as the default lease
 
 
 def _worst(states: Iterable[State]) -> State:
