@@ -150,11 +150,15 @@ FORKS = """
     import multiprocessing, sys
 
     def use_a_pool(job):
+        context = multiprocessing.get_context("fork")
+        # The sleeper is no task of the pool: Python can deadlock if a pool ends as it gets a task.
         for _ in range(10):
-            with multiprocessing.get_context("fork").Pool(2) as pool:
-                total = sum(pool.map(abs, range(10)))
-                pool.apply_async(time.sleep, (600,))
-        return total
+            sleeper = context.Process(target=time.sleep, args=(600,))
+            sleeper.start()
+            sleeper.terminate()
+            sleeper.join()
+        with context.Pool(2) as pool:
+            return sum(pool.map(abs, range(10)))
 
     def fork(job):
         if (pid := os.fork()) == 0:

@@ -19,9 +19,10 @@ from tests.soak import check, check_steps
 from tests.soak.producer import NAMES, NewProducer
 from tests.support import CLI, ROOT, environment, kill, wait_for
 
-WORKERS = 3
+WORKERS_IN_PROCESS = (2, 1, 2)
+WORKERS = len(WORKERS_IN_PROCESS)
 PRODUCERS = 2
-MAX_CONNECTIONS = 3 * WORKERS + 2 * 5  # for each process, and for each of the five workers in them
+MAX_CONNECTIONS = 3 * WORKERS + 2 * sum(WORKERS_IN_PROCESS)
 FAULTS = ["kill", "freeze", "partition", "lose_reply", "terminate", "restart", "crash", "fail_over"]
 ACTIVE = "select id, started_at from conveyor.jobs where state = 'active'"
 RENEWED_SINCE = "select pid from conveyor.worker_leases where seen_at > to_timestamp(%s)"
@@ -79,8 +80,8 @@ class Soak:
             self.queue = self.queues[check.MAIN_QUEUE]
             self.routes = [self.cluster.proxied() for _ in range(WORKERS)]
             self.workers = [self._spawn_worker(slot) for slot in range(WORKERS)]
-            for worker in self.workers:
-                self._wait_for_start(worker)
+            for slot in range(WORKERS):
+                self._wait_for_start(slot)
             self._make_trouble()
             self.queue.remove_schedule("alpha")
             return self._judge()
@@ -109,13 +110,17 @@ class Soak:
         self.cleanup.callback(kill, process)
         return process
 
-    def _wait_for_start(self, worker):
-        is_live = "select 1 from conveyor.workers where pid = %s"
-        wait_for(lambda: self.cluster.sql(is_live, worker.pid), 60, 0.1)
+    def _workers_in(self, slot):
+        return WORKERS_IN_PROCESS[slot]
+
+    def _wait_for_start(self, slot):
+        """For every worker of the process, since it exits if a fault keeps one from starting."""
+        live, pid = "select 1 from conveyor.workers where pid = %s", self.workers[slot].pid
+        wait_for(lambda: len(self.cluster.sql(live, pid)) == self._workers_in(slot), 60, 0.1)
 
     def _start_worker(self, slot):
         self.workers[slot] = self._spawn_worker(slot)
-        self._wait_for_start(self.workers[slot])
+        self._wait_for_start(slot)
 
     def _in_background(self, function, *arguments):
         self.tasks.append(self.threads.submit(function, *arguments))
@@ -336,6 +341,7 @@ class Soak:
 
         late = set()
         while absent := missing():
+            assert all(worker.poll() is None for worker in self.workers), "a worker has exited"
             assert time.time() < ended + 60, f"the workers {absent} never reconnected"
             time.sleep(0.1)
             late |= absent if time.time() > ended + self.lease / 4 else set()

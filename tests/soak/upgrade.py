@@ -27,6 +27,9 @@ class UpgradingSoak(Soak):
         self.old_pids.add(process.pid)
         return process
 
+    def _workers_in(self, slot):
+        return 1 if slot in self.old_slots else super()._workers_in(slot)
+
     def _spawn_old(self, command, url, **options):
         env = self._environment(url, PYTHONPATH=f"{self.release}{os.pathsep}{ROOT}")
         process = subprocess.Popen(command, cwd=self.release, env=env, text=True, **options)
