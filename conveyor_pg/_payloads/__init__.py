@@ -28,6 +28,7 @@ from conveyor_pg._payloads.size import (
     check_plain,
     measure,
 )
+from conveyor_pg._payloads.text import LongNumber
 from conveyor_pg.errors import InvalidType, InvalidValue
 
 AS_TEXT = (date, time, timedelta, UUID, Decimal)
@@ -132,6 +133,8 @@ def _storable(value: Any, depth: int, writer: Writer) -> object:
     if isinstance(value, float):
         if not math.isfinite(value):
             raise Unstorable(InvalidValue, f"is {value} (NaN or infinity), which JSON cannot hold")
+        if isinstance(value, LongNumber):
+            return msgspec.Raw(value.digits)
         # jsonb would give back 1e16 as an integer, but it keeps a written ".0".
         return msgspec.Raw(f"{value:.1f}") if abs(value) >= 1e16 else float(value)
     if isinstance(value, dict | list | tuple):

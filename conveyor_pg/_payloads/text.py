@@ -15,7 +15,21 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-decoder = json.JSONDecoder(object_pairs_hook=_object)
+class LongNumber(float):
+    """A number with more digits than a float holds. It is stored as it was typed."""
+
+    digits: str
+
+
+def _number(digits: str) -> float:
+    number = float(digits)
+    if len(digits) > 15 and repr(number) != digits:
+        number = LongNumber(number)
+        number.digits = digits
+    return number
+
+
+decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=_number)
 
 
 def parse_json(what: str, text: str) -> Any:

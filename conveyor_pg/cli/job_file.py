@@ -8,6 +8,7 @@ from typing import Any, TextIO
 from conveyor_pg import InvalidValue, NewJob, _checks
 from conveyor_pg._payloads.text import decoder
 from conveyor_pg.client.export import INCOMPLETE
+from conveyor_pg.values.job import FINISHED
 
 _NOT_OPTIONS = {"queue_name", "children", "on_child_failure"}
 _ONLY_IN_EXPORTS = {"id", "state", "attempt", "created_at"}
@@ -97,6 +98,8 @@ def _from_export(fields: dict[str, Any]) -> dict[str, Any]:
     kept = {key: value for key, value in fields.items() if key in _KEPT_FROM_EXPORTS}
     if fields["state"] == "delayed" and fields.get("started_at") is None:
         kept["run_at"] = fields.get("run_at")
+    if fields["state"] in FINISHED:  # Its key would make a duplicate of the job that has it now.
+        kept.pop("dedup_key", None)
     return kept
 
 

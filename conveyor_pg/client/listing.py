@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from conveyor_pg._ops import search
 from conveyor_pg._ops.jobs import previews
 from conveyor_pg.client.filters import Selection
 from conveyor_pg.client.store import Store
@@ -23,16 +24,16 @@ def preview_payloads(store: Store, jobs: list[Job[Any]], length: int) -> dict[in
 
 
 def read_all(store: Store, chosen: Selection) -> Iterator[Job[Any]]:
-    """Every match in full, oldest first. It leaves out the jobs that are added after it begins."""
+    """Every match for an export, oldest first. It leaves out the jobs that are added after it begins."""
     after, newest = 0, newest_id(store)
     while after < newest:
         page = store.get_jobs(
             **chosen.arguments, after=after, oldest_first=True, limit=PAGE, brief=True, timeout=None
         )
         for ids in _by_size(store, [job.id for job in page if job.id <= newest]):
-            yield from store.get_jobs(
-                state=chosen.states, ids=ids, oldest_first=True, limit=PAGE, timeout=None
-            )
+            for job in store._database.run(search.read_for_export(ids)):
+                if chosen.states is None or job.state in chosen.states:  # It may have moved on.
+                    yield job
         after = page[-1].id if len(page) == PAGE else newest
 
 

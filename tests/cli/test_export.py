@@ -5,6 +5,18 @@ from click.testing import CliRunner
 from conveyor_pg.cli import main
 
 
+def test_a_copy_has_every_digit_and_every_job(sync_app, cli, sql, tmp_path):
+    data = '{"price": [1234567890.123456789012, 0.1, 2]}'
+    cli("add", "q", "a", data, "--dedup-key", "k")
+    sql("update conveyor.jobs set state = 'completed', result = data")
+    cli("add", "q", "a", "2", "--dedup-key", "k")
+    (file := tmp_path / "jobs.jsonl").write_text(cli("jobs", "export", "q").stdout)
+    assert file.read_text().count("1234567890.123456789012") == 2
+    cli("add", "copy", "--file", str(file))
+    copies = "select data::text, dedup_key from conveyor.jobs where queue_name = 'copy' order by id"
+    assert sql(copies) == [(data, None), ("2", "k")]
+
+
 def test_an_export_is_added_back_unless_it_is_incomplete(sync_app, url, tmp_path):
     def command(*words):
         return CliRunner().invoke(main, [*words, "--url", url])

@@ -1,6 +1,7 @@
 """Jobs from the database's rows."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cache
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import msgspec
 
 from conveyor_pg._ops import Statement, load_sql
-from conveyor_pg.values.job import Job, JobError, build_job
+from conveyor_pg.values.attempts import JobError
+from conveyor_pg.values.job import Job, build_job
 
 # The columns of the function job_fields that this release reads: first the arguments of
 # `build_job`, in order, and then the details.
@@ -36,6 +38,7 @@ _JSON_DETAILS = {
     "logs": (list[str], list),
     "meta": (dict[str, str], dict),
 }
+_decode_exactly = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 
 
 def select_jobs(name: str, /, **params: object) -> Statement:
@@ -65,6 +68,15 @@ def job_from_row(row: Sequence[Any], payloads: dict[str, Any] | None = None) -> 
     details.update(payloads or ())
     core[3] = decode(details.pop("data", core[3]))
     return build_job(*core, decode_details(details))  # type: ignore[call-arg]
+
+
+def exact_job_from_row(row: Sequence[Any]) -> Job[Any]:
+    """For writing out as JSON: a fraction in its payload or result keeps every digit."""
+    job = job_from_row(row)
+    for field in ("data", "result"):
+        with suppress(msgspec.MsgspecError, RecursionError):
+            setattr(job, field, _decode_exactly(row[(_CORE + _DETAILS).index(field)] or "null"))
+    return job
 
 
 def decode_details(details: dict[str, Any]) -> dict[str, Any]:

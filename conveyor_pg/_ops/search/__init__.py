@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, statement
-from conveyor_pg._ops.jobs.rows import job_from_row, select_jobs
+from conveyor_pg._ops.jobs.rows import exact_job_from_row, job_from_row, select_jobs
 from conveyor_pg._ops.search.scan import Scan, as_array
 from conveyor_pg.values.job import Job
 from conveyor_pg.values.options import Duration
@@ -40,6 +40,11 @@ def list_jobs(
             )
             found += map(job_from_row, rows if oldest_first else reversed(rows))
     return found if len(found) == limit else scan.whole(found)
+
+
+def read_for_export(ids: list[int]) -> Op[list[Job[Any]]]:
+    rows = yield select_jobs("search/read_jobs", ids=as_array(ids), filter="{}", brief=False)
+    return list(map(exact_job_from_row, rows))
 
 
 def count_jobs(chosen: JobFilter, after: int | None, timeout: Duration | None) -> Op[int]:
