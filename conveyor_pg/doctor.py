@@ -15,8 +15,9 @@ from conveyor_pg._ops.reports import get_status
 from conveyor_pg._ops.schedules import describe_unusable
 from conveyor_pg._sql import Schema
 from conveyor_pg.errors import DatabaseError, SchemaError
+from conveyor_pg.values.pauses import GroupPauseStatus, PauseStatus
 from conveyor_pg.values.status import Status
-from conveyor_pg.values.target import Target
+from conveyor_pg.values.target import Target, from_row
 
 _OLD_TRANSACTION = timedelta(minutes=5)
 _OLD_PAUSE = timedelta(days=1)
@@ -48,6 +49,8 @@ def _examine_tables(schema: Schema) -> Op[list[Finding]]:
     [(revision, unsafe, live, dead, *oldest)] = yield statement("reports/examine")
     unwanted = yield statement("access/get_unwanted_grants")
     status = yield from get_status(Target())
+    rows = yield statement("reports/get_old_group_pauses", seconds=_OLD_PAUSE.total_seconds())
+    pauses = [*status.pauses, *(from_row(GroupPauseStatus, row) for row in rows)]
     return [
         Finding("schema", f"at revision {revision}"),
         _access(unwanted, schema),
@@ -56,7 +59,7 @@ def _examine_tables(schema: Schema) -> Op[list[Finding]]:
         _dead_rows(live, dead),
         *(_unserved(status) or [Finding("workers", "every runnable job has a worker")]),
         *(_abandoned(status) or [Finding("abandoned", "no dead worker has active jobs")]),
-        *(_old_pauses(status) or [Finding("pauses", "none is older than a day")]),
+        *(_old_pauses(pauses) or [Finding("pauses", "none is older than a day")]),
         *_schedules((yield from describe_unusable())),
     ]
 
@@ -138,14 +141,19 @@ def _abandoned(status: Status) -> list[Finding]:
     ]
 
 
-def _old_pauses(status: Status) -> list[Finding]:
+def _old_pauses(pauses: list[PauseStatus]) -> list[Finding]:
+    def remedy(pause: PauseStatus) -> str:
+        if isinstance(pause, GroupPauseStatus) and pause.failed_job_id is not None:
+            return f"mend the cause, then run: conveyor-pg jobs retry {pause.failed_job_id}"
+        return f"if it was forgotten, run: {pause.resume_command}"
+
     return [
         Finding(
             "pauses",
             f"for {span(pause.age)}, holding {pause.held:,} jobs: {pause}",
-            f"if it was forgotten, run: {pause.resume_command}",
+            remedy(pause),
         )
-        for pause in status.pauses
+        for pause in pauses
         if pause.age > _OLD_PAUSE
     ]
 

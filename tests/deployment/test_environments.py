@@ -206,6 +206,14 @@ def test_the_doctor_names_problems_and_remedies(
     assert "PROBLEM durability" in report.stdout and "synchronous_commit on" in report.stdout
 
 
+def test_the_doctor_finds_a_groups_old_pause_among_many_new_ones(url, sql):
+    pause = "insert into conveyor.paused_groups (queue_name, group_name, paused_at) "
+    sql(pause + "values ('q', 'forgotten', '2001-01-01')")
+    sql(pause + "select 'q', n, now() from generate_series(1, 100) n")
+    [finding] = [each for each in examine(url) if each.check == "pauses"]
+    assert finding.remedy.endswith("resume q --group forgotten")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ["direct", "session", "transaction"])
 def test_a_server_that_closes_idle_sessions_still_sees_rescues(

@@ -19,6 +19,7 @@ LINEAR = {
     "workers/set_worker_paused": "it returns the worker's load, for which it counts the active jobs",
     "workers/prune_jobs": "a whole sweep reads what it must keep, and then rests in proportion",
     "statistics/count_finished_jobs": "it probes each name, and then rests in proportion",
+    "reports/get_old_group_pauses": "only the doctor asks, and an index would slow every pause",
     "workers/forget_dead_workers": "an index on the time of a lease would slow every heartbeat",
 }
 

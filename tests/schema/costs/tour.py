@@ -445,5 +445,6 @@ class Tour:
         self._queue.get_demand()
         self._queue.get_group_limits()
         self._send("reports/examine")
+        self._send("reports/get_old_group_pauses", seconds=0)
         self._send("access/get_unwanted_grants")
         self._run(schedules.describe_unusable())
