@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from conveyor_pg import Job, Middleware, NewJob, PauseGroup, PauseJobName, Snooze
+from conveyor_pg import Job, Middleware, NewJob
+from conveyor_pg.values.directives import is_deferral
 from conveyor_pg.values.steps import is_suspension
 
 try:
@@ -125,10 +126,9 @@ def _conclude(span: Span, job: Job[Any], error: BaseException | None) -> None:
         span.set_status(StatusCode.ERROR, "the job ran past its timeout")
     elif job.stop_reason is not None:
         span.set_attribute("conveyor.job.stopped_by", job.stop_reason)
-    elif is_suspension(error):
-        span.set_attribute("conveyor.job.deferred_by", "Suspended")
-    elif isinstance(error, Snooze | PauseJobName | PauseGroup):
-        span.set_attribute("conveyor.job.deferred_by", type(error).__name__)
+    elif is_deferral(error):
+        cause = "Suspended" if is_suspension(error) else type(error).__name__
+        span.set_attribute("conveyor.job.deferred_by", cause)
     elif error is not None:
         _record(span, error)
 

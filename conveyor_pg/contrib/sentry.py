@@ -7,11 +7,10 @@ from typing import Any
 
 import msgspec
 
-from conveyor_pg import ChildFailed, Events, Job, JobEvent, Middleware, NewJob, Snooze
-from conveyor_pg.values.directives import HandlerPause
+from conveyor_pg import ChildFailed, Events, Job, JobEvent, Middleware, NewJob
+from conveyor_pg.values.directives import is_deferral
 from conveyor_pg.values.job import current_job
 from conveyor_pg.values.log_fields import job_fields
-from conveyor_pg.values.steps import is_suspension
 
 try:
     import sentry_sdk
@@ -76,8 +75,7 @@ class Sentry(Middleware):
             except BaseException as error:
                 # The worker discards whatever a handler raises once it has been told to stop.
                 reasons = {job.stop_reason for job in jobs} - {None}
-                is_deferred = isinstance(error, Snooze | HandlerPause) or is_suspension(error)
-                if is_deferred or reasons - {"timeout"}:
+                if is_deferral(error) or reasons - {"timeout"}:
                     span.close()  # It ends without seeing the error.
                 elif isinstance(error, Exception) and not reasons:
                     _capture(error)

@@ -3,6 +3,7 @@
 from conveyor_pg import _checks, _payloads
 from conveyor_pg.errors import ConveyorError
 from conveyor_pg.values.options import Duration
+from conveyor_pg.values.steps import is_suspension
 
 
 class Snooze(ConveyorError):
@@ -42,3 +43,8 @@ class PauseGroup(HandlerPause):
 
     A job that has no group pauses nothing, and waits that long itself, as with `Snooze`.
     """
+
+
+def is_deferral(error: BaseException | None) -> bool:
+    """Whether it puts the job back for later, and so is no failure."""
+    return isinstance(error, Snooze | HandlerPause) or is_suspension(error)

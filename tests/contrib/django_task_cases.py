@@ -14,7 +14,15 @@ from django.test import TransactionTestCase, override_settings
 from django.utils import timezone
 from shop.models import Order
 
-from conveyor_pg import AsyncSteps, JobCancelled, JobTimeout, Snooze, Steps, Unrecoverable
+from conveyor_pg import (
+    AsyncSteps,
+    JobCancelled,
+    JobTimeout,
+    Snooze,
+    Steps,
+    Unrecoverable,
+    get_current_job,
+)
 from conveyor_pg.contrib.django.backend import ConveyorBackend, get_worker, get_workers
 from tests.support import wait_for
 
@@ -37,6 +45,11 @@ async def count_orders():
 @task
 async def hang():
     await asyncio.Event().wait()
+
+
+@task
+def stop_when_told():
+    wait_for(lambda: get_current_job().should_stop)
 
 
 @task
@@ -164,6 +177,10 @@ class Tasks(TransactionTestCase):
         with get_worker():
             wait_for(lambda: result.refresh() or result.is_finished)
         assert result.status == "FAILED" and result.errors[0].exception_class is JobTimeout
+
+    def test_a_sync_task_that_heeds_its_timeout_is_not_announced_as_a_success(self):
+        result = run(stop_when_told.using(backend="hasty").enqueue())
+        assert result.status == "FAILED" and self.heard == ["READY", "RUNNING"]
 
     def test_a_failure_is_final_by_default(self):
         with self.assertLogs("django.tasks", "ERROR") as logs:

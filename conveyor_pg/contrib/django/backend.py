@@ -9,7 +9,6 @@ queues import every app's module of that name, on any version of Django.
 import asyncio
 import json
 import re
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
@@ -36,11 +35,8 @@ from conveyor_pg import (
     ConveyorError,
     Job,
     JobError,
-    PauseGroup,
-    PauseJobName,
     Queue,
     SignalResult,
-    Snooze,
     Unrecoverable,
     Worker,
     WorkerGroup,
@@ -48,7 +44,7 @@ from conveyor_pg import (
 )
 from conveyor_pg.contrib.django import _internals
 from conveyor_pg.contrib.django._stores import get_store
-from conveyor_pg.values.steps import is_suspension
+from conveyor_pg.values.directives import is_deferral
 
 __all__ = ["ConveyorBackend", "get_worker", "get_workers"]
 
@@ -236,10 +232,9 @@ def _run(task: Task, call: _Call, job: Job[Any], worker_id: str) -> Any:
     job.update_progress(msgspec.to_builtins(record))
     result, sender = _build_result(task, job, call), type(task.get_backend())
 
-    was_stopped = threading.Event()
-
     def finish(status: TaskResultStatus, value: object = None) -> None:
-        if not was_stopped.is_set():  # A stopped job's outcome is the worker's to decide.
+        job._worker().on_handler_return()  # From here on, asking does not count as the task's.
+        if not job.should_stop:  # If the task was told to stop, the worker decides its outcome.
             _set(result, status=status, finished_at=timezone.now())
             _internals.set_return_value(result, value)
             task_finished.send_robust(sender, task_result=result)
@@ -248,16 +243,12 @@ def _run(task: Task, call: _Call, job: Job[Any], worker_id: str) -> Any:
     args = [TaskContext(task_result=result), *call.args] if task.takes_context else call.args
     try:
         if iscoroutinefunction(task.func):
-            value = async_to_sync(_until_stopped)(
-                job, was_stopped, lambda: task.acall(*args, **call.kwargs)
-            )
+            value = async_to_sync(_until_stopped)(job, lambda: task.acall(*args, **call.kwargs))
         else:
             value = task.call(*args, **call.kwargs)
         value = _as_json(value)
-    except (Snooze, PauseJobName, PauseGroup, KeyboardInterrupt):
-        raise
     except BaseException as error:
-        if is_suspension(error):
+        if is_deferral(error) or isinstance(error, KeyboardInterrupt):
             raise
         kind = type(error)
         path = f"{kind.__module__}.{kind.__qualname__}"
@@ -274,15 +265,12 @@ def _run(task: Task, call: _Call, job: Job[Any], worker_id: str) -> Any:
     return value
 
 
-async def _until_stopped(
-    job: Job[Any], was_stopped: threading.Event, call: Callable[[], Any]
-) -> Any:
+async def _until_stopped(job: Job[Any], call: Callable[[], Any]) -> Any:
     """Cancels an async task at a timeout, a cancel or a shutdown, as a worker does a handler."""
 
     async def watch(running: asyncio.Task[Any] | None) -> None:
         while not job.should_stop:
             await asyncio.sleep(0.1)
-        was_stopped.set()
         if running is not None:
             running.cancel()
 
