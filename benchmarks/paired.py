@@ -32,6 +32,7 @@ FILL = """insert into conveyor.jobs (queue_name, name, data, max_attempts, max_s
           select 'q', 'job', %s::jsonb, 10, 3 from generate_series(1, %s)"""
 WORKLOADS = {
     **{f"drain, concurrency {n}": ("drain", n) for n in (1, 10, 100, 1000)},
+    **{f"under a limit of {n}": ("limited", n) for n in (10, 100, 1000)},
     "bulk enqueue": ("add", 5000),
     "single enqueue, async": ("add", 1),
     "single enqueue, sync": ("add_sync", 1),
@@ -62,6 +63,12 @@ async def drain(url, concurrency, rounds):
         return rate
 
     return one_slice
+
+
+async def limited(url, limit, rounds):
+    """The worker has 100 slots."""
+    await AsyncQueue("q", store=AsyncStore(url)).set_limit("job", concurrency=limit)
+    return await drain(url, 100, rounds)
 
 
 def _adding(add_some, each):
