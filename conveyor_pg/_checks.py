@@ -16,7 +16,7 @@ MAX_NAME_BYTES = 255
 MAX_SECONDS = 36525 * 86400
 
 # The domain `label` in the schema holds SQL writers to the same rules.
-_SPACES = " \t\r\n\N{NO-BREAK SPACE}"
+SPACES = " \t\r\n\N{NO-BREAK SPACE}"
 _LIKE_ALL = frozenset({ALL, "_all_", "__all", "all__", "__all_", "_all__", "*", "%"})
 
 _UNITS = {
@@ -65,7 +65,7 @@ def text(what: str, value: object, max_bytes: int) -> str:
 def name(what: str, value: object) -> str:
     """The name of a queue, a job or a hold."""
     checked = text(what, value, MAX_NAME_BYTES)
-    trimmed = checked.strip(_SPACES)
+    trimmed = checked.strip(SPACES)
     if not trimmed:
         raise InvalidValue(f"{what} is empty: a name is 1 to {MAX_NAME_BYTES} bytes")
     if trimmed != checked:
@@ -79,8 +79,8 @@ def target(what: str, value: object) -> str:
     """A name in a pause, where None and the marker both mean all of them."""
     if value is None or value == ALL:
         return ALL
-    if isinstance(value, str) and value.strip(_SPACES).lower() in {"", *_LIKE_ALL}:
-        problem = "matches nothing" if value.strip(_SPACES) else "is empty"
+    if isinstance(value, str) and value.strip(SPACES).lower() in {"", *_LIKE_ALL}:
+        problem = "matches nothing" if value.strip(SPACES) else "is empty"
         raise InvalidValue(f"{what} {value!r} {problem}: for all, leave it out or write {ALL!r}")
     return name(what, value)
 
@@ -94,8 +94,8 @@ def integer(what: str, value: object, lowest: int, highest: int) -> int:
     return int(value)
 
 
-def job_id(value: object) -> int:
-    return integer("job_id", value, 0, 2**63 - 1)
+def job_id(value: object, what: str = "job_id") -> int:
+    return integer(what, value, 0, 2**63 - 1)
 
 
 def flag(what: str, value: object) -> bool:

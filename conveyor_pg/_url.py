@@ -30,18 +30,27 @@ _FOR_OTHER_DRIVERS = {"pgbouncer", "prepared_statement_cache_size", "statement_c
 
 def parse_url(url: str) -> dict[str, Any]:
     url, credentials = url.strip(), {}
+    may_quote_a_password = "@" in url.partition("?")[2]
     try:
         if match := _URL.fullmatch(url):
-            credentials = {key: unquote(match[key]) for key in ("user", "password") if match[key]}
+            credentials = {key: _unescape(match[key]) for key in ("user", "password") if match[key]}
             url = "postgresql://" + _without_credentials(match)
         return credentials | conninfo_to_dict(url)
     except (psycopg.Error, UnicodeError) as error:
         # libpq quotes the text that it cannot read, which may be part of a password.
         option = re.search(r'invalid URI query parameter: "\w+"', str(error))
+        cause = f" ({option[0]})" if option and not may_quote_a_password else ""
         raise InvalidValue(
-            f"the database URL cannot be read{f' ({option[0]})' if option else ''}. Write it as "
+            f"the database URL cannot be read{cause}. Write it as "
             "postgresql://user:password@host:port/dbname or as libpq's key=value pairs"
         ) from None
+
+
+def _unescape(credential: str) -> str:
+    try:
+        return unquote(credential, errors="strict")
+    except UnicodeError:
+        raise _ambiguous("write a % in the user or the password as %25") from None
 
 
 def _without_credentials(url: re.Match[str]) -> str:

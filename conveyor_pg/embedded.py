@@ -107,7 +107,8 @@ class LocalPostgres:
 
     def _create(self) -> None:
         self.directory.mkdir(parents=True, exist_ok=True)
-        if {path.name for path in self.directory.iterdir()} - {"password", "port", "data"}:
+        ours = {"password", "port", "data"}  # A first try that failed leaves these, with no data.
+        if {path.name for path in self.directory.iterdir()} - ours or any(self.data.glob("*")):
             raise ConveyorError(f"{self.directory} holds other files: choose an empty folder")
         self.directory.chmod(0o700)
         (self.directory / "password").write_text(secrets.token_hex(16))

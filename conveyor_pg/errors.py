@@ -1,4 +1,4 @@
-"""Everything that conveyor-pg raises. All of it derives from `ConveyorError`."""
+"""The errors of the public API. Each derives from `ConveyorError`."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ class InvalidType(ConveyorError, TypeError):
 
 
 class NotFound(ConveyorError, LookupError):
-    """There is no such job or worker."""
+    """There is no such job, worker or schedule."""
 
 
 class DatabaseError(ConveyorError):

@@ -47,8 +47,10 @@ def _only(store: Store | Shards) -> Store:
     return store
 
 
-def _how_to_lift(store: Store | Shards, paused: Pause) -> str:
-    where = ", with the same --url options" if isinstance(store, Shards) else ""
+def _how_to_lift(paused: Pause) -> str:
+    arguments = click.get_current_context().params
+    given = " and ".join(f"--{option}" for option in ("url", "schema") if arguments[option])
+    where = f", with the same {given}" if given else ""
     return f"To lift it{where}: {paused.resume_command}"
 
 
@@ -95,7 +97,7 @@ def pause(
         reply = perform(pauses.pause, store, None, **where, reason=reason, duration=duration)
         _show(reply, as_json)
     if not as_json:
-        say(_how_to_lift(store, reply.result))
+        say(_how_to_lift(reply.result))
     if wait:
         _wait(store, reply.result, limit)
         if not as_json:
@@ -164,7 +166,7 @@ def resume(
         for line in (reply.message, *reply.warnings):
             say(line)
         for remaining in resumed.remaining:
-            say(_how_to_lift(store, remaining))
+            say(_how_to_lift(remaining))
 
     lift = store.resume if isinstance(store, Shards) else store.resume_job_name
     call: Callable[[], Any] = partial(

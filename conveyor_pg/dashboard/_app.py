@@ -125,8 +125,9 @@ class Dashboard:
 
         def html() -> str:
             context = query | page(self._store, **query)
-            if "names" not in context:  # of the queues, for a page's filter
-                context["names"] = self._store.get_queue_names()
+            context["known_queues"] = (
+                self._store.get_queue_names
+            )  # for the pages that have a filter
             context["live_workers"] = cache(self._store.get_workers)
             return render(page.__name__, context | self._session(user))
 

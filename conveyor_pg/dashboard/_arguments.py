@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from conveyor_pg import InvalidValue
+from conveyor_pg._checks import SPACES
 
 _MAX_BODY_BYTES = 64 * 1024
 
@@ -46,12 +47,11 @@ def from_query(
     A page is not strict about unknown keys, since mail and chat programs add their own to links.
     """
     known = _arguments_type(function).__struct_fields__
+    stripped = {key: value.strip(SPACES) for key, value in request.query_params.items()}
     given = {
-        key: value.strip()
-        for key, value in request.query_params.items()
-        if value.strip()
-        and (value.strip() != "__all__" or key == "text")
-        and (is_strict or key in known)
+        key: value
+        for key, value in stripped.items()
+        if value and (value != "__all__" or key == "text") and (is_strict or key in known)
     }
     try:
         return _given(msgspec.convert(given, _arguments_type(function), strict=False))

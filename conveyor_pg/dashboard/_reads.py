@@ -12,7 +12,7 @@ from conveyor_pg.client.filters import FilterFields, Selection
 from conveyor_pg.dashboard._export import export
 from conveyor_pg.values.pauses import OfGroups
 
-_IDS = ("id", "example_id", "job_id", "parent_id", "last_job_id")
+_IDS = ("id", "example_id", "job_id", "parent_id", "last_job_id", "failed_job_id")
 _USERS_OWN = ("data", "result", "progress", "meta")
 
 

@@ -1,1 +1,1 @@
-"""The values that cross the public API. None of them does any I/O."""
+"""The values that cross the public API."""

@@ -18,8 +18,7 @@ import msgspec
 
 from conveyor_pg import _payloads
 from conveyor_pg.errors import InvalidValue
-from conveyor_pg.values.attempts import JobAttempt, list_attempts
-from conveyor_pg.values.attempts import JobError as JobError
+from conveyor_pg.values.attempts import JobAttempt, JobError, list_attempts
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar

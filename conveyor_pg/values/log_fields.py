@@ -34,7 +34,7 @@ class JobLogFilter(logging.Filter):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # It takes no logger's name, since it lets every record through.
 
     def filter(self, record: logging.LogRecord) -> bool:
         """Sets the fields that the record does not have already, and lets it through."""

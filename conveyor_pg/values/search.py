@@ -181,14 +181,10 @@ def _check_time(what: str, value: object) -> datetime | timedelta:
     return timedelta(seconds=seconds)
 
 
-def check_id(what: str, value: object) -> int:
-    return _checks.integer(what, value, 0, 2**63 - 1)
-
-
 def _check_ids(what: str, value: object) -> frozenset[int]:
     if not isinstance(value, Iterable) or isinstance(value, str | bytes):
         raise _checks.wrong_type(what, "a list of job ids", value)
-    return frozenset(check_id(f"each of {what}", each) for each in value)
+    return frozenset(_checks.job_id(each, f"each of {what}") for each in value)
 
 
 _CHECKS: dict[str, Callable[[str, object], Any]] = {
@@ -199,6 +195,6 @@ _CHECKS: dict[str, Callable[[str, object], Any]] = {
     "error": lambda what, value: _check_text(what, value, 100_000),
     "since": _check_time,
     "until": _check_time,
-    "parent_id": check_id,
+    "parent_id": lambda what, value: _checks.job_id(value, what),
     "ids": _check_ids,
 }

@@ -9,9 +9,9 @@ from typing import Any
 
 from conveyor_pg._ops import Op
 from conveyor_pg._ops.claim import Outcome, pause_from_handlers
+from conveyor_pg.values.attempts import JobError
 from conveyor_pg.values.directives import HandlerPause, PauseGroup
 from conveyor_pg.values.events import Events
-from conveyor_pg.values.job import JobError
 from conveyor_pg.values.log_fields import job_fields
 from conveyor_pg.worker.attempt import Attempt
 from conveyor_pg.worker.outcomes import given_back

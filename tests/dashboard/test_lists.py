@@ -173,6 +173,13 @@ def test_an_export_has_every_match_and_a_spreadsheet_reads_it_as_text(
     assert web.get("api/export?since=never").status_code == 400
 
 
+def test_a_filter_keeps_the_spaces_that_a_name_may_end_in(sync_app, web):
+    wide = "acme\N{IDEOGRAPHIC SPACE}"
+    sync_app.queue().add_bulk([NewJob("a", group=group) for group in ("acme", wide)])
+    found = web.get("api/jobs", params={"group": f" {wide} "}).json()
+    assert [job["group"] for job in found] == [wide]
+
+
 @pytest.mark.parametrize("format", ["jsonl", "csv"])
 def test_an_export_that_fails_says_so_in_its_last_line(sync_app, sql, monkeypatch, format):
     sync_app.queue().add_bulk([NewJob("a")] * 3)

@@ -57,11 +57,18 @@ def test_sqlalchemy_writes_a_space_as_a_plus():
         "[::1]/d@x",
         "u:secret@h?ssl=require&sslmode=disable",
         "u:secret@?host=a:1&port=2",
+        "u:secret%ab@h/d",
     ],
 )
 def test_a_url_with_two_readings_is_refused(rest):
     with pytest.raises(InvalidValue, match="two ways") as caught:
         parse_url(f"postgresql://{rest}")
+    assert "secret" not in str(caught.value)
+
+
+def test_an_error_names_no_option_that_may_be_part_of_a_password():
+    with pytest.raises(InvalidValue, match="cannot be read") as caught:
+        parse_url("postgresql://u:12?secret=b@h/d")
     assert "secret" not in str(caught.value)
 
 

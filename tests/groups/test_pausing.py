@@ -309,7 +309,7 @@ def test_the_commands_take_a_group_and_name_it(sync_app, sql, url):
 
     add(sql, "busy"), sql(ACTIVATE)
     [job_id] = add(sql, "a corp")
-    assert "To lift it: conveyor-pg resume q --group 'a corp'" in run(
+    assert "with the same --url: conveyor-pg resume q --group 'a corp'" in run(
         "pause q --group 'a corp' --wait"
     )
     assert f"for group 'a corp': {job_id}" in run("canary q 1 --group 'a corp'")

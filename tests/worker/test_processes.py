@@ -9,7 +9,8 @@ from collections import Counter
 
 import pytest
 
-from conveyor_pg import NewJob
+from conveyor_pg import ConveyorError, NewJob
+from conveyor_pg.embedded import LocalPostgres
 from tests.support import CLI, changed, environment, kill, run, wait_for, wait_for_state
 
 RECORDING = """
@@ -257,6 +258,15 @@ def test_dev_prints_a_url_and_keeps_its_data(local_binaries, public_folder):
                 dev.terminate()
         assert dev.returncode == 0
     assert urls[0] == urls[1] and run([*CLI, "status"], urls[0]).returncode == 3
+
+
+def test_dev_leaves_a_folder_with_other_data_alone(local_binaries, public_folder):
+    (public_folder / "data").mkdir()
+    for name in ("data/orders.csv", "password"):
+        (public_folder / name).write_text("mine")
+    with pytest.raises(ConveyorError, match="holds other files"), LocalPostgres(public_folder):
+        pass
+    assert (public_folder / "password").read_text() == "mine"
 
 
 @pytest.mark.slow

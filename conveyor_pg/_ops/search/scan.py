@@ -16,7 +16,7 @@ from conveyor_pg._ops import Op, T, statement
 from conveyor_pg._ops.search.patterns import pattern_for
 from conveyor_pg.errors import SearchTimeout
 from conveyor_pg.values.options import Duration
-from conveyor_pg.values.search import JobFilter, check_id
+from conveyor_pg.values.search import JobFilter
 
 PATIENCE = 0.1  # seconds for one statement
 FIRST_EFFORT, LAST_EFFORT = 500, 500_000  # entries of an index
@@ -35,8 +35,8 @@ class Scan:
         through: int | None = None,
     ) -> None:
         self._chosen = chosen
-        self._after = None if after is None else check_id("after", after)
-        self._through = None if through is None else check_id("through", through)
+        self._after = None if after is None else _checks.job_id(after, "after")
+        self._through = None if through is None else _checks.job_id(through, "through")
         self._step = 1 if _checks.flag("oldest_first", oldest_first) else -1
         self._timeout = _checks.optional_seconds("timeout", timeout)
         self._began_at = time.monotonic()

@@ -224,7 +224,7 @@ def retry_failed(
     job_name: str | None = None,
     dry_run: bool = False,
 ) -> Reply:
-    """Retries in one call, however long that takes. Its result is only the count."""
+    """For scripts: retries in one call, however long that takes. Its result is only the count."""
     count = store.retry_jobs(_checks.name("queue_name", queue_name), job_name, dry_run=dry_run)
     chosen = Selection(queue_name, ("failed",), job_name, {})
     return RETRY.describe(chosen, Tally.of_whole(count), dry_run)._replace(result=int(count))

@@ -23,7 +23,6 @@ def charts(store: Store, *, queue_name: str | None = None, last: Period = "15m")
         "shading": _charts.shading(bands),
         "edges": sorted({round(band.x, 1) for band in bands}),
         "pauses": _charts.pauses_by_column(bands, len(points)),
-        "names": [],
     }
 
 

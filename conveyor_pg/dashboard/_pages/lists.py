@@ -95,7 +95,6 @@ def total(
         "search": search,
         "counted": counted + search.found,
         "share_done": share_done + (1 - share_done) * search.stop.share_done if search.stop else 1,
-        "names": {},
     }
 
 

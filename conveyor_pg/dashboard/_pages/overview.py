@@ -43,7 +43,6 @@ def overview(
         "pauses_size": _MOST_PAUSES,
         "pause_count": len(status.pauses) + sum(each.pauses for each in status.group_totals),
         "held": max(total.held, *counted, 0) if "held" in total.estimated else total.held,
-        "names": list(names),
         "total": total,
         "table": _queue_table.build(status, in_view, queue_name is not None, part),
         "unknown": [p for p in (*pauses, *status.group_pauses) if not _is_known(p, names)],

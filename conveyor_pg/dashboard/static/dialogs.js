@@ -33,7 +33,7 @@ export async function post(url, body) {
 }
 
 // Plain success goes away by itself. A warning or a refusal stays until it is dismissed.
-export function toast(reply) {
+function toast(reply) {
   const note = element("div", reply.error ? "toast refused" : "toast");
   const dismiss = element("button", "quiet", "×");
   dismiss.ariaLabel = "Dismiss";
@@ -43,10 +43,9 @@ export function toast(reply) {
   if (!reply.error && !reply.warnings?.length) {
     setTimeout(() => note.remove(), 6000 + 50 * reply.message.length);
   }
-  return note;
 }
 
-// A blank field is left out. A box that was filled in for the user and then emptied clears its setting.
+// A blank field is left out. A box that was filled in for the user and then emptied is sent as null.
 function bodyOf(form) {
   const typed = [...new FormData(form)]
     .filter(([name, value]) => value !== "" || ((form.filled[name] ?? "") !== "" && !form.elements[name].options))
