@@ -67,8 +67,10 @@ async def drain(url, concurrency, rounds):
 
 async def limited(url, limit, rounds):
     """The worker has 100 slots."""
-    await AsyncQueue("q", store=AsyncStore(url)).set_limit("job", concurrency=limit)
-    return await drain(url, 100, rounds)
+    one_slice = await drain(url, 100, rounds)
+    async with AsyncStore(url) as store:
+        await AsyncQueue("q", store=store).set_limit("job", concurrency=limit)
+    return one_slice
 
 
 def _adding(add_some, each):

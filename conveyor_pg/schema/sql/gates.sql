@@ -40,6 +40,9 @@ $$;
 create function conveyor.gates(queue text, names text[], moment timestamptz) returns conveyor.gate[]
 language plpgsql as $$
 begin
+  if names = '{}' then
+    return '{}';
+  end if;
   return array(
     select gate from unnest(names) gated,
     lateral (select max(concurrency), min(per_second), min(period)

@@ -352,6 +352,8 @@ drop function conveyor.head_after(conveyor.claimant,conveyor.head);
 
 drop function conveyor.place_for(conveyor.claimant,bigint);
 
+drop function conveyor.has_runnable_name(conveyor.claimant,text[]);
+
 drop function conveyor.takes_name(conveyor.claimant,text);
 
 drop function conveyor.is_held_for(conveyor.claimant,text);

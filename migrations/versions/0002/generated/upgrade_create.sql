@@ -3065,6 +3065,24 @@ begin
     order by h.priority, h.id);
 end $$;
 
+-- Whether any waiting job has a name that the worker may take, or null if the queue has many names. It finds
+-- each name from its last job, as dead entries lie before the first.
+create function conveyor.has_runnable_name(who conveyor.claimant, gated text[]) returns boolean language plpgsql as $$
+declare
+  few constant integer := 32;
+begin
+  return (
+    with recursive names (name) as (
+      (select name::text from conveyor.jobs j where queue_name = who.queue and state = 'waiting'
+       order by j.name desc, num_nonnulls(group_name) desc, priority desc, id desc limit 1)
+      union all
+      select earlier.* from names, lateral (
+        select name::text from conveyor.jobs j where queue_name = who.queue and state = 'waiting' and j.name < names.name
+        order by j.name desc, num_nonnulls(group_name) desc, priority desc, id desc limit 1) earlier)
+    select case when count(*) < few then bool_or(conveyor.takes_name(who, name) and name <> all (gated)) is true end
+    from (select name from names limit few) some_names);
+end $$;
+
 -- Where a job stands among those of its priority, lowest first. In a head or a candidate, this is its `id`.
 create function conveyor.place_for(who conveyor.claimant, id bigint) returns bigint language sql immutable
   return case when who.is_lifo then -id else id end;
@@ -3154,6 +3172,12 @@ begin
     heads := array(
       select (newest.priority, newest.id, name, room)::conveyor.head from unnest(heads) oldest,
       conveyor.head_after(who, (oldest.priority, -9223372036854775807, name, room)::conveyor.head) newest order by 1);
+  elsif cardinality(heads) = 1 and most_steps is null then  -- There is nothing to merge.
+    return array(
+      select ctid from conveyor.jobs j
+      where (queue_name, state, name, num_nonnulls(group_name)) = (who.queue, 'waiting', (heads[1]).name, 0)
+        and (priority, id) >= ((heads[1]).priority, (heads[1]).id) and (conveyor.may_take(who, j) and ctid <> all (taken)) is true
+      order by priority, id limit least(wanted, (heads[1]).room) for update skip locked);
   end if;
   return array(
     with recursive merged (rest, last_locked) as (
@@ -3280,6 +3304,7 @@ create function conveyor.lock_next_jobs(
 declare
   heads conveyor.head[];
   taken tid[] := '{}';
+  has_runnable boolean;
 begin
   if conveyor.has_expired_backlog() then
     return conveyor.lock_by_name(who, conveyor.runnable_heads(who.queue, who.handled, gated), slots, taken);
@@ -3311,21 +3336,29 @@ begin
   end if;
 
   -- Some names must be stepped over. Each way of doing so costs more than the one before.
-  if last_id is not null and not conveyor.can_take_better(who, gated, last_priority) then
+  if gated <> '{}' then  -- The cursor is likely to lie in a gated name's backlog.
+    has_runnable := conveyor.has_runnable_name(who, gated);
+  end if;
+  if has_runnable is not false and last_id is not null and not conveyor.can_take_better(who, gated, last_priority) then
     taken := conveyor.lock_stretch(who, gated, last_priority, last_id, last_priority, slots, taken);
   end if;
-  if cardinality(taken) < slots then
+  if cardinality(taken) = slots then
+    return taken;
+  elsif gated = '{}' then
+    has_runnable := conveyor.has_runnable_name(who, gated);
+  end if;
+  if has_runnable is null then
     taken := taken || conveyor.lock_stretch(who, gated, -2147483648, -1, 2147483647, slots - cardinality(taken), taken);
   end if;
-  if cardinality(taken) < slots then
+  if cardinality(taken) < slots and has_runnable is not false then
     heads := conveyor.runnable_heads(who.queue, who.handled, gated);
   end if;
-  if cardinality(heads) > 0 then
+  if cardinality(heads) > 1 then
     taken := taken || conveyor.lock_stretch(
       who, gated, (heads[1]).priority, (heads[1]).id - 1, 2147483647, slots - cardinality(taken), taken);
-    if cardinality(taken) < slots then
-      taken := taken || conveyor.lock_by_name(who, heads, slots - cardinality(taken), taken);
-    end if;
+  end if;
+  if cardinality(heads) > 0 and cardinality(taken) < slots then
+    taken := taken || conveyor.lock_by_name(who, heads, slots - cardinality(taken), taken);
   end if;
   return taken;
 end $$;
@@ -3763,6 +3796,9 @@ $$;
 create function conveyor.gates(queue text, names text[], moment timestamptz) returns conveyor.gate[]
 language plpgsql as $$
 begin
+  if names = '{}' then
+    return '{}';
+  end if;
   return array(
     select gate from unnest(names) gated,
     lateral (select max(concurrency), min(per_second), min(period)
