@@ -3069,7 +3069,7 @@ end $$;
 -- each name from its last job, as dead entries lie before the first.
 create function conveyor.has_runnable_name(who conveyor.claimant, gated text[]) returns boolean language plpgsql as $$
 declare
-  few constant integer := 32;
+  few constant integer := 16;
 begin
   return (
     with recursive names (name) as (
