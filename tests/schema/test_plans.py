@@ -105,7 +105,7 @@ def test_limits_that_are_not_reached_cost_only_the_names_that_are_claimed(sql, s
     )
     statistics()
     cycle(sql), cycle(sql), cycle(sql)
-    assert max(cycle(sql), cycle(sql, from_head=True)) < 2 * PAGES
+    assert max(cycle(sql), cycle(sql, from_head=True)) < 1.5 * PAGES
 
 
 @pytest.mark.slow
