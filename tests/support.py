@@ -50,6 +50,12 @@ def stays(condition, seconds=0.3):
         time.sleep(0.02)
 
 
+def count_index_reads(sql):
+    """How many entries of the jobs table's indexes this connection has read. Compare within a transaction."""
+    return sql.value("""select sum(pg_stat_get_xact_tuples_returned(indexrelid)) from pg_index
+                        where indrelid = 'conveyor.jobs'::regclass""")
+
+
 def count_sleep_locks(sql):
     query = """select count(*) from pg_locks where locktype = 'advisory' and objsubid = 2
                and mode = 'ExclusiveLock'

@@ -31,9 +31,7 @@ def read_all(store: Store, chosen: Selection) -> Iterator[Job[Any]]:
             **chosen.arguments, after=after, oldest_first=True, limit=PAGE, brief=True, timeout=None
         )
         for ids in _by_size(store, [job.id for job in page if job.id <= newest]):
-            for job in store._database.run(search.read_for_export(ids)):
-                if chosen.states is None or job.state in chosen.states:  # It may have moved on.
-                    yield job
+            yield from store._database.run(search.read_for_export(ids, chosen.states))
         after = page[-1].id if len(page) == PAGE else newest
 
 

@@ -125,9 +125,8 @@ class Dashboard:
 
         def html() -> str:
             context = query | page(self._store, **query)
-            context["known_queues"] = (
-                self._store.get_queue_names
-            )  # for the pages that have a filter
+            # These are functions, so that a page reads only what it shows.
+            context["known_queues"] = self._store.get_queue_names
             context["live_workers"] = cache(self._store.get_workers)
             return render(page.__name__, context | self._session(user))
 

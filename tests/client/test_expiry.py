@@ -8,7 +8,15 @@ import pytest
 from conveyor_pg import Batch, InvalidValue, JobCancelled, NewJob, Snooze
 from conveyor_pg._ops import claim, workers
 from conveyor_pg.worker.maintenance.expirer import Expirer
-from tests.support import PROMPTLY, Recorder, changed, wait_for, wait_for_state, wait_until_asleep
+from tests.support import (
+    PROMPTLY,
+    Recorder,
+    changed,
+    count_index_reads,
+    wait_for,
+    wait_for_state,
+    wait_until_asleep,
+)
 
 PAST = datetime(2001, 1, 1, tzinfo=UTC)
 FUTURE = datetime(2101, 1, 1, 0, 0, 0, 123456, tzinfo=UTC)
@@ -124,14 +132,12 @@ def test_no_claim_takes_an_expired_job_however_many_are_in_its_way(sync_app, sql
         check(count > 3)
         queue.clear_limit("a")
 
-    reads = """select sum(pg_stat_get_xact_tuples_returned(indexrelid)) from pg_index
-               where indrelid = 'conveyor.jobs'::regclass"""
     with sql.transaction():
-        before = sql.value(reads)
+        before = count_index_reads(sql)
         sql(
             "select conveyor.settle_and_claim('plain', 'q', 10, null, null, null, null, null, null)"
         )
-        assert 0 < sql.value(reads) - before < 1000
+        assert 0 < count_index_reads(sql) - before < 1000
 
 
 @pytest.mark.parametrize("way", ["plain", "batches", "lifo"])

@@ -4,9 +4,8 @@ import pytest
 
 from conveyor_pg import NewJob
 from conveyor_pg._ops import claim, workers
+from tests.support import count_index_reads
 
-READS = """select sum(pg_stat_get_xact_tuples_returned(indexrelid)) from pg_index
-           where indrelid = 'conveyor.jobs'::regclass"""
 CLAIM = "select conveyor.settle_and_claim('w', 'q', 100, 0, %s, null, null, null, null)"
 
 
@@ -25,7 +24,7 @@ def test_a_short_claim_behind_a_backlog_reads_little(sync_app, sql, obstacle):
         sql("update conveyor.jobs set state = 'completed' where id = %s", first.id)
         cursor, wanted = first.id, backlog[1].id
     with sql.transaction():
-        before = sql.value(READS)
+        before = count_index_reads(sql)
         sql(CLAIM, cursor)
-        assert 0 < sql.value(READS) - before < 300
+        assert 0 < count_index_reads(sql) - before < 300
     assert sql("select id from conveyor.jobs where state = 'active'") == [(wanted,)]

@@ -5,6 +5,7 @@ import pytest
 from conveyor_pg._db.drivers import drive
 from conveyor_pg._ops.workers import Sweep, prune_jobs
 from conveyor_pg.worker.maintenance.pruner import Pruner
+from tests.support import count_index_reads
 
 
 def fill(sql, count, name="'a'", age="'2 days'", parent="null", window="null"):
@@ -29,13 +30,11 @@ def fetch(sql, step):
 
 def prune(sql, pruner):
     """Does one round. Returns how many index entries it read."""
-    read = """select sum(pg_stat_get_xact_tuples_returned(indexrelid)) from pg_index
-              where indrelid = 'conveyor.jobs'::regclass"""
     with sql.transaction():
-        before = sql.value(read)
+        before = count_index_reads(sql)
         while drive(pruner(), lambda step: fetch(sql, step)):
             pass
-        return sql.value(read) - before
+        return count_index_reads(sql) - before
 
 
 def test_kept_jobs_are_not_read_again_while_those_that_fall_due_are_pruned(sql):

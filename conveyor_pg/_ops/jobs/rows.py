@@ -1,7 +1,6 @@
 """Jobs from the database's rows."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import datetime
 from functools import cache
 from typing import Any
@@ -72,10 +71,13 @@ def job_from_row(row: Sequence[Any], payloads: dict[str, Any] | None = None) -> 
 
 def exact_job_from_row(row: Sequence[Any]) -> Job[Any]:
     """For writing out as JSON: a fraction in its payload or result keeps every digit."""
-    job = job_from_row(row)
-    for field in ("data", "result"):
-        with suppress(msgspec.MsgspecError, RecursionError):
-            setattr(job, field, _decode_exactly(row[(_CORE + _DETAILS).index(field)] or "null"))
+    texts = {field: row[(_CORE + _DETAILS).index(field)] for field in ("data", "result")}
+    job = job_from_row(row, dict.fromkeys(texts))
+    for field, text in texts.items():
+        try:
+            setattr(job, field, _decode_exactly(text or "null"))
+        except (msgspec.MsgspecError, RecursionError):
+            setattr(job, field, decode(text))
     return job
 
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from conveyor_pg import _checks
 from conveyor_pg._ops import Op, statement
 from conveyor_pg._ops.jobs.rows import exact_job_from_row, job_from_row, select_jobs
-from conveyor_pg._ops.search.scan import Scan, as_array
-from conveyor_pg.values.job import Job
+from conveyor_pg._ops.search.scan import Scan, as_array, encode_filter
+from conveyor_pg.values.job import Job, JobState
 from conveyor_pg.values.options import Duration
 from conveyor_pg.values.search import SEARCH_TIMEOUT, Failure, JobFilter
 
@@ -42,8 +42,9 @@ def list_jobs(
     return found if len(found) == limit else scan.whole(found)
 
 
-def read_for_export(ids: list[int]) -> Op[list[Job[Any]]]:
-    rows = yield select_jobs("search/read_jobs", ids=as_array(ids), filter="{}", brief=False)
+def read_for_export(ids: list[int], states: tuple[JobState, ...] | None) -> Op[list[Job[Any]]]:
+    chosen = yield from encode_filter(JobFilter(states=states))
+    rows = yield select_jobs("search/read_jobs", ids=as_array(ids), filter=chosen, brief=False)
     return list(map(exact_job_from_row, rows))
 
 

@@ -107,7 +107,7 @@ class Scan:
         return (self._next - job_id) * self._step > 0
 
     def _begin(self) -> Op[None]:
-        self.filter = yield from _encode(self._chosen)
+        self.filter = yield from encode_filter(self._chosen)
         if self._chosen.ids is None:
             yield from self._ask_an_index(is_first=True)
             return
@@ -148,7 +148,7 @@ class Scan:
             self._walk_to = self._last
 
 
-def _encode(chosen: JobFilter) -> Op[str]:
+def encode_filter(chosen: JobFilter) -> Op[str]:
     """The filter as `job_matches` takes it. Its ages are fixed here, so they do not slide during a scan."""
     parts: dict[str, Any] = chosen._replace(ids=None)._asdict()
     for key, value in parts.items():
