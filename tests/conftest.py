@@ -1,4 +1,5 @@
 import base64
+import fcntl
 import gc
 import hashlib
 import hmac
@@ -24,10 +25,33 @@ from tests.support import CLI, ROOT, App, environment, kill, need, pg_program, r
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def is_marked(item, name):
+    return item.get_closest_marker(name) is not None
+
+
 def pytest_collection_modifyitems(items):
-    """Slow tests go first, so that a parallel run does not end with one process still at work."""
-    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+    """Slow tests go first, so that a parallel run does not end with one process still at work.
+
+    Those that run alone go last, when they have only short tests to wait for.
+    """
+    items.sort(key=lambda item: (is_marked(item, "alone"), not is_marked(item, "slow")))
     gc.freeze()  # The collector need not walk everything that has been imported, again and again.
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # First, so that the wait is outside the timeout.
+def pytest_runtest_protocol(item):
+    """A test that is marked `alone` waits for the running tests to end, and keeps new ones out.
+
+    Any two files will do as the locks. Without the door, a stream of tests could overtake it.
+    """
+    with Path(__file__).open() as room:
+        with (ROOT / "pyproject.toml").open() as door:
+            fcntl.flock(door, fcntl.LOCK_EX)
+            fcntl.flock(room, fcntl.LOCK_EX if is_marked(item, "alone") else fcntl.LOCK_SH)
+        try:
+            return (yield)
+        finally:
+            fcntl.flock(room, fcntl.LOCK_UN)  # A process that the test forked may hold it open.
 
 
 @pytest.hookimpl(wrapper=True)

@@ -15,7 +15,7 @@ from tests.soak.run import FAULTS, Soak, shuffled_faults
 from tests.soak.sabotage import rewrite
 from tests.support import wait_for, wait_for_state
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_binaries")]
+pytestmark = [pytest.mark.slow, pytest.mark.alone, pytest.mark.usefixtures("local_binaries")]
 
 # One soak does for every sabotage, as each reaches its own jobs: those of one name, or of the groups
 # whose names end in certain digits.

@@ -159,7 +159,8 @@ HOLDS_THE_GIL = """
     def handler(job):
         print("run", file=open("runs", "a"), flush=True)
         ctypes.PyDLL(None).sleep(job.data)  # PyDLL does not release the GIL.
-    worker = Worker("q", handler, store=Store(), lease=3)
+    # The lease leaves a busy machine time to start the standby, as the job begins at once.
+    worker = Worker("q", handler, store=Store(), lease=12)
 """
 
 
@@ -167,7 +168,7 @@ HOLDS_THE_GIL = """
 def test_a_handler_that_holds_the_gil_past_its_lease_runs_once(sync_app, spawn, tmp_path):
     queue, rescuer = sync_app.queue(), Recorder()
     spawn(HOLDS_THE_GIL)
-    job = queue.add("a", 8)
+    job = queue.add("a", 20)
     wait_for((tmp_path / "runs").exists, 60)
     sync_app.worker(rescuer, lease=1)
     assert wait_for_state(queue, job, "completed", 60).stalls == 0
