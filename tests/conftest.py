@@ -25,6 +25,15 @@ from tests.support import CLI, ROOT, App, environment, kill, need, pg_program, r
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_configure(config):
+    """Linux shares the cores between sessions, and each PostgreSQL backend has its own.
+
+    In one session, all the tests and their processes would get no more than one busy backend does.
+    """
+    if hasattr(config, "workerinput"):
+        os.setsid()
+
+
 def is_marked(item, name):
     return item.get_closest_marker(name) is not None
 

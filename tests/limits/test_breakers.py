@@ -120,6 +120,7 @@ def test_a_person_can_lift_or_clear_a_breaker(sync_app, cli):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_the_outage_example_recovers_with_a_breaker_and_not_without(url, tmp_path):
     done = run([sys.executable, "examples/safe_recovery.py", tmp_path / "chart.svg"], url)
     with_breaker, without = (json.loads(line) for line in done.stdout.splitlines())
