@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from datetime import timedelta
 from itertools import pairwise
 
@@ -82,6 +83,22 @@ def test_only_recent_failures_of_its_own_name_count(sync_app):
     for _ in range(3):
         wait_for_state(queue, queue.add("a"), "failed")
         stays(lambda: not queue.get_pauses(), 0.1)
+
+
+@pytest.mark.slow
+def test_a_slow_canary_is_not_blamed_for_an_attempt_that_failed_after_the_breaker_opened(sync_app):
+    queue = sync_app.queue(backoff=0)
+    queue.set_breaker("a", cooldown=0.1, ramp=0)
+
+    def handler(job):
+        if job.attempt == 1:
+            queue.pause("a", hold="breaker")
+            raise ConnectionError
+        time.sleep(1)  # Meanwhile the breaker looks at its canary several times.
+
+    sync_app.worker(handler)
+    wait_for_state(queue, queue.add("a"), "completed")
+    wait_for(lambda: not queue.get_pauses(), 10)
 
 
 @pytest.mark.slow

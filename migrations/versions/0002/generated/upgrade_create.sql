@@ -4423,6 +4423,8 @@ begin
     b.canary_id := (conveyor.issue_canaries(queue, b.job_name, 1,
       (queue, b.job_name, 'breaker', null, 'breaker', opened_at, null, b.group_name)::conveyor.paused_groups))[1];
     b.retry_at := next_look;
+    -- An attempt that was running when the breaker opened may have failed since. That is not the canary's failure.
+    delete from conveyor.breaker_failures where (queue_name, job_name, group_name) = (queue, b.job_name, b.group_name);
     -- A name's pause and a group's would hold each other's canaries for ever, so the one out of date gives way.
     if b.canary_id is null and b.per_group <> is_group then
       perform conveyor.lift_pauses(queue, b.job_name, b.group_name, 'per_group has changed, and there is no job to try',
