@@ -108,6 +108,12 @@ def run(command, url=None, *, cwd=ROOT, stdin="", **env):
     )
 
 
+def stop_autovacuum(sql):
+    """For tests that count pages. New statistics make a statement plan again, which reads more."""
+    for (table,) in sql("select tablename from pg_tables where schemaname = 'conveyor'"):
+        sql(f"alter table conveyor.{table} set (autovacuum_enabled = off)")
+
+
 def dump_script(url, *options):
     done = run([pg_program("pg_dump"), url, *options])
     if "version mismatch" in done.stderr:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support import stop_autovacuum
+
 READ = """select sum(pg_stat_get_xact_tuples_returned(oid)) from pg_class
           where relnamespace = 'conveyor'::regnamespace"""  # rows and index entries
 
@@ -43,6 +45,6 @@ def cost(sql, shape, size, statistics):
 @pytest.mark.parametrize("statistics", ["none", "stale", "fresh"])
 @pytest.mark.parametrize("shape", PARENT_OF)
 def test_ten_times_the_jobs_cost_about_ten_times_as_much(sql, shape, statistics):
-    sql("alter table conveyor.jobs set (autovacuum_enabled = off)")
+    stop_autovacuum(sql)
     small, large = (cost(sql, shape, size, statistics) for size in (60, 600))
     assert all(0 < many < 25 * few for few, many in zip(small, large, strict=True)), (small, large)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support import stop_autovacuum
+
 FETCH = """select conveyor.settle_and_claim(
            'w', 'q', 10, %s::int, %s::bigint, %s::bigint[], %s::bigint[], null, null)"""
 MANY = 60_000  # over 1,000 pages in the table, and over 300 in each index
@@ -33,7 +35,7 @@ def cycle(sql, *, from_head=False):
 @pytest.fixture(params=["taken while empty", "fresh"])
 def statistics(request, sql):
     """Caches the plans while the table is empty. The returned function may then analyze it."""
-    sql("alter table conveyor.jobs set (autovacuum_enabled = off)")
+    stop_autovacuum(sql)
     sql("vacuum analyze conveyor.jobs")
     sql(
         "insert into conveyor.worker_leases values ('w', 'q', null, 'host', 1, 10, false, '1 hour')"

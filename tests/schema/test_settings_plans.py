@@ -6,6 +6,7 @@ import pytest
 
 from conveyor_pg._ops import load_sql
 from tests.schema.test_plans import pages
+from tests.support import stop_autovacuum
 
 pytestmark = pytest.mark.slow
 
@@ -18,8 +19,7 @@ SETTLE = "select conveyor.settle_and_claim('w', 'q', 0, null, null, %s, %s, null
 def stays_flat(request, sql):
     """Compares what `measure` costs with one of something, with a thousand, and with ten thousand."""
     tables = [f"conveyor.{table}" for table in f"{TABLES} {GUARDED_TABLES}".split()]
-    for table in tables:
-        sql(f"alter table {table} set (autovacuum_enabled = off)")
+    stop_autovacuum(sql)
 
     def switch_triggers(how):
         for table in GUARDED_TABLES.split():

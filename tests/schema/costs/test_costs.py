@@ -8,6 +8,7 @@ from conveyor_pg.testing.fixtures import new_database
 from tests.conftest import Sql
 from tests.schema.costs.meter import STATEMENTS, Cost, Meter
 from tests.schema.costs.tour import Tour
+from tests.support import stop_autovacuum
 
 SMALL, LARGE = 2_000, 20_000
 CROWD = Path(__file__).with_name("crowd.sql").read_text()
@@ -29,8 +30,7 @@ def measure(server_url, template, monkeypatch, size, statistics):
         new_database(server_url, f"template {template}") as url,
         Sql.connect(url, autocommit=True) as sql,
     ):
-        for (table,) in sql("select tablename from pg_tables where schemaname = 'conveyor'"):
-            sql(f"alter table conveyor.{table} set (autovacuum_enabled = off)")
+        stop_autovacuum(sql)
         meter = Meter(sql)
         tour = Tour(url, sql, meter, monkeypatch)
         if (
