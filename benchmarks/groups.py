@@ -1,4 +1,4 @@
-"""Groups: their speed beside plain jobs, and what blocked groups cost the healthy ones.
+"""Groups: their speed beside plain jobs, and what blocked groups cost an idle worker.
 
 python -m benchmarks.groups URL SCENARIO ARGUMENTS_AS_JSON
 """
@@ -72,25 +72,22 @@ def first_sight(url):
         return perf_counter() - began
 
 
-def drain(url, groups, ordered=False, limit=None, blocked=None, concurrency=100, jobs=200_000):
-    figures = {}
-    if blocked:
-        block(url, blocked)
-        figures["first sight s"] = first_sight(url)
+def drain(url, groups, ordered=False, limit=None, concurrency=100, jobs=200_000):
     if limit:
         Queue("q", store=Store(url)).set_group_limit(**limit)
     fill(url, jobs, spread(groups), ordered=ordered)
     settle(url)
     counting = Counting(url, concurrency)
     with counting.worker:
-        return {"jobs/s": counting.rate(SECONDS, jobs * 0.99)} | figures
+        return {"jobs/s": counting.rate(SECONDS, jobs * 0.99)}
 
 
 def quiet(url, blocked=None):
     """What a worker that has nothing it may start asks of the server."""
+    figures = {}
     if blocked:
         block(url, blocked)
-        first_sight(url)
+        figures["first sight s"] = first_sight(url)
     settle(url)
     counters = """select xact_commit, blks_hit + blks_read from pg_stat_database
                   where datname = current_database()"""
@@ -99,7 +96,7 @@ def quiet(url, blocked=None):
         before, cpu = watcher.execute(counters).fetchone(), time.process_time()
         time.sleep(10)
         after, cpu = watcher.execute(counters).fetchone(), time.process_time() - cpu
-    return {
+    return figures | {
         "commits/s": (after[0] - before[0]) / 10,
         "pages/s": (after[1] - before[1]) / 10,
         "% of a core": 10 * cpu,
@@ -187,10 +184,6 @@ SCENARIOS = {
             {"groups": 1000, "limit": {key: value}},
         )
         for key, value in (("concurrency", 3), ("rate", "1000/s"))
-    },
-    **{
-        f"groups, drain: behind {text}": ("drain", {"groups": 1000, "blocked": kind})
-        for kind, text in BLOCKED.items()
     },
     **{
         f"groups, quiet: {text}": ("quiet", {"blocked": kind})

@@ -1,7 +1,7 @@
 """Races this checkout against an earlier commit, finely enough to see a few percent.
 
 python -m benchmarks.paired [COMMIT] [--only WORD]
-python -m benchmarks.paired --groups    (races grouped jobs against plain ones instead)
+python -m benchmarks.paired --groups    (measures what groups, and blocked groups, cost instead)
 
 A shared machine's speed drifts by a quarter within a minute. So each version has its own process and
 database on one server, and they take turns in short slices. A match's figure is the median ratio of
@@ -41,10 +41,15 @@ WORKLOADS = {
     "single enqueue, async": ("add", 1),
     "single enqueue, sync": ("add_sync", 1),
 }
+# Each is raced against itself without its last argument.
 GROUPED = {
     "drain, 1,000 groups": ("drain", 100, 1000),
     "drain, 20,000 groups": ("drain", 100, 20_000),
     "drain, a group for each job": ("drain", 100, 10**9),
+    "behind a full group of 1,000,000": ("drain", 100, 1000, "full"),
+    "behind 100,000 paused groups": ("drain", 100, 1000, "paused"),
+    "behind 100,000 ordered groups in backoff": ("drain", 100, 1000, "backoff"),
+    "behind a paused name in 100,000 groups": ("drain", 100, 1000, "name"),
     "add, one producer, one group": ("add_sync", 1, 1),
     "add, 32 producers, one group": ("add_from_processes", 32, 1),
     "bulk add, one group": ("add", 5000, 1),
@@ -53,7 +58,12 @@ GROUPED = {
 }
 
 
-async def drain(url, concurrency, rounds, groups=0):
+async def drain(url, concurrency, rounds, groups=0, blocked=None):
+    if blocked:
+        from benchmarks.groups import block, first_sight  # An earlier commit may not have these.
+
+        await asyncio.to_thread(block, url, blocked)
+        await asyncio.to_thread(first_sight, url)
     in_groups = (", group_name", f", 'tenant-' || mod(n, {groups})") if groups else ("", "")
     with psycopg.connect(url, autocommit=True) as connection:
         connection.execute(
@@ -156,10 +166,11 @@ async def add_from_processes(url, producers, rounds, groups=0):
     return one_slice
 
 
-async def serve(url, rounds, workload, size, *groups):
+async def serve(url, rounds, load):
     """Runs one slice for each line that it reads, and prints its rate."""
     migrate(url)
-    one_slice = await globals()[workload](url, int(size), int(rounds), *map(int, groups))
+    workload, size, *more = json.loads(load)
+    one_slice = await globals()[workload](url, size, int(rounds), *more)
     print("ready", flush=True)
     while await asyncio.to_thread(sys.stdin.readline):
         print(await one_slice(), flush=True)
@@ -175,7 +186,7 @@ def race(server, sides, rounds):
             admin.execute(f"create database paired_{number}")
             url = f"{server.url.removesuffix('postgres')}paired_{number}"
             runner = subprocess.Popen(
-                [sys.executable, __file__, "--serve", url, str(rounds + 1), *map(str, load)],
+                [sys.executable, __file__, "--serve", url, str(rounds + 1), json.dumps(load)],
                 env=os.environ | {"PYTHONPATH": str(tree)},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -210,18 +221,18 @@ def compare(server, sides, rounds, matches):
 @click.option("--only", default="", help="Run the workloads whose title contains this.")
 @click.option("--matches", default=8, show_default=True)
 @click.option("--rounds", default=6, show_default=True, help="The slices of each, in a match.")
-@click.option("--groups", is_flag=True, help="Race grouped jobs against plain ones instead.")
+@click.option("--groups", is_flag=True, help="Measure what groups cost instead.")
 def main(commit, only, matches, rounds, groups):
     """Race this checkout against COMMIT, by default the last release."""
     settings = {"shared_buffers": "1GB", "max_wal_size": "8GB", "autovacuum": "off"}
     with tempfile.TemporaryDirectory() as earlier, LocalPostgres(settings=settings) as server:
         archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
-        names, here = "Grouped | Plain" if groups else f"Now | {commit}", ROOT.resolve()
+        names, here = "With | Without" if groups else f"Now | {commit}", ROOT.resolve()
         click.echo(f"| Jobs/s | {names} | Ratio (range) |\n|---|---|---|---|")
         for title, load in (GROUPED if groups else WORKLOADS).items():
             if only in title:
-                sides = [(here, load), (here if groups else earlier, load[:2])]
+                sides = [(here, load), (here, load[:-1]) if groups else (earlier, load)]
                 new, old, ratios = compare(server, sides, rounds, matches)
                 ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
                 click.echo(f"| {title} | {new:,.0f} | {old:,.0f} | {ratio} |")
